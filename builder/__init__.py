@@ -1,0 +1,1 @@
+"""The steps behind build_ggml.py. Nothing here is installed with sdrt."""

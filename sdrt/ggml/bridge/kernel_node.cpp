@@ -1,0 +1,85 @@
+// Kernels as custom nodes: the trampoline that ggml's CPU pool calls, and the direct call made on a stream.
+#include <atomic>
+#include <thread>
+
+#include "internal.h"
+
+namespace {
+
+std::atomic<bool> pool_failed{ false };
+
+void barrier(const sdrt_call * call) {
+    if (call->threads == 1) return;
+    auto *    kernel = static_cast<sdrt_kernel_node *>(call->internal);
+    const int phase  = __atomic_load_n(&kernel->phase, __ATOMIC_ACQUIRE);
+    if (__atomic_add_fetch(&kernel->arrived, 1, __ATOMIC_ACQ_REL) == call->threads) {
+        __atomic_store_n(&kernel->arrived, 0, __ATOMIC_RELAXED);
+        __atomic_store_n(&kernel->phase, phase ^ 1, __ATOMIC_RELEASE);
+        return;
+    }
+    for (int spins = 0; __atomic_load_n(&kernel->phase, __ATOMIC_ACQUIRE) == phase; spins += spins < 4096) {
+        if (spins == 4096) std::this_thread::yield();  // the thread that we wait for may have no core
+    }
+}
+
+bool call_kernel(const ggml_tensor * node, void * stream, int thread, int threads) {
+    auto *          kernel    = sdrt::kernel_of(node);
+    void *          workspace = kernel->workspace_source < 0 ? nullptr : node->src[kernel->workspace_source]->data;
+    const sdrt_call call{
+        kernel->addresses, kernel->addresses + kernel->n_inputs, workspace, kernel->state, stream, thread, threads,
+        barrier, kernel,
+    };
+    const int status = kernel->function(&call);
+    if (status != 0) __atomic_store_n(&kernel->status, status, __ATOMIC_RELAXED);
+    return status == 0;
+}
+
+void trampoline(ggml_tensor * node, int thread, int threads, void * kernel) {
+    if (kernel && !call_kernel(node, nullptr, thread, threads)) pool_failed = true;
+}
+
+bool is_ours(const ggml_tensor * node, ggml_custom_op_params & params) {
+    memcpy(&params, node->op_params, sizeof params);
+    return node->op == GGML_OP_CUSTOM && params.fun == trampoline;
+}
+
+}  // namespace
+
+ggml_tensor * sdrt_custom_node(ggml_context * context, ggml_type type, int64_t count, ggml_tensor ** sources,
+                               int n_sources, sdrt_kernel_node * kernel) {
+    return ggml_custom_4d(context, type, count, 1, 1, 1, sources, n_sources, trampoline, GGML_N_TASKS_MAX, kernel);
+}
+
+sdrt_kernel_node * sdrt::kernel_of(const ggml_tensor * node) {
+    ggml_custom_op_params params;
+    return is_ours(node, params) ? static_cast<sdrt_kernel_node *>(params.userdata) : nullptr;
+}
+
+bool sdrt::is_scratch(const ggml_tensor * node) {
+    ggml_custom_op_params params;
+    return is_ours(node, params) && !params.userdata;
+}
+
+void sdrt::resolve_addresses(const ggml_tensor * node) {
+    auto * kernel = kernel_of(node);
+    for (int i = 0; i < kernel->n_inputs; i++) {
+        const sdrt_operand & operand = kernel->inputs[i];
+        const ggml_tensor *  tensor  = operand.source < 0 ? operand.beside : node->src[operand.source];
+        kernel->addresses[i]         = tensor ? tensor->data : nullptr;
+    }
+    for (int i = 0; i < kernel->n_outputs; i++) {
+        kernel->addresses[kernel->n_inputs + i] = static_cast<char *>(node->data) + kernel->output_offsets[i];
+    }
+}
+
+bool sdrt::run_on_stream(ggml_tensor * node, void * stream) {
+    return call_kernel(node, stream, 0, 1);
+}
+
+bool sdrt::pool_kernel_failed(void *) {
+    return pool_failed;
+}
+
+void sdrt::clear_pool_failure() {
+    pool_failed = false;
+}
