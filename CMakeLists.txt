@@ -15,7 +15,7 @@ if(SKBUILD)
   if(status)
     message(FATAL_ERROR "build_ggml.py failed; the cause is printed above.")
   endif()
-  install(DIRECTORY ${CMAKE_BINARY_DIR}/_native DESTINATION sdrt USE_SOURCE_PERMISSIONS)
+  install(DIRECTORY ${CMAKE_BINARY_DIR}/_native models DESTINATION sdrt USE_SOURCE_PERMISSIONS)
   return()
 endif()
 

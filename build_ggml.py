@@ -40,7 +40,9 @@ def cuda_architectures(backend: str, named: str | None) -> list[str]:
         return []
     architectures = named.split(",") if named else cuda.cards()
     if backend == "cuda" and not architectures:
-        raise BuildError("no CUDA card answered. Install the NVIDIA driver, or name the card's architecture: --arch 90.")
+        raise BuildError(
+            "no CUDA card answered. Install the NVIDIA driver, or name the card's architecture: --arch 90."
+        )
     return architectures
 
 

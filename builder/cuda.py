@@ -37,7 +37,9 @@ def cards() -> list[str]:
 
 def find_toolkit(cache: Path) -> Toolkit:
     home = os.environ.get("CUDA_HOME")
-    nvcc = find_program(f"{home}/bin/nvcc") if home else find_program("nvcc") or find_program("/usr/local/cuda/bin/nvcc")
+    nvcc = (
+        find_program(f"{home}/bin/nvcc") if home else find_program("nvcc") or find_program("/usr/local/cuda/bin/nvcc")
+    )
     if not nvcc:
         raise BuildError(
             "nvcc was not found. Install the CUDA Toolkit 12 or later (https://developer.nvidia.com/cuda-downloads) "

@@ -103,12 +103,20 @@ class Driver:
         return self._loaded[binary, name]
 
     def launch(
-        self, function: CData, grid: Sequence[int], threads: int, shared_bytes: int, stream: int, arguments: Sequence[CData]
+        self,
+        function: CData,
+        grid: Sequence[int],
+        threads: int,
+        shared_bytes: int,
+        stream: int,
+        arguments: Sequence[CData],
     ) -> None:
         """`arguments` are pointers to the values."""
         blocks = (*grid, 1, 1)[:3]
         pointers = ffi.new("void *[]", list(arguments))
-        self._call("launch", function, *blocks, threads, 1, 1, shared_bytes, ffi.cast("void *", stream), pointers, ffi.NULL)
+        self._call(
+            "launch", function, *blocks, threads, 1, 1, shared_bytes, ffi.cast("void *", stream), pointers, ffi.NULL
+        )
 
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
         self._call("copy", to, source, nbytes, ffi.cast("void *", stream))

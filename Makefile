@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV   ?= .venv
+BIN    := $(VENV)/bin
+
+# Passed to build_ggml.py, as in `make setup BUILD_FLAGS="--backend cpu"`.
+BUILD_FLAGS ?=
+
+.PHONY: setup demo test lint clean
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdrt needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $(BIN)/python; exit 1; }
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable . setuptools
+	@command -v cmake >/dev/null || $(BIN)/python -m pip install --quiet cmake ninja
+	@touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+setup: $(VENV)/.installed
+	$(BIN)/python build_ggml.py $(BUILD_FLAGS)
+	@test ! -e sdrt/_native/libggml-cuda.so || $(MAKE) --no-print-directory --silent $(VENV)/.installed-cuda
+
+out/ddpm-cifar10-f16.gguf: | setup
+	$(BIN)/sdrt convert google/ddpm-cifar10-32 --type f16 -o $@
+
+demo: out/ddpm-cifar10-f16.gguf
+	$(BIN)/sdrt generate -m $< --batch-count 32 --sheet -o out/demo.png
+
+# The tests never start a GPU build. Those that need a card run if `make setup` has built for one.
+test: BUILD_FLAGS = --backend cpu
+test: setup $(VENV)/.installed-test
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# ggml's own build stays in its cache.
+clean:
+	rm -rf build out sdrt/_native

@@ -1,0 +1,90 @@
+"""Diffusion inference from Python on ggml.
+
+The public API is the names in `__all__`, among them the modules `ops`, `nn` and `ggml`. All else is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that `import sdrt` loads neither NumPy nor ggml.
+_MODULES = ("ggml", "nn", "ops")
+_NAMES_BY_MODULE = {
+    "conversion": "convert",
+    "errors": "DTypeError DeviceError GgmlError GraphError KernelError ModelError OutOfMemoryError SdrtError SettingError ShapeError",
+    "graph.node": "block",
+    "graph.ops.custom": "define_op",
+    "graph.tensor": "Tensor",
+    "graph.weight": "Weight",
+    "kernels.call": "CFunction Call",
+    "kernels.formats": "CHANNELS_LAST INT8_ROWS Format Layout",
+    "kernels.match": "Match",
+    "kernels.pattern": "Pattern",
+    "kernels.registry": "Kernel kernel numpy_kernel registered_kernels",
+    "kernels.triton_launch": "TritonLaunch",
+    "pipeline": "Pipeline load",
+    "runtime.array": "DeviceArray to_device",
+    "runtime.device": "Device",
+    "runtime.discovery": "device devices",
+    "runtime.jit": "jit",
+    "weights.files": "load_weights",
+}
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+__all__ = [*_MODULES, *_HOMES]  # noqa: PLE0604
+
+if TYPE_CHECKING:
+    from sdrt import ggml as ggml, nn as nn, ops as ops
+    from sdrt.conversion import convert as convert
+    from sdrt.errors import (
+        DTypeError as DTypeError,
+        DeviceError as DeviceError,
+        GgmlError as GgmlError,
+        GraphError as GraphError,
+        KernelError as KernelError,
+        ModelError as ModelError,
+        OutOfMemoryError as OutOfMemoryError,
+        SdrtError as SdrtError,
+        SettingError as SettingError,
+        ShapeError as ShapeError,
+    )
+    from sdrt.graph.node import block as block
+    from sdrt.graph.ops.custom import define_op as define_op
+    from sdrt.graph.tensor import Tensor as Tensor
+    from sdrt.graph.weight import Weight as Weight
+    from sdrt.kernels.call import CFunction as CFunction, Call as Call
+    from sdrt.kernels.formats import (
+        CHANNELS_LAST as CHANNELS_LAST,
+        INT8_ROWS as INT8_ROWS,
+        Format as Format,
+        Layout as Layout,
+    )
+    from sdrt.kernels.match import Match as Match
+    from sdrt.kernels.pattern import Pattern as Pattern
+    from sdrt.kernels.registry import (
+        Kernel as Kernel,
+        kernel as kernel,
+        numpy_kernel as numpy_kernel,
+        registered_kernels as registered_kernels,
+    )
+    from sdrt.kernels.triton_launch import TritonLaunch as TritonLaunch
+    from sdrt.pipeline import Pipeline as Pipeline, load as load
+    from sdrt.runtime.array import DeviceArray as DeviceArray, to_device as to_device
+    from sdrt.runtime.device import Device as Device
+    from sdrt.runtime.discovery import device as device, devices as devices
+    from sdrt.runtime.jit import jit as jit
+    from sdrt.weights.files import load_weights as load_weights
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"sdrt.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sdrt' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"sdrt.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,42 @@
+"""The `sdrt` command. Each module adds one subcommand, and imports what it needs only when it runs."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import sdrt
+from sdrt.cli import bench, convert, generate, inspect, listings
+from sdrt.errors import SdrtError, SettingError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="sdrt", description="Diffusion inference on ggml.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"sdrt {sdrt.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in (generate, convert, inspect, listings, bench):
+        module.add_to(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 for a failure, 2 for wrong usage, or 130 for Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        arguments = _parser().parse_args(argv)
+        logging.basicConfig(format="sdrt: %(message)s")
+        logging.getLogger("sdrt").setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `sdrt inspect … | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (SdrtError, OSError, MemoryError) as error:
+        print(f"sdrt: error: {str(error) or 'out of memory. Use smaller sizes.'}", file=sys.stderr)
+        return 2 if isinstance(error, SettingError) else 1
+    except KeyboardInterrupt:
+        print("sdrt: interrupted", file=sys.stderr)
+        return 130
+    return 0

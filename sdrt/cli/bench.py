@@ -1,0 +1,71 @@
+"""sdrt bench"""
+
+import argparse
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from sdrt import catalogue
+from sdrt.cli import common
+from sdrt.errors import SettingError
+
+if TYPE_CHECKING:
+    from sdrt.runtime.report import StepReport
+
+
+def add_to(commands: common.Commands) -> None:
+    parser = common.add_command(commands, "bench", "time one denoising step", run)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=common.MODEL_HELP)
+    add("--real-weights", action="store_true", help="download a catalogue model, instead of drawing random weights")
+    common.add_size_flags(parser)
+    add("-b", "--batch-count", type=int, help="pictures in the step (default: as many as generate makes at once)")
+    add("--repeats", type=int, default=9, help="timed steps, after the warm-up (default: %(default)s)")
+    add("--profile", action="store_true", help="list the time by kernel")
+    add("--explain", action="store_true", help="print the plan: kernels, refusals and fallbacks")
+    common.add_runtime_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from sdrt import bench
+    from sdrt.locate import open_checkpoint
+
+    if arguments.repeats < 1:
+        raise SettingError(f"--repeats must be at least 1, got {arguments.repeats}")
+    options = common.runtime_options(arguments)
+    card = None if arguments.real_weights or os.path.exists(arguments.model) else catalogue.find_card(arguments.model)
+    subject = bench.StepBench(bench.random_checkpoint(card) if card else open_checkpoint(arguments.model), **options)
+    step = subject.step({name: getattr(arguments, name) for name in ("width", "height", "batch_count")})
+    [seconds] = bench.median_seconds([step], arguments.repeats)
+
+    device, plan, size = subject.device, subject.explain(), f"{subject.settings.width}x{subject.settings.height}"
+    threads = f", {device.info.processors} threads" if device.kind == "cpu" else ""
+    common.print_table(
+        [
+            ("model", f"{subject.name}, {'random' if card else 'real'} weights, {size}, batch {subject.batch}"),
+            ("device", f"{device.name}, {device.description}{threads}"),
+            ("kernels", f"{sum(bool(item.kernel) for item in plan.steps)} of {len(plan.steps)} operations"),
+            ("fallbacks", f"{len(plan.fallbacks)} to the CPU, {plan.splits} split(s)"),
+            (
+                "memory",
+                f"weights {common.size_text(device.stats().weight_bytes)}, workspace {common.size_text(plan.workspace_bytes)}",
+            ),
+            ("step", f"{seconds * 1e3:.2f} ms, the median of {arguments.repeats}"),
+        ]
+    )
+    if arguments.explain:
+        print(f"\n{plan}")
+    if arguments.profile:
+        print()
+        print_profile(subject.profile())
+
+
+def print_profile(timings: Sequence[tuple["StepReport", float]]) -> None:
+    seconds: dict[str, float] = defaultdict(float)
+    for step, elapsed in timings:
+        seconds[step.label] += elapsed
+    calls, total = Counter(step.label for step, _ in timings), sum(seconds.values())
+    ranked = sorted(seconds.items(), key=lambda pair: -pair[1])
+    rows = [(label, calls[label], f"{time * 1e3:.3f}", f"{time / total:.1%}") for label, time in ranked]
+    common.print_table([("kernel", "calls", "ms", "share"), *rows])

@@ -1,0 +1,89 @@
+"""Flags and output that several subcommands share."""
+
+import argparse
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import sdrt
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+MODEL_HELP = "a catalogue name, a hub repository, a diffusers folder, or a GGUF or safetensors file"
+TYPE_HELP = "store the weights as f32, f16, bf16, q8_0, q6_K, q5_K, q4_K, q4_0, ... (default: as they are)"
+
+
+def add_command(
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], None], **options: Any
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False, **options)
+    parser.add_argument("-v", "--verbose", action="store_true", help="show ggml's own messages")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_size_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-W", "--width", type=int, help="in pixels (default: the model's)")
+    parser.add_argument("-H", "--height", type=int, help="in pixels (default: the model's)")
+
+
+def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("runtime").add_argument
+    add("--device", help="cpu, cuda:0, ... (default: the first GPU, or else the CPU)")
+    add("-t", "--threads", type=int, help="CPU threads (default, or 0 and below: the physical cores available)")
+    add("--type", help=TYPE_HELP)
+    add("--stock", action="store_true", help="turn sdrt's kernels off")
+    add("--disable-kernel", action="append", default=[], metavar="NAME", help="turn one kernel off; may be repeated")
+    add("--no-capture", action="store_true", help="do not capture and replay GPU work")
+
+
+def runtime_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Applies --threads, and returns the rest as arguments for a pipeline."""
+    if (arguments.threads or 0) > 0:
+        sdrt.device("cpu").set_threads(arguments.threads)
+    switches = {"stock": arguments.stock, "disable": arguments.disable_kernel, "capture": not arguments.no_capture}
+    return {"device": sdrt.device(arguments.device), "type": arguments.type, **switches}
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """On standard error. It appears with the first update, so that it does not cover a download's."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    bar = progress.Progress(label, *columns, console=Console(stderr=True), redirect_stdout=False)
+    task = bar.add_task(label, total=None)
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def printable(value: object) -> str:
+    """Text from a file, with nothing left in it that a terminal would act on."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(value))
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def size_text(nbytes: float) -> str:
+    unit, name = next(
+        pair for pair in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")) if nbytes >= pair[0] or pair[1] == "KiB"
+    )
+    return f"{nbytes / unit:.1f} {name}"

@@ -1,0 +1,21 @@
+"""sdrt convert"""
+
+import argparse
+import os
+
+import sdrt
+from sdrt.cli import common
+
+
+def add_to(commands: common.Commands) -> None:
+    add = common.add_command(commands, "convert", "write a model as one self-contained GGUF", run).add_argument
+    add("model", metavar="MODEL", help=common.MODEL_HELP)
+    add("-o", "--output", required=True, help="the GGUF file to write")
+    add("--type", help=common.TYPE_HELP)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = os.path.expanduser(arguments.output)
+    with common.progress_bar("converting") as progress:
+        sdrt.convert(arguments.model, output, arguments.type, progress)
+    print(f"{common.printable(output)} ({common.size_text(os.path.getsize(output))})")

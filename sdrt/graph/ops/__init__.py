@@ -1,0 +1,1 @@
+"""The ops, by family. `sdrt.ops` gathers the public ones."""

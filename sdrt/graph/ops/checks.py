@@ -1,0 +1,106 @@
+"""What every op does first: turning arguments into tensors, checking them, and adding a node."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from sdrt.errors import DTypeError, GraphError, ShapeError
+from sdrt.graph.dtypes import DType, Shape, as_host_array, promote
+from sdrt.graph.node import Node, Op
+from sdrt.graph.tensor import Tensor
+from sdrt.graph.weight import Weight
+
+MAX_AXIS = 2**31 - 1  # ggml's kernels count along an axis in 32 bits
+MAX_SIZE = 2**40
+
+
+def check_shape(name: str, shape: Shape) -> Shape:
+    if any(size < 1 for size in shape):
+        raise ShapeError(f"{name}: shape {shape} is empty; every axis needs at least one element")
+    if math.prod(shape) > MAX_SIZE or any(size > MAX_AXIS for size in shape):
+        raise ShapeError(f"{name}: shape {shape} is too large; the limits are 2**31 - 1 an axis and 2**40 in all")
+    return shape
+
+
+def tensor(name: str, value: Any) -> Tensor:
+    """`value` itself, or a constant that holds it."""
+    result = value if isinstance(value, Tensor) else Weight(as_host_array(value, name), "constant")
+    check_shape(name, result.shape)
+    return result
+
+
+def floats(name: str, value: Any) -> Tensor:
+    result = tensor(name, value)
+    if not result.dtype.is_float:
+        raise DTypeError(
+            f"{name}: needs floats, got {result.dtype} of shape {result.shape}; convert with astype('f32')"
+        )
+    return result
+
+
+def optional_floats(name: str, role: str, value: Any, shape: Shape, beside: Tensor) -> Tensor | None:
+    if value is None:
+        return None
+    result = floats(name, value)
+    if result.shape != shape:
+        raise ShapeError(f"{name}: {role} must have shape {shape} to go with {beside.shape}, got {result.shape}")
+    return result
+
+
+def is_scalar(value: Any) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real)
+
+
+def number(name: str, role: str, value: Any, least: float = -math.inf) -> float:
+    if not is_scalar(value) or not value >= least:
+        bound = f" of at least {least}" if least > -math.inf else ""
+        raise GraphError(f"{name}: {role} must be a Python number{bound}, got {value!r}")
+    return float(value)
+
+
+def integer(name: str, role: str, value: Any, least: int = -MAX_AXIS) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= operator.index(value) <= MAX_AXIS:
+        bound = f" of at least {least}" if least > -MAX_AXIS else ""
+        raise GraphError(f"{name}: {role} must be a 32-bit whole number{bound}, got {value!r}")
+    return operator.index(value)
+
+
+def integers(name: str, role: str, values: Any, least: int = -MAX_AXIS, count: int | None = None) -> tuple[int, ...]:
+    """A sequence of whole numbers. A single one stands for `count` of them."""
+    items = (
+        list(values) if isinstance(values, Sequence | np.ndarray) and np.iterable(values) else [values] * (count or 1)
+    )
+    if count is not None and len(items) != count:
+        raise GraphError(f"{name}: {role} takes one number or {count}, got {values!r}")
+    return tuple(integer(name, role, item, least) for item in items)
+
+
+def choice(name: str, role: str, value: Any, allowed: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise GraphError(f"{name}: {role} must be one of {', '.join(allowed)}; got {value!r}")
+    return value
+
+
+def axis_of(name: str, x: Tensor, axis: Any, extra: int = 0) -> int:
+    index, count = integer(name, "axis", axis), x.ndim + extra
+    if not -count <= index < count:
+        raise ShapeError(f"{name}: shape {x.shape} has no axis {axis}")
+    return index % count
+
+
+def broadcast(name: str, *shapes: Shape, of: Sequence[Tensor] = ()) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        shown = " and ".join(str(shape) for shape in [x.shape for x in of] or shapes)
+        raise ShapeError(f"{name}: shapes {shown} do not broadcast") from None
+
+
+def apply(op: Op, inputs: Sequence[Tensor | None], shape: Shape, dtype: DType | None = None, /, **attrs: Any) -> Tensor:
+    """A node with one result, whose type is by default that of its operands."""
+    dtype = dtype or promote(*(x.dtype for x in inputs if x is not None))
+    return Tensor(shape, dtype, Node(op, inputs, attrs, [(check_shape(op.name, shape), dtype)]))

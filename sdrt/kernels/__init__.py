@@ -1,0 +1,1 @@
+"""The kernel registry, what a kernel is made of, and sdrt's own kernels (cpu/ and gpu/)."""

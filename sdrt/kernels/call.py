@@ -1,0 +1,70 @@
+"""The two things that `prepare` can return: a C function, or Python that is handed a Call."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdrt.errors import KernelError
+from sdrt.graph.dtypes import I8
+from sdrt.kernels.formats import Format
+from sdrt.kernels.match import Match, Pointer
+
+if TYPE_CHECKING:
+    from sdrt.ggml.driver import Driver
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of a kernel. The addresses are on the kernel's device, and hold only during the call."""
+
+    match: Match
+    inputs: dict[str, int]  # 0 for an absent input
+    outputs: list[int]
+    workspace: int
+    stream: int
+    driver: "Driver | None"
+
+    def address(self, pointer: Pointer) -> int:
+        if pointer.target is None:
+            return self.workspace + pointer.offset
+        base = self.inputs[pointer.target] if isinstance(pointer.target, str) else self.outputs[pointer.target]
+        return base + pointer.offset
+
+    def array(self, operand: str | int) -> NDArray[Any]:
+        """On the CPU, a view of an input (by name, read-only) or an output (by number) that is in a float or i32 Format."""
+        form = self.match.format(operand)
+        if self.driver or not isinstance(form, Format) or form.dtype.quantised or form.dtype is I8:
+            raise KernelError(f"{operand!r} is on a GPU or in {form}, which NumPy cannot view; use its address")
+        shape = (self.match[operand] if isinstance(operand, str) else self.match.outputs[operand]).shape
+        memory = (ctypes.c_char * form.nbytes(shape)).from_address(self.address(Pointer(operand, form.dtype)))
+        stored = np.frombuffer(memory, form.dtype.numpy).reshape(form.stored_shape(shape))
+        view = stored.transpose(np.argsort(form.axes(shape)))
+        view.flags.writeable = not isinstance(operand, str)
+        return view
+
+
+class CFunction:
+    """A C function of type `sdrt_kernel_fn` (see sdrt_kernel.h), from ctypes or cffi or as an address.
+
+    It is handed a copy of `state`. On the CPU it runs on every thread of ggml's pool; on a GPU, once.
+    """
+
+    def __init__(self, function: Any, state: Any = b"") -> None:
+        from sdrt.ggml.library import address_of, ffi
+
+        if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+            self.address = ctypes.cast(function, ctypes.c_void_p).value or 0
+        else:
+            self.address = address_of(function) if isinstance(function, int | ffi.CData) else 0
+        if not self.address:
+            raise KernelError(f"expected a C function from ctypes or cffi, or its address; got {function!r}")
+        self.state = bytes(memoryview(state))
+        self._keep = function
+
+
+Execute: TypeAlias = Callable[[Call], None]
+Prepared: TypeAlias = CFunction | Execute | Sequence[Execute]

@@ -1,0 +1,42 @@
+"""The patterns that the CPU and GPU kernels share, and what they ask about them."""
+
+from sdrt.graph.dtypes import Shape
+from sdrt.kernels.formats import Format
+from sdrt.kernels.match import Match
+from sdrt.kernels.pattern import Pattern
+
+_UPSAMPLED = Pattern("upsample", "x", optional=True)
+CONVOLUTION = Pattern("add", Pattern("conv2d", _UPSAMPLED, "weight", "bias"), "addend", optional=True)
+LINEAR = Pattern("add", Pattern("linear", "x", "weight", "bias"), "addend", optional=True)
+GROUP_NORM = Pattern("silu", Pattern("group_norm", "x", "weight", "bias"), optional=True)
+
+
+def channels_last(shape: Shape, dtype: object = "f32") -> Format:
+    return Format(dtype, (0, *range(2, len(shape)), 1) if len(shape) > 2 else None)
+
+
+def convolution_addend(match: Match) -> tuple[int, int] | None:
+    """The strides, by sample and by pixel, of a channels-last addend; None for one that the kernels cannot take."""
+    addend, out = match.inputs["addend"], match.outputs[0]
+    if addend is None:
+        return 0, 0
+    fits = match.result("conv2d").shape == out.shape
+    if (
+        not fits
+        or addend.ndim != 4
+        or addend.shape[1] != out.shape[1]
+        or addend.shape[2:] not in (out.shape[2:], (1, 1))
+    ):
+        return None
+    return (addend.size // len(addend) if len(addend) > 1 else 0), (0 if addend.shape[2:] == (1, 1) else out.shape[1])
+
+
+def supports_convolution(match: Match) -> bool:
+    doubles = not match.has("upsample") or match.attrs("upsample")["scale"] == 2
+    return doubles and match.attrs("conv2d")["groups"] == 1 and convolution_addend(match) is not None
+
+
+def supports_linear(match: Match) -> bool:
+    """An addend must have the product's own shape."""
+    addend = match.inputs["addend"]
+    return addend is None or addend.shape == match.result("linear").shape

@@ -1,0 +1,128 @@
+"""Compiling a Triton function without PyTorch, and launching it through the driver table."""
+
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sdrt.errors import KernelError
+from sdrt.ggml.library import ffi
+from sdrt.kernels.call import Call
+from sdrt.kernels.match import Match, Pointer
+
+_ELEMENT_TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "i8", "i32": "i32", "f8_e4m3": "fp8e4nv"}
+_C_TYPES = {"i32": "int32_t *", "i64": "int64_t *", "fp32": "float *"}
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+class SharedMemoryError(KernelError):
+    """A configuration needs more shared memory than the card has."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What the compiler may assume about one argument."""
+
+    name: str
+    type: str  # Triton's spelling, or "constexpr"
+    value: Any = None
+    multiple_of_16: bool = False
+
+
+@dataclass(frozen=True)
+class Binary:
+    image: bytes
+    name: str
+    threads: int
+    shared_memory: int
+    scratch_per_program: int = 0
+
+
+@functools.cache
+def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: str, warps: int, stages: int) -> Binary:
+    """Triton keeps the result on disk too."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    source = triton.compiler.ASTSource(
+        function,
+        {item.name: item.type for item in parameters},
+        {item.name: item.value for item in parameters if item.type == "constexpr"},
+        {(i,): [["tt.divisibility", 16]] for i, item in enumerate(parameters) if item.multiple_of_16},
+    )
+    target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+    compiled = triton.compile(source, target=target, options={"num_warps": warps, "num_stages": stages})
+    facts = compiled.metadata
+    return Binary(compiled.asm["cubin"], facts.name, facts.num_warps * 32, facts.shared, facts.global_scratch_size)
+
+
+class TritonLaunch:
+    """One launch of a `@triton.jit` function, for `prepare` to return, alone or in a list.
+
+    Arguments are `match.pointer(...)`, `match.scratch(...)`, Python numbers, None, and the function's constants.
+    """
+
+    def __init__(
+        self,
+        match: Match,
+        function: Any,
+        grid: Sequence[int],
+        /,
+        *arguments: Any,
+        num_warps: int = 4,
+        num_stages: int = 3,
+        **named: Any,
+    ) -> None:
+        if not hasattr(function, "params"):
+            raise KernelError(f"{function!r} is not a Triton function; decorate it with @triton.jit")
+        bound = inspect.signature(function.fn).bind(*arguments, **named)
+        bound.apply_defaults()
+        values = list(bound.arguments.values())
+        parameters = tuple(_describe(*pair) for pair in zip(function.params, values, strict=True))
+        self._grid = tuple(int(size) for size in grid)
+        if not 0 < len(self._grid) <= 3 or not all(
+            0 < n <= most for n, most in zip(self._grid, _GRID_LIMITS, strict=False)
+        ):
+            raise KernelError(
+                f"{function.__name__}: the grid {self._grid} must have 1 to 3 sizes within {_GRID_LIMITS}"
+            )
+        self._binary = compile_for(function, parameters, match.device.architecture, num_warps, num_stages)
+        if self._binary.shared_memory > match.device.shared_memory:
+            raise SharedMemoryError(
+                f"{function.__name__} needs {self._binary.shared_memory} bytes of shared memory, and the card has "
+                f"{match.device.shared_memory}; use smaller tiles or fewer stages"
+            )
+        self._arguments = [
+            value if isinstance(value, Pointer) else ffi.new(_C_TYPES[item.type], value)
+            for item, value in zip(parameters, values, strict=True)
+            if item.type != "constexpr"
+        ]
+        # Triton appends two pointers to every function: its own scratch, and its profiler's.
+        scratch, null = self._binary.scratch_per_program * math.prod(self._grid), ffi.new("uintptr_t *")
+        self._arguments += [match.scratch(scratch) if scratch else null, null]
+
+    def __call__(self, call: Call) -> None:
+        assert call.driver
+        binary = self._binary
+        values = [ffi.new("uintptr_t *", call.address(a)) if isinstance(a, Pointer) else a for a in self._arguments]
+        function = call.driver.load(binary.image, binary.name, binary.shared_memory)
+        call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
+
+
+def _describe(declared: Any, value: Any) -> Parameter:
+    name = declared.name
+    if declared.is_constexpr or value is None or isinstance(value, bool):
+        return Parameter(name, "constexpr", value)
+    if isinstance(value, Pointer):
+        return Parameter(name, "*" + _ELEMENT_TYPES.get(value.dtype.name, "u8"), None, value.offset % 16 == 0)
+    if isinstance(value, numbers.Integral):
+        whole, special = int(value), not declared.do_not_specialize
+        if whole == 1 and special:
+            return Parameter(name, "constexpr", 1)
+        return Parameter(name, "i32" if -(2**31) <= whole < 2**31 else "i64", None, special and whole % 16 == 0)
+    if isinstance(value, numbers.Real):
+        return Parameter(name, "fp32")
+    raise KernelError(f"Triton argument {name} must be match.pointer(...), a number or None, got {value!r}")

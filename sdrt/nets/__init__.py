@@ -1,0 +1,1 @@
+"""Networks, one a file, with their weights named as diffusers names them."""

@@ -1,0 +1,72 @@
+"""The layers that UNets are built from. Shapes are (batch, channels, height, width)."""
+
+from sdrt import nn, ops
+from sdrt.graph.node import block
+from sdrt.graph.tensor import Tensor
+
+
+def to_tokens(x: Tensor) -> Tensor:
+    """To (batch, pixels, channels)."""
+    return x.transpose(0, 2, 3, 1).reshape(len(x), -1, x.shape[1])
+
+
+def from_tokens(tokens: Tensor, height: int, width: int) -> Tensor:
+    return tokens.reshape(len(tokens), height, width, -1).transpose(0, 3, 1, 2)
+
+
+def multi_head(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    """Attention on (batch, tokens, heads * size)."""
+    split = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (q, k, v))
+    return ops.attention(*split).swapaxes(1, 2).reshape(q.shape)
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        self.linear_1, self.linear_2 = nn.Linear(inputs, width), nn.Linear(width, width)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.linear_2(ops.silu(self.linear_1(x)))
+
+
+class Resnet(nn.Module):
+    def __init__(self, inputs: int, outputs: int, time_width: int, groups: int, eps: float) -> None:
+        self.norm1, self.conv1 = nn.GroupNorm(groups, inputs, eps), nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.time_emb_proj = nn.Linear(time_width, outputs)
+        self.norm2, self.conv2 = nn.GroupNorm(groups, outputs, eps), nn.Conv2d(outputs, outputs, 3, padding=1)
+        self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else None
+
+    def __call__(self, x: Tensor, time: Tensor) -> Tensor:
+        """`time` is the time embedding after its SiLU."""
+        with block("resnet"):
+            h = self.conv1(ops.silu(self.norm1(x))) + self.time_emb_proj(time)[:, :, None, None]
+            return self.conv2(ops.silu(self.norm2(h))) + (self.conv_shortcut(x) if self.conv_shortcut else x)
+
+
+class PixelAttention(nn.Module):
+    def __init__(self, channels: int, heads: int, groups: int, eps: float) -> None:
+        self.group_norm, self.heads = nn.GroupNorm(groups, channels, eps), heads
+        self.to_q, self.to_k, self.to_v = (nn.Linear(channels, channels) for _ in range(3))
+        self.to_out = [nn.Linear(channels, channels)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with block("attention"):
+            h = to_tokens(self.group_norm(x))
+            h = multi_head(self.to_q(h), self.to_k(h), self.to_v(h), self.heads)
+            return from_tokens(self.to_out[0](h) + to_tokens(x), *x.shape[2:])
+
+
+class Downsample(nn.Module):
+    def __init__(self, channels: int, padding: int) -> None:
+        """No padding means a row below and a column to the right."""
+        self.conv = nn.Conv2d(channels, channels, 3, stride=2, padding=padding or ((0, 1), (0, 1)))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.conv(x)
+
+
+class Upsample(nn.Module):
+    def __init__(self, channels: int) -> None:
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.conv(ops.upsample(x, 2))

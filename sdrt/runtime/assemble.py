@@ -1,0 +1,191 @@
+"""Turning the rewrite's choices into a program: giving each value a format, and converting where readers differ."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sdrt.errors import KernelError
+from sdrt.graph.dtypes import F32, I8, DType, Shape, activation_type
+from sdrt.graph.graph import Graph
+from sdrt.graph.node import Node, Op
+from sdrt.graph.tensor import Tensor, key_of, outputs_of
+from sdrt.graph.weight import Weight
+from sdrt.kernels.call import CFunction
+from sdrt.kernels.formats import DEQUANTISE_ROWS, QUANTISE_ROWS, Format, Layout, long_axes, plain, same_bytes
+from sdrt.kernels.match import DeviceInfo
+from sdrt.runtime import lowering
+from sdrt.runtime.negotiation import Negotiator, offers_of
+from sdrt.runtime.options import Options
+from sdrt.runtime.program import HeldWeight, KernelStep, Program, StockStep
+from sdrt.runtime.rewrite import Choice, Rewritten, rewrite
+from sdrt.runtime.value import Value
+from sdrt.runtime.views import VIEW_OPS, reshaped, viewed
+
+
+def assemble(rewritten: Rewritten, devices: Sequence[DeviceInfo]) -> Program:
+    assembler = _Assembler(rewritten, devices)
+    for unit in rewritten.units:
+        if isinstance(unit, Choice):
+            assembler.add_kernel(unit)
+        elif unit.op.name in VIEW_OPS:
+            assembler.add_view(unit)
+        else:
+            assembler.add_stock(unit)
+    for tensor in rewritten.graph.outputs:
+        assembler.program.outputs.append(assembler.read(tensor, Format(activation_type(tensor.dtype))))
+    return assembler.program
+
+
+def _as_stored(value: Value) -> Value:
+    return Value(value.storage, value.format.stored_shape(value.shape), Format(value.format.dtype))
+
+
+class _Assembler:
+    def __init__(self, rewritten: Rewritten, devices: Sequence[DeviceInfo]) -> None:
+        self.program, self._devices = Program(), devices
+        self._negotiator = Negotiator(rewritten)
+        self._storages = itertools.count()
+        self._values: dict[Hashable, Value] = {}
+        self._made: dict[Hashable, Value] = {}  # conversions and weight layouts, each made once
+        for tensor in rewritten.graph.inputs:
+            self.program.inputs.append(self._new(tensor.shape, Format(tensor.dtype)))
+            self._values[key_of(tensor)] = self.program.inputs[-1]
+
+    def read(self, tensor: Tensor, form: Format | Layout, on_cpu: bool = False) -> Value:
+        if isinstance(tensor, Weight):
+            return self._hold(tensor, form, on_cpu)
+        assert isinstance(form, Format)
+        return self._convert(self._values[key_of(tensor)], form)
+
+    def add_view(self, node: Node) -> None:
+        value = self._current(node.present_inputs[0])
+        if not viewed(node, value.format):
+            value = self._convert(value, Format(F32 if value.format.dtype is I8 else value.format.dtype))
+        form, result = viewed(node, value.format), outputs_of(node)[0]
+        assert form
+        self._values[key_of(result)] = Value(value.storage, result.shape, form)
+
+    def add_stock(self, node: Node) -> None:
+        rule, result, attrs = lowering.LOWERINGS[node.op.name], outputs_of(node)[0], dict(node.attrs)
+        inputs: list[Value | None]
+        if rule.any_order:
+            order = self._common_order(node)
+            inputs = [self._in_order(tensor, result.ndim, order) for tensor in node.present_inputs]
+            if order and "axis" in attrs:
+                attrs["axis"] = order.index(attrs["axis"])
+        else:
+            order = rule.result_order
+            inputs = [None if x is None else self.read(x, rule.reads(node, i)) for i, x in enumerate(node.inputs)]
+        dtype = result.dtype if node.op.name == "cast" else plain(result).dtype
+        self._values[key_of(result)] = self._stock(node.op.name, attrs, inputs, result.shape, Format(dtype, order))
+
+    def add_kernel(self, choice: Choice) -> None:
+        match, offers = choice.match, self._negotiator.offers[choice]
+        inputs: list[Value | None] = []
+        for name, tensor in match.inputs.items():
+            if tensor is None:
+                inputs.append(None)
+                continue
+            match._formats[name] = self._nearest(tensor, offers[name])
+            inputs.append(self.read(tensor, match._formats[name], match.device != self._devices[0]))
+        for number, tensor in enumerate(match.outputs):
+            match._formats[number] = self._negotiator.best(tensor, [x for x in offers[number] if isinstance(x, Format)])
+        self._values.update(zip(map(key_of, match.outputs), self._kernel(choice, inputs), strict=True))
+
+    def _new(self, shape: Shape, form: Format) -> Value:
+        return Value(next(self._storages), shape, form)
+
+    def _current(self, tensor: Tensor) -> Value:
+        return self._hold(tensor, plain(tensor), False) if isinstance(tensor, Weight) else self._values[key_of(tensor)]
+
+    def _nearest(self, tensor: Tensor, offered: Sequence[Format | Layout]) -> Format | Layout:
+        """The offer that the value is in already, or else the first."""
+        now = Format(tensor.dtype) if isinstance(tensor, Weight) else self._values[key_of(tensor)].format
+        return next((x for x in offered if isinstance(x, Format) and same_bytes(x, now, tensor.shape)), offered[0])
+
+    def _common_order(self, node: Node) -> tuple[int, ...] | None:
+        """Pointwise ops and joins work on memory as it lies, so they follow an operand that has the result's axes."""
+        shape = node.results[0][0]
+        for tensor in node.present_inputs:
+            if not isinstance(tensor, Weight) and (tensor.shape == shape or "axis" in node.attrs):
+                form = self._values[key_of(tensor)].format
+                if long_axes(form, tensor.shape) != long_axes(Format(), tensor.shape):
+                    return form.order
+        return None
+
+    def _in_order(self, tensor: Tensor, ndim: int, order: tuple[int, ...] | None) -> Value:
+        value, shape = self._current(tensor), (1,) * (ndim - tensor.ndim) + tensor.shape
+        padded = reshaped(value.format, value.shape, shape) if shape != value.shape else value.format
+        assert padded
+        return self._convert(Value(value.storage, shape, padded), Format(plain(tensor).dtype, order))
+
+    def _hold(self, weight: Weight, layout: Format | Layout, on_cpu: bool) -> Value:
+        if (key := (id(weight), layout, on_cpu)) not in self._made:
+            self._made[key] = self._new(weight.shape, layout if isinstance(layout, Format) else Format(layout.dtype))
+            self.program.weights.append(HeldWeight(self._made[key], weight, layout, on_cpu))
+        return self._made[key]
+
+    def _convert(self, value: Value, form: Format) -> Value:
+        if same_bytes(value.format, form, value.shape):
+            return replace(value, format=form)
+        if (value, form) not in self._made:
+            self._made[value, form] = self._convert(self._step_towards(value, form), form)
+        return self._made[value, form]
+
+    def _step_towards(self, value: Value, form: Format) -> Value:
+        now, shape = value.format, value.shape
+        if now.dtype is I8:
+            return self._converter(DEQUANTISE_ROWS, value)
+        if long_axes(now, shape) != long_axes(form, shape):
+            axes = tuple(now.axes(shape).index(axis) for axis in form.axes(shape))
+            return self._stock(
+                "transpose", {"axes": axes}, [value], shape, Format(now.dtype, form.order), converts=True
+            )
+        if now.dtype is F32 and form.dtype is I8:
+            return self._converter(QUANTISE_ROWS, value)
+        dtype: DType = form.dtype if now.dtype is F32 else F32
+        return self._stock("cast", {}, [value], shape, Format(dtype, now.order), converts=True)
+
+    def _converter(self, op: Op, value: Value) -> Value:
+        """A conversion that only a kernel can do."""
+        x = Tensor(value.shape, F32)
+        graph = Graph([x], outputs_of(Node(op, [x], {}, [(value.shape, F32)])))
+        [choice] = rewrite(graph, self._devices, Options()).units
+        assert isinstance(choice, Choice)
+        choice.match._formats = {key: offered[0] for key, offered in offers_of(choice).items()}
+        return self._kernel(choice, [value])[0]
+
+    def _stock(
+        self,
+        op: str,
+        attrs: Mapping[str, Any],
+        inputs: Sequence[Value | None],
+        shape: Shape,
+        form: Format,
+        converts: bool = False,
+    ) -> Value:
+        output = self._new(shape, form)
+        stored = tuple(value and _as_stored(value) for value in inputs)
+        self.program.steps.append(StockStep(op, attrs, stored, _as_stored(output), converts))
+        return output
+
+    def _kernel(self, choice: Choice, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
+        kernel, match = choice.kernel, choice.match
+        workspace = kernel.workspace(match) if callable(kernel.workspace) else kernel.workspace
+        if not isinstance(workspace, int) or workspace < 0:
+            raise KernelError(f"kernel {kernel.full_name}: its workspace must be a number of bytes, got {workspace!r}")
+        match.scratch(workspace)
+        prepared = kernel.prepare(match)
+        runnable = prepared if isinstance(prepared, Sequence) else [prepared]
+        if not isinstance(prepared, CFunction) and not (runnable and all(map(callable, runnable))):
+            raise KernelError(f"kernel {kernel.full_name} must return a CFunction, a callable or a list of callables")
+        outputs = tuple(self._new(tensor.shape, match.format(number)) for number, tensor in enumerate(match.outputs))
+        ops = [(node.op.name, node.attrs, node.results) for node in choice.nodes]
+        given = [None if tensor is None else tensor.dtype for tensor in match.inputs.values()]
+        identity = repr((kernel._serial, ops, given, match.device, match._precision))
+        on_cpu = match.device != self._devices[0]
+        self.program.steps.append(
+            KernelStep(choice, prepared, identity, tuple(inputs), outputs, match._workspace, on_cpu)
+        )
+        return outputs

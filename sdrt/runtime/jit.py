@@ -1,0 +1,209 @@
+"""`sdrt.jit`: tracing a function once for each kind of call, and running its plans."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+import numpy as np
+
+from sdrt.errors import GraphError, SettingError
+from sdrt.graph import module
+from sdrt.graph.dtypes import BF16, F16, F32, DType, Shape, as_dtype, as_host_array
+from sdrt.graph.graph import Graph
+from sdrt.graph.ops import checks
+from sdrt.graph.tensor import Tensor, key_of
+from sdrt.graph.weight import Weight
+from sdrt.kernels import registry
+from sdrt.runtime import discovery
+from sdrt.runtime.array import DeviceArray
+from sdrt.runtime.device import Device
+from sdrt.runtime.lock import LOCK
+from sdrt.runtime.lru import Lru
+from sdrt.runtime.options import Options
+from sdrt.runtime.plan import Argument, Plan
+from sdrt.runtime.report import PlanReport, StepReport
+from sdrt.runtime.trees import frozen, map_leaves
+
+
+@dataclass(frozen=True)
+class _Array:
+    """Stands for an array argument in a call's signature."""
+
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """Any other argument. It is part of the signature, so a new value traces again."""
+
+    key: Hashable
+    value: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    graph: Graph
+    results: Any  # what the function returned
+    plans: list[Plan]
+
+    def run(self, arguments: Sequence[Argument], visit: Callable[[Plan, list[Argument]], None] | None = None) -> Any:
+        values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))
+        returned: dict[Hashable, Argument] = {}
+        last_use = {key_of(tensor): plan for plan in self.plans for tensor in plan.graph.inputs}
+        for plan in self.plans:
+            given = [values[key_of(tensor)] for tensor in plan.graph.inputs]
+            for tensor, result in zip(plan.graph.outputs, plan.run(given), strict=True):
+                values[key_of(tensor)] = result
+                if self.graph.is_output(tensor):
+                    returned[key_of(tensor)] = result
+            if visit:
+                visit(plan, given)
+            values = {key: value for key, value in values.items() if last_use.get(key, plan) is not plan}
+        return map_leaves(lambda leaf: returned[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, self.results)
+
+
+class Jitted:
+    """What `sdrt.jit` returns."""
+
+    def __init__(
+        self, function: Callable[..., Any], device: str | Device | None, options: Options, cut: bool, max_plans: int
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._device, self._options, self._cut = function, device, options, cut
+        self._traced: Lru[_Traced] = Lru(max_plans)
+        self._revisions: tuple[int, int] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(leaf, Tensor) and not isinstance(leaf, Weight) for leaf in _leaves((args, kwargs))):
+            return self._function(*args, **kwargs)  # called while another function is traced
+        with LOCK:
+            traced, arrays = self._prepare(args, kwargs)
+            return traced.run(arrays)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def explain(self, *args: Any, **kwargs: Any) -> PlanReport:
+        """The plan for these arguments: its kernels, refusals, fallbacks and workspace. Nothing is allocated or run."""
+        with LOCK:
+            reports = [plan.report() for plan in self._prepare(args, kwargs)[0].plans]
+        return PlanReport(
+            reports[0].device,
+            tuple(step for report in reports for step in report.steps),
+            tuple(refusal for report in reports for refusal in report.refusals),
+            max(report.workspace_bytes for report in reports),
+            sum(report.splits for report in reports),
+        )
+
+    def profile(self, *args: Any, **kwargs: Any) -> list[tuple[StepReport, float]]:
+        """Each step with its seconds, timed apart from the others after one ordinary run."""
+        timings: list[tuple[StepReport, float]] = []
+        with LOCK:
+            traced, arrays = self._prepare(args, kwargs)
+            traced.run(arrays, lambda plan, given: timings.extend(plan.profile(given)))
+        return timings
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Traced, list[Argument]]:
+        name = getattr(self._function, "__name__", type(self._function).__name__)
+        on_device = (leaf.device for leaf in _leaves((args, kwargs)) if isinstance(leaf, DeviceArray))
+        device = discovery.device(self._device or next(on_device, None))
+        arrays: list[Argument] = []
+
+        def describe(leaf: Any) -> _Array | _Fixed:
+            if isinstance(leaf, Weight) or not hasattr(leaf, "__array__"):
+                return _fixed(name, leaf)
+            here = isinstance(leaf, DeviceArray) and leaf.device is device
+            arrays.append(array := leaf if here else as_host_array(leaf, name))
+            return _Array(checks.check_shape(name, array.shape), as_dtype(array.dtype))
+
+        call = map_leaves(describe, (args, kwargs))
+        if self._revisions != (revisions := (registry.revision(device.kind, "cpu"), module.revision())):
+            self._traced.clear()
+            self._revisions = revisions
+        key = (frozen(call), device, device.info)
+        return self._traced.get(key) or self._traced.put(key, self._trace(name, call, device)), arrays
+
+    def _trace(self, name: str, call: Any, device: Device) -> _Traced:
+        if self._options.disable:
+            known = {label for item in registry.registered_kernels() for label in (item.name, item.full_name)}
+            if unknown := self._options.disable - known:
+                raise SettingError(f"cannot disable {', '.join(sorted(unknown))}: `sdrt kernels` lists the kernels")
+        inputs: list[Tensor] = []
+
+        def stand_in(leaf: _Array | _Fixed) -> Any:
+            if isinstance(leaf, _Fixed):
+                return leaf.value
+            inputs.append(Tensor(leaf.shape, leaf.dtype))
+            return inputs[-1]
+
+        args, kwargs = map_leaves(stand_in, call)
+        returned = self._function(*args, **kwargs)
+        results = map_leaves(lambda leaf: checks.tensor(name, leaf) if isinstance(leaf, np.ndarray) else leaf, returned)
+        outputs = {key_of(leaf): leaf for leaf in _leaves(results) if isinstance(leaf, Tensor)}
+        if not outputs:
+            raise GraphError(
+                f"{name} must return tensors, alone or in tuples, lists or dicts; it returned {returned!r:.80}"
+            )
+        graph = Graph(inputs, list(outputs.values()))
+        pieces = graph.cut_at_blocks() if self._cut else [graph]
+        return _Traced(graph, results, [Plan(piece, device, self._options) for piece in pieces])
+
+
+def _leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | tuple | list):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from _leaves(item)
+    else:
+        yield tree
+
+
+def _fixed(name: str, value: Any) -> _Fixed:
+    if isinstance(value, Weight):
+        return _Fixed((Weight, id(value)), value)
+    if not isinstance(value, Hashable):
+        raise GraphError(f"{name}: an argument must be an array or hashable, got {type(value).__name__}")
+    return _Fixed((type(value), value.hex() if isinstance(value, float) else value), value)
+
+
+@overload
+def jit(function: Callable[..., Any], /, device: str | Device | None = None, **options: Any) -> Jitted: ...
+@overload
+def jit(*, device: str | Device | None = None, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    device: str | Device | None = None,
+    *,
+    precision: Any = None,
+    stock: bool = False,
+    disable: Iterable[str] = (),
+    capture: bool = True,
+    cut: bool = False,
+    max_plans: int = 8,
+) -> Any:
+    """Run a function of tensors on a device. It takes NumPy or device arrays, and returns device arrays.
+
+    The function is traced once for each combination of shapes, types and other arguments.
+
+    device: by default, where the device arrays are; or else the first GPU; or else the CPU.
+    precision: "f16" or "bf16" lets a GPU multiply in that type. By default it keeps the types that it is given.
+    stock: use kernels only where stock ggml has nothing. disable: names of kernels to leave out.
+    capture: record a GPU's work on the second run, and replay it from then on.
+    cut: run each `sdrt.block` as a plan of its own. max_plans: how many traces to keep.
+    """
+    dtype = None if precision is None else as_dtype(precision)
+    if dtype not in (None, F32, F16, BF16):
+        raise SettingError(f"precision must be f32, f16 or bf16, got {precision!r}")
+    if not isinstance(max_plans, int) or max_plans < 1:
+        raise SettingError(f"max_plans must be at least 1, got {max_plans!r}")
+    options = Options(stock, frozenset([disable] if isinstance(disable, str) else disable), capture, dtype)
+
+    def wrap(function: Callable[..., Any]) -> Jitted:
+        if not callable(function):
+            raise GraphError(f"sdrt.jit takes a function, got {function!r}; name a device with device=")
+        return Jitted(function, device, options, cut, max_plans)
+
+    return wrap if function is None else wrap(function)

@@ -1,0 +1,15 @@
+"""The switches that shape a plan."""
+
+from dataclasses import dataclass
+
+from sdrt.graph.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Options:
+    """`sdrt.jit` describes them."""
+
+    stock: bool = False
+    disable: frozenset[str] = frozenset()
+    capture: bool = True
+    precision: DType | None = None

@@ -1,0 +1,139 @@
+"""One graph, made ready for one device."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdrt.errors import GraphError
+from sdrt.ggml.library import CData, ffi, lib
+from sdrt.graph.graph import Graph
+from sdrt.graph.ops.indexing import EMBEDDING, check_ids
+from sdrt.graph.tensor import Tensor, key_of, producer
+from sdrt.runtime import discovery
+from sdrt.runtime.array import DeviceArray
+from sdrt.runtime.assemble import assemble
+from sdrt.runtime.device import Device
+from sdrt.runtime.lock import LOCK
+from sdrt.runtime.options import Options
+from sdrt.runtime.program import KernelStep
+from sdrt.runtime.report import PlanReport, StepReport
+from sdrt.runtime.rewrite import rewrite
+from sdrt.runtime.schedule import Measurement, Schedule, measure
+from sdrt.runtime.views import VIEW_OPS
+
+Argument = NDArray[Any] | DeviceArray
+
+
+class _Captures:
+    def __init__(self) -> None:
+        self.handle = lib.sdrt_captures_new()
+        LOCK.free_with(self, functools.partial(lib.sdrt_captures_free, self.handle))
+
+
+class Plan:
+    """Making one measures it; its first run allocates. Every method needs the device lock held."""
+
+    _running: ClassVar[bool] = False
+
+    def __init__(self, graph: Graph, device: Device, options: Options) -> None:
+        self.graph, self.device = graph, device
+        self._devices = list(dict.fromkeys([device, discovery.device("cpu")]))
+        infos = [item.info for item in self._devices]
+        rewritten = rewrite(graph, infos, options)
+        self._refusals, self._program = rewritten.refusals, assemble(rewritten, infos)
+        self._tables = _tables_indexed_by_inputs(graph)
+        self._signature, self._capture = self._program.signature(), options.capture and device._driver is not None
+        self._measurement: Measurement = device._measurements.get(self._signature) or self._measure()
+        self._schedule: Schedule | None = None
+        self._captures: _Captures | None = None
+
+    def run(self, arguments: Sequence[Argument]) -> list[DeviceArray]:
+        schedule = self._load(arguments)
+        self._compute(schedule, self._captures.handle if self._captures else ffi.NULL)
+        results = []
+        for value, (span, holder) in zip(self._program.outputs, schedule.outputs, strict=True):
+            results.append(result := DeviceArray(self.device, value.shape, value.format.dtype))
+            if holder is self.device:
+                self.device._copy(result._span, span)
+            else:
+                self.device._upload(result._span, holder._download(span))
+        return results
+
+    def profile(self, arguments: Sequence[Argument]) -> list[tuple[StepReport, float]]:
+        """Seconds for each step, timed apart from the others."""
+        schedule = self._load(arguments)
+        seconds: dict[int | None, float] = defaultdict(float)
+
+        def record(node: CData, elapsed: float) -> None:
+            seconds[schedule.emitted.step_of.get(node)] += elapsed
+
+        self._compute(schedule, ffi.NULL, ffi.callback("sdrt_profile_fn", record))
+        return [(step, seconds[number]) for number, step in enumerate(self.report().steps)]
+
+    def report(self) -> PlanReport:
+        steps = []
+        for number, step in enumerate(self._program.steps):
+            device = "cpu" if number in self._measurement.steps_on_cpu else self.device.name
+            shapes = tuple(value.shape for value in step.outputs)
+            if isinstance(step, KernelStep):
+                ops = tuple(node.op.name for node in step.choice.nodes)
+                steps.append(StepReport(ops, step.choice.kernel.full_name, device, shapes))
+            else:
+                steps.append(StepReport(("convert" if step.converts else step.op,), None, device, shapes))
+        workspace, splits = self._measurement.workspaces[0], self._measurement.splits
+        return PlanReport(self.device.name, tuple(steps), tuple(self._refusals), workspace, splits)
+
+    def _measure(self) -> Measurement:
+        measurement = measure(self._program, self._devices)
+        self.device._measured += 1
+        self.device._measurements.put(self._signature, measurement)
+        return measurement
+
+    def _load(self, arguments: Sequence[Argument]) -> Schedule:
+        if Plan._running:
+            raise GraphError("a kernel cannot call a jitted function: both would work in the same memory")
+        for position, table in self._tables:
+            if isinstance(ids := arguments[position], np.ndarray):
+                check_ids(ids, table)
+        self.device._activate()
+        if not self._schedule or not self._schedule.is_current:
+            self._schedule = None
+            self._schedule = Schedule(self._program, self._devices, self._measurement)
+            if self._capture and not self._captures:
+                self._adopt_captures()
+        for position, span in self._schedule.inputs.items():
+            if isinstance(argument := arguments[position], DeviceArray):
+                self.device._copy(span, argument._span)
+            else:
+                self.device._upload(span, argument)
+        return self._schedule
+
+    def _adopt_captures(self) -> None:
+        """Take up those of an equal plan that is gone. The bridge drops any that moved or are not replay-reusable."""
+        LOCK.collect()
+        parked = self.device._parked_captures
+        self._captures = parked.pop(self._signature) or _Captures()
+        LOCK.free_with(self, functools.partial(parked.put, self._signature, self._captures))
+
+    def _compute(self, schedule: Schedule, *arguments: CData) -> None:
+        Plan._running = True
+        try:
+            schedule.compute(*arguments)
+        finally:
+            Plan._running = False
+
+
+def _tables_indexed_by_inputs(graph: Graph) -> list[tuple[int, Tensor]]:
+    """The position of each input that is used whole as ids, with its table."""
+    positions = {key_of(tensor): position for position, tensor in enumerate(graph.inputs)}
+    found = []
+    for ids, table in (node.present_inputs for node in graph.nodes if node.op is EMBEDDING):
+        while key_of(ids) not in positions and (node := producer(ids)) and node.op.name in VIEW_OPS:
+            ids = node.present_inputs[0]
+        if key_of(ids) in positions:
+            found.append((positions[key_of(ids)], table))
+    return found

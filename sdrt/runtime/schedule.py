@@ -1,0 +1,75 @@
+"""An emitted graph in a ggml scheduler of its own: one that is reused keeps stale offsets."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sdrt.errors import DeviceError, OutOfMemoryError
+from sdrt.ggml.library import CData, ffi, lib, text
+from sdrt.runtime.device import Device
+from sdrt.runtime.emit import Emitted
+from sdrt.runtime.lock import LOCK
+from sdrt.runtime.memory import span_of
+from sdrt.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class Measurement:
+    workspaces: tuple[int, ...]  # bytes on each of the plan's devices
+    steps_on_cpu: frozenset[int]  # of a plan for another device
+    splits: int
+
+
+class _Scheduler:
+    def __init__(self, emitted: Emitted, devices: Sequence[Device], buffer_types: list[CData]) -> None:
+        self.emitted, self.devices = emitted, devices
+        backends = [device._backend for device in devices]
+        self.sched = lib.ggml_backend_sched_new(backends, buffer_types, len(devices), emitted.size, False, False)
+        LOCK.free_with(self, functools.partial(lib.ggml_backend_sched_free, self.sched))
+        for tensor, device in emitted.pins:
+            lib.ggml_backend_sched_set_tensor_backend(self.sched, tensor, device._backend)
+        if not lib.ggml_backend_sched_alloc_graph(self.sched, emitted.graph):
+            raise OutOfMemoryError(f"a plan outgrew the workspace measured for it on {devices[0].name}")
+
+    def device_of(self, tensor: CData) -> Device:
+        backend = lib.ggml_backend_sched_get_tensor_backend(self.sched, tensor)
+        return next(device for device in self.devices if device._backend == backend)
+
+
+def measure(program: Program, devices: Sequence[Device]) -> Measurement:
+    """Lay the graph out in buffers that have no memory. ggml's own way of measuring would forget our pins."""
+    emitted = Emitted(program, devices, lambda held: devices[-1 if held.on_cpu else 0]._arena.placeholder)
+    trial = _Scheduler(emitted, devices, [device._arena.measuring_type for device in devices])
+    computing = (node for node in emitted.step_of if not node.view_src)
+    return Measurement(
+        tuple(lib.ggml_backend_sched_get_buffer_size(trial.sched, device._backend) for device in devices),
+        frozenset(emitted.step_of[node] for node in computing if trial.device_of(node) is not devices[0]),
+        lib.ggml_backend_sched_get_n_splits(trial.sched),
+    )
+
+
+class Schedule(_Scheduler):
+    """Ready to run, until an arena that it works in moves."""
+
+    def __init__(self, program: Program, devices: Sequence[Device], measurement: Measurement) -> None:
+        for device, nbytes in zip(devices, measurement.workspaces, strict=True):
+            device._arena.reserve(nbytes)
+        emitted = Emitted(program, devices, lambda x: devices[-1 if x.on_cpu else 0]._weights.get(x.weight, x.layout))
+        super().__init__(emitted, devices, [device._arena.buffer_type for device in devices])
+        used = (device for device, nbytes in zip(devices, measurement.workspaces, strict=True) if nbytes)
+        self._generations = [(device._arena, device._arena.generation) for device in used]
+        self.inputs = {position: span_of(leaf) for position, leaf in emitted.inputs.items()}
+        self.outputs = [(span_of(tensor), self.device_of(tensor.view_src or tensor)) for tensor in emitted.outputs]
+
+    @property
+    def is_current(self) -> bool:
+        return all(arena.generation == generation for arena, generation in self._generations)
+
+    def compute(self, captures: CData, profile: CData = ffi.NULL) -> None:
+        """Queue the work. Kernels' errors are raised here."""
+        for device in self.devices:
+            lib.sdrt_begin_run(device._backend, captures, profile)
+        if status := lib.ggml_backend_sched_graph_compute_async(self.sched, self.emitted.graph):
+            for kernel in self.emitted.kernels:
+                kernel.raise_if_failed()
+            raise DeviceError(f"{self.devices[0].name} failed to compute: {text(lib.ggml_status_to_string(status))}")

@@ -1,0 +1,20 @@
+"""Arguments and results nested in tuples, lists and dicts."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree)
+
+
+def frozen(tree: Any) -> Any:
+    """A hashable likeness of a tree whose leaves are hashable."""
+    if isinstance(tree, dict):
+        return dict, tuple((key, frozen(item)) for key, item in tree.items())
+    return (type(tree), tuple(map(frozen, tree))) if isinstance(tree, tuple | list) else tree

@@ -1,0 +1,48 @@
+"""The noise levels that a network was trained on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdrt.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Levels:
+    sigmas: NDArray[np.float64]  # one for each timestep, rising
+
+    def sigma(self, timestep: Any) -> NDArray[np.float64]:
+        """Between timesteps, log(sigma) is taken to be linear."""
+        return np.exp(np.interp(timestep, np.arange(len(self.sigmas)), np.log(self.sigmas)))
+
+    def timestep(self, sigma: float) -> float:
+        return float(np.interp(np.log(sigma), np.log(self.sigmas), np.arange(len(self.sigmas))))
+
+
+def trained_levels(config: Mapping[str, Any]) -> Levels:
+    """From the configuration of a diffusers scheduler, with that library's defaults."""
+    count, kind = config.get("num_train_timesteps", 1000), config.get("beta_schedule", "linear")
+    first, last = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
+    if config.get("trained_betas") is not None:
+        betas = np.array(config["trained_betas"], float)
+    elif kind == "linear":
+        betas = np.linspace(first, last, count)
+    elif kind == "scaled_linear":
+        betas = np.linspace(first**0.5, last**0.5, count) ** 2
+    elif kind == "squaredcos_cap_v2":
+        signal = np.cos((np.linspace(0, 1, count + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+        betas = np.minimum(1 - signal[1:] / signal[:-1], 0.999)
+    else:
+        raise ModelError(
+            f"the scheduler's beta_schedule is {kind!r}; sdrt knows linear, scaled_linear, squaredcos_cap_v2"
+        )
+    if betas.ndim != 1 or not betas.size or not ((betas > 0) & (betas < 1)).all():
+        raise ModelError("the scheduler's betas must lie between 0 and 1. Mend its configuration.")
+    signal = np.cumprod(1 - betas)
+    if config.get("rescale_betas_zero_snr"):
+        root = np.sqrt(signal)
+        signal = np.maximum(((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2, 2.0**-24)  # keeps sigma finite
+    return Levels(np.sqrt((1 - signal) / signal))

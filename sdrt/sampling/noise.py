@@ -1,0 +1,85 @@
+"""Gaussian noise that repeats, seed for seed, what other tools draw."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[np.float32]
+
+
+class Generator(Protocol):
+    def normal(self, count: int) -> Array: ...
+
+
+class TorchCpu:
+    """PyTorch's generator on the CPU, and so ComfyUI's and diffusers': MT19937 and Box-Muller in blocks of 16."""
+
+    def __init__(self, seed: int) -> None:
+        self._twister = np.random.RandomState(seed & 0xFFFFFFFF)
+        self._spare: list[float] = []
+
+    def normal(self, count: int) -> Array:
+        if count < 16:
+            return np.array([self._one() for _ in range(count)], np.float32)
+        values = self._uniform(count)
+        whole = count - count % 16
+        values[:whole] = _blocks_to_normal(values[:whole])
+        if whole < count:
+            values[-16:] = _blocks_to_normal(self._uniform(16))
+        return values
+
+    def _words(self, count: int) -> NDArray[np.uint32]:
+        return self._twister.randint(2**32, size=count, dtype=np.uint32)
+
+    def _uniform(self, count: int) -> Array:
+        return (self._words(count) & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
+
+    def _one(self) -> float:
+        if self._spare:
+            return self._spare.pop()
+        turn, size = ((int(high) << 32 | int(low)) % 2**53 * 2.0**-53 for high, low in self._words(4).reshape(2, 2))
+        radius = math.sqrt(-2 * math.log1p(-size))
+        self._spare.append(radius * math.sin(math.tau * turn))
+        return radius * math.cos(math.tau * turn)
+
+
+def _blocks_to_normal(uniform: Array) -> Array:
+    size, turn = uniform.reshape(-1, 2, 8).transpose(1, 0, 2)
+    radius, angle = np.sqrt(-2 * np.log(1 - size)), np.float32(math.tau) * turn
+    return np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).ravel()
+
+
+def philox(counter: Sequence[NDArray[np.uint64]], key: Sequence[int]) -> list[NDArray[np.uint64]]:
+    """Philox 4x32 with ten rounds (Salmon and others, 2011), on 32-bit words held in 64."""
+    (a, b, c, d), (low, high), mask = counter, key, 0xFFFFFFFF
+    for _ in range(10):
+        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, b, c, d = (second >> 32) ^ b ^ low, second & mask, (first >> 32) ^ d ^ high, first & mask
+        low, high = (low + 0x9E3779B9) & mask, (high + 0xBB67AE85) & mask
+    return [a, b, c, d]
+
+
+class Philox:
+    """stable-diffusion.cpp's default and A1111's "NV": what PyTorch draws on an NVIDIA card, for small tensors."""
+
+    def __init__(self, seed: int) -> None:
+        self._key, self._draws = (seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF), 0
+
+    def normal(self, count: int) -> Array:
+        zero = np.zeros(count, np.uint64)
+        words = philox([zero + self._draws, zero, np.arange(count, dtype=np.uint64), zero], self._key)
+        self._draws += 1
+        size, turn = ((word.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32) for word in words[:2])
+        return np.sqrt(-2 * np.log(size)) * np.sin(np.float32(math.tau) * turn)
+
+
+GENERATORS: dict[str, Callable[[int], Generator]] = {"cuda": Philox, "cpu": TorchCpu}
+
+
+def noise_source(kind: str, seeds: Sequence[int], shape: tuple[int, ...]) -> Callable[[], Array]:
+    """Draws a batch with one generator a picture, so that a picture does not depend on those beside it."""
+    generators = [GENERATORS[kind](seed) for seed in seeds]
+    return lambda: np.stack([generator.normal(math.prod(shape)).reshape(shape) for generator in generators])

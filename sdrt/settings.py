@@ -1,0 +1,95 @@
+"""What a generation is asked for, checked before any work starts."""
+
+import dataclasses
+import logging
+import numbers
+import secrets
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sdrt.errors import SettingError
+from sdrt.sampling.noise import GENERATORS
+from sdrt.sampling.schedules import SCHEDULES
+from sdrt.sampling.solvers import SOLVERS
+
+MAX_SIDE, MAX_STEPS, MAX_BATCH = 16384, 1000, 100_000
+
+_log = logging.getLogger("sdrt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """docs/generating.md describes each."""
+
+    prompt: str = ""
+    negative_prompt: str = ""
+    width: int
+    height: int
+    steps: int
+    cfg_scale: float = 7.0
+    seed: int = 42
+    batch_count: int = 1
+    sampling_method: str
+    scheduler: str
+    rng: str = "cuda"
+    sampler_rng: str
+
+    @property
+    def seeds(self) -> range:
+        return range(self.seed, self.seed + self.batch_count)
+
+
+_CHOICES: dict[str, Collection[str]] = {
+    "sampling_method": SOLVERS,
+    "scheduler": SCHEDULES,
+    "rng": GENERATORS,
+    "sampler_rng": GENERATORS,
+}
+_RANGES: dict[str, tuple[float, float]] = {
+    "width": (1, MAX_SIDE),
+    "height": (1, MAX_SIDE),
+    "steps": (1, MAX_STEPS),
+    "batch_count": (1, MAX_BATCH),
+    "seed": (-(2**63), 2**64 - 1),
+    "cfg_scale": (-1000, 1000),
+}
+_TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
+
+
+def check(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given, as plain Python values. None counts as not given."""
+    if unknown := set(asked) - set(_TYPES):
+        raise SettingError(f"there is no setting {', '.join(sorted(unknown))}; the settings are {', '.join(_TYPES)}")
+    return {name: _checked(name, value) for name, value in asked.items() if value is not None}
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _RANGES:
+        (least, most), whole = _RANGES[name], _TYPES[name] is int
+        if (
+            not isinstance(value, numbers.Integral if whole else numbers.Real)
+            or not least <= _TYPES[name](value) <= most
+        ):
+            raise SettingError(f"{name} must be a {'whole ' * whole}number from {least} to {most}, got {value!r}")
+        return _TYPES[name](value)
+    if not isinstance(value, str) or value not in _CHOICES.get(name, [value]):
+        wanted = f"one of {', '.join(_CHOICES[name])}" if name in _CHOICES else "a string"
+        raise SettingError(f"{name} must be {wanted}; got {value!r}")
+    return value
+
+
+def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple: int) -> Settings:
+    """What was asked for, then the model's defaults, then ours."""
+    values = check({name: value for name, value in defaults.items() if name in _TYPES}) | check(asked)
+    values.setdefault("scheduler", SOLVERS[values["sampling_method"]].schedule)
+    values.setdefault("sampler_rng", values.get("rng", Settings.rng))
+    if values.get("seed", 0) < 0:
+        values["seed"] = secrets.randbits(31)
+    for name in ("width", "height"):
+        if extra := -values[name] % size_multiple:
+            _log.warning(
+                "%s %d is rounded up to %d, a multiple of %d", name, values[name], values[name] + extra, size_multiple
+            )
+            values[name] += extra
+    return Settings(**values)

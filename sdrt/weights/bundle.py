@@ -1,0 +1,75 @@
+"""sdrt's own GGUF: every part of a model and its configuration, in one file. docs/models.md gives the format."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sdrt.atomic import written_atomically
+from sdrt.errors import ModelError
+from sdrt.graph.weight import release_pages, stored_bytes
+from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.mapped import TensorFile
+
+VERSION = 1
+_VERSION_KEY, _PARTS_KEY, _DEFAULTS_KEY = "sdrt.version", "sdrt.parts", "sdrt.defaults"
+
+
+def is_bundle(file: TensorFile) -> bool:
+    return _VERSION_KEY in file.metadata
+
+
+def read_bundle(file: TensorFile) -> Checkpoint:
+    if (version := file.metadata[_VERSION_KEY]) != VERSION:
+        raise ModelError(f"{file.path} has format version {version!r}, and this sdrt reads {VERSION}. Upgrade sdrt.")
+    configs, defaults = (_json_object(file, key) for key in (_PARTS_KEY, _DEFAULTS_KEY))
+    parts = {name: Part(config) for name, config in configs.items() if isinstance(config, dict)}
+    for full_name, weight in file.tensors.items():
+        part, _, name = full_name.partition(".")
+        if part not in parts:
+            raise ModelError(f"{file.path} is damaged: {full_name!r} belongs to no part. Convert the model again.")
+        parts[part].tensors[name] = weight
+    return Checkpoint(str(file.metadata.get("general.name", file.path.stem)), parts, defaults)
+
+
+def _json_object(file: TensorFile, key: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.metadata[key]))
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise ModelError(f"{file.path} is damaged: {key} is not a JSON object. Convert the model again.") from None
+
+
+def write_bundle(checkpoint: Checkpoint, path: Path, progress: Callable[[int, int], None] | None = None) -> None:
+    """Streams one tensor at a time. `progress` is given the bytes written and the bytes in all."""
+    import gguf
+
+    tensors = {
+        f"{name}.{key}": weight for name, part in checkpoint.parts.items() for key, weight in part.tensors.items()
+    }
+    writer = gguf.GGUFWriter(None, "sdrt")
+    writer.add_name(checkpoint.name.encode(errors="replace").decode())
+    writer.add_uint32(_VERSION_KEY, VERSION)
+    writer.add_string(_PARTS_KEY, json.dumps({name: part.config for name, part in checkpoint.parts.items()}))
+    writer.add_string(_DEFAULTS_KEY, json.dumps(checkpoint.defaults))
+    for name, weight in tensors.items():
+        if weight.dtype.ggml is None:
+            raise ModelError(f"GGUF cannot hold {name}, which is {weight.dtype}. Choose a type with --type.")
+        kind: Any = weight.dtype.ggml  # the package's own list of types is shorter than ggml's
+        writer.add_tensor_info(name, weight.shape, np.dtype(np.int8), weight.dtype.nbytes(weight.shape), kind)
+
+    done, total = 0, sum(weight.dtype.nbytes(weight.shape) for weight in tensors.values())
+    with written_atomically(path) as partial:
+        try:
+            writer.write_header_to_file(partial)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for weight in tensors.values():
+                writer.write_tensor_data(raw := stored_bytes(weight))
+                release_pages(weight)
+                done += raw.nbytes
+                if progress:
+                    progress(done, total)
+        finally:
+            writer.close()

@@ -1,0 +1,29 @@
+"""A model's parts, however they were stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sdrt.graph.weight import Weight
+
+
+@dataclass(frozen=True)
+class Part:
+    config: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Weight] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Parts are named as a diffusers folder names them: unet, scheduler, and so on."""
+
+    name: str
+    parts: dict[str, Part]
+    defaults: dict[str, Any] = field(default_factory=dict)  # settings that suit this model better than its family's
+
+    def map_weights(self, change: Callable[[str, Weight], Weight]) -> "Checkpoint":
+        parts = {
+            name: replace(part, tensors={key: change(key, weight) for key, weight in part.tensors.items()})
+            for name, part in self.parts.items()
+        }
+        return replace(self, parts=parts)

@@ -1,0 +1,74 @@
+"""A model file mapped into memory, with the checks that both formats need."""
+
+import functools
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sdrt.errors import ModelError
+from sdrt.graph.dtypes import DType, Shape
+from sdrt.graph.weight import Weight, lazy_weight
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    path: Path
+    format: str
+    metadata: dict[str, Any]
+    tensors: dict[str, Weight]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where a header says that a tensor lies."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.dtype.nbytes(self.shape)
+
+
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with open(path, "rb") as file:
+                if not os.fstat(file.fileno()).st_size:
+                    raise ModelError(f"{path} is empty. Download it again.")
+                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+    def require(self, size: int, exact: bool = False) -> None:
+        """Reading a mapping past the file's end would end the process."""
+        if size > len(self.data):
+            raise ModelError(
+                f"{self.path} is incomplete: expected {'' if exact else 'at least '}{size} bytes, "
+                f"found {len(self.data)}. Download it again."
+            )
+
+    def damaged(self, cause: str) -> ModelError:
+        return ModelError(f"{self.path} is damaged: {cause}. Download or convert it again.")
+
+    def weights(self, entries: list[Entry]) -> dict[str, Weight]:
+        self.require(max((entry.end for entry in entries), default=0), exact=True)
+        if len({entry.name for entry in entries}) < len(entries):
+            raise self.damaged("two tensors have one name")
+        return {entry.name: self._weight(entry) for entry in entries}
+
+    def _weight(self, entry: Entry) -> Weight:
+        read = functools.partial(np.frombuffer, self.data, np.uint8, entry.end - entry.offset, entry.offset)
+        return lazy_weight(entry.name, entry.shape, entry.dtype, read, functools.partial(self._release, entry))
+
+    def _release(self, entry: Entry) -> None:
+        start = entry.offset - entry.offset % mmap.PAGESIZE
+        if entry.end > start:
+            self.data.madvise(mmap.MADV_DONTNEED, start, entry.end - start)

@@ -1,0 +1,41 @@
+"""Reading safetensors in place. The safetensors package copies each tensor that it hands to NumPy."""
+
+import json
+from typing import Any
+
+from sdrt.errors import ModelError
+from sdrt.graph.dtypes import ALL_TYPES
+from sdrt.weights.mapped import Entry, MappedFile, TensorFile
+
+_MAX_HEADER = 100_000_000  # the format's own limit
+_TYPES = {dtype.name.upper(): dtype for dtype in ALL_TYPES if not dtype.quantised}
+
+
+def looks_like_safetensors(start: bytes) -> bool:
+    return int.from_bytes(start[:8], "little") <= _MAX_HEADER and start[8:9] in (b"{", b"")
+
+
+def read_safetensors(file: MappedFile) -> TensorFile:
+    start = 8 + int.from_bytes(file.data[:8], "little")
+    file.require(start)
+    try:
+        header = json.loads(file.data[8:start])
+    except (ValueError, RecursionError):
+        raise file.damaged("its header is not JSON") from None
+    metadata = header.pop("__metadata__", None)
+    entries = [_entry(file, name, record, start) for name, record in header.items()]
+    return TensorFile(file.path, "safetensors", metadata if isinstance(metadata, dict) else {}, file.weights(entries))
+
+
+def _entry(file: MappedFile, name: str, record: Any, start: int) -> Entry:
+    try:
+        kind, shape, (begin, end) = str(record["dtype"]), tuple(record["shape"]), record["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        raise file.damaged(f"the record of {name!r} is malformed") from None
+    if kind not in _TYPES:
+        raise ModelError(f"{file.path}: {name!r} has type {kind}, which sdrt cannot read. Get a 16-bit version.")
+    if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+        raise file.damaged(f"{name!r} has shape {shape} at bytes {begin!r} to {end!r}")
+    if end - begin != _TYPES[kind].nbytes(shape):
+        raise file.damaged(f"{name!r} has {end - begin} bytes for {kind} of shape {shape}")
+    return Entry(name, shape, _TYPES[kind], start + begin)

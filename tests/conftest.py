@@ -1,0 +1,59 @@
+import pytest
+import standin as standin_card
+
+import sdrt
+from sdrt.kernels import registry, triton_launch
+
+
+@pytest.fixture(scope="session")
+def standin_device(tmp_path_factory):
+    return standin_card.open_device(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def standin(standin_device, monkeypatch):
+    from standin.interpreter import compile_for_interpreter
+
+    monkeypatch.setattr(triton_launch, "compile_for", compile_for_interpreter)
+    yield standin_device
+    standin_device.library.standin_refuse(-1)
+
+
+@pytest.fixture
+def cuda():
+    if len(sdrt.devices()) == 1:
+        pytest.skip("needs a CUDA card")
+    return sdrt.device("cuda:0")
+
+
+@pytest.fixture
+def cpu():
+    device = sdrt.device("cpu")
+    threads = device.info.processors
+    yield device
+    device.set_threads(threads)
+
+
+@pytest.fixture(params=["standin", "cuda"])
+def gpu(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpu", "standin", "cuda"])
+def device(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(autouse=True)
+def forget_test_kernels():
+    yield
+    for kernel in list(registry._registry.kernels.values()):
+        if not kernel.prepare.__module__.startswith("sdrt.kernels."):
+            kernel.unregister()
+
+
+@pytest.fixture(scope="session")
+def tiny_ddpm(tmp_path_factory):
+    from miniatures import save_tiny_ddpm
+
+    return save_tiny_ddpm(tmp_path_factory.mktemp("models") / "tiny")

@@ -1,0 +1,77 @@
+"""What importing sdrt costs, and which way its own imports point."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sdrt
+
+ROOT = Path(sdrt.__file__).parent
+MAY_IMPORT = {
+    "ggml": set(),
+    "graph": {"ggml"},
+    "kernels": {"graph", "ggml", "ops"},
+    "runtime": {"kernels", "graph", "ggml"},
+    "weights": {"graph", "ggml", "atomic"},
+    "sampling": set(),
+    "nets": {"graph", "nn", "ops"},
+    "families": {"nets", "sampling", "weights", "graph", "settings"},
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def modules_after(code):
+    script = f"import sys\n{code}\nprint(*sys.modules)"
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    )
+
+
+def test_import_loads_nothing_heavy():
+    assert not modules_after("import sdrt") & {"numpy", "cffi", "_cffi_backend", "PIL", "triton", "sdrt.ggml"}
+
+
+def test_no_oracle_is_imported(tiny_ddpm):
+    oracles = {"torch", "diffusers", "transformers"}
+    assert not {name.split(".")[0] for path in ROOT.rglob("*.py") for name in imports_of(path)} & oracles
+    assert (
+        not modules_after(f"import sdrt; sdrt.registered_kernels(); sdrt.load({str(tiny_ddpm)!r}).generate(steps=1)")
+        & oracles
+    )
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_point_one_way(package):
+    used = {
+        name.split(".")[1]
+        for path in (ROOT / package).rglob("*.py")
+        for name in imports_of(path)
+        if name.startswith("sdrt.")
+    }
+    assert used <= MAY_IMPORT[package] | {package, "errors"}
+
+
+def test_every_public_name_exists():
+    assert all(hasattr(sdrt, name) for name in sdrt.__all__)
+
+
+@pytest.mark.parametrize("name", ["Tensor", "Weight", "Pattern", "define_op", "jit", "nn"])
+def test_import_order_does_not_matter(name):
+    assert "sdrt.graph.tensor" in modules_after(f"from sdrt import {name}")
+
+
+@pytest.mark.parametrize("script", sorted((ROOT.parent / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_examples_run(script):
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout

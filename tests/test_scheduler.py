@@ -1,0 +1,217 @@
+"""Measurements, the shared arena, fallback, capture and replay."""
+
+import ctypes
+import gc
+import itertools
+import sys
+
+import numpy as np
+import pytest
+from helpers import drawer, error
+from standin.interpreter import module_image
+
+import sdrt
+from sdrt import ops
+from sdrt.ggml import ffi, lib
+
+draw = drawer("scheduler")
+_sizes = itertools.count(1001)
+
+
+def fresh(scale=1):
+    """An array of a shape that no other test has had measured."""
+    return draw(scale, next(_sizes))
+
+
+class Counts:
+    """How a device's counters have moved since this was made."""
+
+    def __init__(self, device):
+        gc.collect()
+        device.release()
+        self.device, self.before = device, device.stats()
+
+    def __getattr__(self, name):
+        return getattr(self.device.stats(), name) - getattr(self.before, name)
+
+
+def test_alternating_two_graphs_measures_and_allocates_each_once(device):
+    counts, jitted, inputs = Counts(device), sdrt.jit(lambda x: ops.tanh(x) + x, device), [fresh(), fresh(50)]
+    for x in inputs * 6:
+        assert error(jitted(x), np.tanh(x) + x) < 1e-5
+    assert (counts.measurements, counts.workspace_allocations) == (2, 2)
+
+
+def test_graphs_that_differ_only_in_their_edges_are_measured_apart(device):
+    counts, x = Counts(device), fresh()
+    first = sdrt.jit(lambda x: (a := x + x) * a + a, device)
+    second = sdrt.jit(lambda x: (a := x + x) * x + a, device)
+    assert error(first(x), 4 * x * x + 2 * x) < 1e-6
+    assert error(second(x), 2 * x * x + 2 * x) < 1e-6
+    assert counts.measurements == 2
+
+
+def test_an_evicted_plan_is_rebuilt_without_measuring(device):
+    counts, traces, inputs = Counts(device), [], [fresh(), fresh(), fresh()]
+    jitted = sdrt.jit(lambda x: traces.append(1) or x * 2, device, max_plans=2)
+    for x in inputs * 2:
+        assert np.array_equal(jitted(x), x * 2)
+    assert (len(traces), counts.measurements) == (6, 3)
+
+
+def test_three_plans_hold_the_largest_workspace_and_not_the_sum(device):
+    counts, inputs = Counts(device), [fresh(40), fresh(90), fresh(60)]
+    plans = [sdrt.jit(lambda x: ops.softmax(x.T).T * x, device) for _ in inputs]
+    sizes = [plan.explain(x).workspace_bytes for plan, x in zip(plans, inputs, strict=True)]
+    assert device.stats().workspace_bytes == 0  # measuring allocates nothing
+    for plan, x in list(zip(plans, inputs, strict=True)) * 3:
+        assert error(plan(x), np.exp(x) / np.exp(x).sum(0) * x) < 1e-5
+    assert device.stats().workspace_bytes == max(sizes) > min(sizes) > 0
+    assert counts.workspace_allocations == 2
+
+
+def test_release_frees_the_workspace_and_keeps_the_measurement(device):
+    counts, jitted, x = Counts(device), sdrt.jit(lambda x: x * 3, device), fresh()
+    for _ in range(2):
+        for _ in range(3):
+            assert np.array_equal(jitted(x), x * 3)
+        device.release()
+        assert device.stats().workspace_bytes == 0
+    assert counts.measurements == 1
+
+
+def test_an_op_that_the_device_lacks_falls_to_the_cpu_and_is_reported(standin):
+    standin.library.standin_refuse(lib.GGML_OP_SIN)
+    counts, weight = Counts(standin), draw(1)
+    jitted = sdrt.jit(lambda x: ((y := ops.sin(x * 2)) * weight + x, y), standin)
+    x = fresh()
+    report = jitted.explain(x)
+    assert ([step.ops for step in report.fallbacks], report.splits) == ([("sin",)], 3)
+    for _ in range(4):
+        x = draw(*x.shape)
+        result, fallen = jitted(x)
+        assert error(result, np.sin(x * 2) * weight + x) < 1e-5
+        assert error(fallen, np.sin(x * 2)) < 1e-5
+    assert counts.captures == 2  # one for each of the device's splits
+
+
+def register_triple(device, **flags):
+    """A kernel for `abs` that triples, or on a real card copies. Returns that factor and a list of its runs."""
+    runs = []
+
+    @sdrt.kernel("triple", "abs", device="cuda", **flags)
+    def prepare(match):
+        def execute(call):
+            runs.append(1)
+            if device.name != "standin":
+                return call.driver.copy(call.outputs[0], call.inputs["x"], 4 * match["x"].size, call.stream)
+            image = module_image(ctypes.cast(device.library.standin_triple, ctypes.c_void_p).value, [8, 8, 8])
+            values = [ffi.new("uint64_t *", value) for value in (call.inputs["x"], call.outputs[0], match["x"].size)]
+            call.driver.launch(call.driver.load(image, "triple"), [1], 1, 0, call.stream, values)
+
+        return execute
+
+    return (3 if device.name == "standin" else 1), runs
+
+
+def around_kernel(x):
+    return abs(x + 1) * x
+
+
+def python_calls_inside_ggml(function):
+    """The Python functions entered while ggml's scheduler computes."""
+    entered = []
+
+    def watch(frame, event, _):
+        caller = frame.f_back
+        if (
+            event == "call"
+            and caller
+            and caller.f_code.co_name == "call"
+            and "compute" in caller.f_locals.get("name", "")
+        ):
+            entered.append(frame.f_code.co_name)
+
+    sys.setprofile(watch)
+    try:
+        return function(), entered
+    finally:
+        sys.setprofile(None)
+
+
+def test_a_replay_sees_new_inputs_and_calls_no_python(gpu):
+    factor, runs = register_triple(gpu, capture_safe=True)
+    counts, jitted = Counts(gpu), sdrt.jit(around_kernel, gpu)
+    for run in range(5):
+        x = draw(3, 7)
+        got, entered = python_calls_inside_ggml(lambda x=x: jitted(x))
+        assert error(got, factor * (x + 1) * x) < 1e-6
+        assert bool(entered) == (run < 2)  # once eagerly, and once to be recorded
+    assert (len(runs), counts.eager_runs, counts.captures, counts.replays) == (2, 1, 1, 4)
+
+
+@pytest.mark.parametrize(("flags", "options"), [({}, {}), ({"capture_safe": True}, {"capture": False})])
+def test_without_the_flag_or_with_capture_off_nothing_is_captured(flags, options, gpu):
+    factor, runs = register_triple(gpu, **flags)
+    counts, jitted = Counts(gpu), sdrt.jit(around_kernel, gpu, **options)
+    for _ in range(5):
+        assert error(jitted(x := draw(3, 7)), factor * (x + 1) * x) < 1e-6
+    assert (len(runs), counts.captures, counts.replays) == (5, 0, 0)
+
+
+@pytest.mark.parametrize(("flag", "captures"), [("replay_reusable", 1), ("capture_safe", 2)])
+def test_only_a_replay_reusable_capture_survives_its_plan(flag, captures, gpu):
+    factor, runs = register_triple(gpu, **{flag: True})
+    counts = Counts(gpu)
+    for _ in range(2):
+        jitted = sdrt.jit(around_kernel, gpu)
+        for _ in range(3):
+            assert error(jitted(x := draw(3, 7)), factor * (x + 1) * x) < 1e-6
+        del jitted
+    assert (counts.captures, len(runs)) == (captures, 2 * captures)
+
+
+def test_a_changed_address_drops_a_capture(gpu):
+    counts, weights = Counts(gpu), [sdrt.Weight(draw(7)) for _ in range(2)]
+    for weight in weights:
+        jitted = sdrt.jit(lambda x, w: x * w, gpu)
+        for _ in range(3):
+            assert np.array_equal(jitted(x := draw(3, 7), weight), x * weight.numpy())
+        del jitted
+    assert (counts.measurements <= 1, counts.captures) == (True, 2)
+
+
+def test_a_capture_is_right_after_the_arena_has_grown(gpu):
+    Counts(gpu)
+    jitted = sdrt.jit(lambda x: x * x + x, gpu)
+    for rows in (1, 1, 1, 3000, 1, 1, 1):
+        assert error(jitted(x := draw(rows, 999)), x * x + x) < 1e-6
+
+
+def test_an_error_during_a_capture_ends_it(gpu):
+    runs = []
+
+    @sdrt.kernel("flaky", "abs", device="cuda", capture_safe=True)
+    def prepare(match):
+        def execute(call):
+            runs.append(1)
+            if len(runs) == 2:
+                raise OSError("during the capture")
+            call.driver.copy(call.outputs[0], call.inputs["x"], 4 * match["x"].size, call.stream)
+
+        return execute
+
+    jitted, x = sdrt.jit(around_kernel, gpu), draw(5)
+    jitted(x)
+    with pytest.raises(OSError, match="during the capture"):
+        jitted(x)
+    for _ in range(2):
+        assert error(jitted(x := draw(5)), (x + 1) * x) < 1e-6
+
+
+def test_a_profile_has_a_time_for_each_step_and_leaves_the_plan_working(device):
+    jitted, x = sdrt.jit(lambda x: ops.tanh(x * 2) + x, device), draw(8, 8)
+    timings = jitted.profile(x)
+    assert [step.label for step, _ in timings] == ["ggml affine", "ggml tanh", "ggml add"]
+    assert all(seconds > 0 for _, seconds in timings)
+    assert error(jitted(x), np.tanh(x * 2) + x) < 1e-5
