@@ -12,7 +12,8 @@ __version__ = "0.1.0"
 _MODULES = ("ggml", "nn", "ops")
 _NAMES_BY_MODULE = {
     "conversion": "convert",
-    "errors": "DTypeError DeviceError GgmlError GraphError KernelError ModelError OutOfMemoryError SdrtError SettingError ShapeError",
+    "errors": "DTypeError DeviceError GgmlError GraphError KernelError ModelError OutOfMemoryError SdrtError "
+    "SettingError ShapeError",
     "graph.node": "block",
     "graph.ops.custom": "define_op",
     "graph.tensor": "Tensor",

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,39 +109,6 @@ def test_raw_ggml_computes_and_its_assertions_are_errors():
 
 def test_every_op_survives_arbitrary_arguments():
     """In a child, so that an abort is seen as one."""
-    script = """
-        import inspect, random
-        import ml_dtypes, numpy as np, sdrt
-        from sdrt import ops
-
-        pick = random.Random(0)
-        odd = [0, 1, 1, 2, 2, 3, -1, -7, 2**31 - 1, 2**70, 0.5, float("nan"), float("inf"), None, "f16", "silu", True,
-               (), (1, 2), (2, 2), (0, 1), [(1, 1), (0, 2)], (2**31 - 1, 1), [], slice(None), ...]
-
-        def array():
-            shape = pick.choice([(), (1,), (2,), (2, 2), (4, 2), (1, 2, 2), (2, 2, 2, 2), (2, 2, 1, 1), (1, 2, 3, 2, 2)])
-            value = pick.choice([1, 1, 0, -9, np.nan, np.inf])
-            return np.full(shape, value).astype(pick.choice([np.float32] * 4 + [np.float16, ml_dtypes.bfloat16, np.int8]))
-
-        np.seterr(all="ignore")
-        ran = 0
-        for name in ops.__all__:
-            op = getattr(ops, name)
-            parameters = list(inspect.signature(op).parameters.values())
-            for _ in range(60 * len(parameters)):
-                chosen = [p for p in parameters if p.default is p.empty or pick.random() < 0.3]
-                values = {p.name: array() if "Any" in str(p.annotation) and pick.random() < 0.9 else pick.choice(odd) for p in chosen}
-                fixed = {key: value for key, value in values.items() if not isinstance(value, np.ndarray) or pick.random() < 0.3}
-                try:
-                    jitted = sdrt.jit(lambda **given: op(**{**given, **fixed}), "cpu", stock=pick.random() < 0.5)
-                    arrays = {key: value for key, value in values.items() if key not in fixed}
-                    if jitted.explain(**arrays).workspace_bytes < 1 << 26:
-                        jitted(**arrays)
-                        ran += 1
-                except (sdrt.GraphError, MemoryError):
-                    pass
-        print(ran)
-    """
-    result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, Path(__file__).with_name("fuzz_ops.py")], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
     assert int(result.stdout) > 1500

@@ -14,7 +14,7 @@ draw = drawer("jit")
 
 
 def silu(x):
-    return x / (1 + np.exp(-x))
+    return x * (1 + np.tanh(x / 2)) / 2
 
 
 def test_the_example_of_the_readme():

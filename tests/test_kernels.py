@@ -40,6 +40,10 @@ def convolution(x, weight, addend=None, upsample=False, bias=True, padding=((1, 
     return Case("conv2d", fused, ours, oracle, [x, addend] if addend else [x], [weight, weight[:1]])
 
 
+def winograd(*shapes, **options):
+    return convolution(*shapes, **options)._replace(kernel="conv2d_winograd")
+
+
 def linear(x, outputs, residual=False):
     def function(library):
         return lambda x, *rest: library.linear(x, *rest[-2:]) + rest[0] if residual else library.linear(x, *rest)
@@ -77,6 +81,9 @@ CASES = {
     "conv up": convolution((2, 48, 3, 5), (80, 48, 3, 3), addend=(1, 80, 1, 1), upsample=True),
     "conv 1x1": convolution((2, 21, 11, 13), (70, 21, 1, 1), padding=((0, 0), (0, 0))),
     "conv uneven": convolution((1, 5, 12, 11), (7, 5, 2, 5), padding=((3, 0), (1, 2)), stride=(1, 2), dilation=(2, 1)),
+    "winograd": winograd((3, 32, 13, 6), (35, 32, 3, 3), addend=(3, 35, 13, 6)),
+    "winograd deep": winograd((1, 304, 5, 4), (40, 304, 3, 3), addend=(1, 40, 1, 1), upsample=True),
+    "winograd in chunks": winograd((2, 32, 70, 61), (32, 32, 3, 3), padding=((0, 2), (0, 0)), bias=False),
     "linear": linear((3, 67, 48), 160, residual=True),
     "linear one row": linear((1, 531), 19),
     "group norm": group_norm((2, 32, 7, 9), 8),
@@ -90,6 +97,7 @@ CASES = {
     "matmul shared": Case("matmul", ("matmul",), *[lambda a, b: a @ b.T] * 2, [(3, 17, 33), (21, 33)]),
 }
 CPU_CASES = [name for name, case in CASES.items() if case.kernel not in ("attention", "matmul")]
+GPU_CASES = [name for name, case in CASES.items() if case.kernel != "conv2d_winograd"]
 TOLERANCES = {"f32": 2e-5, "f16": 2e-3, "bf16": 1.5e-2}
 NUMPY_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
@@ -103,9 +111,11 @@ def prepared(case, stored):
 
 def check(case, device, stored, precision):
     inputs, weights, function = prepared(case, stored)
-    jitted = sdrt.jit(function, device, precision=precision)
+    jitted = sdrt.jit(
+        function, device, precision=precision, disable=["cpu.conv2d_winograd"] * (case.kernel == "conv2d")
+    )
     [step] = [step for step in jitted.explain(*inputs).steps if step.kernel]
-    assert step.kernel.startswith(f"{device.kind}.{case.kernel}")
+    assert step.kernel == f"{device.kind}.{case.kernel}.v1"
     assert step.ops == case.fused
     want = case.oracle(*(torch.from_numpy(x.astype(np.float64)) for x in (*inputs, *weights)))
     got = np.asarray(jitted(*inputs))
@@ -124,7 +134,7 @@ def test_cpu_kernel(name, stored, cpu):
     assert all(np.array_equal(result, results[0]) for result in results)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", GPU_CASES)
 def test_gpu_kernel(name, gpu):
     check(CASES[name], gpu, "f16", "f16")
 

@@ -167,7 +167,7 @@ extern "C" int reverse(const sdrt_call * call) {
     float * room = (float *) call->workspace;
     for (long i = call->thread; i < s.count; i += call->threads) room[i] = ((const float *) call->inputs[0])[i];
     call->barrier(call);
-    for (long i = call->thread; i < s.count; i += call->threads) ((float *) call->outputs[0])[i] = room[s.count - 1 - i];
+    for (long i = call->thread; i < s.count; i += call->threads) ((float *) call->outputs[0])[i] = room[s.count-1-i];
     return s.status;
 }
 """

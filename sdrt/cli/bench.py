@@ -41,16 +41,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     device, plan, size = subject.device, subject.explain(), f"{subject.settings.width}x{subject.settings.height}"
     threads = f", {device.info.processors} threads" if device.kind == "cpu" else ""
+    weights, workspace = common.size_text(device.stats().weight_bytes), common.size_text(plan.workspace_bytes)
     common.print_table(
         [
             ("model", f"{subject.name}, {'random' if card else 'real'} weights, {size}, batch {subject.batch}"),
             ("device", f"{device.name}, {device.description}{threads}"),
             ("kernels", f"{sum(bool(item.kernel) for item in plan.steps)} of {len(plan.steps)} operations"),
             ("fallbacks", f"{len(plan.fallbacks)} to the CPU, {plan.splits} split(s)"),
-            (
-                "memory",
-                f"weights {common.size_text(device.stats().weight_bytes)}, workspace {common.size_text(plan.workspace_bytes)}",
-            ),
+            ("memory", f"weights {weights}, workspace {workspace}"),
             ("step", f"{seconds * 1e3:.2f} ms, the median of {arguments.repeats}"),
         ]
     )

@@ -82,8 +82,6 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def size_text(nbytes: float) -> str:
-    unit, name = next(
-        pair for pair in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")) if nbytes >= pair[0] or pair[1] == "KiB"
-    )
-    return f"{nbytes / unit:.1f} {name}"
+def size_text(nbytes: int) -> str:
+    power = min(max((nbytes.bit_length() - 1) // 10, 1), 3)
+    return f"{nbytes / 1024**power:.1f} {'KMG'[power - 1]}iB"

@@ -22,7 +22,7 @@ def identify(checkpoint: Checkpoint) -> tuple[type[Family], Checkpoint]:
     if "time_embedding.linear_1.weight" in names and not any(part.config for part in checkpoint.parts.values()):
         raise ModelError(f"{checkpoint.name} is a UNet without its settings. Give its whole diffusers folder.")
     raise ModelError(
-        f"{checkpoint.name} is not of a family that sdrt runs ({', '.join(FAMILIES)}). `sdrt inspect` shows what it holds."
+        f"{checkpoint.name} is not of a family that sdrt runs ({', '.join(FAMILIES)}). See `sdrt inspect`."
     )
 
 

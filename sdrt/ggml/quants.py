@@ -12,7 +12,7 @@ _SCALED_BYTES = {lib.GGML_TYPE_Q8_1: (np.float16, 4), lib.GGML_TYPE_Q8_K: (np.fl
 def dequantise(raw: NDArray[np.uint8], ggml_type: int) -> NDArray[np.float32]:
     """The values in whole blocks of bytes, flat."""
     block, block_bytes = lib.ggml_blck_size(ggml_type), lib.ggml_type_size(ggml_type)
-    blocks = np.require(raw, requirements="CA").reshape(-1, block_bytes)
+    blocks = np.ascontiguousarray(raw).reshape(-1, block_bytes)
     if ggml_type in _SCALED_BYTES:
         scale_type, start = _SCALED_BYTES[ggml_type]
         scales = blocks[:, :start].copy().view(scale_type)[:, :1].astype(np.float32)

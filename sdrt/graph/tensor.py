@@ -11,7 +11,7 @@ from sdrt.graph.node import Node
 
 
 class Tensor:
-    """A shape and a type, in NumPy's axis order. It has no values until `sdrt.jit` runs the graph that it is part of."""
+    """A shape and a type, in NumPy's axis order. It has no values until `sdrt.jit` runs its graph."""
 
     __slots__ = ("__weakref__", "_index", "_node", "dtype", "shape")
     __array_ufunc__ = None  # makes `array + tensor` call our reflected operators

@@ -35,13 +35,13 @@ class Call:
         return base + pointer.offset
 
     def array(self, operand: str | int) -> NDArray[Any]:
-        """On the CPU, a view of an input (by name, read-only) or an output (by number) that is in a float or i32 Format."""
+        """On the CPU, a view of an input (by name, read-only) or an output (by number)."""
         form = self.match.format(operand)
         if self.driver or not isinstance(form, Format) or form.dtype.quantised or form.dtype is I8:
             raise KernelError(f"{operand!r} is on a GPU or in {form}, which NumPy cannot view; use its address")
         shape = (self.match[operand] if isinstance(operand, str) else self.match.outputs[operand]).shape
         memory = (ctypes.c_char * form.nbytes(shape)).from_address(self.address(Pointer(operand, form.dtype)))
-        stored = np.frombuffer(memory, form.dtype.numpy).reshape(form.stored_shape(shape))
+        stored = np.frombuffer(memoryview(memory), form.dtype.numpy).reshape(form.stored_shape(shape))
         view = stored.transpose(np.argsort(form.axes(shape)))
         view.flags.writeable = not isinstance(operand, str)
         return view

@@ -86,7 +86,7 @@ def kernel(
     """
     if device not in _BUILT_IN:
         raise KernelError(f"kernel {name}: device must be a kind ({', '.join(_BUILT_IN)}), got {device!r}")
-    given = list(op) if isinstance(op, tuple | list) else [op]
+    given: list[Any] = list(op) if isinstance(op, tuple | list) else [op]
     patterns = tuple(item if isinstance(item, Pattern) else Pattern(getattr(item, "__name__", item)) for item in given)
     if not patterns or not isinstance(priority, int):
         raise KernelError(f"kernel {name}: it needs an op or pattern, and a whole number as its priority")

@@ -16,8 +16,8 @@ def from_tokens(tokens: Tensor, height: int, width: int) -> Tensor:
 
 def multi_head(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     """Attention on (batch, tokens, heads * size)."""
-    split = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (q, k, v))
-    return ops.attention(*split).swapaxes(1, 2).reshape(q.shape)
+    q, k, v = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (q, k, v))
+    return ops.attention(q, k, v).swapaxes(1, 2).reshape(len(q), q.shape[2], -1)
 
 
 class TimeEmbedding(nn.Module):

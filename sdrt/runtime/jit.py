@@ -123,7 +123,7 @@ class Jitted:
         if self._revisions != (revisions := (registry.revision(device.kind, "cpu"), module.revision())):
             self._traced.clear()
             self._revisions = revisions
-        key = (frozen(call), device, device.info)
+        key = (frozen(call), device, discovery.device("cpu").info)  # kernels are prepared for a number of threads
         return self._traced.get(key) or self._traced.put(key, self._trace(name, call, device)), arrays
 
     def _trace(self, name: str, call: Any, device: Device) -> _Traced:

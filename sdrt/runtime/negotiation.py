@@ -57,7 +57,7 @@ class Negotiator:
         return min(offered, key=lambda form: self._conversions(tensor, form, _VIEW_DEPTH))
 
     def _conversions(self, tensor: Tensor, form: Format, depth: int) -> float:
-        """How many readers cannot take `form`. Narrowing for a reader that wants it wider loses range, and is barred."""
+        """How many readers cannot take `form`. Narrowing for one that wants it wider loses range, and is barred."""
 
         def cost(accepted: Sequence[Format | Layout]) -> float:
             if any(isinstance(other, Format) and same_bytes(form, other, tensor.shape) for other in accepted):

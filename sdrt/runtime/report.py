@@ -38,7 +38,7 @@ class PlanReport:
 
     def __str__(self) -> str:
         lines = [
-            f"{self.device}: {len(self.steps)} steps in {self.splits} split(s), workspace {self.workspace_bytes:,} bytes"
+            f"{self.device}: {len(self.steps)} steps, {self.splits} split(s), workspace {self.workspace_bytes:,} bytes"
         ]
         taken = Counter((step.label, "+".join(step.ops), step.device) for step in self.steps)
         lines += [f"{count:6} x {label}: {ops} on {device}" for (label, ops, device), count in taken.most_common()]

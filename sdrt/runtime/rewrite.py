@@ -122,7 +122,7 @@ class _Cover:
 
     def _needs(self, unit: Choice | Node) -> Iterator[Choice | Node]:
         nodes = unit.nodes if isinstance(unit, Choice) else (unit,)
-        for node in (producer(tensor) for node in nodes for tensor in node.present_inputs):
+        for node in (producer(tensor) for member in nodes for tensor in member.present_inputs):
             if node is not None and node not in nodes and (node in self.free or node in self.chosen):
                 yield self.chosen.get(node, node)
 

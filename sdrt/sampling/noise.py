@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +52,7 @@ def _blocks_to_normal(uniform: Array) -> Array:
     return np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).ravel()
 
 
-def philox(counter: Sequence[NDArray[np.uint64]], key: Sequence[int]) -> list[NDArray[np.uint64]]:
+def philox(counter: Sequence[NDArray[Any]], key: Sequence[int]) -> list[NDArray[Any]]:
     """Philox 4x32 with ten rounds (Salmon and others, 2011), on 32-bit words held in 64."""
     (a, b, c, d), (low, high), mask = counter, key, 0xFFFFFFFF
     for _ in range(10):

@@ -12,7 +12,7 @@ from sdrt.weights.mapped import MappedFile, TensorFile
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
-    """The tensors of a GGUF file, a safetensors file or a `.safetensors.index.json`, by name. They are mapped, not read."""
+    """The tensors of a GGUF file, a safetensors file or a `.safetensors.index.json`, by name and mapped."""
     return open_tensors(Path(path)).tensors
 
 

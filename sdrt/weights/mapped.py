@@ -11,7 +11,7 @@ import numpy as np
 
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import DType, Shape
-from sdrt.graph.weight import Weight, lazy_weight
+from sdrt.graph.weight import Bytes, Weight, lazy_weight
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class MappedFile:
         return {entry.name: self._weight(entry) for entry in entries}
 
     def _weight(self, entry: Entry) -> Weight:
-        read = functools.partial(np.frombuffer, self.data, np.uint8, entry.end - entry.offset, entry.offset)
+        def read() -> Bytes:
+            return np.frombuffer(self.data, np.uint8, entry.end - entry.offset, entry.offset)
+
         return lazy_weight(entry.name, entry.shape, entry.dtype, read, functools.partial(self._release, entry))
 
     def _release(self, entry: Entry) -> None:

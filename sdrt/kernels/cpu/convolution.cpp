@@ -43,7 +43,7 @@ void convolve_block(const operands & io, const Weight * weight, int64_t first_pi
             }
             for (int64_t p = 0; p < panels; p++) {
                 const Weight * panel = weight + (((first_panel + p) * taps + tap) * s.channels + channel) * panel_width;
-                multiply(rows, pixels, widened(panel, depth, room), depth, sums[p], channel || tap);
+                multiply(scattered_rows{ rows }, pixels, widened(panel, depth, room), depth, sums[p], channel || tap);
             }
         }
     }

@@ -75,11 +75,41 @@ def _convolution_shape(match: Match) -> _Shape:
     return _Shape(*fields)
 
 
+def _supports_direct(match: Match) -> bool:
+    return match.is_weight("weight") and shared.supports_convolution(match)
+
+
+def _supports_winograd(match: Match) -> bool:
+    attrs, (_, channels, *taps) = match.attrs("conv2d"), match["weight"].shape
+    dense = attrs["stride"] == attrs["dilation"] == (1, 1)
+    return dense and taps == [3, 3] and channels % 16 == 0 and _supports_direct(match)
+
+
+def _winograd_pays(match: Match) -> bool:
+    """The batch has no say, so that a picture comes out the same in any batch."""
+    _, out_channels, height, width = match.outputs[0].shape
+    return min(height, width) >= 3 and height * width >= 36 and min(out_channels, match["x"].shape[1]) >= 32
+
+
+@kernel(
+    "cpu.conv2d_winograd",
+    shared.CONVOLUTION,
+    priority=20,
+    supports=_supports_winograd,
+    preferred=_winograd_pays,
+    formats=_convolution_formats,
+)
+def winograd(match: Match) -> CFunction:
+    state = _convolution_shape(match).state(match)
+    match.scratch(library.sdrt_winograd_workspace(state, match.device.processors))
+    return CFunction(library.sdrt_winograd, state)
+
+
 @kernel(
     "cpu.conv2d",
     shared.CONVOLUTION,
     priority=10,
-    supports=lambda match: match.is_weight("weight") and shared.supports_convolution(match),
+    supports=_supports_direct,
     formats=_convolution_formats,
     workspace=_COUNTER_BYTES,
 )

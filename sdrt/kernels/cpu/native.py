@@ -5,3 +5,4 @@ import ctypes
 from sdrt.ggml.library import CPU_VARIANT, FOLDER
 
 library = ctypes.CDLL(str(FOLDER / f"libsdrt-cpu-{CPU_VARIANT}.so"))
+library.sdrt_winograd_workspace.restype = ctypes.c_int64

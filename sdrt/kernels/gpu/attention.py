@@ -118,7 +118,8 @@ def attention(match: Match) -> TritonLaunch:
     strides += [stride * (length > 1) for stride, length in zip(Format().strides(mask), mask, strict=True)]
     padded = common.power_of_two(size), common.power_of_two(value_size)
     arguments = (
-        *map(match.pointer, ("q", "k", "v", "mask", 0)),
+        *map(match.pointer, ("q", "k", "v", "mask")),
+        match.pointer(0),
         *(match.attrs()["scale"], heads, queries, keys, *strides),
         *(heads // shared, size, value_size, *padded, match.attrs()["causal"]),
     )

@@ -74,7 +74,8 @@ def conv2d(match: Match) -> TritonLaunch:
     x, out, attrs = match["x"], match.outputs[0], match.attrs("conv2d")
     compute, sizes = match.product_type("x", "weight"), (out.size // out.shape[1], out.shape[1], x.shape[1])
     arguments = (
-        *map(match.pointer, ("x", "weight", "bias", "addend", 0)),
+        *map(match.pointer, ("x", "weight", "bias", "addend")),
+        match.pointer(0),
         *(*sizes, *x.shape[2:], *out.shape[2:], *(shared.convolution_addend(match) or ())),
         *(match["weight"].shape[2:], attrs["stride"], attrs["dilation"], tuple(pad[0] for pad in attrs["padding"])),
         *(int(match.has("upsample")), common.TRITON_TYPES[compute]),

@@ -95,7 +95,8 @@ def group_norm(match: Match) -> list[TritonLaunch]:
     chunk = max(_ONE_PROGRAM // lanes, triton.cdiv(pixels, _MAX_CHUNKS * rows) * rows)
     chunks = triton.cdiv(pixels, chunk)
     arguments = (
-        *map(match.pointer, ("x", "weight", "bias", 0)),
+        *map(match.pointer, ("x", "weight", "bias")),
+        match.pointer(0),
         match.scratch(pairs * chunks * 8) if chunks > 1 else None,
         *(attrs["eps"], pixels, chunk, chunks, attrs["groups"], width, match.has("silu"), rows, lanes, _MAX_CHUNKS),
     )

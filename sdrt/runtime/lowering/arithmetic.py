@@ -7,7 +7,7 @@ from sdrt.ggml.library import CData
 from sdrt.graph.dtypes import Shape
 from sdrt.runtime.lowering.context import Context, Dense
 from sdrt.runtime.lowering.movement import broadcast, broadcast_runs
-from sdrt.runtime.lowering.rules import lowers
+from sdrt.runtime.lowering.rules import Emit, lowers
 from sdrt.runtime.value import Value
 
 _SAME_NAME = "abs exp log sqrt sin cos tanh sigmoid relu silu softplus"
@@ -35,13 +35,14 @@ def _binary(op: str, c: Context, out: Value, a: Dense, b: Dense) -> CData:
     return binary(op, c, out.shape, a, b)
 
 
-for _table, _emit, _any_order in [
-    (_POINTWISE, _on_rows, True),
-    (_BINARY, _binary, True),
-    (_OVER_ROWS, _on_rows, False),
-]:
-    for _name, _op in _table.items():
-        lowers(_name, any_order=_any_order)(functools.partial(_emit, _op))  # type: ignore[arg-type]
+def _lower_all(table: dict[str, str], emit: Emit, any_order: bool) -> None:
+    for name, op in table.items():
+        lowers(name, any_order=any_order)(functools.partial(emit, op))
+
+
+_lower_all(_POINTWISE, _on_rows, any_order=True)
+_lower_all(_BINARY, _binary, any_order=True)
+_lower_all(_OVER_ROWS, _on_rows, any_order=False)
 
 
 @lowers("affine", any_order=True)

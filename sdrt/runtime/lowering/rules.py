@@ -21,7 +21,7 @@ def read_plain(node: Node, position: int) -> Format:
 
 @dataclass(frozen=True)
 class Lowering:
-    """`emit` takes a Context, the result, the operands and the op's attributes, and returns a contiguous ggml tensor."""
+    """`emit` takes a Context, the result, the operands and the attributes, and returns a contiguous tensor."""
 
     emit: Emit
     any_order: bool = False  # it works on memory however the axes lie
