@@ -20,6 +20,11 @@ $(VENV)/.installed-%: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@
 
+# An oracle for samplers. The tests load two of its files, which need none of its many dependencies.
+$(VENV)/.k-diffusion: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps k-diffusion==0.1.1.post1
+	@touch $@
+
 setup: $(VENV)/.installed
 	$(BIN)/python build_ggml.py $(BUILD_FLAGS)
 	@test ! -e sdrt/_native/libggml-cuda.so || $(MAKE) --no-print-directory --silent $(VENV)/.installed-cuda
@@ -32,7 +37,7 @@ demo: out/ddpm-cifar10-f16.gguf
 
 # The tests never start a GPU build. Those that need a card run if `make setup` has built for one.
 test: BUILD_FLAGS = --backend cpu
-test: setup $(VENV)/.installed-test
+test: setup $(VENV)/.installed-test $(VENV)/.k-diffusion
 	$(BIN)/python -m pytest -q
 
 lint: $(VENV)/.installed-lint

@@ -24,7 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cache", type=Path, default=cache, help="where builds of ggml are kept (default: %(default)s)")
     add("--build-dir", type=Path, default=ROOT / "build", help="where sdrt's own code is compiled")
     add("--output", type=Path, default=ROOT / "sdrt/_native", help="where the libraries go")
-    add("--fetch-only", action="store_true", help="unpack the pinned ggml into vendor/ggml and stop")
+    add("--fetch-only", action="store_true", help="unpack what vendor/ pins, and stop")
     add("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     if arguments.arch and not re.fullmatch(r"\d+[af]?(,\d+[af]?)*", arguments.arch):
@@ -46,15 +46,26 @@ def cuda_architectures(backend: str, named: str | None) -> list[str]:
     return architectures
 
 
+def vocabulary(cache: Path, optional: bool) -> list[Path]:
+    """A build from a local tree may have no index to fetch it from."""
+    try:
+        return list(pinned_source("clip", cache).path.glob("clip-*"))
+    except BuildError:
+        if not optional:
+            raise
+    print("CLIP's vocabulary could not be fetched; single-file checkpoints will need --tokenizer.", file=sys.stderr)
+    return []
+
+
 def build(arguments: argparse.Namespace) -> None:
     cache, folder, output = arguments.cache.resolve(), arguments.build_dir.resolve(), arguments.output.resolve()
     if arguments.fetch_only:
-        pinned_source(cache)
+        pinned_source("ggml", cache), pinned_source("clip", cache)
         return
     compiler("CC", "cc"), compiler("CXX", "c++"), cmake()
     architectures = cuda_architectures(arguments.backend, arguments.arch)
     toolkit = cuda.find_toolkit(cache) if architectures else None
-    source = local_source(arguments.source) if arguments.source else pinned_source(cache)
+    source = local_source(arguments.source) if arguments.source else pinned_source("ggml", cache)
     variants = cpu_variants(arguments.cpu_variants)
 
     ggml = GgmlBuilder(source, cache, arguments.jobs)
@@ -76,7 +87,13 @@ def build(arguments: argparse.Namespace) -> None:
         module = declarations.generate(source.path, libraries[:2], folder / "generated")
         cmake_build(ROOT, folder / "cmake", options, targets, arguments.jobs)
         ours = [folder / f"cmake/lib{target}.so" for target in targets]
-        for file in [*libraries, *ours, module, *source.path.glob("LICENSE")]:
+        for file in [
+            *libraries,
+            *ours,
+            module,
+            *source.path.glob("LICENSE"),
+            *vocabulary(cache, optional=bool(arguments.source)),
+        ]:
             copy_file(file, output)
     backends = [f"CPU ({', '.join(variants)})", *(f"CUDA sm_{name}" for name in architectures)]
     print(f"Built {' and '.join(backends)} into {output}")

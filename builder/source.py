@@ -1,4 +1,4 @@
-"""Fetching, verifying and unpacking the pinned ggml."""
+"""Fetching, verifying and unpacking what vendor/ pins."""
 
 import hashlib
 import shutil
@@ -6,8 +6,11 @@ import sys
 import tarfile
 import tempfile
 import tomllib
+import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 from builder.tools import ROOT, BuildError, run
 
@@ -17,24 +20,24 @@ class Pin:
     package: str
     version: str
     sha256: str
-    tree: str
-    licence: str
+    kind: str  # "sdist" or "wheel"
+    files: dict[str, str]  # a file or folder in the archive, and where it goes
 
 
 @dataclass(frozen=True)
 class Source:
-    """A ggml tree, and the digest that names its builds."""
+    """An unpacked tree, and the digest that names its builds."""
 
     path: Path
     digest: str
 
 
-def read_pin() -> Pin:
-    return Pin(**tomllib.loads((ROOT / "vendor/ggml.toml").read_text()))
+def read_pin(name: str) -> Pin:
+    return Pin(**tomllib.loads((ROOT / f"vendor/{name}.toml").read_text()))
 
 
-def pinned_source(cache: Path) -> Source:
-    pin, tree = read_pin(), ROOT / "vendor/ggml"
+def pinned_source(name: str, cache: Path) -> Source:
+    pin, tree = read_pin(name), ROOT / "vendor" / name
     stamp = tree / "PIN"
     if not stamp.exists() or stamp.read_text() != pin.sha256:
         unpack(download(pin, cache / "downloads"), pin, tree)
@@ -52,38 +55,47 @@ def local_source(tree: Path) -> Source:
 
 
 def download(pin: Pin, folder: Path) -> Path:
-    archive = folder / f"{pin.sha256}.tar.gz"
+    archive = folder / pin.sha256
     if archive.exists() and _sha256(archive) == pin.sha256:
         return archive
     folder.mkdir(parents=True, exist_ok=True)
-    print(f"Fetching ggml from {pin.package} {pin.version}", flush=True)
+    print(f"Fetching {pin.package} {pin.version}", flush=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", pin.package, "-d", scratch]
+        form = "--no-binary" if pin.kind == "sdist" else "--only-binary"
+        pip = [sys.executable, "-m", "pip", "download", "--no-deps", form, pin.package, "-d", scratch]
         try:
             run([*pip, f"{pin.package}=={pin.version}"])
         except BuildError as error:
             raise BuildError(f"{error}\nCheck pip's index, or give a local ggml tree with --source.") from None
-        next(Path(scratch).glob("*.tar.gz")).replace(archive)
+        next(Path(scratch).iterdir()).replace(archive)
     return archive
 
 
 def unpack(archive: Path, pin: Pin, tree: Path) -> None:
     if (found := _sha256(archive)) != pin.sha256:
         raise BuildError(
-            f"{pin.package} {pin.version} has SHA-256 {found}, but vendor/ggml.toml pins {pin.sha256}. "
+            f"{pin.package} {pin.version} has SHA-256 {found}, but vendor/ pins {pin.sha256}. "
             "Nothing was unpacked. Check pip's index, or give a local ggml tree with --source."
         )
     shutil.rmtree(tree, ignore_errors=True)
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            inside = PurePosixPath(*PurePosixPath(member.name).parts[1:])
-            if str(inside) == pin.licence:
-                inside = PurePosixPath(pin.tree, "LICENSE")
-            if member.isfile() and inside.is_relative_to(pin.tree) and (content := tar.extractfile(member)):
-                target = tree / inside.relative_to(pin.tree)
+    for name, content in _members(archive, pin.kind):
+        for wanted, place in pin.files.items():
+            if name.is_relative_to(wanted):
+                target = tree / place / name.relative_to(wanted)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(content.read())
     (tree / "PIN").write_text(pin.sha256)
+
+
+def _members(archive: Path, kind: str) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
+    if kind == "wheel":
+        with zipfile.ZipFile(archive) as wheel:
+            yield from ((PurePosixPath(name), wheel.open(name)) for name in wheel.namelist())
+        return
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            if member.isfile() and (content := tar.extractfile(member)):
+                yield PurePosixPath(member.name), content
 
 
 def _sha256(path: Path) -> str:

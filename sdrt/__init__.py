@@ -24,6 +24,7 @@ _NAMES_BY_MODULE = {
     "kernels.pattern": "Pattern",
     "kernels.registry": "Kernel kernel numpy_kernel registered_kernels",
     "kernels.triton_launch": "TritonLaunch",
+    "pictures.writing": "save",
     "pipeline": "Pipeline load",
     "runtime.array": "DeviceArray to_device",
     "runtime.device": "Device",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
         registered_kernels as registered_kernels,
     )
     from sdrt.kernels.triton_launch import TritonLaunch as TritonLaunch
+    from sdrt.pictures.writing import save as save
     from sdrt.pipeline import Pipeline as Pipeline, load as load
     from sdrt.runtime.array import DeviceArray as DeviceArray, to_device as to_device
     from sdrt.runtime.device import Device as Device

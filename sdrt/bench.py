@@ -6,13 +6,16 @@ import statistics
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sdrt.catalogue import Card
 from sdrt.families import FAMILIES
+from sdrt.families.base import Compile
 from sdrt.graph.dtypes import F32, Shape
+from sdrt.graph.module import Module
 from sdrt.graph.weight import Bytes, lazy_weight
 from sdrt.pipeline import Pipeline
 from sdrt.runtime.jit import Jitted
@@ -26,7 +29,7 @@ WARM_UPS = 3  # the first run allocates and the second captures
 def random_checkpoint(card: Card) -> Checkpoint:
     """The card's model at its published size, with weights that keep activations of an ordinary size."""
     checkpoint = Checkpoint(card.name, {name: Part(config) for name, config in card.parts.items()}, card.defaults)
-    for part, network in FAMILIES[card.family].networks(checkpoint).items():
+    for part, network in FAMILIES[card.family].build(checkpoint).items():
         for name, empty in network.named_weights().items():
             draw = functools.partial(_draw, name, empty.shape)
             checkpoint.parts[part].tensors[name] = lazy_weight(name, empty.shape, F32, draw)
@@ -58,10 +61,12 @@ class StepBench(Pipeline):
 
     def step(self, asked: Mapping[str, Any]) -> Callable[[], Any]:
         """One step in mid-schedule, from host arrays to host arrays. Sets `settings` and `batch`."""
-        model, self.settings = self._open(), self._resolve(dict(asked))
+        model, self.settings = self._open(), self._resolve(asked, {})
         self.batch = asked.get("batch_count") or model.batch_limit(self.settings)
         x = noise_source("cpu", range(self.batch), model.latent_shape(self.settings))()
-        denoise = model.denoiser(self.settings)
+        denoise = model.denoiser(self.settings, self._embeddings)
+        if model.takes_masked_picture:
+            denoise = replace(denoise, extra=np.concatenate([x[:, :1], x], 1))
         sigma = float(np.median(denoise.levels.sigmas))
         return functools.partial(denoise, x * math.hypot(1, sigma), sigma)
 
@@ -71,12 +76,15 @@ class StepBench(Pipeline):
     def profile(self) -> list[tuple[StepReport, float]]:
         return self.last_call[0].profile(*self.last_call[1])
 
-    def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        jitted = super()._compile(function, **options)
-        assert isinstance(jitted, Jitted)
+    def _compiler(self, compiler: Compile) -> Compile:
+        def compile(role: str, network: Module, function: Callable[..., Any], wide: bool = False) -> Callable[..., Any]:
+            jitted = compiler(role, network, function, wide)
+            assert isinstance(jitted, Jitted)
 
-        def remembering(*arguments: Any) -> Any:
-            self.last_call = jitted, arguments
-            return jitted(*arguments)
+            def remembering(*arguments: Any) -> Any:
+                self.last_call = jitted, arguments
+                return jitted(*arguments)
 
-        return remembering
+            return remembering
+
+        return compile

@@ -15,13 +15,22 @@ class Card:
     repository: str
     defaults: dict[str, Any]
     parts: dict[str, dict[str, Any]]  # the published configuration, for benchmarks on random weights
+    variant: str = ""  # as in "fp16": the weights to download, where the repository has several
 
 
 @functools.cache
 def cards() -> list[Card]:
     package = Path(__file__).resolve().parent
     folder = package / "models" if (package / "models").is_dir() else package.parent / "models"  # a wheel, a checkout
-    return [Card(path.stem, **tomllib.loads(path.read_text("utf-8"))) for path in sorted(folder.glob("*.toml"))]
+    files = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in sorted(folder.glob("*.toml"))}
+
+    def parts_of(name: str | None) -> dict[str, dict[str, Any]]:
+        """`like` names a card to take the sizes from."""
+        base, own = (parts_of(files[name].get("like")), files[name].get("parts", {})) if name else ({}, {})
+        return {part: base.get(part, {}) | own.get(part, {}) for part in base | own}
+
+    facts = {name: {key: x for key, x in card.items() if key not in ("like", "parts")} for name, card in files.items()}
+    return [Card(name, parts=parts_of(name), **card) for name, card in facts.items()]
 
 
 def find_card(name: str) -> Card | None:

@@ -10,6 +10,7 @@ from sdrt.atomic import check_writable
 from sdrt.errors import SettingError
 from sdrt.locate import open_checkpoint
 from sdrt.weights.bundle import write_bundle
+from sdrt.weights.checkpoint import Part
 from sdrt.weights.retype import retyped, storage_type
 
 
@@ -18,18 +19,31 @@ def convert(
     output: str | os.PathLike[str],
     type: str | None = None,
     progress: Callable[[int, int], None] | None = None,
+    *,
+    vae: str | os.PathLike[str] | None = None,
+    clip_l: str | os.PathLike[str] | None = None,
+    clip_g: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    prediction: str | None = None,
 ) -> None:
-    """`model` is as for `sdrt.load`. Without `type`, tensors keep theirs. `progress` is given bytes done and in all."""
+    """The model and its parts are as for `sdrt.load`. Without `type`, tensors keep theirs.
+
+    `progress` is given the bytes written and the bytes in all.
+    """
     stored, path = None if type is None else storage_type(type), Path(output)
-    if path.exists() and os.path.exists(model) and path.samefile(model):
-        raise SettingError(f"{path} is the model itself, and converting would replace it. Choose another output.")
+    given = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "tokenizer": tokenizer}
+    if path.exists() and any(x and os.path.exists(x) and path.samefile(x) for x in (model, *given.values())):
+        raise SettingError(f"{path} is one of the inputs, and converting would replace it. Choose another output.")
     check_writable(path)
-    family, checkpoint = families.identify(open_checkpoint(model))
-    with families.blaming(checkpoint):
-        family(checkpoint, lambda _, function: function)  # only a model that loads is written
-        for name, network in family.networks(checkpoint).items():
-            used = network.load(checkpoint.parts[name].tensors).named_weights()
-            checkpoint.parts[name] = replace(checkpoint.parts[name], tensors=used)
+    family, checkpoint = families.identify(open_checkpoint(model, given, prediction))
+    with families.blaming(checkpoint):  # only a model that loads is written, and only the tensors that it uses
+        networks = family(checkpoint, lambda role, network, function, wide=False: function).networks
+    parts = {
+        name: Part(part.config, networks[name].named_weights() if name in networks else {})
+        for name, part in checkpoint.parts.items()
+        if part.config
+    }
+    checkpoint = replace(checkpoint, parts=parts)
     if stored:
-        checkpoint = checkpoint.map_weights(lambda _, weight: retyped(weight, stored))
+        checkpoint = checkpoint.map_weights(lambda name, weight: retyped(name, weight, stored))
     write_bundle(checkpoint, path, progress)

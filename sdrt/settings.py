@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import numbers
+import re
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from sdrt.sampling.solvers import SOLVERS
 
 MAX_SIDE, MAX_STEPS, MAX_BATCH = 16384, 1000, 100_000
 
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _log = logging.getLogger("sdrt")
 
 
@@ -32,6 +34,8 @@ class Settings:
     batch_count: int = 1
     sampling_method: str
     scheduler: str
+    clip_skip: int = -1
+    strength: float = 0.75
     rng: str = "cuda"
     sampler_rng: str
 
@@ -53,6 +57,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "batch_count": (1, MAX_BATCH),
     "seed": (-(2**63), 2**64 - 1),
     "cfg_scale": (-1000, 1000),
+    "clip_skip": (-1000, 1000),
+    "strength": (0, 1),
 }
 _TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
 
@@ -76,13 +82,17 @@ def _checked(name: str, value: Any) -> Any:
     if not isinstance(value, str) or value not in _CHOICES.get(name, [value]):
         wanted = f"one of {', '.join(_CHOICES[name])}" if name in _CHOICES else "a string"
         raise SettingError(f"{name} must be {wanted}; got {value!r}")
-    return value
+    return _LONE_SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)  # from bytes on the command line that are no UTF-8
 
 
 def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple: int) -> Settings:
     """What was asked for, then the model's defaults, then ours."""
-    values = check({name: value for name, value in defaults.items() if name in _TYPES}) | check(asked)
-    values.setdefault("scheduler", SOLVERS[values["sampling_method"]].schedule)
+    usual, given = check({name: value for name, value in defaults.items() if name in _TYPES}), check(asked)
+    if given.get("clip_skip", 1) < 1:
+        del given["clip_skip"]
+    values = usual | given
+    if "scheduler" not in given:
+        values["scheduler"] = SOLVERS[values["sampling_method"]].schedule or usual.get("scheduler", "discrete")
     values.setdefault("sampler_rng", values.get("rng", Settings.rng))
     if values.get("seed", 0) < 0:
         values["seed"] = secrets.randbits(31)

@@ -43,9 +43,10 @@ def test_cuda_is_built_by_default_only_where_a_card_answers(monkeypatch):
 
 
 def test_the_archive_is_verified_before_anything_is_unpacked(tmp_path):
-    pin, archive, tree = source.read_pin(), tmp_path / "a.tar.gz", tmp_path / "ggml"
+    pin, archive, tree = source.read_pin("ggml"), tmp_path / "a.tar.gz", tmp_path / "ggml"
+    folder, licence = pin.files
     with tarfile.open(archive, "w:gz") as tar:
-        for name in (f"top/{pin.tree}/include/ggml.h", f"top/{pin.licence}", "top/other"):
+        for name in (f"{folder}/include/ggml.h", licence, "other"):
             tar.addfile(tarfile.TarInfo(name), io.BytesIO())
     with pytest.raises(BuildError, match="SHA-256"):
         source.unpack(archive, pin, tree)

@@ -14,7 +14,7 @@ from PIL import Image
 import sdrt
 from sdrt import bench, catalogue, families
 from sdrt.locate import open_checkpoint
-from sdrt.nets.unet import UNet, UNetConfig
+from sdrt.nets.pixel_unet import PixelUNet
 
 REAL = "google/ddpm-cifar10-32"
 DDIM = {"sampling_method": "ddim_trailing", "rng": "cpu", "steps": 10}
@@ -31,7 +31,7 @@ DDIM = {"sampling_method": "ddim_trailing", "rng": "cpu", "steps": 10}
 @pytest.mark.parametrize("stock", [False, True])
 def test_network(changes, stock):
     theirs = miniatures.tiny_unet(**changes)
-    ours = UNet(UNetConfig.from_json(theirs.config)).load(theirs.state_dict())
+    ours = PixelUNet(theirs.config).load(theirs.state_dict())
     assert ours.named_weights().keys() == theirs.state_dict().keys()
     x, timesteps = drawer(0)(2, 3, 6, 10), np.array([3, 700], np.float32)
     want = theirs(torch.from_numpy(x), torch.from_numpy(timesteps)).sample.detach()

@@ -18,7 +18,10 @@ MAY_IMPORT = {
     "weights": {"graph", "ggml", "atomic"},
     "sampling": set(),
     "nets": {"graph", "nn", "ops"},
-    "families": {"nets", "sampling", "weights", "graph", "settings"},
+    "text": set(),
+    "lora": {"graph", "weights"},
+    "pictures": {"atomic"},
+    "families": {"nets", "sampling", "text", "weights", "graph", "settings"},
 }
 
 

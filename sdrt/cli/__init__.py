@@ -26,7 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = _parser().parse_args(argv)
+        words = list(sys.argv[1:] if argv is None else argv)
+        if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+            words.insert(0, "generate")  # as stable-diffusion.cpp is called
+        arguments = _parser().parse_args(words)
         logging.basicConfig(format="sdrt: %(message)s")
         logging.getLogger("sdrt").setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
         arguments.run(arguments)

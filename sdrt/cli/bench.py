@@ -19,7 +19,7 @@ def add_to(commands: common.Commands) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=common.MODEL_HELP)
     add("--real-weights", action="store_true", help="download a catalogue model, instead of drawing random weights")
-    common.add_size_flags(parser)
+    common.add_size_flags(add)
     add("-b", "--batch-count", type=int, help="pictures in the step (default: as many as generate makes at once)")
     add("--repeats", type=int, default=9, help="timed steps, after the warm-up (default: %(default)s)")
     add("--profile", action="store_true", help="list the time by kernel")

@@ -11,6 +11,12 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 MODEL_HELP = "a catalogue name, a hub repository, a diffusers folder, or a GGUF or safetensors file"
 TYPE_HELP = "store the weights as f32, f16, bf16, q8_0, q6_K, q5_K, q4_K, q4_0, ... (default: as they are)"
+_PARTS = {
+    "vae": "the VAE",
+    "clip_l": "the first text encoder",
+    "clip_g": "SDXL's second one",
+    "tokenizer": "the vocabulary",
+}
 
 
 def add_command(
@@ -22,14 +28,26 @@ def add_command(
     return parser
 
 
-def add_size_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-W", "--width", type=int, help="in pixels (default: the model's)")
-    parser.add_argument("-H", "--height", type=int, help="in pixels (default: the model's)")
+def add_size_flags(add: Callable[..., Any]) -> None:
+    add("-W", "--width", type=int, help="in pixels (default: the model's)")
+    add("-H", "--height", type=int, help="in pixels (default: the model's)")
+
+
+def add_part_flags(add: Callable[..., Any]) -> None:
+    for name, what in _PARTS.items():
+        add(f"--{name}", help=f"a file or folder to use as {what}")
+    add("--prediction", choices=["eps", "v"], help="what the model predicts, for a file that does not say")
+
+
+def part_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in (*_PARTS, "prediction")}
 
 
 def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("runtime").add_argument
-    add("--device", help="cpu, cuda:0, ... (default: the first GPU, or else the CPU)")
+    add("--device", "--backend", default="", help="cpu, cuda:0, or by part: te=cpu,vae=cuda0 (default: the first GPU)")
+    add("--clip-on-cpu", action="store_true", help="as te=cpu")
+    add("--vae-on-cpu", action="store_true", help="as vae=cpu")
     add("-t", "--threads", type=int, help="CPU threads (default, or 0 and below: the physical cores available)")
     add("--type", help=TYPE_HELP)
     add("--stock", action="store_true", help="turn sdrt's kernels off")
@@ -39,10 +57,15 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
 
 def runtime_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Applies --threads, and returns the rest as arguments for a pipeline."""
+    from sdrt.placement import ROLES, devices_by_role
+
     if (arguments.threads or 0) > 0:
         sdrt.device("cpu").set_threads(arguments.threads)
     switches = {"stock": arguments.stock, "disable": arguments.disable_kernel, "capture": not arguments.no_capture}
-    return {"device": sdrt.device(arguments.device), "type": arguments.type, **switches}
+    entries = [*arguments.device.split(","), *["te=cpu"] * arguments.clip_on_cpu, *["vae=cpu"] * arguments.vae_on_cpu]
+    named = {role.strip(): name for role, _, name in (entry.rpartition("=") for entry in entries if entry)}
+    devices = devices_by_role(dict.fromkeys(ROLES, named.pop("", None)) | named)
+    return {"device": devices, "type": arguments.type, **switches}
 
 
 @contextlib.contextmanager

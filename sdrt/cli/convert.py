@@ -12,10 +12,11 @@ def add_to(commands: common.Commands) -> None:
     add("model", metavar="MODEL", help=common.MODEL_HELP)
     add("-o", "--output", required=True, help="the GGUF file to write")
     add("--type", help=common.TYPE_HELP)
+    common.add_part_flags(add)
 
 
 def run(arguments: argparse.Namespace) -> None:
     output = os.path.expanduser(arguments.output)
     with common.progress_bar("converting") as progress:
-        sdrt.convert(arguments.model, output, arguments.type, progress)
+        sdrt.convert(arguments.model, output, arguments.type, progress, **common.part_options(arguments))
     print(f"{common.printable(output)} ({common.size_text(os.path.getsize(output))})")

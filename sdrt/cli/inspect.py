@@ -2,16 +2,25 @@
 
 import argparse
 import os
+import shlex
 from collections import Counter
 from pathlib import Path
 
 from sdrt.cli import common
-from sdrt.errors import ModelError
+from sdrt.errors import ModelError, SdrtError
+
+_RECORDED = (
+    "model vae clip_l clip_g tokenizer prediction type lora_model_dir embd_dir prompt negative_prompt init_img mask "
+    "strength width height steps cfg_scale seed sampling_method scheduler clip_skip rng sampler_rng"
+)
+_FLAGS = {name: f"--{name if name in ('clip_l', 'clip_g') else name.replace('_', '-')}" for name in _RECORDED.split()}
 
 
 def add_to(commands: common.Commands) -> None:
-    add = common.add_command(commands, "inspect", "say what a model holds", run).add_argument
-    add("model", metavar="MODEL", help=common.MODEL_HELP)
+    add = common.add_command(
+        commands, "inspect", "say what a model holds, or print the command that made a picture", run
+    ).add_argument
+    add("model", metavar="MODEL|PICTURE", help=f"a picture, or {common.MODEL_HELP}")
     add("--tensors", action="store_true", help="list every tensor")
 
 
@@ -20,6 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
     from sdrt.locate import open_checkpoint
     from sdrt.weights.files import open_tensors
 
+    if arguments.model.lower().endswith((".png", ".jpg", ".jpeg", ".webp")):
+        return print_command(Path(arguments.model))
     checkpoint = open_checkpoint(arguments.model)
     try:
         family, checkpoint = families.identify(checkpoint)
@@ -40,6 +51,30 @@ def run(arguments: argparse.Namespace) -> None:
         common.print_table(
             (key, x.dtype, x.shape) for part in checkpoint.parts.values() for key, x in part.tensors.items()
         )
+
+
+def print_command(path: Path) -> None:
+    from sdrt.pictures.metadata import recorded_arguments
+    from sdrt.pictures.reading import open_picture
+
+    if not (recorded := recorded_arguments(open_picture(path))):
+        raise SdrtError(f"{path} does not record how it was made. Editors and many sites remove that.")
+    words = ["sdrt", "generate"]
+    for name, flag in _FLAGS.items():  # nothing else that a picture says can become a flag
+        if (value := str(recorded.get(name, ""))) and not (name == "sampler_rng" and value == recorded.get("rng")):
+            words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+    print(" ".join(map(_shell_word, words)))
+
+
+def _shell_word(text: str) -> str:
+    if text.isprintable():
+        return shlex.quote(text)
+    plain = (x if x.isprintable() and x not in "\\'" else "".join(f"\\{byte:03o}" for byte in _bytes(x)) for x in text)
+    return f"$'{''.join(plain)}'"
+
+
+def _bytes(character: str) -> bytes:
+    return character.encode(errors="surrogateescape" if "\udc80" <= character <= "\udcff" else "replace")
 
 
 def _shortened(value: object) -> str:

@@ -1,26 +1,48 @@
 """Families of models: how to recognise one, condition it and call it."""
 
 import contextlib
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from sdrt.errors import ModelError
+from sdrt.errors import ModelError, SettingError
 from sdrt.families.base import Family
 from sdrt.families.ddpm import Ddpm
-from sdrt.weights.checkpoint import Checkpoint
+from sdrt.families.sd import Sd1, Sd2
+from sdrt.families.sdxl import Sdxl
+from sdrt.weights.checkpoint import Checkpoint, Part
 
-FAMILIES: dict[str, type[Family]] = {family.name: family for family in (Ddpm,)}
+FAMILIES: dict[str, type[Family]] = {family.name: family for family in (Ddpm, Sd1, Sd2, Sdxl)}
+
+# What a file that is no model may be instead, by the name of one of its tensors.
+_NOT_MODELS = {
+    r"lora|lokr_|hada_": "is a LoRA, not a model. Name it in the prompt as <lora:name:1>, with --lora-model-dir.",
+    r"^(emb_params|string_to_param\..*|clip_g)$": "is an embedding, not a model. Give its folder with --embd-dir.",
+    r"^decoder\.conv_in\.": "is a VAE, not a whole model. Give it with --vae.",
+    r"^(text_model\.)?(embeddings\.)?token_embedding\.": "is a text encoder. Give it with --clip_l or --clip_g.",
+    r"^mid_block\.attentions\.0\.group_norm\.": "is a UNet without its settings. Give its whole diffusers folder.",
+}
 
 
 def identify(checkpoint: Checkpoint) -> tuple[type[Family], Checkpoint]:
-    """The checkpoint's family, and the checkpoint under the names that the family uses."""
+    """The checkpoint's family, and the checkpoint in the parts and names that the family uses."""
     for family in FAMILIES.values():
-        if recognised := family.recognise(checkpoint):
-            return family, recognised
-    names = [name for part in checkpoint.parts.values() for name in part.tensors]
-    if any("lora" in name.lower() for name in names):
-        raise ModelError(f"{checkpoint.name} is a LoRA, not a model. Give the model that it was made for.")
-    if "time_embedding.linear_1.weight" in names and not any(part.config for part in checkpoint.parts.values()):
-        raise ModelError(f"{checkpoint.name} is a UNet without its settings. Give its whole diffusers folder.")
+        with blaming(checkpoint):
+            recognised = family.recognise(checkpoint)
+        if not recognised:
+            continue
+        if unused := checkpoint.replacements.keys() - {*family.flags.values(), *["tokenizer"] * bool(family.flags)}:
+            raise SettingError(
+                f"{checkpoint.name} is of the family {family.name}, which has no use for --{min(unused)}"
+            )
+        if checkpoint.prediction and "scheduler" in recognised.parts:
+            scheduler = Part(recognised.parts["scheduler"].config | {"prediction_type": checkpoint.prediction})
+            recognised = replace(recognised, parts={**recognised.parts, "scheduler": scheduler})
+        return family, recognised
+    names = [name for part in checkpoint.parts.values() if not part.config for name in part.tensors]
+    for pattern, verdict in _NOT_MODELS.items():
+        if any(re.search(pattern, name) for name in names):
+            raise ModelError(f"{checkpoint.name} {verdict}")
     raise ModelError(
         f"{checkpoint.name} is not of a family that sdrt runs ({', '.join(FAMILIES)}). See `sdrt inspect`."
     )
@@ -28,12 +50,14 @@ def identify(checkpoint: Checkpoint) -> tuple[type[Family], Checkpoint]:
 
 @contextlib.contextmanager
 def blaming(checkpoint: Checkpoint) -> Iterator[None]:
-    """Whatever goes wrong while networks are sized from a file's configuration is a fault of that file."""
+    """Whatever goes wrong while networks are sized from a file is a fault of that file."""
     try:
         yield
     except ModelError as error:
         raise ModelError(f"cannot load {checkpoint.name}: {error}") from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except KeyError as error:
+        raise ModelError(f"cannot load {checkpoint.name}: it lacks {error}. Download it again.") from error
+    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
         raise ModelError(
             f"the configuration of {checkpoint.name} is not valid ({error}). Download it again."
         ) from error

@@ -8,12 +8,13 @@ import numpy as np
 from sdrt.errors import ModelError
 from sdrt.families.base import Compile, Family
 from sdrt.graph.module import Module
-from sdrt.nets.unet import UNet, UNetConfig
+from sdrt.nets.pixel_unet import PixelUNet
 from sdrt.sampling.levels import trained_levels
 from sdrt.sampling.noise import Array
-from sdrt.sampling.predictions import Denoiser, prediction_type
+from sdrt.sampling.predictions import Denoiser, clip_limit, prediction_type
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.named_files import Embeddings
 from sdrt.weights.names import with_current_attention_names
 
 _PIXELS_AT_ONCE = 8192
@@ -22,34 +23,29 @@ _PIXELS_AT_ONCE = 8192
 class Ddpm(Family):
     name = "ddpm"
 
-    @staticmethod
-    def recognise(checkpoint: Checkpoint) -> Checkpoint | None:
+    @classmethod
+    def recognise(cls, checkpoint: Checkpoint) -> Checkpoint | None:
         unet = checkpoint.parts.get("unet", Part())
         if unet.config.get("_class_name") != "UNet2DModel" or set(checkpoint.parts) - {"unet", "scheduler"}:
             return None
         renamed = replace(unet, tensors=with_current_attention_names(unet.tensors))
         return replace(checkpoint, parts={**checkpoint.parts, "unet": renamed})
 
-    @staticmethod
-    def networks(checkpoint: Checkpoint) -> dict[str, Module]:
-        return {"unet": UNet(UNetConfig.from_json(checkpoint.parts["unet"].config))}
+    @classmethod
+    def build(cls, checkpoint: Checkpoint) -> dict[str, Module]:
+        return {"unet": PixelUNet(checkpoint.parts["unet"].config)}
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         if "scheduler" not in checkpoint.parts:
             raise ModelError("its noise levels are unknown. Put its scheduler_config.json beside the weights.")
-        self._config, schedule = (
-            UNetConfig.from_json(checkpoint.parts["unet"].config),
-            checkpoint.parts["scheduler"].config,
-        )
+        super().__init__(checkpoint, compile)
+        unet, schedule = self.networks["unet"], checkpoint.parts["scheduler"].config
+        assert isinstance(unet, PixelUNet)
+        self._config, self._unet = unet.config, compile("diffusion", unet, unet)
         channels = self._config.in_channels, self._config.out_channels
         if channels not in ((1, 1), (3, 3), (4, 4)) or schedule.get("thresholding"):
-            raise ModelError(
-                f"it maps {channels[0]} channels to {channels[1]} or needs thresholding, which sdrt cannot run"
-            )
-        unet = UNet(self._config).load(checkpoint.parts["unet"].tensors)
-        self._unet = compile(unet, unet)
-        limit = float(schedule.get("clip_sample_range", 1)) if schedule.get("clip_sample", True) else None
-        self._denoiser = Denoiser(self._predict, trained_levels(schedule), prediction_type(schedule), limit)
+            raise ModelError(f"sdrt cannot run a model that maps {channels[0]} channels to {channels[1]} or thresholds")
+        self._meaning = trained_levels(schedule), prediction_type(schedule), clip_limit(schedule, by_default=True)
         height, width = np.broadcast_to(self._config.sample_size or 32, 2).tolist()
         self.defaults = {"width": width, "height": height, "steps": 30, "sampling_method": "ddim_trailing"}
         self.size_multiple = 2 ** (len(self._config.block_out_channels) - 1)
@@ -60,10 +56,10 @@ class Ddpm(Family):
     def batch_limit(self, settings: Settings) -> int:
         return max(1, _PIXELS_AT_ONCE // (settings.width * settings.height))
 
-    def denoiser(self, settings: Settings) -> Denoiser:
+    def denoiser(self, settings: Settings, embeddings: Embeddings) -> Denoiser:
         if settings.prompt or settings.negative_prompt:
             logging.getLogger("sdrt").warning("this model takes no prompt, so the prompt is ignored")
-        return self._denoiser
+        return Denoiser(self._predict, *self._meaning)
 
     def decode(self, latents: Array) -> Array:
         return latents

@@ -68,3 +68,8 @@ def _walk(holder: Any, key: Any, value: Any, path: str) -> Iterator[tuple[Any, A
 def _changed() -> None:
     global _revision
     _revision += 1
+
+
+def layers_of(module: Module) -> dict[str, Module]:
+    """The modules that hold weights themselves, by path."""
+    return {path.rpartition(".")[0]: holder for holder, _, path, _ in module._slots("") if isinstance(holder, Module)}

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.errors import GraphError
-from sdrt.graph.dtypes import F32, DType, Shape, as_dtype, as_host_array
+from sdrt.graph.dtypes import F16, F32, DType, Shape, as_dtype, as_host_array
 from sdrt.graph.tensor import Tensor
 
 Bytes = NDArray[np.uint8]
@@ -77,12 +77,26 @@ def derived_weight(source: Weight, shape: Shape, dtype: DType, make: Callable[[]
 
 
 def reshaped(weight: Weight, shape: Shape) -> Weight:
-    """The same values in another shape, decoded if quantised blocks would straddle its rows."""
+    """The same values in another shape, decoded to F16 if quantised blocks would straddle its rows."""
     if shape == weight.shape:
         return weight
     if (shape or (1,))[-1] % weight.dtype.block:
-        return derived_weight(weight, shape, F32, weight.numpy)
-    return derived_weight(weight, shape, weight.dtype, lambda: stored_bytes(weight))
+        return derived_weight(weight, shape, F16, lambda: weight.numpy().astype(np.float16))
+    return alias(weight, shape)
+
+
+def alias(weight: Weight, shape: Shape | None = None) -> Weight:
+    """Another handle on the same bytes. Devices keep their copies by handle, and free them with it."""
+    shape = weight.shape if shape is None else shape
+    return _fill(Weight.__new__(Weight), weight.name, shape, weight.dtype, weight._read, weight._release)
+
+
+def rows_of(weight: Weight, start: int, stop: int) -> Weight:
+    shape = (stop - start, *weight.shape[1:])
+    if weight.ndim == 1 and weight.dtype.quantised:
+        return derived_weight(weight, shape, F32, lambda: weight.numpy()[start:stop])
+    row = weight.dtype.nbytes(weight.shape[1:])
+    return derived_weight(weight, shape, weight.dtype, lambda: stored_bytes(weight)[start * row : stop * row])
 
 
 def placeholder(*shape: int) -> Weight:

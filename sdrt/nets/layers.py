@@ -1,4 +1,6 @@
-"""The layers that UNets are built from. Shapes are (batch, channels, height, width)."""
+"""The layers that UNets and VAEs are built from. Shapes are (batch, channels, height, width)."""
+
+from collections.abc import Callable, Iterable
 
 from sdrt import nn, ops
 from sdrt.graph.node import block
@@ -14,31 +16,34 @@ def from_tokens(tokens: Tensor, height: int, width: int) -> Tensor:
     return tokens.reshape(len(tokens), height, width, -1).transpose(0, 3, 1, 2)
 
 
-def multi_head(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def multi_head(q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False) -> Tensor:
     """Attention on (batch, tokens, heads * size)."""
     q, k, v = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (q, k, v))
-    return ops.attention(q, k, v).swapaxes(1, 2).reshape(len(q), q.shape[2], -1)
+    return ops.attention(q, k, v, causal=causal).swapaxes(1, 2).reshape(len(q), q.shape[2], -1)
 
 
 class TimeEmbedding(nn.Module):
-    def __init__(self, inputs: int, width: int) -> None:
+    def __init__(self, inputs: int, width: int, condition: int | None = None) -> None:
         self.linear_1, self.linear_2 = nn.Linear(inputs, width), nn.Linear(width, width)
+        self.cond_proj = nn.Linear(condition, inputs, bias=False) if condition else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.linear_2(ops.silu(self.linear_1(x)))
 
 
 class Resnet(nn.Module):
-    def __init__(self, inputs: int, outputs: int, time_width: int, groups: int, eps: float) -> None:
+    def __init__(self, inputs: int, outputs: int, time_width: int | None, groups: int, eps: float) -> None:
         self.norm1, self.conv1 = nn.GroupNorm(groups, inputs, eps), nn.Conv2d(inputs, outputs, 3, padding=1)
-        self.time_emb_proj = nn.Linear(time_width, outputs)
+        self.time_emb_proj = nn.Linear(time_width, outputs) if time_width else None
         self.norm2, self.conv2 = nn.GroupNorm(groups, outputs, eps), nn.Conv2d(outputs, outputs, 3, padding=1)
         self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else None
 
-    def __call__(self, x: Tensor, time: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, time: Tensor | None = None) -> Tensor:
         """`time` is the time embedding after its SiLU."""
         with block("resnet"):
-            h = self.conv1(ops.silu(self.norm1(x))) + self.time_emb_proj(time)[:, :, None, None]
+            h = self.conv1(ops.silu(self.norm1(x)))
+            if self.time_emb_proj and time is not None:
+                h += self.time_emb_proj(time)[:, :, None, None]
             return self.conv2(ops.silu(self.norm2(h))) + (self.conv_shortcut(x) if self.conv_shortcut else x)
 
 
@@ -68,5 +73,27 @@ class Upsample(nn.Module):
     def __init__(self, channels: int) -> None:
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.conv(ops.upsample(x, 2))
+    def __call__(self, x: Tensor, size: tuple[int, ...] | None = None) -> Tensor:
+        """Doubles the size, unless given one."""
+        return self.conv(ops.upsample(x, 2, size))
+
+
+class Stage(nn.Module):
+    """The resnets at one resolution. The first so many are each followed by an attention."""
+
+    def __init__(self, resnets: Iterable[Resnet], attentions: Iterable[Callable[..., Tensor]] = ()) -> None:
+        self.resnets, self.attentions = list(resnets), list(attentions)
+        self.downsamplers: list[Downsample] = []
+        self.upsamplers: list[Upsample] = []
+
+    def layer(self, i: int, x: Tensor, time: Tensor | None = None, *context: Tensor) -> Tensor:
+        x = self.resnets[i](x, time)
+        return self.attentions[i](x, *context) if i < len(self.attentions) else x
+
+    def __call__(self, x: Tensor, time: Tensor | None = None, *context: Tensor) -> Tensor:
+        for i in range(len(self.resnets)):
+            x = self.layer(i, x, time, *context)
+        resamplers: list[Callable[[Tensor], Tensor]] = [*self.downsamplers, *self.upsamplers]
+        for resample in resamplers:
+            x = resample(x)
+        return x

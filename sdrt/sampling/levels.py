@@ -13,6 +13,7 @@ from sdrt.errors import ModelError
 @dataclass(frozen=True)
 class Levels:
     sigmas: NDArray[np.float64]  # one for each timestep, rising
+    ddim_end: float = 0  # the noise that DDIM leaves after its last step
 
     def sigma(self, timestep: Any) -> NDArray[np.float64]:
         """Between timesteps, log(sigma) is taken to be linear."""
@@ -45,4 +46,5 @@ def trained_levels(config: Mapping[str, Any]) -> Levels:
     if config.get("rescale_betas_zero_snr"):
         root = np.sqrt(signal)
         signal = np.maximum(((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2, 2.0**-24)  # keeps sigma finite
-    return Levels(np.sqrt((1 - signal) / signal))
+    sigmas = np.sqrt((1 - signal) / signal)
+    return Levels(sigmas, 0 if config.get("set_alpha_to_one", True) else float(sigmas[0]))

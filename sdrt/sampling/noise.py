@@ -76,7 +76,26 @@ class Philox:
         return np.sqrt(-2 * np.log(size)) * np.sin(np.float32(math.tau) * turn)
 
 
-GENERATORS: dict[str, Callable[[int], Generator]] = {"cuda": Philox, "cpu": TorchCpu}
+class StdDefault:
+    """stable-diffusion.cpp's `std_default` as GCC builds it: a Lehmer generator and Marsaglia's polar method."""
+
+    def __init__(self, seed: int) -> None:
+        self._state = (seed & 0xFFFFFFFF) % (2**31 - 1) or 1
+
+    def normal(self, count: int) -> Array:
+        values: list[float] = []
+        while len(values) < count:
+            x, y = self._uniform(), self._uniform()
+            if 0 < (square := x * x + y * y) <= 1:
+                values += [value * math.sqrt(-2 * math.log(square) / square) for value in (y, x)]
+        return np.array(values[:count], np.float32)
+
+    def _uniform(self) -> Any:
+        self._state = self._state * 16807 % (2**31 - 1)
+        return np.float32(2 * min(float(np.float32(self._state - 1)) / 2**31, 1 - 2**-24) - 1)
+
+
+GENERATORS: dict[str, Callable[[int], Generator]] = {"cuda": Philox, "cpu": TorchCpu, "std_default": StdDefault}
 
 
 def noise_source(kind: str, seeds: Sequence[int], shape: tuple[int, ...]) -> Callable[[], Array]:

@@ -26,6 +26,10 @@ def prediction_type(config: Mapping[str, Any]) -> str:
     return name
 
 
+def clip_limit(config: Mapping[str, Any], by_default: bool) -> float | None:
+    return float(config.get("clip_sample_range", 1)) if config.get("clip_sample", by_default) else None
+
+
 @dataclass(frozen=True)
 class Denoiser:
     """A network as solvers see it: from a noisy sample and its noise level to an estimate of the clean one."""
@@ -34,10 +38,17 @@ class Denoiser:
     levels: Levels
     prediction: str
     limit: float | None = None  # how large a clean value can be, for models that say so
+    extra: Array | None = None  # channels that the network takes after the sample's, unscaled
+    known: tuple[Array, Array] | None = None  # a clean sample, and a mask that is 0 where it is to be kept
 
     def __call__(self, x: Array, sigma: float) -> Array:
-        out = self.network(x / math.hypot(1, sigma), self.levels.timestep(sigma))
-        return PREDICTIONS[self.prediction](x, out, sigma)
+        scaled = x / math.hypot(1, sigma)
+        given = scaled if self.extra is None else np.concatenate([scaled, self.extra], 1)
+        clean = PREDICTIONS[self.prediction](x, self.network(given, self.levels.timestep(sigma)), sigma)
+        return self.with_known(clean)
+
+    def with_known(self, clean: Array) -> Array:
+        return clean if self.known is None else np.where(self.known[1], clean, self.known[0])
 
     def clipped(self, clean: Array) -> Array:
-        return clean if self.limit is None else np.clip(clean, -self.limit, self.limit)
+        return clean if self.limit is None else self.with_known(np.clip(clean, -self.limit, self.limit))

@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sdrt.errors import SettingError
 from sdrt.sampling.levels import Levels
+
+_RHO = 7
+_LCM_GRID = 50  # the timesteps that latent consistency models are distilled on
 
 
 class Step(NamedTuple):
@@ -24,12 +28,47 @@ def discrete(levels: Levels, count: int) -> list[Step]:
     return _steps(levels.sigma(np.linspace(len(levels.sigmas) - 1, 0, count)))
 
 
+def sgm_uniform(levels: Levels, count: int) -> list[Step]:
+    """As `discrete`, with the first timestep standing for no noise."""
+    return _steps(levels.sigma(np.linspace(len(levels.sigmas) - 1, 0, count, endpoint=False)))
+
+
+def simple(levels: Levels, count: int) -> list[Step]:
+    """Whole timesteps, counted back from the last."""
+    return _steps(levels.sigmas[-1 - np.arange(count) * len(levels.sigmas) // count])
+
+
 def trailing(levels: Levels, count: int) -> list[Step]:
-    """Whole timesteps, evenly spaced back from the last. As in diffusers, DDIM strides by the spacing rounded down."""
+    """As `simple`, but rounded to the nearest. As in diffusers, DDIM strides by the spacing rounded down."""
     total = len(levels.sigmas)
     timesteps = np.round(np.arange(total, 0, -total / count))[:count].astype(int) - 1
-    aims = [float(levels.sigmas[t]) if t >= 0 else 0.0 for t in timesteps - total // count]
+    aims = [float(levels.sigmas[t]) if t >= 0 else levels.ddim_end for t in timesteps - total // count]
     return [step._replace(ddim_sigma=aim) for step, aim in zip(_steps(levels.sigmas[timesteps]), aims, strict=True)]
 
 
-SCHEDULES: dict[str, Callable[[Levels, int], list[Step]]] = {"discrete": discrete, "trailing": trailing}
+def karras(levels: Levels, count: int) -> list[Step]:
+    """Karras and others, 2022, equation 5."""
+    highest, lowest = levels.sigmas[[-1, 0]] ** (1 / _RHO)
+    return _steps(np.linspace(highest, lowest, count) ** _RHO)
+
+
+def exponential(levels: Levels, count: int) -> list[Step]:
+    return _steps(np.geomspace(levels.sigmas[-1], levels.sigmas[0], count))
+
+
+def lcm(levels: Levels, count: int) -> list[Step]:
+    grid = max(count, _LCM_GRID)
+    return _steps(levels.sigmas[-1 - np.arange(count) * grid // count * len(levels.sigmas) // grid])
+
+
+SCHEDULES: dict[str, Callable[[Levels, int], list[Step]]] = {
+    schedule.__name__: schedule for schedule in (discrete, karras, exponential, simple, sgm_uniform, trailing, lcm)
+}
+
+
+def plan_steps(name: str, levels: Levels, count: int, strength: float = 1) -> list[Step]:
+    """A strength below 1 leaves out the first steps, keeping floor(count * strength) + 1 as sd-cli does."""
+    if count > len(levels.sigmas):
+        raise SettingError(f"steps must be at most {len(levels.sigmas)}, the levels that this model knows; got {count}")
+    kept = min(count, int(np.float32(count) * np.float32(strength)) + 1)
+    return SCHEDULES[name](levels, count)[-kept:]

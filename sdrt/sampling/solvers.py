@@ -16,6 +16,27 @@ def _towards(clean: Array, x: Array, ratio: float) -> Array:
     return clean + (x - clean) * ratio
 
 
+def _ancestral(clean: Array, x: Array, sigma: float, next_sigma: float, noise: Noise) -> Array:
+    """Step below the next level, and add fresh noise back up to it."""
+    ratio = next_sigma / sigma
+    return _towards(clean, x, ratio**2) + noise() * (next_sigma * math.sqrt(1 - ratio**2)) if next_sigma else clean
+
+
+def _extrapolated(denoise: Denoiser) -> Callable[[Array, float, float], Array]:
+    """The clean estimate, carried half a step on along its trend in log(sigma) since the last call."""
+    earlier: list[tuple[Array, float]] = []
+
+    def estimate(x: Array, sigma: float, next_sigma: float) -> Array:
+        clean = aim = denoise(x, sigma)
+        if earlier and next_sigma:
+            before, before_sigma = earlier.pop()
+            aim = clean + (clean - before) * (math.log(sigma / next_sigma) / (2 * math.log(before_sigma / sigma)))
+        earlier.append((clean, sigma))
+        return aim
+
+    return estimate
+
+
 def euler(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
     """Karras and others, 2022, algorithm 2, without churn."""
     for sigma, next_sigma, _ in steps:
@@ -23,24 +44,58 @@ def euler(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> I
 
 
 def euler_ancestral(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
-    """Steps below the next level, and adds fresh noise back up to it."""
+    """Euler's method, with fresh noise in each step."""
     for sigma, next_sigma, _ in steps:
-        ratio = next_sigma / sigma
-        x = _towards(denoise(x, sigma), x, ratio**2)
+        yield (x := _ancestral(denoise(x, sigma), x, sigma, next_sigma, noise))
+
+
+def heun(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
+    """Karras and others, 2022, algorithm 1: the mean of the slopes at both ends of an Euler step."""
+    for sigma, next_sigma, _ in steps:
+        clean = denoise(x, sigma)
+        guess = _towards(clean, x, next_sigma / sigma)
         if next_sigma:
-            x = x + noise() * (next_sigma * math.sqrt(1 - ratio**2))
-        yield x
+            slopes = (x - clean) / sigma + (guess - denoise(guess, next_sigma)) / next_sigma
+            guess = x + slopes * ((next_sigma - sigma) / 2)
+        yield (x := guess)
+
+
+def dpm2(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
+    """DPM-Solver-2, Lu and others, 2022: the slope halfway there in log(sigma)."""
+    for sigma, next_sigma, _ in steps:
+        middle = math.sqrt(sigma * next_sigma)
+        guess = _towards(denoise(x, sigma), x, middle / sigma)
+        yield (x := x + (guess - denoise(guess, middle)) * ((next_sigma - sigma) / middle) if next_sigma else guess)
+
+
+def dpmpp_2s_ancestral(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
+    """DPM-Solver++(2S): as `euler_ancestral`, with the clean estimate from halfway down."""
+    for sigma, next_sigma, _ in steps:
+        ratio, clean = next_sigma / sigma, denoise(x, sigma)
+        if next_sigma:
+            clean = denoise(_towards(clean, x, ratio), next_sigma)
+        yield (x := _ancestral(clean, x, sigma, next_sigma, noise))
+
+
+def lcm(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
+    """Luo and others, 2023: jumps to the clean estimate, and adds all of the next level's noise afresh."""
+    for sigma, next_sigma, _ in steps:
+        x = denoise(x, sigma)
+        yield (x := x + noise() * next_sigma if next_sigma else x)
 
 
 def dpmpp_2m(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
-    """DPM-Solver++(2M), Lu and others, 2022: extrapolates the clean estimate in log(sigma)."""
-    earlier: tuple[Array, float] | None = None
+    """DPM-Solver++(2M), Lu and others, 2022."""
+    estimate = _extrapolated(denoise)
     for sigma, next_sigma, _ in steps:
-        clean = aim = denoise(x, sigma)
-        if earlier and next_sigma:
-            aim = clean + (clean - earlier[0]) * (math.log(sigma / next_sigma) / (2 * math.log(earlier[1] / sigma)))
-        earlier = clean, sigma
-        yield (x := _towards(aim, x, next_sigma / sigma))
+        yield (x := _towards(estimate(x, sigma, next_sigma), x, next_sigma / sigma))
+
+
+def dpmpp_2m_sde(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
+    """Its stochastic form, with the midpoint rule. Each step's noise is a fresh draw, not part of a Brownian tree."""
+    estimate = _extrapolated(denoise)
+    for sigma, next_sigma, _ in steps:
+        yield (x := _ancestral(estimate(x, sigma, next_sigma), x, sigma, next_sigma, noise))
 
 
 def ddim(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
@@ -51,15 +106,24 @@ def ddim(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> It
         yield (x := x * (math.hypot(1, next_sigma) / math.hypot(1, aim)))  # the network's input carries over as it is
 
 
+def _unit_variance(sigma: float) -> float:
+    return math.hypot(1, sigma)
+
+
 class Solver(NamedTuple):
     run: Callable[[Denoiser, Array, Sequence[Step], Noise], Iterator[Array]]
-    schedule: str = "discrete"  # unless another is asked for
+    schedule: str | None = None  # the one that it was made for
     first_scale: Callable[[float], float] = lambda sigma: sigma  # of the noise that sampling starts from
 
 
 SOLVERS = {
     "euler": Solver(euler),
     "euler_a": Solver(euler_ancestral),
+    "heun": Solver(heun),
+    "dpm2": Solver(dpm2),
     "dpm++2m": Solver(dpmpp_2m),
-    "ddim_trailing": Solver(ddim, "trailing", lambda sigma: math.hypot(1, sigma)),
+    "dpm++2s_a": Solver(dpmpp_2s_ancestral),
+    "dpm++2m_sde": Solver(dpmpp_2m_sde),
+    "lcm": Solver(lcm, "lcm", _unit_variance),
+    "ddim_trailing": Solver(ddim, "trailing", _unit_variance),
 }

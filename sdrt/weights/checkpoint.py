@@ -20,6 +20,8 @@ class Checkpoint:
     name: str
     parts: dict[str, Part]
     defaults: dict[str, Any] = field(default_factory=dict)  # settings that suit this model better than its family's
+    replacements: dict[str, Part] = field(default_factory=dict)  # parts given apart, by their flag
+    prediction: str | None = None  # in place of what the scheduler says
 
     def map_weights(self, change: Callable[[str, Weight], Weight]) -> "Checkpoint":
         parts = {

@@ -7,12 +7,12 @@ from typing import Any
 
 from sdrt.errors import ModelError
 from sdrt.graph.weight import Weight
-from sdrt.weights import gguf_reader, safetensors_reader
+from sdrt.weights import gguf_reader, pickle_reader, safetensors_reader
 from sdrt.weights.mapped import MappedFile, TensorFile
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
-    """The tensors of a GGUF file, a safetensors file or a `.safetensors.index.json`, by name and mapped."""
+    """The tensors of a GGUF, safetensors or PyTorch file, or of an index of shards, by name and mapped."""
     return open_tensors(Path(path)).tensors
 
 
@@ -42,14 +42,16 @@ def _open_one(path: Path) -> TensorFile:
         return gguf_reader.read_gguf(file)
     if safetensors_reader.looks_like_safetensors(start):
         return safetensors_reader.read_safetensors(file)
+    if start.startswith(pickle_reader.MAGIC):
+        return pickle_reader.read_pickled(file)
     words = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if words.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`.")
     if words.startswith(b"<"):
         raise ModelError(f"{path} is a web page, not a model. Download it again, logging in if the site asks.")
-    if start.startswith((b"PK\x03\x04", b"\x80")):
+    if start.startswith(b"\x80"):
         raise ModelError(
-            f"{path} is a pickled PyTorch checkpoint, which can run code when opened, so sdrt does not. Get the "
+            f"{path} is pickled in PyTorch's format from before 1.6, which sdrt does not read. Get the "
             ".safetensors version, or convert it with safetensors.torch.save_file(torch.load(path, weights_only=True))."
         )
     raise ModelError(f"{path} is neither GGUF nor safetensors. Check that it is a model file, or download it again.")

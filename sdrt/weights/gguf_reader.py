@@ -4,6 +4,7 @@ ggml's reader refuses names of 64 bytes and tensors of five axes, which diffusio
 ggml's newest types and trusts the sizes in a header.
 """
 
+import math
 import struct
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import BY_GGML_ID
+from sdrt.graph.weight import reshaped
 from sdrt.weights.mapped import Entry, MappedFile, TensorFile
 
 MAGIC = b"GGUF"
@@ -79,4 +81,14 @@ def read_gguf(file: MappedFile) -> TensorFile:
         raise file.damaged(f"its alignment is {alignment!r}")
     start = header.position + -header.position % alignment
     placed = [Entry(entry.name, entry.shape, entry.dtype, start + entry.offset) for entry in entries]
-    return TensorFile(file.path, "GGUF", metadata, file.weights(placed))
+    weights = file.weights(placed)
+    for name, weight in weights.items():  # ComfyUI-GGUF refolds tensors so that their rows are whole blocks
+        if (shape := metadata.get(f"comfy.gguf.orig_shape.{name}")) is not None:
+            if (
+                not isinstance(shape, list)
+                or not all(type(x) is int and x > 0 for x in shape)
+                or math.prod(shape) != weight.size
+            ):
+                raise file.damaged(f"{name!r}, stored as {weight.shape}, cannot have had the shape {shape!r:.80}")
+            weights[name] = reshaped(weight, tuple(shape))
+    return TensorFile(file.path, "GGUF", metadata, weights)

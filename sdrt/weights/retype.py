@@ -22,13 +22,13 @@ def storage_type(name: Any) -> DType:
     return as_dtype(str(name))
 
 
-def retyped(weight: Weight, wanted: DType) -> Weight:
-    """Vectors stay F32. Only matrices whose rows are whole blocks are quantised; the rest get 16 bits."""
+def retyped(name: str, weight: Weight, wanted: DType) -> Weight:
+    """Vectors stay F32. Matrices whose rows are whole blocks are quantised, unless they embed; the rest get 16 bits."""
     if not weight.dtype.is_float or not weight.size:
         return weight
     if weight.ndim < 2:
         wanted = F32
-    elif wanted.quantised and (weight.ndim > 2 or weight.shape[1] % wanted.block):
+    elif wanted.quantised and (weight.ndim > 2 or "embedding" in name or weight.shape[1] % wanted.block):
         wanted = BF16 if weight.dtype is BF16 else F16
     if wanted is weight.dtype:
         return weight

@@ -1,6 +1,8 @@
 """Naming, arranging and saving pictures."""
 
+import logging
 import math
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,25 +11,36 @@ from PIL import Image
 
 from sdrt.atomic import written_atomically
 from sdrt.errors import SettingError
+from sdrt.pictures.metadata import save_options
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_JPEG_EXIF_LIMIT = 65533
 _COUNTER = re.compile(r"%(0\d)?d")
 
 
 def output_paths(pattern: str, count: int) -> list[Path]:
     """`%03d` in the pattern counts from 0. Without it, several pictures get `_0`, `_1` and so on."""
-    path = Path(pattern).expanduser()
-    if path.suffix.lower() not in _FORMATS:
-        raise SettingError(f"the output {pattern!r} must end in one of {', '.join(_FORMATS)}")
+    _format_of(path := Path(pattern).expanduser())
     if found := _COUNTER.search(text := str(path)):
         return [Path(text[: found.start()] + found[0] % i + text[found.end() :]) for i in range(count)]
     return [path] if count == 1 else [path.with_stem(f"{path.stem}_{i}") for i in range(count)]
 
 
-def save(picture: Image.Image, path: Path) -> None:
-    kind = _FORMATS[path.suffix.lower()]
-    with written_atomically(path) as partial:
-        (picture.convert("RGB") if kind == "JPEG" else picture).save(partial, kind, quality=95)
+def save(picture: Image.Image, path: str | os.PathLike[str], metadata: bool = True) -> None:
+    """Write a PNG, JPEG or WebP file atomically, with the settings of a generated picture inside it."""
+    kind = _format_of(Path(path))
+    options = save_options(picture, kind) if metadata else {}
+    if kind == "JPEG" and len(options.get("exif", "")) > _JPEG_EXIF_LIMIT:
+        logging.getLogger("sdrt").warning("the prompt is too long to record in a JPEG; a PNG would keep it")
+        options = {}
+    with written_atomically(Path(path)) as partial:
+        (picture.convert("RGB") if kind == "JPEG" else picture).save(partial, kind, quality=95, **options)
+
+
+def _format_of(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS:
+        raise SettingError(f"the output {str(path)!r} must end in one of {', '.join(_FORMATS)}")
+    return _FORMATS[path.suffix.lower()]
 
 
 def sheet(pictures: Sequence[Image.Image]) -> Image.Image:

@@ -1,0 +1,54 @@
+"""Encoding a weighted prompt of any length with CLIP."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sdrt.errors import ModelError, SettingError
+from sdrt.families.base import Compile
+from sdrt.nets.clip import Clip
+from sdrt.sampling.noise import Array
+from sdrt.text.clip_tokenizer import ClipTokenizer
+from sdrt.weights.named_files import Embeddings
+
+
+class PromptEncoder:
+    def __init__(self, name: str, clip: Clip, vocabulary: Mapping[str, Any], compile: Compile) -> None:
+        """`name` is clip_l or clip_g."""
+        self._name, self._config, self._tokenizer = name, clip.config, ClipTokenizer(vocabulary)
+        if self._tokenizer.size > clip.config.vocab_size:
+            raise ModelError(
+                f"its tokenizer has {self._tokenizer.size} tokens, but {name} knows {clip.config.vocab_size}; "
+                "give the model's own with --tokenizer"
+            )
+        self._clip = compile("te", clip, clip)
+
+    def __call__(self, prompt: str, skip: int, embeddings: Embeddings) -> tuple[Array, Array | None]:
+        """The states (1, tokens, width) of the layer that is `skip` from the end, and the pooled vector if any."""
+        c = self._config
+        if skip > (layers := c.num_hidden_layers + c.pruned_layers):
+            raise SettingError(f"clip_skip must be at most {layers}, the layers of {self._name}; got {skip}")
+        rows = self._tokenizer.rows(
+            prompt,
+            c.max_position_embeddings,
+            embeddings.names(),
+            lambda x: embeddings.vectors(x, self._name, c.hidden_size),
+        )
+        keep, learned = np.ones(rows.ids.shape, np.float32), np.zeros((*rows.ids.shape, c.hidden_size), np.float32)
+        for place, vector in rows.learned.items():
+            keep[place], learned[place] = 0, vector
+        result, pooled = self._clip(
+            rows.ids, keep, learned, np.array([rows.end]), min(layers - skip + 1, c.num_hidden_layers)
+        )
+
+        states = np.asarray(result)
+        if not np.isfinite(states).all():
+            raise ModelError(
+                f"the text encoder {self._name} gave values that are not finite. Its weights may be damaged."
+            )
+        for row, weights in zip(states, rows.weights, strict=True):
+            before = row.mean()
+            row *= weights[:, None]
+            row *= before / row.mean() if row.mean() else 1  # A1111 keeps each row's mean
+        return states.reshape(1, -1, c.hidden_size), None if pooled is None else np.asarray(pooled)

@@ -1,0 +1,87 @@
+"""Making one batch of pictures: where sampling starts, its loop, and the decoding."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from sdrt.errors import ModelError
+from sdrt.families.base import Family
+from sdrt.sampling.noise import Array, noise_source
+from sdrt.sampling.predictions import Denoiser
+from sdrt.sampling.schedules import plan_steps
+from sdrt.sampling.solvers import SOLVERS
+from sdrt.settings import Settings
+
+T = TypeVar("T", bound=Sequence[Array])
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input picture, encoded once. A latent is a mean and a standard deviation, to be sampled with each seed."""
+
+    latent: tuple[Array, Array] | None = None
+    mask: Array | None = None  # at the latent's size; 1 where to paint
+    masked_latent: tuple[Array, Array] | None = None
+
+
+def encode_source(model: Family, settings: Settings, pixels: Array | None, mask: Array | None) -> Source:
+    """`pixels` is (3, height, width) and `mask` is (height, width), true where to paint."""
+    size, step = (settings.height, settings.width), model.size_multiple
+    latent = None if pixels is None else _finite("VAE", model.encode(pixels[None]))
+    if mask is None and not model.takes_masked_picture:
+        return Source(latent)
+    mask = np.ones(size, np.float32) if mask is None else mask.astype(np.float32)
+    if not (small := mask[None, None, ::step, ::step]).any():
+        logging.getLogger("sdrt").warning("the mask has no white at the model's resolution, so nothing is repainted")
+    if not model.takes_masked_picture:
+        return Source(latent, small)
+    masked = (np.zeros((3, *size), np.float32) if pixels is None else pixels) * (1 - mask)
+    return Source(latent, small, _finite("VAE", model.encode(masked[None])))
+
+
+def make_batch(
+    model: Family,
+    denoise: Denoiser,
+    settings: Settings,
+    source: Source,
+    seeds: Sequence[int],
+    report: Callable[[int, int], None],
+) -> list[Image.Image]:
+    """`report` is given the steps done and the steps in all."""
+    solver, shape = SOLVERS[settings.sampling_method], model.latent_shape(settings)
+    steps = plan_steps(settings.scheduler, denoise.levels, settings.steps, settings.strength if source.latent else 1)
+    first = noise_source(settings.rng, seeds, shape)
+    later = first if settings.sampler_rng == settings.rng else noise_source(settings.sampler_rng, seeds, shape)
+
+    # As in stable-diffusion.cpp, the encoder's draws come from a generator of their own with the same seed.
+    draw = noise_source(settings.rng, seeds, shape)
+    clean, masked = (pair and pair[0] + pair[1] * draw() for pair in (source.latent, source.masked_latent))
+    if masked is not None and source.mask is not None:
+        denoise = replace(denoise, extra=np.concatenate([source.mask.repeat(len(seeds), 0), masked], 1))
+    elif clean is not None and source.mask is not None:
+        denoise = replace(denoise, known=(clean, source.mask))
+
+    start = first() * solver.first_scale(steps[0].sigma) if clean is None else clean + first() * steps[0].sigma
+    for done, latents in enumerate(solver.run(denoise, start, steps, later), start=1):
+        _finite("denoiser", [latents], f" at step {done}")
+        report(done, len(steps))
+    [pixels] = _finite("VAE", [model.decode(latents)])
+    return [_to_picture(values) for values in pixels]
+
+
+def _finite(part: str, arrays: T, when: str = "") -> T:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise ModelError(
+            f"the {part} gave values that are not finite{when}. "
+            "Its weights may be damaged; if they are sound, use the type bf16 or f32."
+        )
+    return arrays
+
+
+def _to_picture(values: Array) -> Image.Image:
+    pixels = np.round(np.clip(values / 2 + 0.5, 0, 1) * 255).astype(np.uint8)
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))

@@ -1,0 +1,103 @@
+"""What each kind of adapter adds to a weight."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdrt.graph.dtypes import Shape
+from sdrt.lora.dialects import Factors
+
+Array = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Change:
+    """Its shape is known at once, and its values are computed when the weight is next needed."""
+
+    shape: Shape
+    whole: Callable[[], Array]
+    pair: Callable[[], tuple[Array, Array]] | None = None  # (down, up), where it is of low rank
+
+
+class _Reader:
+    def __init__(self, factors: Factors) -> None:
+        self.tensors, self._alpha = factors.tensors, factors.alpha
+
+    def values(self, role: str) -> Array:
+        return self.tensors[role].numpy().astype(np.float32)
+
+    def scale(self, rank: int) -> float:
+        alpha = self.values("alpha").item() if "alpha" in self.tensors else self._alpha
+        return 1 if alpha is None else alpha / rank
+
+    def product(self, left: str, right: str, core: str, left_transposed: bool = False) -> Change:
+        """left @ right, or with a core of (rank, rank, height, width) between them."""
+        a, b, middle = self.tensors[left].shape, self.tensors[right].shape, self.tensors.get(core)
+        transposed = left_transposed and middle is not None
+        outputs, rank = (a[1], a[0]) if transposed else (a[0], math.prod(a[1:]))
+        if (rank, b[0]) != ((rank, rank) if middle is None else middle.shape[:2]):
+            raise ValueError(f"its factors of shapes {a} and {b} do not multiply")
+
+        def pair() -> tuple[Array, Array]:
+            up, down = self.values(left).reshape(a[0], -1), self.values(right).reshape(b[0], -1)
+            if middle is not None:
+                down = np.einsum("rs...,si->ri...", self.values(core), down).reshape(rank, -1)
+            return down, up.T if transposed else up
+
+        shape = (outputs, *b[1:]) if middle is None else (outputs, b[1], *middle.shape[2:])
+        return Change(shape, lambda: np.matmul(*pair()[::-1]).reshape(shape), pair)
+
+
+def changes_of(factors: Factors, strength: float) -> dict[str, Change]:
+    """By the attribute changed, weight or bias. A KeyError names a factor that is missing."""
+    read = _Reader(factors)
+    found = {"bias": _plain(read, "diff_b")} if "diff_b" in read.tensors else {}
+    roles, scale = " ".join(read.tensors.keys() - {"diff_b", "alpha"}), 1.0
+    if "hada" in roles:
+        found["weight"], scale = _hadamard(read), read.scale(len(read.tensors["hada_w1_b"]))
+    elif "lokr" in roles:
+        inner = read.tensors.get("lokr_w2_b", read.tensors.get("lokr_w1_b"))
+        found["weight"], scale = _kronecker(read), 1 if inner is None else read.scale(len(inner))
+    elif roles == "diff":
+        found["weight"] = _plain(read, "diff")
+    elif roles or not found:
+        found["weight"], scale = read.product("up", "down", "mid"), read.scale(len(read.tensors["down"]))
+    return {name: _scaled(change, strength * (scale if name == "weight" else 1)) for name, change in found.items()}
+
+
+def _plain(read: _Reader, role: str) -> Change:
+    return Change(read.tensors[role].shape, lambda: read.values(role))
+
+
+def _hadamard(read: _Reader) -> Change:
+    first, second = (read.product(f"hada_w{i}_a", f"hada_w{i}_b", f"hada_t{i}", left_transposed=True) for i in (1, 2))
+    if first.shape != second.shape:
+        raise ValueError(f"its two products have shapes {first.shape} and {second.shape}")
+    return Change(first.shape, lambda: first.whole() * second.whole())
+
+
+def _kronecker(read: _Reader) -> Change:
+    first, second = (
+        _plain(read, name)
+        if name in read.tensors
+        else read.product(f"{name}_a", f"{name}_b", core, left_transposed=True)
+        for name, core in (("lokr_w1", ""), ("lokr_w2", "lokr_t2"))
+    )
+    shape = (first.shape[0] * second.shape[0], math.prod(first.shape[1:]) * math.prod(second.shape[1:]))
+
+    def whole() -> Array:  # a filter's taps belong to the second factor, and come last either way
+        return np.kron(*(change.whole().reshape(change.shape[0], -1) for change in (first, second))).astype(np.float32)
+
+    return Change(shape, whole)
+
+
+def _scaled(change: Change, factor: float) -> Change:
+    def pair() -> tuple[Array, Array]:
+        assert change.pair
+        down, up = change.pair()
+        return down, up * np.float32(factor)
+
+    return Change(change.shape, lambda: change.whole() * np.float32(factor), pair if change.pair else None)

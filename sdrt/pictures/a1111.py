@@ -1,0 +1,84 @@
+"""The "parameters" text that A1111 writes and many tools read."""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_SAMPLERS = {
+    "euler": "Euler",
+    "euler_a": "Euler a",
+    "heun": "Heun",
+    "dpm2": "DPM2",
+    "dpm++2m": "DPM++ 2M",
+    "dpm++2s_a": "DPM++ 2S a",
+    "dpm++2m_sde": "DPM++ 2M SDE",
+    "lcm": "LCM",
+    "ddim_trailing": "DDIM",
+}
+_SCHEDULES = {
+    "discrete": "Uniform",
+    "karras": "Karras",
+    "exponential": "Exponential",
+    "simple": "Simple",
+    "sgm_uniform": "SGM Uniform",
+}
+_GENERATORS = {"cuda": "NV", "cpu": "CPU"}
+_PLAIN = {
+    "steps": "Steps",
+    "cfg_scale": "CFG scale",
+    "seed": "Seed",
+    "strength": "Denoising strength",
+    "clip_skip": "Clip skip",
+}
+_PAIR = re.compile(r'\s*(\w[\w /-]*):\s*("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
+_NEGATIVE = "Negative prompt:"
+
+
+def parameters_text(settings: Mapping[str, Any], model: str, version: str) -> str:
+    pairs = {
+        "Steps": settings["steps"],
+        "Sampler": _SAMPLERS[settings["sampling_method"]],
+        "Schedule type": _SCHEDULES.get(settings["scheduler"], settings["scheduler"]),
+        **{label: settings[name] for name, label in _PLAIN.items() if name in settings},
+        "Size": f"{settings['width']}x{settings['height']}",
+        "Model": model,
+        "RNG": _GENERATORS.get(settings["rng"], settings["rng"]),
+        "Version": f"sdrt {version}",
+    }
+    negative = [f"{_NEGATIVE} {settings['negative_prompt']}"] if settings["negative_prompt"] else []
+    return "\n".join([settings["prompt"], *negative, ", ".join(f"{key}: {_quoted(x)}" for key, x in pairs.items())])
+
+
+def _quoted(value: Any) -> str:
+    text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return json.dumps(text, ensure_ascii=False) if re.search(r'[,:\n"]', text) else text
+
+
+def parse_parameters(text: str) -> dict[str, Any]:
+    """Our names and values, as far as the text has them. It may also be in stable-diffusion.cpp's form."""
+    *lines, last = text.strip().replace("\r\n", "\n").split("\n")
+    pairs = dict(_PAIR.findall(last.partition(", SDCPP:")[0]))
+    if len(pairs) < 3:
+        lines, pairs = [*lines, last], {}
+    for key, value in pairs.items():
+        with contextlib.suppress(ValueError):
+            pairs[key] = json.loads(value) if value.startswith('"') else value.strip()
+    prompt, _, negative = "\n".join(["", *lines]).partition(f"\n{_NEGATIVE}")
+    found = {"model": pairs.get("Model"), "prompt": prompt.strip(), "negative_prompt": negative.strip()}
+    found |= {name: pairs.get(label) for name, label in _PLAIN.items()}
+    found["width"], _, found["height"] = pairs.get("Size", "").partition("x")
+
+    sampler, schedule = pairs.get("Sampler", ""), pairs.get("Schedule type", "")
+    start, _, end = sampler.rpartition(" ")
+    if end.lower() in (*_SCHEDULES, "lcm") and start:  # as in "DPM++ 2M Karras"
+        sampler, schedule = start, end
+    found["sampling_method"] = _ours(sampler, _SAMPLERS)
+    found["scheduler"] = None if schedule == "Automatic" else _ours(schedule, _SCHEDULES)
+    found["rng"] = _ours(pairs.get("RNG", "").replace("GPU", "NV"), _GENERATORS)
+    return {name: value for name, value in found.items() if value}
+
+
+def _ours(label: str, labels: Mapping[str, str]) -> str:
+    return next((name for name, theirs in labels.items() if theirs.lower() == label.lower()), label)

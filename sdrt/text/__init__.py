@@ -1,0 +1,1 @@
+"""From a prompt to tokens: its tags, its emphasis and its vocabulary."""

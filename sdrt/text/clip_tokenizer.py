@@ -1,0 +1,107 @@
+"""CLIP's tokenizer, and the cutting of a prompt into rows of its length."""
+
+import functools
+import gzip
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdrt.errors import ModelError
+from sdrt.text.emphasis import parse_emphasis
+
+START, END = "<|startoftext|>", "<|endoftext|>"
+_WORDS = r"'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_MERGES = 48894  # the file has more, which CLIP does not use
+
+
+@functools.cache
+def standard_vocabulary() -> dict[str, Any]:
+    """Every byte, every byte that ends a word, each merge's result, and the two marks."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    path = Path(__file__).resolve().parents[1] / "_native/clip-merges.txt.gz"
+    if not path.exists():
+        raise ModelError("CLIP's vocabulary is not installed. Run `make setup`, or give a folder with --tokenizer.")
+    merges = gzip.decompress(path.read_bytes()).decode().split("\n")[1 : 1 + _MERGES]
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [
+        *letters,
+        *(f"{letter}</w>" for letter in letters),
+        *(pair.replace(" ", "") for pair in merges),
+        START,
+        END,
+    ]
+    return {"vocab": {token: number for number, token in enumerate(tokens)}, "merges": merges}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A prompt as (rows, length) arrays. Each row has its own start and end marks, and is encoded by itself."""
+
+    ids: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    learned: dict[tuple[int, int], NDArray[Any]]  # vectors that replace the token at a (row, position)
+    end: int  # the position of the first row's end mark
+
+
+class ClipTokenizer:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        """`config` has `vocab`, `merges` and `pad_token`."""
+        from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+        vocabulary, pad = config["vocab"], config.get("pad_token", END)
+        self.start, self.end, self.pad = (vocabulary[token] for token in (START, END, pad))
+        self.size = max(vocabulary.values()) + 1
+        merges = [tuple(pair.split(" ")) for pair in config["merges"]]
+        if not all(len(pair) == 2 and {*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
+            raise ModelError("the tokenizer's merges do not fit its vocabulary. Download it again.")
+        self._tokenizer = Tokenizer(models.BPE(vocabulary, merges, end_of_word_suffix="</w>", unk_token=END))
+        self._tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+        words = pre_tokenizers.Split(Regex(_WORDS), "removed", invert=True)
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [words, pre_tokenizers.ByteLevel(add_prefix_space=False)]
+        )
+        self._tokenizer.add_special_tokens([START, END, pad])
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text).ids
+
+    def rows(self, prompt: str, length: int, names: Collection[str], vectors: Callable[[str], NDArray[Any]]) -> Rows:
+        """Each of `names` in the prompt, in any letter case, stands for its `vectors`."""
+        longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+        name_pattern = re.compile(rf"(?<!\w)(?:embedding:)?({longest_first})(?!\w)", re.IGNORECASE)
+        rows: list[list[tuple[Any, float]]] = [[]]
+        for text, weight in parse_emphasis(prompt):
+            if text is None:
+                rows.append([])
+                continue
+            for i, part in enumerate(name_pattern.split(text)):
+                # A learned word moves whole to the next row if it does not fit.
+                for tokens in [list(vectors(part))] if i % 2 else ([token] for token in self.encode(part)):
+                    if len(tokens) > length - 2:
+                        raise ModelError(f"the embedding {part} has {len(tokens)} vectors; a row holds {length - 2}")
+                    if len(rows[-1]) + len(tokens) > length - 2:
+                        rows.append([])
+                    rows[-1] += [(token, weight) for token in tokens]
+        if len(rows) > 1 and not rows[-1]:
+            rows.pop()
+
+        result = Rows(
+            np.full((len(rows), length), self.pad, np.int32),
+            np.ones((len(rows), length), np.float32),
+            {},
+            len(rows[0]) + 1,
+        )
+        for r, row in enumerate(rows):
+            for position, (token, weight) in enumerate([(self.start, 1.0), *row, (self.end, 1.0)]):
+                result.weights[r, position] = weight
+                if isinstance(token, int):
+                    result.ids[r, position] = token
+                else:
+                    result.learned[r, position] = token
+        return result
