@@ -38,8 +38,9 @@ def convert(
     family, checkpoint = families.identify(open_checkpoint(model, given, prediction))
     with families.blaming(checkpoint):  # only a model that loads is written, and only the tensors that it uses
         networks = family(checkpoint, lambda role, network, function, wide=False: function).networks
+    used = {name: network.named_weights() for name, network in networks.items()}
     parts = {
-        name: Part(part.config, networks[name].named_weights() if name in networks else {})
+        name: Part(part.config, {key: part.tensors[key] for key in used.get(name, ())})
         for name, part in checkpoint.parts.items()
         if part.config
     }

@@ -1,3 +1,6 @@
+import functools
+import types
+
 import pytest
 import standin as standin_card
 
@@ -57,3 +60,21 @@ def tiny_ddpm(tmp_path_factory):
     from miniatures import save_tiny_ddpm
 
     return save_tiny_ddpm(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def sd(tmp_path_factory):
+    """sd(family, ...) gives a miniature: its diffusers `pipeline`, its `folder` and its `reference` picture."""
+    import sd_miniatures
+
+    made = {}
+
+    def get(family, **options):
+        if (key := repr((family, options))) not in made:
+            pipeline, folder = sd_miniatures.build(family, **options), tmp_path_factory.mktemp(family)
+            pipeline.save_pretrained(folder)
+            reference = functools.cache(lambda: sd_miniatures.picture(pipeline))
+            made[key] = types.SimpleNamespace(pipeline=pipeline, folder=folder, reference=reference)
+        return made[key]
+
+    return get

@@ -127,3 +127,16 @@ def test_ctrl_c_exits_with_130_and_keeps_finished_pictures(tiny_ddpm, tmp_path):
     assert b"Traceback" not in child.communicate()[1]
     assert child.returncode == 130
     assert all(Image.open(path).load() for path in tmp_path.iterdir())
+
+
+def test_a_pasted_stable_diffusion_cpp_command(sd, tmp_path):
+    tuning = "--diffusion-fa --fa --vae-tiling --offload-to-cpu --clip-on-cpu --vae-on-cpu --vae-conv-direct --mmap"
+    tuning += " --diffusion-conv-direct --color --guidance 3.5 --flow-shift 3 -t -1 -M img_gen --clip-skip -1"
+    common = ["-p", "a kite", "--steps", 2, "--rng", "std_default", "--sampler-rng", "cpu"]
+    folder = sd("sd1").folder
+    parts = ["--diffusion-model", folder / "unet/diffusion_pytorch_model.safetensors", "--vae", folder / "vae"]
+    parts += ["--clip_l", folder / "text_encoder/model.safetensors", "--backend", "te=cpu,vae=cpu,diffusion=CPU"]
+    assert run_cli(*parts, *common, *tuning.split(), "-o", tmp_path / "a.png")[0] == 0
+    assert run_cli("generate", "-m", folder, *common, "--device", "cpu", "-o", tmp_path / "b.png")[0] == 0
+    assert Image.open(tmp_path / "a.png").tobytes() == Image.open(tmp_path / "b.png").tobytes()
+    assert run_cli("--list-devices")[1] == run_cli("devices")[1]

@@ -1,12 +1,17 @@
 """Noise against PyTorch and published answers; solvers against diffusers."""
 
+import ctypes
+import importlib.util
 import math
+import sys
+from unittest import mock
 
 import diffusers
 import numpy as np
 import pytest
 import torch
 from helpers import drawer, error
+from standin import compile_library
 
 from sdrt.sampling import noise
 from sdrt.sampling.levels import trained_levels
@@ -105,3 +110,90 @@ def test_sample_prediction():
 
 def test_discrete_schedule():
     assert compare("euler", 20, "epsilon", {}, "discrete", timestep_spacing="linspace") < 2e-4
+
+
+@pytest.fixture(scope="module")
+def k_diffusion():
+    """Two of its modules, without the packages that the rest of it needs."""
+    if not (spec := importlib.util.find_spec("k_diffusion")):
+        pytest.fail("k-diffusion is not installed; run `make test`")
+    package = importlib.util.module_from_spec(spec)
+    absent = {name: mock.Mock() for name in ("torchdiffeq", "torchsde", "k_diffusion.utils")}
+    with mock.patch.dict(sys.modules, {"k_diffusion": package, **absent}):
+        package.utils = absent["k_diffusion.utils"]
+        package.utils.append_dims = lambda x, ndim: x.reshape(-1, *[1] * (ndim - 1))
+        importlib.import_module("k_diffusion.external")
+    return package
+
+
+SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+
+
+def sigmas_of(name, count):
+    return [step.sigma for step in SCHEDULES[name](trained_levels(SD), count)]
+
+
+@pytest.mark.parametrize("count", [1, 4, 7, 25])
+def test_schedules(count, k_diffusion):
+    table = torch.tensor(trained_levels(SD).sigmas)
+    discrete, ends = k_diffusion.external.DiscreteSchedule(table, False), (table[0].item(), table[-1].item())
+    consistency = diffusers.LCMScheduler(**SD)
+    consistency.set_timesteps(count)
+    for name, want in {
+        "discrete": discrete.get_sigmas(count)[:-1],
+        "sgm_uniform": discrete.get_sigmas(count + 1)[:-2],
+        "simple": discrete.get_sigmas()[[int(i * 1000 / count) for i in range(count)]],
+        "karras": k_diffusion.sampling.get_sigmas_karras(count, *ends)[:-1],
+        "exponential": k_diffusion.sampling.get_sigmas_exponential(count, *ends)[:-1],
+        "lcm": table[consistency.timesteps],
+    }.items():
+        assert np.allclose(sigmas_of(name, count), want, rtol=1e-5), name
+
+
+K_SOLVERS = {
+    "euler": "euler",
+    "euler_a": "euler_ancestral",
+    "heun": "heun",
+    "dpm2": "dpm_2",
+    "dpm++2m": "dpmpp_2m",
+    "dpm++2s_a": "dpmpp_2s_ancestral",
+    "dpm++2m_sde": "dpmpp_2m_sde",
+}
+
+
+@pytest.mark.parametrize("schedule", ["discrete", "karras"])
+@pytest.mark.parametrize("solver", K_SOLVERS)
+def test_solver_against_k_diffusion(solver, schedule, k_diffusion):
+    levels, shape = trained_levels(SD), (3, 4, 4)
+    denoise, steps, start = (
+        Denoiser(toy_network, levels, "epsilon"),
+        SCHEDULES[schedule](levels, 9),
+        drawer(1)(1, *shape) * 14,
+    )
+    *_, ours = SOLVERS[solver].run(denoise, start, steps, noise.noise_source("cpu", [3], shape))
+    draw = noise.noise_source("cpu", [3], shape)
+    options = {"noise_sampler": lambda *_: torch.from_numpy(draw())} if solver.endswith(("_a", "sde")) else {}
+    model = lambda x, sigma: torch.from_numpy(denoise(x.numpy(), sigma.item()))
+    sigmas = torch.tensor([step.sigma for step in steps] + [0])
+    want = getattr(k_diffusion.sampling, f"sample_{K_SOLVERS[solver]}")(
+        model, torch.from_numpy(start), sigmas, disable=True, **options
+    )
+    assert error(ours, want) < 2e-5
+
+
+def test_std_default_noise_is_the_c_plus_plus_librarys(tmp_path):
+    (source := tmp_path / "normal.cpp").write_text("""
+        #include <random>
+        extern "C" void normal(unsigned seed, float * out) {
+            std::default_random_engine engine(seed);
+            for (int count : { 999, 1001 }) {
+                std::normal_distribution<float> draw;
+                while (count--) *out++ = draw(engine);
+            }
+        }
+    """)
+    library, want = ctypes.CDLL(str(compile_library(source, tmp_path))), np.empty(2000, np.float32)
+    for seed in (0, 42):
+        library.normal(seed, ctypes.c_void_p(want.ctypes.data))
+        generator = noise.StdDefault(seed)
+        assert error(np.concatenate([generator.normal(999), generator.normal(1001)]), want) < 1e-5

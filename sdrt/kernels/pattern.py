@@ -56,18 +56,18 @@ def root_ops(pattern: "str | Pattern") -> set[str]:
 
 def find(roots: Sequence[Pattern], node: Node, free: Collection[Node]) -> Iterator[Binding]:
     """Every way that the first root ends at `node` and the others anywhere, using only `free` nodes; largest first."""
-
-    def rest(patterns: Sequence[Pattern], bound: Binding) -> Iterator[Binding]:
-        if not patterns:
-            yield bound
-            return
-        ops = root_ops(patterns[0])
-        for other in (other for other in free if other.op.name in ops and other not in bound.roots):
-            for more in _root(patterns[0], other, bound, free):
-                yield from rest(patterns[1:], more)
-
     for bound in _root(roots[0], node, Binding(), free):
-        yield from rest(roots[1:], bound)
+        yield from _other_roots(roots[1:], bound, free)
+
+
+def _other_roots(patterns: Sequence[Pattern], bound: Binding, free: Collection[Node]) -> Iterator[Binding]:
+    if not patterns:
+        yield bound
+        return
+    ops = root_ops(patterns[0])
+    for node in (node for node in free if node.op.name in ops and node not in bound.roots):
+        for more in _root(patterns[0], node, bound, free):
+            yield from _other_roots(patterns[1:], more, free)
 
 
 def _root(pattern: Pattern, node: Node, bound: Binding, free: Collection[Node]) -> Iterator[Binding]:

@@ -1,5 +1,6 @@
 """What the GPU kernels share: how they register, which types they take, and how they pick tiles."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import triton
 import triton.language as tl
 
-from sdrt.errors import KernelError
 from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.tensor import Tensor
 from sdrt.kernels.formats import Format
@@ -48,13 +48,11 @@ def weight_type(weight: Tensor, compute: DType) -> DType:
 
 def first_that_fits(candidates: Iterable[T], launch: Callable[[T], TritonLaunch]) -> TritonLaunch:
     """Only the compiler knows how much shared memory a configuration takes."""
-    failure = KernelError("no configuration was offered")
-    for candidate in candidates:
-        try:
+    *preferred, smallest = candidates
+    for candidate in preferred:
+        with contextlib.suppress(SharedMemoryError):
             return launch(candidate)
-        except SharedMemoryError as error:
-            failure = error
-    raise failure
+    return launch(smallest)
 
 
 class Tile(NamedTuple):
