@@ -20,9 +20,9 @@ $(VENV)/.installed-%: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@
 
-# An oracle for samplers. The tests load two of its files, which need none of its many dependencies.
-$(VENV)/.k-diffusion: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --no-deps k-diffusion==0.1.1.post1
+# The tests load a few files of these oracles, which need none of their many dependencies.
+$(VENV)/.oracles: $(VENV)/.installed tests/oracles.txt
+	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/oracles.txt
 	@touch $@
 
 setup: $(VENV)/.installed
@@ -37,7 +37,7 @@ demo: out/ddpm-cifar10-f16.gguf
 
 # The tests never start a GPU build. Those that need a card run if `make setup` has built for one.
 test: BUILD_FLAGS = --backend cpu
-test: setup $(VENV)/.installed-test $(VENV)/.k-diffusion
+test: setup $(VENV)/.installed-test $(VENV)/.oracles
 	$(BIN)/python -m pytest -q
 
 lint: $(VENV)/.installed-lint

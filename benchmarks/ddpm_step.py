@@ -15,6 +15,7 @@ import torch
 
 import sdrt
 from sdrt import bench, catalogue
+from sdrt.random_models import random_checkpoint
 
 
 def main() -> None:
@@ -29,7 +30,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
 
-    device, checkpoint = sdrt.device(arguments.device), bench.random_checkpoint(catalogue.find_card("ddpm-cifar10"))
+    device, checkpoint = sdrt.device(arguments.device), random_checkpoint(catalogue.find_card("ddpm-cifar10"))
     asked = {"batch_count": arguments.batch}
     ours = bench.StepBench(checkpoint, device)
     runs = {"sdrt": ours.step(asked), "sdrt --stock": bench.StepBench(checkpoint, device, stock=True).step(asked)}

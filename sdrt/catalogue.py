@@ -15,6 +15,7 @@ class Card:
     repository: str
     defaults: dict[str, Any]
     parts: dict[str, dict[str, Any]]  # the published configuration, for benchmarks on random weights
+    stored: str = "f32"  # the type of the published weights
     variant: str = ""  # as in "fp16": the weights to download, where the repository has several
 
 

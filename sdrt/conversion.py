@@ -23,6 +23,8 @@ def convert(
     vae: str | os.PathLike[str] | None = None,
     clip_l: str | os.PathLike[str] | None = None,
     clip_g: str | os.PathLike[str] | None = None,
+    t5xxl: str | os.PathLike[str] | None = None,
+    llm: str | os.PathLike[str] | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     prediction: str | None = None,
 ) -> None:
@@ -31,17 +33,17 @@ def convert(
     `progress` is given the bytes written and the bytes in all.
     """
     stored, path = None if type is None else storage_type(type), Path(output)
-    given = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "tokenizer": tokenizer}
+    given = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
     if path.exists() and any(x and os.path.exists(x) and path.samefile(x) for x in (model, *given.values())):
         raise SettingError(f"{path} is one of the inputs, and converting would replace it. Choose another output.")
     check_writable(path)
     family, checkpoint = families.identify(open_checkpoint(model, given, prediction))
     with families.blaming(checkpoint):  # only a model that loads is written, and only the tensors that it uses
-        networks = family(checkpoint, lambda role, network, function, wide=False: function).networks
-    used = {name: network.named_weights() for name, network in networks.items()}
+        loaded = family(checkpoint, lambda role, network, function, wide=False: function)
+    used = {name: network.named_weights() for name, network in loaded.networks.items()}
     parts = {
         name: Part(part.config, {key: part.tensors[key] for key in used.get(name, ())})
-        for name, part in checkpoint.parts.items()
+        for name, part in (checkpoint.parts | loaded.fetched).items()
         if part.config
     }
     checkpoint = replace(checkpoint, parts=parts)

@@ -30,7 +30,7 @@ class Source:
 
 def encode_source(model: Family, settings: Settings, pixels: Array | None, mask: Array | None) -> Source:
     """`pixels` is (3, height, width) and `mask` is (height, width), true where to paint."""
-    size, step = (settings.height, settings.width), model.size_multiple
+    size, step = (settings.height, settings.width), settings.height // model.latent_shape(settings)[1]
     latent = None if pixels is None else _finite("VAE", model.encode(pixels[None]))
     if mask is None and not model.takes_masked_picture:
         return Source(latent)
@@ -65,7 +65,11 @@ def make_batch(
     elif clean is not None and source.mask is not None:
         denoise = replace(denoise, known=(clean, source.mask))
 
-    start = first() * solver.first_scale(steps[0].sigma) if clean is None else clean + first() * steps[0].sigma
+    levels, sigma = denoise.levels, steps[0].sigma
+    if clean is None:
+        start = first() * (levels.deviation(sigma) if solver.unit_start else sigma)
+    else:
+        start = clean * levels.signal(sigma) + first() * sigma
     for done, latents in enumerate(solver.run(denoise, start, steps, later), start=1):
         _finite("denoiser", [latents], f" at step {done}")
         report(done, len(steps))

@@ -66,7 +66,11 @@ def _read_file(path: Path) -> Checkpoint:
 def _read_replacement(flag: str, path: Path) -> Part:
     if not os.path.exists(path):
         raise ModelError(f"there is no file {path} for --{flag}. Check the path.")
-    part = read_part(flag, path) if flag == "tokenizer" or path.is_dir() else Part({}, open_tensors(path).tensors)
+    if flag == "tokenizer" or path.is_dir():
+        part = read_part(flag, path)
+    else:
+        file = open_tensors(path)
+        part = Part({}, file.tensors, file.metadata)
     if not part.config and not part.tensors:
         raise ModelError(f"{path} holds no weights for --{flag}. Give a file, or the part's own folder.")
     return part

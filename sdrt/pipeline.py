@@ -29,7 +29,7 @@ from sdrt.weights.retype import retyped, storage_type
 Progress: TypeAlias = Callable[[int, int], None]
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_RECORDED = ("vae", "clip_l", "clip_g", "tokenizer", "prediction", "type", "lora_model_dir", "embd_dir")
+_RECORDED = ("vae", "clip_l", "clip_g", "t5xxl", "llm", "tokenizer", "prediction", "type", "lora_model_dir", "embd_dir")
 
 
 def load(
@@ -39,6 +39,8 @@ def load(
     vae: PathLike | None = None,
     clip_l: PathLike | None = None,
     clip_g: PathLike | None = None,
+    t5xxl: PathLike | None = None,
+    llm: PathLike | None = None,
     tokenizer: PathLike | None = None,
     prediction: str | None = None,
     **options: Any,
@@ -46,14 +48,14 @@ def load(
     """Open a catalogue name, a hub repository, a diffusers folder, or a model file.
 
     device: one device, or a dict with a device for any of "diffusion", "te" and "vae".
-    vae, clip_l, clip_g, tokenizer: files or folders to use in place of the model's own parts.
+    vae, clip_l, clip_g, t5xxl, llm, tokenizer: files or folders to use in place of the model's own parts.
     prediction: "eps" or "v", for a file that does not say.
     type: store the weights as this, such as "f16" or "q8_0"; "f32" also makes a GPU multiply in F32.
     lora_model_dir, embd_dir: where the LoRAs and embeddings that prompts name are.
     stock, disable, capture: as for `sdrt.jit`.
     """
     devices = devices_by_role(device)  # before any download
-    parts = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "tokenizer": tokenizer}
+    parts = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
     pipeline = Pipeline(open_checkpoint(model, parts, prediction), devices, **options)
     given = {"prediction": prediction, **parts, **options}
     pipeline._loaded_with = {"model": str(model), **{key: str(given[key]) for key in _RECORDED if given.get(key)}}
@@ -86,14 +88,15 @@ class Pipeline:
             model = family(checkpoint, self._compiler(Compiler(self._devices, stored is F32, stock, disable, capture)))
         self.name, self.family, self.device = checkpoint.name, family.name, self._devices["diffusion"]
         self._defaults = {**model.defaults, **checkpoint.defaults}
-        self._parts: tuple[Family, Adapters] | None = model, Adapters(model.networks, model.other_paths)
+        self._parts: tuple[Family, Adapters] | None = model, Adapters(model.networks, model.aliases)
         self._lock = threading.RLock()  # a request's LoRAs must stay on while its networks run
 
     def generate(self, prompt: str = "", **settings: Any) -> list[Image.Image]:
         """Make `batch_count` pictures. Each has its seed in `info["seed"]`, and `sdrt.save` keeps its settings.
 
         Settings: negative_prompt, width, height, steps, cfg_scale, seed, batch_count, sampling_method, scheduler,
-        clip_skip, rng and sampler_rng; and init_img, strength and mask, where a picture is a path or a PIL image.
+        clip_skip, guidance, flow_shift, rng and sampler_rng; and init_img, strength and mask, where a picture is a
+        path or a PIL image.
         `progress` is called after each step, with the steps done and the steps of all pictures.
         """
         return list(self.stream(prompt, **settings))
@@ -120,8 +123,14 @@ class Pipeline:
         arguments |= {
             key: os.fspath(x) for key, x in (("init_img", init_img), ("mask", mask)) if isinstance(x, str | os.PathLike)
         }
-        for unused in ["batch_count", *["strength"] * (picture is None), *["clip_skip"] * (resolved.clip_skip < 1)]:
-            del arguments[unused]
+        used = {
+            "batch_count": False,
+            "strength": picture is not None,
+            "clip_skip": resolved.clip_skip > 0,
+            "guidance": "guidance" in self._defaults,
+            "flow_shift": "flow_shift" in self._defaults and resolved.flow_shift > 0,
+        }
+        arguments = {name: value for name, value in arguments.items() if used.get(name, True)}
 
         text, strengths = split_lora_tags(resolved.prompt)
         negative, misplaced = split_lora_tags(resolved.negative_prompt)

@@ -30,6 +30,8 @@ class Settings:
     height: int
     steps: int
     cfg_scale: float = 7.0
+    guidance: float = 3.5
+    flow_shift: float = 0  # the model's
     seed: int = 42
     batch_count: int = 1
     sampling_method: str
@@ -57,6 +59,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "batch_count": (1, MAX_BATCH),
     "seed": (-(2**63), 2**64 - 1),
     "cfg_scale": (-1000, 1000),
+    "guidance": (-1000, 1000),
+    "flow_shift": (0, 100),
     "clip_skip": (-1000, 1000),
     "strength": (0, 1),
 }

@@ -78,3 +78,26 @@ def sd(tmp_path_factory):
         return made[key]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def flow(tmp_path_factory):
+    """As `sd`, for the transformer families. `ours` makes sdrt's picture, and `networks` gives sdrt's."""
+    import flow_miniatures as mini
+
+    @functools.cache
+    def get(family, **options):
+        pipeline, folder = mini.build(family, **options), tmp_path_factory.mktemp(family)
+        pipeline.save_pretrained(folder)
+
+        def ours(prompt=mini.PROMPT, model=folder, load=None, **settings):
+            loaded = sdrt.load(model, **{"device": "cpu", **(load or {})})
+            return loaded.generate(prompt, **{**mini.SETTINGS, "cfg_scale": mini.CFG[family], **settings})[0]
+
+        reference = functools.cache(lambda: mini.picture(family, pipeline))
+        networks = lambda: sdrt.load(folder, "cpu")._open().networks
+        return types.SimpleNamespace(
+            pipeline=pipeline, folder=folder, reference=reference, ours=ours, networks=networks
+        )
+
+    return get

@@ -117,7 +117,7 @@ def original_unet_names(unet):
     return functools.partial(names.renamed, table={new: old for old, new in table.items()})
 
 
-def _original_vae_name(name):
+def original_vae_name(name):
     for pattern, replacement in [
         (r"up_blocks\.(\d)", lambda found: f"up.{3 - int(found[1])}"),
         (r"mid_block\.resnets\.(\d)", lambda found: f"mid.block_{int(found[1]) + 1}"),
@@ -164,7 +164,7 @@ def single_file_parts(family, pipeline):
     """Each part's tensors under its prefix, as the original checkpoints name them."""
     rename, vae = (
         original_unet_names(pipeline.unet),
-        {_original_vae_name(k): x for k, x in pipeline.vae.state_dict().items()},
+        {original_vae_name(k): x for k, x in pipeline.vae.state_dict().items()},
     )
     parts = {
         "model.diffusion_model.": {rename(name): x for name, x in pipeline.unet.state_dict().items()},

@@ -15,6 +15,7 @@ import sdrt
 from sdrt import bench, catalogue, families
 from sdrt.locate import open_checkpoint
 from sdrt.nets.pixel_unet import PixelUNet
+from sdrt.random_models import random_checkpoint
 
 REAL = "google/ddpm-cifar10-32"
 DDIM = {"sampling_method": "ddim_trailing", "rng": "cpu", "steps": 10}
@@ -71,7 +72,7 @@ def test_real_weights_give_diffusers_picture(kind, decibels, real_reference, tmp
 
 def test_the_card_has_the_published_sizes():
     published = families.identify(open_checkpoint(REAL))[1].parts["unet"]
-    random = bench.random_checkpoint(catalogue.find_card(REAL)).parts["unet"]
+    random = random_checkpoint(catalogue.find_card(REAL)).parts["unet"]
     assert {name: x.shape for name, x in random.tensors.items()} == {
         name: x.shape for name, x in published.tensors.items()
     }

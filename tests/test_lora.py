@@ -196,7 +196,7 @@ def test_kinds(kind, tmp_path):
     path = save(
         tmp_path / "a", {f"lora_unet_{name}.{key}": x for key, x in {**tensors, "alpha": 2.0, "diff_b": extra}.items()}
     )
-    Adapters({"unet": net}, lambda *_: ()).wear([(path, 0.5)])
+    Adapters({"unet": net}, lambda *_: {}).wear([(path, 0.5)])
     assert error(layer.weight.numpy(), weight + 0.5 * change.numpy().reshape(weight.shape)) < 1e-5
     assert error(layer.bias.numpy(), bias + 0.5 * extra) < 1e-6
 
@@ -207,7 +207,7 @@ def test_a_change_below_half_a_quantisation_step_takes_effect(kind, device, tmp_
     net, x = loaded_net(), np.eye(64, dtype=np.float32)
     net.dense.weight = retyped("dense", net.dense.weight, storage_type("q4_0"))
     strength = 0.05 / change.abs().max().item()  # a step is about 0.25
-    run, adapters = sdrt.jit(net.dense, device, stock=True), Adapters({"unet": net}, lambda *_: ())
+    run, adapters = sdrt.jit(net.dense, device, stock=True), Adapters({"unet": net}, lambda *_: {})
     plain = np.asarray(run(x))
     adapters.wear(
         [(save(tmp_path / "a", {f"dense.{key}": x for key, x in {**tensors, "alpha": 2.0}.items()}), strength)]

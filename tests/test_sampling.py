@@ -78,7 +78,7 @@ def compare(solver, count, prediction, config, schedule="trailing", **their_opti
     start, generator = drawer(count)(1, 3, 4, 4), torch.Generator().manual_seed(3)
     levels = trained_levels(config)
     steps = SCHEDULES[schedule](levels, count)
-    scale = SOLVERS[solver].first_scale(steps[0].sigma)
+    scale = levels.deviation(steps[0].sigma) if SOLVERS[solver].unit_start else steps[0].sigma
 
     x = torch.from_numpy(start) * (scale / math.hypot(1, steps[0].sigma) if theirs.init_noise_sigma == 1 else scale)
     for timestep in theirs.timesteps:

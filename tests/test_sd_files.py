@@ -1,10 +1,8 @@
 """Every way that a Stable Diffusion checkpoint is stored, at miniature size; and the real layouts, without weights."""
 
 import json
-import math
 import os
 import shutil
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,6 +11,7 @@ import sd_miniatures as mini
 import torch
 from diffusers.loaders import single_file_utils
 from helpers import psnr, run_cli
+from real_layouts import header_only, real_layout
 from safetensors.torch import save_file
 from test_sd import CLOSE, FAMILIES, ours
 
@@ -20,6 +19,7 @@ import sdrt
 from sdrt import bench, catalogue, families
 from sdrt.families import sd_files
 from sdrt.locate import open_checkpoint
+from sdrt.random_models import random_checkpoint
 
 
 def parts_of(family, sd, **options):
@@ -191,29 +191,6 @@ def test_a_safety_checker_is_left_unread(sd, tmp_path):
     assert sdrt.load(tmp_path / "m").family == "sd1"
 
 
-def real_layout(family):
-    shapes = {}
-    for line in (Path(__file__).parent / "data/sd-layouts.txt").read_text().splitlines():
-        owners, pattern, shape, *numbers = line.split()  # in a comment, the owner is #
-        if family in owners.split(","):
-            for each in numbers or [""]:
-                shapes[pattern.replace("#", "{}").format(*each.split("."))] = [
-                    int(x) for x in shape.split("x") if x != "-"
-                ]
-    return shapes
-
-
-def header_only(path, shapes):
-    """The weights are a hole in the file."""
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text)
-    os.truncate(path, 8 + len(text) + end)
-    return path
-
-
 @pytest.mark.parametrize(
     ("family", "card", "values"),
     [("sd1", "sd-1.5", 859520964), ("sd2", "sd-2.1", 865910724), ("sdxl", "sdxl", 2567463684)],
@@ -236,7 +213,7 @@ def test_real_layouts(family, card, values, tmp_path):
     assert used | ignored | last_layer == set(shapes)
     assert sum(x.size for x in networks["unet"].named_weights().values()) == values
 
-    published = kind.build(bench.random_checkpoint(catalogue.find_card(card)))
+    published = kind.build(random_checkpoint(catalogue.find_card(card)))
     for name, network in networks.items():
         assert {k: x.shape for k, x in network.named_weights().items()} == {
             k: x.shape for k, x in published[name].named_weights().items()
@@ -263,7 +240,7 @@ def test_sd2_files_that_predict_v_are_told_by_one_bias(tmp_path):
 
 @pytest.mark.parametrize("card", catalogue.cards(), ids=lambda card: card.name)
 def test_every_card_describes_a_model_that_loads(card):
-    pipeline = bench.StepBench(bench.random_checkpoint(card), "cpu")
+    pipeline = bench.StepBench(random_checkpoint(card), "cpu")
     assert pipeline.family == card.family
     assert pipeline._resolve({}, {}).steps == card.defaults["steps"]
 

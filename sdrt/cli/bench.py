@@ -21,6 +21,7 @@ def add_to(commands: common.Commands) -> None:
     add("--real-weights", action="store_true", help="download a catalogue model, instead of drawing random weights")
     common.add_size_flags(add)
     add("-b", "--batch-count", type=int, help="pictures in the step (default: as many as generate makes at once)")
+    add("--cfg-scale", type=float, help="1 times a single pass (default: the model's)")
     add("--repeats", type=int, default=9, help="timed steps, after the warm-up (default: %(default)s)")
     add("--profile", action="store_true", help="list the time by kernel")
     add("--explain", action="store_true", help="print the plan: kernels, refusals and fallbacks")
@@ -30,13 +31,16 @@ def add_to(commands: common.Commands) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from sdrt import bench
     from sdrt.locate import open_checkpoint
+    from sdrt.random_models import random_checkpoint
 
     if arguments.repeats < 1:
         raise SettingError(f"--repeats must be at least 1, got {arguments.repeats}")
     options = common.runtime_options(arguments)
     card = None if arguments.real_weights or os.path.exists(arguments.model) else catalogue.find_card(arguments.model)
-    subject = bench.StepBench(bench.random_checkpoint(card) if card else open_checkpoint(arguments.model), **options)
-    step = subject.step({name: getattr(arguments, name) for name in ("width", "height", "batch_count")})
+    subject = bench.StepBench(
+        random_checkpoint(card, arguments.type) if card else open_checkpoint(arguments.model), **options
+    )
+    step = subject.step({name: getattr(arguments, name) for name in ("width", "height", "batch_count", "cfg_scale")})
     [seconds] = bench.median_seconds([step], arguments.repeats)
 
     device, plan, size = subject.device, subject.explain(), f"{subject.settings.width}x{subject.settings.height}"

@@ -10,11 +10,13 @@ import sdrt
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 MODEL_HELP = "a catalogue name, a hub repository, a diffusers folder, or a GGUF or safetensors file"
-TYPE_HELP = "store the weights as f32, f16, bf16, q8_0, q6_K, q5_K, q4_K, q4_0, ... (default: as they are)"
+TYPE_HELP = "store the weights as f32, f16, bf16, int8, fp8, q8_0, q6_K, q5_K, q4_K, q4_0, ... (default: as they are)"
 _PARTS = {
     "vae": "the VAE",
     "clip_l": "the first text encoder",
     "clip_g": "SDXL's second one",
+    "t5xxl": "FLUX.1's T5",
+    "llm": "the language model that encodes the text",
     "tokenizer": "the vocabulary",
 }
 
@@ -35,7 +37,7 @@ def add_size_flags(add: Callable[..., Any]) -> None:
 
 def add_part_flags(add: Callable[..., Any]) -> None:
     for name, what in _PARTS.items():
-        add(f"--{name}", help=f"a file or folder to use as {what}")
+        add(f"--{name}", *["--qwen2vl"] * (name == "llm"), help=f"a file or folder to use as {what}")
     add("--prediction", choices=["eps", "v"], help="what the model predicts, for a file that does not say")
 
 

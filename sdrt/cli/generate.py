@@ -9,15 +9,15 @@ from sdrt import catalogue
 from sdrt.cli import common, convert, inspect, listings
 from sdrt.errors import SettingError
 
-# sdrt decides these by itself, or its models have no such input. They are in many pasted commands.
+# sdrt decides these by itself. They are in many pasted commands.
 _IDLE_SWITCHES = (
     "--diffusion-fa --fa --vae-tiling --offload-to-cpu --vae-conv-direct --diffusion-conv-direct --mmap --color"
 )
-_IDLE_VALUES = "--guidance --flow-shift --vae-tile-size --vae-tile-overlap --lora-apply-mode"
+_IDLE_VALUES = "--vae-tile-size --vae-tile-overlap --lora-apply-mode"
 
 
 def add_to(commands: common.Commands) -> None:
-    known = "catalogue:\n" + "".join(f"  {card.name:<20}{card.description}\n" for card in catalogue.cards())
+    known = "catalogue:\n" + "".join(f"  {card.name:<22}{card.description}\n" for card in catalogue.cards())
     parser = common.add_command(
         commands, "generate", "make pictures", run, epilog=known, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -25,8 +25,6 @@ def add_to(commands: common.Commands) -> None:
     add("-m", "--model", help=common.MODEL_HELP)
     add("--diffusion-model", help="the denoiser alone, in place of -m")
     common.add_part_flags(add)
-    add("--t5xxl", help=argparse.SUPPRESS)
-    add("--llm", "--qwen2vl", help=argparse.SUPPRESS)
     add("--lora-model-dir", help="where the LoRAs that the prompt names are (default: here)")
     add("--embd-dir", help="a folder of textual inversions, each used by its file's name")
 
@@ -45,9 +43,11 @@ def add_to(commands: common.Commands) -> None:
     add = parser.add_argument_group("sampling (the defaults are the model's)").add_argument
     add("--steps", type=int)
     add("--cfg-scale", type=float, help="classifier-free guidance; 1 turns it off")
+    add("--guidance", type=float, help="the guidance that FLUX.1 dev takes as an input (default: 3.5)")
+    add("--flow-shift", type=float, help="how much a flow model dwells on high noise; for FLUX, its logarithm")
     add("-s", "--seed", type=int, help="negative for a random one (default: 42)")
     add("--sampling-method", help="euler, euler_a, heun, dpm2, dpm++2m, dpm++2s_a, dpm++2m_sde, lcm or ddim_trailing")
-    add("--scheduler", help="discrete, karras, exponential, simple, sgm_uniform, trailing or lcm")
+    add("--scheduler", help="discrete, karras, exponential, simple, sgm_uniform, trailing, lcm, flow or moss")
     add("--clip-skip", type=int, help="use the text encoder's layer that is this far from its end")
     add("--rng", help="cuda (default) or std_default, as in stable-diffusion.cpp; cpu, as in PyTorch on a CPU")
     add("--sampler-rng", help="for the noise added during sampling (default: as --rng)")
@@ -76,8 +76,6 @@ def run(arguments: argparse.Namespace) -> None:
         return inspect.print_command(Path(picture))
     if bool(arguments.model) == bool(arguments.diffusion_model):
         raise SettingError("give a model with either -m or --diffusion-model; `sdrt generate --help` lists some")
-    if arguments.t5xxl or arguments.llm:
-        raise SettingError("the families that sdrt runs have no use for --t5xxl or --llm; leave them out")
     arguments.model = arguments.model or arguments.diffusion_model
     arguments.output = arguments.output or ("output.gguf" if arguments.mode == "convert" else "output.png")
     return convert.run(arguments) if arguments.mode == "convert" else _generate(arguments)

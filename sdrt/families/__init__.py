@@ -8,11 +8,16 @@ from dataclasses import replace
 from sdrt.errors import ModelError, SettingError
 from sdrt.families.base import Family
 from sdrt.families.ddpm import Ddpm
+from sdrt.families.flux import Flux1
+from sdrt.families.klein import Klein
+from sdrt.families.moss import MossImage
 from sdrt.families.sd import Sd1, Sd2
 from sdrt.families.sdxl import Sdxl
+from sdrt.families.z_image import ZImageFamily
 from sdrt.weights.checkpoint import Checkpoint, Part
 
-FAMILIES: dict[str, type[Family]] = {family.name: family for family in (Ddpm, Sd1, Sd2, Sdxl)}
+_ALL = (Ddpm, Sd1, Sd2, Sdxl, MossImage, Flux1, Klein, ZImageFamily)
+FAMILIES: dict[str, type[Family]] = {family.name: family for family in _ALL}
 
 # What a file that is no model may be instead, by the name of one of its tensors.
 _NOT_MODELS = {
@@ -20,6 +25,8 @@ _NOT_MODELS = {
     r"^(emb_params|string_to_param\..*|clip_g)$": "is an embedding, not a model. Give its folder with --embd-dir.",
     r"^decoder\.conv_in\.": "is a VAE, not a whole model. Give it with --vae.",
     r"^(text_model\.)?(embeddings\.)?token_embedding\.": "is a text encoder. Give it with --clip_l or --clip_g.",
+    r"^(encoder\.block|enc\.blk)\.0\.": "is a T5 text encoder. Give it with --t5xxl.",
+    r"embed_tokens\.|^token_embd\.": "is a language model. Give it with --llm, as a text encoder.",
     r"^mid_block\.attentions\.0\.group_norm\.": "is a UNet without its settings. Give its whole diffusers folder.",
 }
 

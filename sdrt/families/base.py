@@ -3,11 +3,14 @@
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, ClassVar, Protocol, cast
+
+import numpy as np
 
 from sdrt.errors import ModelError, SettingError
 from sdrt.graph.module import Module
+from sdrt.nets.vae import Vae
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
 from sdrt.settings import Settings
@@ -34,6 +37,8 @@ class Family(ABC):
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         self.networks = self.build(checkpoint)
+        self.present = {name for name, part in checkpoint.parts.items() if part.tensors}
+        self.fetched: dict[str, Part] = {}  # parts that the checkpoint lacked, and the hub had
         problems = list(self.mismatches())
         for name, part in {**dict.fromkeys(self.networks, Part()), **checkpoint.parts}.items():
             problems += self._load(name, part)
@@ -47,7 +52,7 @@ class Family(ABC):
         except ModelError as error:
             return [f"in its {name}, {error}{flag}" if part.tensors else f"it has no {name}{flag}"]
         if strays := [key for key in part.tensors if key not in used and not self.ignored.fullmatch(f"{name}.{key}")]:
-            if name == "unet":  # a relative with more layers would give wrong pictures
+            if name in ("unet", "transformer"):  # a relative with more layers would give wrong pictures
                 return [f"its {name} has {len(strays)} tensors that this family lacks, such as {strays[0]!r}"]
             logging.getLogger("sdrt").warning("%d tensors are not used, such as %r", len(strays), strays[0])
         return []
@@ -66,9 +71,9 @@ class Family(ABC):
         """The ways in which the networks do not fit one another."""
         return ()
 
-    def other_paths(self, part: str, path: str) -> Iterable[str]:
-        """What else a LoRA may call a layer."""
-        return ()
+    def aliases(self, part: str, paths: Collection[str]) -> dict[str, list[str]]:
+        """What else a LoRA may call these layers. One of its layers may be several of ours, stacked by rows."""
+        return {}
 
     @abstractmethod
     def latent_shape(self, settings: Settings) -> tuple[int, ...]:
@@ -88,3 +93,29 @@ class Family(ABC):
     @abstractmethod
     def decode(self, latents: Array) -> Array:
         """To (batch, channels, height, width), from -1 for black to 1 for white."""
+
+
+class LatentFamily(Family):
+    """It works on the latents of its part `vae`."""
+
+    vae_overflows: ClassVar = False
+
+    def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
+        super().__init__(checkpoint, compile)
+        vae = self.vae
+        self._encode, self._decode = (compile("vae", vae, x, self.vae_overflows) for x in (vae.encode, vae.decode))
+
+    @property
+    def vae(self) -> Vae:
+        return cast(Vae, self.networks["vae"])
+
+    def latent_shape(self, settings: Settings) -> tuple[int, ...]:
+        c = self.vae.config
+        return c.channels, settings.height // c.reduction, settings.width // c.reduction
+
+    def encode(self, pixels: Array) -> tuple[Array, Array]:
+        mean, deviation = self._encode(pixels)
+        return np.asarray(mean), np.asarray(deviation)
+
+    def decode(self, latents: Array) -> Array:
+        return np.asarray(self._decode(latents))

@@ -1,5 +1,6 @@
 """Encoding a weighted prompt of any length with CLIP."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from sdrt.families.base import Compile
 from sdrt.nets.clip import Clip
 from sdrt.sampling.noise import Array
 from sdrt.text.clip_tokenizer import ClipTokenizer
+from sdrt.text.subwords import plain_text
 from sdrt.weights.named_files import Embeddings
 
 
@@ -23,6 +25,13 @@ class PromptEncoder:
                 "give the model's own with --tokenizer"
             )
         self._clip = compile("te", clip, clip)
+
+    def pooled(self, prompt: str, embeddings: Embeddings) -> Array:
+        """Of the first row's worth of text, which is all that it reads."""
+        text = re.sub(r"[][()\\]", r"\\\g<0>", plain_text(prompt))
+        pooled = self(text, 1, embeddings)[1]
+        assert pooled is not None
+        return pooled
 
     def __call__(self, prompt: str, skip: int, embeddings: Embeddings) -> tuple[Array, Array | None]:
         """The states (1, tokens, width) of the layer that is `skip` from the end, and the pooled vector if any."""

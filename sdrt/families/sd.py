@@ -1,13 +1,12 @@
 """Stable Diffusion 1 and 2, with their Turbo, LCM and inpainting versions."""
 
-import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from sdrt.families import sd_files
-from sdrt.families.base import Compile, Family
+from sdrt.families.base import Compile, LatentFamily
 from sdrt.families.clip_prompts import PromptEncoder
 from sdrt.graph.module import Module
 from sdrt.nets.clip import Clip
@@ -25,12 +24,11 @@ from sdrt.weights.names import renamed, unet_table
 Conditions = dict[str, Array]
 
 
-class Sd1(Family):
+class Sd1(LatentFamily):
     name = "sd1"
     flags: ClassVar = {"vae": "vae", "text_encoder": "clip_l"}
     ignored = sd_files.IGNORED
     own_defaults: ClassVar[dict[str, Any]] = {"steps": 20, "cfg_scale": 7, "clip_skip": 1}
-    vae_overflows = False
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint) -> Checkpoint | None:
@@ -48,11 +46,9 @@ class Sd1(Family):
         return {"text_encoder": Clip(checkpoint.parts["text_encoder"].config)}
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
-        self._present = {name for name, part in checkpoint.parts.items() if part.tensors}
         super().__init__(checkpoint, compile)
         unet, vae, schedule = self.unet, self.vae, checkpoint.parts["scheduler"].config
         self._unet = compile("diffusion", unet, unet)
-        self._encode, self._decode = (compile("vae", vae, x, self.vae_overflows) for x in (vae.encode, vae.decode))
         self.encoders = [
             PromptEncoder(
                 self.flags[name], clip, checkpoint.parts[name.replace("text_encoder", "tokenizer")].config, compile
@@ -74,39 +70,27 @@ class Sd1(Family):
     def unet(self) -> TextUNet:
         return cast(TextUNet, self.networks["unet"])
 
-    @property
-    def vae(self) -> Vae:
-        return cast(Vae, self.networks["vae"])
-
     def mismatches(self) -> Iterator[str]:
-        unet, latent = self.unet.config, self.vae.config.latent_channels
+        unet, latent = self.unet.config, self.vae.config.channels
         clips = {name: x.config for name, x in self.networks.items() if isinstance(x, Clip)}
         if unet.in_channels not in (unet.out_channels, 2 * unet.out_channels + 1):
             yield f"its unet takes {unet.in_channels} channels, as for editing or depth, which sdrt does not run"
-        if "vae" in self._present and latent != unet.out_channels:
+        if "vae" in self.present and latent != unet.out_channels:
             yield f"its vae has {latent} latent channels and its unet {unet.out_channels}; give another with --vae"
         if (
-            self._present >= clips.keys()
+            self.present >= clips.keys()
             and (width := sum(x.hidden_size for x in clips.values())) != unet.cross_attention_dim
         ):
             flags = " and ".join(f"--{self.flags[name]}" for name in clips)
             yield f"its text is encoded {width} wide, but its unet needs {unet.cross_attention_dim}; check {flags}"
 
-    def other_paths(self, part: str, path: str) -> Iterable[str]:
-        return [renamed(path, self._original_names)] if part == "unet" else [f"text_model.{path}"]
-
-    @functools.cached_property
-    def _original_names(self) -> dict[str, str]:
+    def aliases(self, part: str, paths: Collection[str]) -> dict[str, list[str]]:
+        if part != "unet":
+            return {f"text_model.{path}": [path] for path in paths}
         c = self.unet.config
         attending = [i for i, kind in enumerate(c.up_block_types) if "Attn" in kind]
-        return {new: old for old, new in unet_table(len(c.block_out_channels), c.layers_per_block, attending).items()}
-
-    def latent_shape(self, settings: Settings) -> tuple[int, ...]:
-        return (
-            self.unet.config.out_channels,
-            settings.height // self.size_multiple,
-            settings.width // self.size_multiple,
-        )
+        table = {new: old for old, new in unet_table(len(c.block_out_channels), c.layers_per_block, attending).items()}
+        return {renamed(path, table): [path] for path in paths}
 
     def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> Conditions:
         return {"context": self.encoders[0](prompt, settings.clip_skip, embeddings)[0]}
@@ -133,13 +117,6 @@ class Sd1(Family):
         given = {key: np.concatenate([each[key] for each in passes]).repeat(len(x), 0) for key in passes[0]}
         out = self._unet(np.concatenate([x] * len(passes)), np.array([timestep], np.float32), given)
         return np.split(np.asarray(out), len(passes))
-
-    def encode(self, pixels: Array) -> tuple[Array, Array]:
-        mean, deviation = self._encode(pixels)
-        return np.asarray(mean), np.asarray(deviation)
-
-    def decode(self, latents: Array) -> Array:
-        return np.asarray(self._decode(latents))
 
 
 class Sd2(Sd1):

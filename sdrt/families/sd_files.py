@@ -1,22 +1,23 @@
 """Stable Diffusion checkpoints, however they are stored, as the parts and configurations of a diffusers folder."""
 
-import re
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sdrt.errors import ModelError
+from sdrt.families import parts
 from sdrt.graph.weight import Weight
-from sdrt.text.clip_tokenizer import END, standard_vocabulary
+from sdrt.text.clip_tokenizer import END
 from sdrt.weights import names
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.names import Tensors, count, under
 
 _PREFIXES = {
-    "unet": ("model.diffusion_model.", "diffusion_model.", "unet."),
-    "vae": ("first_stage_model.", "vae."),
+    "unet": (*parts.DENOISER_PREFIXES, "unet."),
+    "vae": parts.VAE_PREFIXES,
     "text_encoder": (
         *("cond_stage_model.transformer.", "cond_stage_model.model."),
         *("conditioner.embedders.0.transformer.", "conditioner.embedders.0.model."),
@@ -28,15 +29,14 @@ _PREFIXES = {
     ),
 }
 # Tensors that real files have and sampling does not need. `other` is whatever belongs to no part.
-IGNORED = re.compile(
-    r"other\.(model_ema\..*|v_pred|ztsnr|logvar|betas|\w*alphas_cumprod\w*|posterior_\w+)"
-    r"|vae\.(loss|model_ema)\..*"
-    r"|text_encoder(_2)?\.(.*position_ids|logit_scale|vis(ion_model|ual\w*)\..*)"
-    r"|text_encoder\.(text_projection|final_layer_norm)\..*"  # the norm only in SDXL
+IGNORED = parts.ignoring(
+    other=r"model_ema\..*|v_pred|ztsnr|logvar|betas|\w*alphas_cumprod\w*|posterior_\w+",
+    vae=parts.VAE_EXTRAS,
+    text_encoder=rf"{parts.CLIP_EXTRAS}|(text_projection|final_layer_norm)\..*",  # the norm only in SDXL
+    text_encoder_2=parts.CLIP_EXTRAS,
 )
 _TO_K = "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight"
 _V_TELLTALE = "up_blocks.3.attentions.2.transformer_blocks.0.norm1.bias"
-_HEAD_SIZE = 64  # no tensor shows it; only SD 1's UNet differs, with eight heads throughout
 
 
 def variant_of(checkpoint: Checkpoint) -> str | None:
@@ -52,64 +52,32 @@ def variant_of(checkpoint: Checkpoint) -> str | None:
 
 
 def as_parts(checkpoint: Checkpoint, variant: str, flags: Mapping[str, str]) -> Checkpoint:
-    whole = checkpoint.parts["unet"]
-    parts = {**(_separated(whole) if not whole.config else {"unet": whole}), **_without(checkpoint.parts, "unet")}
-    for name, flag in flags.items():
-        if given := checkpoint.replacements.get(flag):
-            kept = {key: x for key, x in parts.get(name, Part()).config.items() if key in _UNSEEN}
-            parts[name] = Part(given.config or kept, under(given.tensors, *_PREFIXES.get(name, ()), ""))
-
-    def complete(name: str, rename: Callable[[Tensors], Tensors], infer: Callable[[Tensors], dict[str, Any]]) -> None:
-        part = parts.get(name, Part())
-        tensors = rename(part.tensors)
-        parts[name] = Part(part.config if part.config.keys() - _UNSEEN else infer(tensors) | part.config, tensors)
-
-    complete("vae", names.vae_names, lambda tensors: _vae_config(tensors, variant))
+    found, scale = parts.sorted_parts(checkpoint, "unet", _PREFIXES, flags), 0.13025 if variant == "sdxl" else 0.18215
+    found["vae"] = parts.completed(
+        found.get("vae"), names.vae_names, lambda x: {"scaling_factor": scale} | parts.vae_config(x)
+    )
     for suffix in ["", "_2"][: 1 + (variant == "sdxl")]:
-        open_clip, name = bool(suffix) or variant == "sd2", f"text_encoder{suffix}"
-        with_last = "ln_final.weight" in parts.get(name, Part()).tensors
-        complete(name, names.clip_names, lambda tensors, gelu=open_clip: _clip_config(tensors, gelu))  # type: ignore[misc]
-        parts[name] = _pruned(parts[name], variant, with_last)
-        vocabulary = parts.get(f"tokenizer{suffix}", Part()).config or standard_vocabulary()
+        open_clip, name, tokenizer = bool(suffix) or variant == "sd2", f"text_encoder{suffix}", f"tokenizer{suffix}"
+        clip = parts.completed(found.get(name), names.clip_names, functools.partial(parts.clip_config, gelu=open_clip))
+        found[name] = _pruned(clip, variant, with_last="ln_final.weight" in found.get(name, Part()).tensors)
         given = checkpoint.replacements.get("tokenizer")
-        pad = {"pad_token": vocabulary.get("pad_token", "!" if open_clip else END)}
-        parts[f"tokenizer{suffix}"] = Part((given.config if given else vocabulary) | pad)
-    pooled = parts.get("text_encoder_2", Part()).config.get("projection_dim", 1280)
-    complete("unet", _unet_tensors, lambda tensors: _unet_config(tensors, variant, pooled))
-    if "scheduler" not in parts:
-        parts["scheduler"] = Part(_scheduler_config(parts, variant))
-    if parts["scheduler"].config.get("prediction_type") == "v_prediction" and variant == "sd2" and not whole.config:
-        parts["unet"].config["sample_size"] = 96
-    return replace(checkpoint, parts=parts, replacements={})
-
-
-# What shapes cannot tell, and so a part given apart takes from the one that it replaces.
-_UNSEEN = {"scaling_factor", "norm_num_groups", "num_attention_heads", "hidden_act"}
-
-
-def _without(parts: Mapping[str, Part], name: str) -> dict[str, Part]:
-    return {key: part for key, part in parts.items() if key != name}
+        found[tokenizer] = parts.clip_tokenizer(found.get(tokenizer), given, "!" if open_clip else END)
+    pooled = found.get("text_encoder_2", Part()).config.get("projection_dim", 1280)
+    found["unet"] = parts.completed(found["unet"], _unet_tensors, lambda x: _unet_config(x, variant, pooled))
+    if "scheduler" not in found:
+        found["scheduler"] = Part(_scheduler_config(found, variant))
+    predicts_v = found["scheduler"].config.get("prediction_type") == "v_prediction"
+    if predicts_v and variant == "sd2" and not checkpoint.parts["unet"].config:
+        found["unet"].config["sample_size"] = 96
+    return replace(checkpoint, parts=found, replacements={})
 
 
 def _unet_tensors(tensors: Mapping[str, Weight]) -> Tensors:
     return names.unet_names(under(tensors, *_PREFIXES["unet"], ""))
 
 
-def _separated(whole: Part) -> dict[str, Part]:
-    parts = {name: Part({}, under(whole.tensors, *prefixes)) for name, prefixes in _PREFIXES.items()}
-    taken = {id(weight) for part in parts.values() for weight in part.tensors.values()}
-    rest = Part({}, {name: weight for name, weight in whole.tensors.items() if id(weight) not in taken})
-    return {name: part for name, part in parts.items() if part.tensors} | {
-        "other" if parts["unet"].tensors else "unet": rest
-    }
-
-
-def _widths(tensors: Tensors, stages: str) -> list[int]:
-    return [len(tensors[f"{stages}.{i}.resnets.0.conv1.weight"]) for i in range(count(tensors, stages))]
-
-
 def _unet_config(tensors: Tensors, variant: str, pooled: int) -> dict[str, Any]:
-    widths, context = _widths(tensors, "down_blocks"), tensors[_TO_K].shape[1]
+    widths, context = parts.widths(tensors, "down_blocks"), tensors[_TO_K].shape[1]
     if variant == "sdxl" and (widths[0], context) == (384, 1280):
         raise ModelError("it is the SDXL refiner, which sdrt does not run. Use the base model.")
 
@@ -128,7 +96,7 @@ def _unet_config(tensors: Tensors, variant: str, pooled: int) -> dict[str, Any]:
         "up_block_types": kinds("up"),
         "layers_per_block": count(tensors, "down_blocks.0.resnets"),
         "cross_attention_dim": context,
-        "attention_head_dim": [8 if variant == "sd1" else max(width // _HEAD_SIZE, 1) for width in widths],
+        "attention_head_dim": [8 if variant == "sd1" else max(width // parts.HEAD_SIZE, 1) for width in widths],
         "transformer_layers_per_block": [count(tensors, f"{x}.attentions.0.transformer_blocks") or 1 for x in stages],
         "use_linear_projection": variant != "sd1",
     }
@@ -139,31 +107,6 @@ def _unet_config(tensors: Tensors, variant: str, pooled: int) -> dict[str, Any]:
         config["addition_embed_type"], config["projection_class_embeddings_input_dim"] = "text_time", added
         config["addition_time_embed_dim"] = (added - pooled) // 6
     return config
-
-
-def _vae_config(tensors: Tensors, variant: str) -> dict[str, Any]:
-    config: dict[str, Any] = {"scaling_factor": 0.13025 if variant == "sdxl" else 0.18215}
-    if "decoder.conv_in.weight" in tensors:
-        config["block_out_channels"] = _widths(tensors, "decoder.up_blocks")[::-1]
-        config["layers_per_block"] = count(tensors, "decoder.up_blocks.0.resnets") - 1
-        config["latent_channels"] = tensors["decoder.conv_in.weight"].shape[1]
-    return config
-
-
-def _clip_config(tensors: Tensors, gelu: bool) -> dict[str, Any]:
-    if "embeddings.token_embedding.weight" not in tensors:
-        return {}
-    rows, width = tensors["embeddings.token_embedding.weight"].shape
-    return {
-        "vocab_size": rows,
-        "max_position_embeddings": len(tensors["embeddings.position_embedding.weight"]),
-        "hidden_size": width,
-        "intermediate_size": len(tensors["encoder.layers.0.mlp.fc1.weight"]),
-        "num_hidden_layers": count(tensors, "encoder.layers"),
-        "num_attention_heads": max(width // _HEAD_SIZE, 1),
-        "hidden_act": "gelu" if gelu else "quick_gelu",
-        "projection_dim": len(tensors.get("text_projection.weight", range(width))),
-    }
 
 
 def _pruned(part: Part, variant: str, with_last: bool) -> Part:
@@ -177,8 +120,8 @@ def _pruned(part: Part, variant: str, with_last: bool) -> Part:
     return part
 
 
-def _scheduler_config(parts: Mapping[str, Part], variant: str) -> dict[str, Any]:
-    markers, unet = parts.get("other", Part()).tensors, parts["unet"]
+def _scheduler_config(found: Mapping[str, Part], variant: str) -> dict[str, Any]:
+    markers, unet = found.get("other", Part()).tensors, found["unet"]
     if any(name.startswith("edm_") for name in markers):
         raise ModelError("it uses EDM noise levels, as Playground 2.5 and CosXL do, which sdrt does not run")
     # SD 2's files do not say what they predict. This bias is much more spread out in those that predict v.

@@ -22,14 +22,14 @@ class Sdxl(Sd1):
     def clips(checkpoint: Checkpoint) -> dict[str, Clip]:
         return {
             "text_encoder": Clip(checkpoint.parts["text_encoder"].config, normed=False),
-            "text_encoder_2": Clip(checkpoint.parts["text_encoder_2"].config, normed=False, pooled=True),
+            "text_encoder_2": Clip(checkpoint.parts["text_encoder_2"].config, normed=False, projected=True),
         }
 
     def mismatches(self) -> Iterator[str]:
         yield from super().mismatches()
         c, clip = self.unet.config, cast(Clip, self.networks["text_encoder_2"])
         needed = (c.projection_class_embeddings_input_dim or 0) - 6 * (c.addition_time_embed_dim or 0)
-        if "text_encoder_2" in self._present and (pooled := clip.config.projection_dim) != needed:
+        if "text_encoder_2" in self.present and (pooled := clip.config.projection_dim) != needed:
             yield f"its pooled text is {pooled} wide, but its unet needs {needed}; check --clip_g"
 
     def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> Conditions:

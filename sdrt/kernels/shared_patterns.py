@@ -1,6 +1,7 @@
 """The patterns that the CPU and GPU kernels share, and what they ask about them."""
 
 from sdrt.graph.dtypes import Shape
+from sdrt.graph.tensor import Tensor
 from sdrt.kernels.formats import Format
 from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Pattern
@@ -34,6 +35,11 @@ def convolution_addend(match: Match) -> tuple[int, int] | None:
 def supports_convolution(match: Match) -> bool:
     doubles = not match.has("upsample") or match.attrs("upsample")["scale"] == 2
     return doubles and match.attrs("conv2d")["groups"] == 1 and convolution_addend(match) is not None
+
+
+def is_packed(weight: Tensor) -> bool:
+    """Whether it would grow if a kernel kept it in 16 bits."""
+    return weight.dtype.block_bytes < 2 * weight.dtype.block
 
 
 def supports_linear(match: Match) -> bool:

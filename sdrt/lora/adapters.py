@@ -1,9 +1,10 @@
 """Putting LoRAs on a model's networks, and taking them off without trace."""
 
+import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,15 @@ from sdrt.lora.dialects import read_factors, spellings
 from sdrt.weights.files import open_tensors
 
 Slot = tuple[Module, str]  # a layer, and "weight" or "bias"
+Aliases = Callable[[str, Collection[str]], Mapping[str, Sequence[str]]]  # as `Family.aliases`
 
 
 class Adapters:
     """A change is merged into a new copy of an unquantised weight, always starting from the file's. On a quantised
     weight, where merging would round it away, a low-rank change runs beside the product."""
 
-    def __init__(self, networks: Mapping[str, Module], other_paths: Callable[[str, str], Iterable[str]]) -> None:
-        """`other_paths` gives, for a part and a layer's path, the layer's other names."""
-        self._networks, self._other_paths = networks, other_paths
+    def __init__(self, networks: Mapping[str, Module], aliases: Aliases) -> None:
+        self._networks, self._aliases = networks, aliases
         self._originals: dict[Slot, Weight] = {}
         self._worn: list[Any] = []
 
@@ -35,12 +36,11 @@ class Adapters:
         wanted = [(path, strength, path.stat().st_mtime_ns, path.stat().st_size) for path, strength in loras]
         if wanted == self._worn:
             return
-        layers = {
-            spelling: (path, layer)
-            for part, network in self._networks.items()
-            for path, layer in layers_of(network).items()
-            for spelling in spellings(part, [path, *self._other_paths(part, path)])
-        }
+        layers: dict[str, tuple[str, list[Module]]] = {}
+        for part, network in self._networks.items():
+            own = layers_of(network)
+            for name, paths in {**{path: [path] for path in own}, **self._aliases(part, own)}.items():
+                layers |= dict.fromkeys(spellings(part, name), (" and ".join(paths), [own[path] for path in paths]))
         changes: dict[Slot, list[Change]] = defaultdict(list)
         for path, strength in loras:
             for slot, change in _match(path, strength, layers):
@@ -53,24 +53,31 @@ class Adapters:
         self._worn = wanted
 
 
-def _match(file: Path, strength: float, layers: Mapping[str, tuple[str, Module]]) -> list[tuple[Slot, Change]]:
+def _match(file: Path, strength: float, layers: Mapping[str, tuple[str, list[Module]]]) -> list[tuple[Slot, Change]]:
     found, strays = read_factors(open_tensors(file))
     unmatched, result = [*(name for name in found if name not in layers), *strays], []
     for name in (name for name in found if name in layers):
-        path, layer = layers[name]
+        path, stacked = layers[name]
         try:
             changes = changes_of(found[name], strength)
         except (LookupError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ModelError(f"{file} is damaged at {path}: {cause}. Download it again.") from None
         for attribute, change in changes.items():
-            shape = getattr(getattr(layer, attribute, None), "shape", ())
-            if change.shape[:1] != shape[:1] or math.prod(change.shape) != math.prod(shape):
+            shapes = [getattr(getattr(layer, attribute, None), "shape", (0,)) for layer in stacked]
+            ends = list(itertools.accumulate(shape[0] for shape in shapes))
+            allowed = ends[-1:] + ends[2:3]  # some leave out what follows q, k and v
+            if (
+                not change.shape
+                or change.shape[0] not in allowed
+                or math.prod(change.shape[1:]) != math.prod(shapes[0][1:])
+            ):
                 raise ModelError(
                     f"{file} does not fit this model: it changes {path}.{attribute} by shape {change.shape}, but that "
-                    f"has shape {shape}. Use a LoRA made for this family."
+                    f"has shape {(ends[-1], *shapes[0][1:])}. Use a LoRA made for this family."
                 )
-            result.append(((layer, attribute), change))
+            spans = itertools.pairwise([0, *(end for end in ends if end <= change.shape[0])])
+            result += [((layer, attribute), change.rows(*span)) for layer, span in zip(stacked, spans, strict=False)]
     if not result:
         raise ModelError(
             f"none of the {len(unmatched)} layers or tensors in {file} is in this model. Use a LoRA made for it."

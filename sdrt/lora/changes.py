@@ -21,6 +21,17 @@ class Change:
     whole: Callable[[], Array]
     pair: Callable[[], tuple[Array, Array]] | None = None  # (down, up), where it is of low rank
 
+    def rows(self, start: int, stop: int) -> "Change":
+        shape, whole_pair = (stop - start, *self.shape[1:]), self.pair
+        if not whole_pair:
+            return Change(shape, lambda: self.whole()[start:stop])
+
+        def pair() -> tuple[Array, Array]:
+            down, up = whole_pair()
+            return down, up[start:stop]
+
+        return Change(shape, lambda: np.matmul(*pair()[::-1]).reshape(shape), pair)
+
 
 class _Reader:
     def __init__(self, factors: Factors) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +14,20 @@ from sdrt.weights.mapped import TensorFile
 
 _PAIR = re.compile(r"(.*?)(?:\.lora_|[._]lora\.|\.lora_linear_layer\.)(down|up|mid|A|B)(?:\.[^.]+)?\.weight")
 _OTHER = re.compile(r"(.*)\.(alpha|diff|diff_b|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))")
+_XLABS_LAYERS = {
+    **{f"{x}_lora{i}": f"{stream}_attn.{x}" for x in ("qkv", "proj") for i, stream in ((1, "img"), (2, "txt"))},
+    **{"qkv_lora": "linear1", "proj_lora": "linear2"},
+}
+_XLABS = re.compile(rf"\.processor\.({'|'.join(_XLABS_LAYERS)})\.")
 _DORA = ("dora_scale", "lora_magnitude_vector")
 
 # What trainers put before a layer's path, for each part, with dots as underscores.
+_DENOISER = ("lora_unet_", "lycoris_", "base_model_model_", "diffusion_model_", "model_diffusion_model_", "")
 _PREFIXES = {
-    "unet": ("lora_unet_", "lycoris_", "unet_", "base_model_model_", "diffusion_model_", "model_diffusion_model_", ""),
+    "unet": (*_DENOISER, "unet_"),
+    "transformer": (*_DENOISER, "lora_transformer_", "transformer_"),
     "text_encoder": ("lora_te_", "lora_te1_", "text_encoder_", "te_", "te1_"),
-    "text_encoder_2": ("lora_te2_", "text_encoder_2_", "te2_"),
+    "text_encoder_2": ("lora_te2_", "lora_te3_", "text_encoder_2_", "te2_"),
 }
 
 
@@ -32,8 +39,8 @@ class Factors:
     alpha: float | None = None  # where the file keeps it outside the tensors
 
 
-def spellings(part: str, paths: Iterable[str]) -> list[str]:
-    return [prefix + path.replace(".", "_") for prefix in _PREFIXES.get(part, ()) for path in paths]
+def spellings(part: str, path: str) -> list[str]:
+    return [prefix + path.replace(".", "_") for prefix in _PREFIXES.get(part, ())]
 
 
 def read_factors(file: TensorFile) -> tuple[dict[str, Factors], list[str]]:
@@ -43,7 +50,8 @@ def read_factors(file: TensorFile) -> tuple[dict[str, Factors], list[str]]:
     layers: dict[str, Factors] = defaultdict(Factors)
     strays, settings = [], _peft_settings(file)
     for name, weight in file.tensors.items():
-        if not (found := _PAIR.fullmatch(name) or _OTHER.fullmatch(name)):
+        usual = _XLABS.sub(lambda found: f".{_XLABS_LAYERS[found[1]]}.lora.", name)
+        if not (found := _PAIR.fullmatch(usual) or _OTHER.fullmatch(name)):
             strays.append(name)
             continue
         # Early diffusers hung the factors on an attention's processor, and its output projection had no index.

@@ -44,8 +44,8 @@ class Layer(nn.Module):
 
 
 class Clip(nn.Module):
-    def __init__(self, config: Mapping[str, Any], normed: bool = True, pooled: bool = False) -> None:
-        """`normed`: its states pass through the final norm. `pooled`: it also gives one vector for the whole text."""
+    def __init__(self, config: Mapping[str, Any], normed: bool = True, projected: bool = False) -> None:
+        """`normed`: its states pass through the final norm. `projected`: its pooled vector is projected."""
         self.config, self.normed = (c := from_json(ClipConfig, config, {})), normed
         if c.hidden_act not in _ACTIVATIONS:
             raise ModelError(
@@ -56,8 +56,8 @@ class Clip(nn.Module):
             "position_embedding": nn.Embedding(c.max_position_embeddings, c.hidden_size),
         }
         self.encoder = {"layers": [Layer(c) for _ in range(c.num_hidden_layers)]}
-        self.final_layer_norm = nn.LayerNorm(c.hidden_size, c.layer_norm_eps) if normed or pooled else None
-        self.text_projection = nn.Linear(c.hidden_size, c.projection_dim, bias=False) if pooled else None
+        self.final_layer_norm = nn.LayerNorm(c.hidden_size, c.layer_norm_eps) if normed or projected else None
+        self.text_projection = nn.Linear(c.hidden_size, c.projection_dim, bias=False) if projected else None
 
     def __call__(
         self, ids: Tensor, keep: Tensor, learned: Tensor, end: Tensor, depth: int
@@ -72,5 +72,6 @@ class Clip(nn.Module):
             states.append(layer(states[-1]))
         if not self.final_layer_norm:
             return states[depth], None
-        pooled = self.text_projection(self.final_layer_norm(states[-1][0][end])) if self.text_projection else None
+        last = self.final_layer_norm(states[-1][0][end])
+        pooled = self.text_projection(last) if self.text_projection else last
         return self.final_layer_norm(states[depth]) if self.normed else states[depth], pooled

@@ -23,8 +23,10 @@ def multi_head(q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False
 
 
 class TimeEmbedding(nn.Module):
-    def __init__(self, inputs: int, width: int, condition: int | None = None) -> None:
-        self.linear_1, self.linear_2 = nn.Linear(inputs, width), nn.Linear(width, width)
+    def __init__(
+        self, inputs: int, width: int, condition: int | None = None, inner: int = 0, bias: bool = True
+    ) -> None:
+        self.linear_1, self.linear_2 = nn.Linear(inputs, inner or width, bias), nn.Linear(inner or width, width, bias)
         self.cond_proj = nn.Linear(condition, inputs, bias=False) if condition else None
 
     def __call__(self, x: Tensor) -> Tensor:

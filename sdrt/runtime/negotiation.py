@@ -41,7 +41,7 @@ def _can_hold(form: object, tensor: Tensor) -> bool:
     if form.dtype is I8:
         return form == INT8_ROWS and tensor.ndim > 0 and tensor.dtype.is_float and not isinstance(tensor, Weight)
     if form.dtype not in ACTIVATION_TYPES:
-        return form == Format(tensor.dtype)
+        return form == Format(tensor.dtype) and form.dtype.ggml is not None
     return sorted(form.axes(tensor.shape)) == list(range(tensor.ndim)) and (form.dtype is I32) != tensor.dtype.is_float
 
 

@@ -1,4 +1,4 @@
 """Sampling as independent pieces: a schedule of noise levels, a prediction type, a solver, and a source of noise.
 
-Samples are kept as clean + sigma * noise throughout; a prediction type scales them to what its network expects.
+Samples are kept as clean + sigma * noise, or for flow models as (1 - sigma) * clean + sigma * noise.
 """

@@ -1,5 +1,6 @@
 """The noise levels that a network was trained on."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,42 @@ class Levels:
 
     def timestep(self, sigma: float) -> float:
         return float(np.interp(np.log(sigma), np.log(self.sigmas), np.arange(len(self.sigmas))))
+
+    def signal(self, sigma: float) -> float:
+        """A sample is signal * clean + sigma * noise."""
+        return 1
+
+    def deviation(self, sigma: float) -> float:
+        """What a sample is divided by before the network sees it."""
+        return math.hypot(1, sigma)
+
+
+@dataclass(frozen=True)
+class FlowLevels(Levels):
+    """Rectified flow (Liu and others, 2022): a straight line from the clean sample at sigma 0 to noise at 1."""
+
+    shift: float = 1
+
+    def sigma(self, timestep: Any) -> NDArray[np.float64]:
+        return _shifted((np.asarray(timestep) + 1) / len(self.sigmas), self.shift)
+
+    def timestep(self, sigma: float) -> float:
+        return sigma
+
+    def signal(self, sigma: float) -> float:
+        return 1 - sigma
+
+    def deviation(self, sigma: float) -> float:
+        return 1
+
+
+def _shifted(time: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
+    return shift * time / (1 + (shift - 1) * time)
+
+
+def flow_levels(shift: float) -> FlowLevels:
+    """A shift above 1 spends more of the steps at high noise (Esser and others, 2024)."""
+    return FlowLevels(_shifted(np.arange(1, 1001) / 1000, shift), shift=shift)
 
 
 def trained_levels(config: Mapping[str, Any]) -> Levels:

@@ -16,6 +16,7 @@ PREDICTIONS: dict[str, Callable[[Array, Array, float], Array]] = {
     "epsilon": lambda x, out, sigma: x - sigma * out,
     "v_prediction": lambda x, out, sigma: x / (1 + sigma**2) - out * (sigma / math.hypot(1, sigma)),
     "sample": lambda x, out, sigma: out,
+    "flow": lambda x, out, sigma: x - sigma * out,
 }
 
 
@@ -34,7 +35,7 @@ def clip_limit(config: Mapping[str, Any], by_default: bool) -> float | None:
 class Denoiser:
     """A network as solvers see it: from a noisy sample and its noise level to an estimate of the clean one."""
 
-    network: Callable[[Array, float], Array]  # of a sample with unit variance, and a timestep
+    network: Callable[[Array, float], Array]  # of a scaled sample, and a timestep
     levels: Levels
     prediction: str
     limit: float | None = None  # how large a clean value can be, for models that say so
@@ -42,7 +43,7 @@ class Denoiser:
     known: tuple[Array, Array] | None = None  # a clean sample, and a mask that is 0 where it is to be kept
 
     def __call__(self, x: Array, sigma: float) -> Array:
-        scaled = x / math.hypot(1, sigma)
+        scaled = x / self.levels.deviation(sigma)
         given = scaled if self.extra is None else np.concatenate([scaled, self.extra], 1)
         clean = PREDICTIONS[self.prediction](x, self.network(given, self.levels.timestep(sigma)), sigma)
         return self.with_known(clean)

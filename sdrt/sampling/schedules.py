@@ -61,9 +61,20 @@ def lcm(levels: Levels, count: int) -> list[Step]:
     return _steps(levels.sigmas[-1 - np.arange(count) * grid // count * len(levels.sigmas) // grid])
 
 
-SCHEDULES: dict[str, Callable[[Levels, int], list[Step]]] = {
-    schedule.__name__: schedule for schedule in (discrete, karras, exponential, simple, sgm_uniform, trailing, lcm)
-}
+def flow(levels: Levels, count: int) -> list[Step]:
+    """Equal steps in time, from 1 to 0."""
+    return _steps(levels.sigma(np.linspace(1, 0, count, endpoint=False) * len(levels.sigmas) - 1))
+
+
+def moss(levels: Levels, count: int) -> list[Step]:
+    """Time ends at the lowest sigma, which is thus shifted twice. Sigmas are rounded, and repeats dropped."""
+    sigmas = levels.sigma(np.linspace(1, levels.sigmas[0], count) * len(levels.sigmas) - 1)
+    return _steps(dict.fromkeys(np.maximum(sigmas.round(3), 0.001)))
+
+
+_ALL = (discrete, karras, exponential, simple, sgm_uniform, trailing, lcm, flow, moss)
+SCHEDULES: dict[str, Callable[[Levels, int], list[Step]]] = {schedule.__name__: schedule for schedule in _ALL}
+SCHEDULES |= {"flux": flow, "flux2": flow}  # stable-diffusion.cpp's names
 
 
 def plan_steps(name: str, levels: Levels, count: int, strength: float = 1) -> list[Step]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from sdrt.sampling.levels import FlowLevels, Levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
 from sdrt.sampling.schedules import Step
@@ -16,10 +17,13 @@ def _towards(clean: Array, x: Array, ratio: float) -> Array:
     return clean + (x - clean) * ratio
 
 
-def _ancestral(clean: Array, x: Array, sigma: float, next_sigma: float, noise: Noise) -> Array:
+def _ancestral(levels: Levels, clean: Array, x: Array, sigma: float, next_sigma: float, noise: Noise) -> Array:
     """Step below the next level, and add fresh noise back up to it."""
-    ratio = next_sigma / sigma
-    return _towards(clean, x, ratio**2) + noise() * (next_sigma * math.sqrt(1 - ratio**2)) if next_sigma else clean
+    if not next_sigma:
+        return clean
+    below = next_sigma**2 / sigma
+    kept = levels.signal(next_sigma) / levels.signal(below)
+    return _towards(clean, x, below / sigma) * kept + noise() * math.sqrt(next_sigma**2 - (below * kept) ** 2)
 
 
 def _extrapolated(denoise: Denoiser) -> Callable[[Array, float, float], Array]:
@@ -46,7 +50,7 @@ def euler(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> I
 def euler_ancestral(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
     """Euler's method, with fresh noise in each step."""
     for sigma, next_sigma, _ in steps:
-        yield (x := _ancestral(denoise(x, sigma), x, sigma, next_sigma, noise))
+        yield (x := _ancestral(denoise.levels, denoise(x, sigma), x, sigma, next_sigma, noise))
 
 
 def heun(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
@@ -74,14 +78,14 @@ def dpmpp_2s_ancestral(denoise: Denoiser, x: Array, steps: Sequence[Step], noise
         ratio, clean = next_sigma / sigma, denoise(x, sigma)
         if next_sigma:
             clean = denoise(_towards(clean, x, ratio), next_sigma)
-        yield (x := _ancestral(clean, x, sigma, next_sigma, noise))
+        yield (x := _ancestral(denoise.levels, clean, x, sigma, next_sigma, noise))
 
 
 def lcm(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
     """Luo and others, 2023: jumps to the clean estimate, and adds all of the next level's noise afresh."""
     for sigma, next_sigma, _ in steps:
         x = denoise(x, sigma)
-        yield (x := x + noise() * next_sigma if next_sigma else x)
+        yield (x := x * denoise.levels.signal(next_sigma) + noise() * next_sigma if next_sigma else x)
 
 
 def dpmpp_2m(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
@@ -95,25 +99,22 @@ def dpmpp_2m_sde(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Nois
     """Its stochastic form, with the midpoint rule. Each step's noise is a fresh draw, not part of a Brownian tree."""
     estimate = _extrapolated(denoise)
     for sigma, next_sigma, _ in steps:
-        yield (x := _ancestral(estimate(x, sigma, next_sigma), x, sigma, next_sigma, noise))
+        yield (x := _ancestral(denoise.levels, estimate(x, sigma, next_sigma), x, sigma, next_sigma, noise))
 
 
 def ddim(denoise: Denoiser, x: Array, steps: Sequence[Step], noise: Noise) -> Iterator[Array]:
     """Song, Meng and Ermon, 2021, with eta 0. It alone clips the clean estimate, as in diffusers."""
+    deviation = denoise.levels.deviation
     for sigma, next_sigma, aim in steps:
-        clean = denoise(x, sigma)
+        clean, aim = denoise(x, sigma), next_sigma if isinstance(denoise.levels, FlowLevels) else aim
         x = denoise.clipped(clean) + (x - clean) * (aim / sigma)
-        yield (x := x * (math.hypot(1, next_sigma) / math.hypot(1, aim)))  # the network's input carries over as it is
-
-
-def _unit_variance(sigma: float) -> float:
-    return math.hypot(1, sigma)
+        yield (x := x * (deviation(next_sigma) / deviation(aim)))  # the network's input carries over as it is
 
 
 class Solver(NamedTuple):
     run: Callable[[Denoiser, Array, Sequence[Step], Noise], Iterator[Array]]
     schedule: str | None = None  # the one that it was made for
-    first_scale: Callable[[float], float] = lambda sigma: sigma  # of the noise that sampling starts from
+    unit_start: bool = False  # it starts from what the network sees as pure noise, and not from sigma times that
 
 
 SOLVERS = {
@@ -124,6 +125,6 @@ SOLVERS = {
     "dpm++2m": Solver(dpmpp_2m),
     "dpm++2s_a": Solver(dpmpp_2s_ancestral),
     "dpm++2m_sde": Solver(dpmpp_2m_sde),
-    "lcm": Solver(lcm, "lcm", _unit_variance),
-    "ddim_trailing": Solver(ddim, "trailing", _unit_variance),
+    "lcm": Solver(lcm, "lcm", unit_start=True),
+    "ddim_trailing": Solver(ddim, "trailing", unit_start=True),
 }

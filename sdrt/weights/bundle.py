@@ -1,5 +1,6 @@
 """sdrt's own GGUF: every part of a model and its configuration, in one file. docs/models.md gives the format."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +10,15 @@ import numpy as np
 
 from sdrt.atomic import written_atomically
 from sdrt.errors import ModelError
-from sdrt.graph.weight import release_pages, stored_bytes
+from sdrt.graph.dtypes import I8, as_dtype
+from sdrt.graph.scaled import ScaledWeight, scaled_weight
+from sdrt.graph.weight import Weight, derived_weight, release_pages, stored_bytes
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.mapped import TensorFile
 
 VERSION = 1
 _VERSION_KEY, _PARTS_KEY, _DEFAULTS_KEY = "sdrt.version", "sdrt.parts", "sdrt.defaults"
+_SCALED_KEY, _SCALES = "sdrt.scaled", ".scales"
 
 
 def is_bundle(file: TensorFile) -> bool:
@@ -26,12 +30,23 @@ def read_bundle(file: TensorFile) -> Checkpoint:
         raise ModelError(f"{file.path} has format version {version!r}, and this sdrt reads {VERSION}. Upgrade sdrt.")
     configs, defaults = (_json_object(file, key) for key in (_PARTS_KEY, _DEFAULTS_KEY))
     parts = {name: Part(config) for name, config in configs.items() if isinstance(config, dict)}
-    for full_name, weight in file.tensors.items():
+    for full_name, weight in _joined(file).items():
         part, _, name = full_name.partition(".")
         if part not in parts:
             raise ModelError(f"{file.path} is damaged: {full_name!r} belongs to no part. Convert the model again.")
         parts[part].tensors[name] = weight
     return Checkpoint(str(file.metadata.get("general.name", file.path.stem)), parts, defaults)
+
+
+def _joined(file: TensorFile) -> dict[str, Weight]:
+    """With each matrix of 8-bit codes and its scales as one weight."""
+    tensors = dict(file.tensors)
+    for name, record in (_json_object(file, _SCALED_KEY) if _SCALED_KEY in file.metadata else {}).items():
+        try:
+            tensors[name] = scaled_weight(tensors[name], tensors.pop(name + _SCALES), as_dtype(record[0]), record[1])
+        except (LookupError, TypeError, ValueError):
+            raise ModelError(f"{file.path} is damaged: {name!r} does not fit its scales. Convert it again.") from None
+    return tensors
 
 
 def _json_object(file: TensorFile, key: str) -> dict[str, Any]:
@@ -48,11 +63,16 @@ def write_bundle(checkpoint: Checkpoint, path: Path, progress: Callable[[int, in
     tensors = {
         f"{name}.{key}": weight for name, part in checkpoint.parts.items() for key, weight in part.tensors.items()
     }
+    scaled = {name: weight for name, weight in tensors.items() if isinstance(weight, ScaledWeight)}
+    for name, matrix in scaled.items():
+        tensors[name] = derived_weight(matrix, matrix.shape, I8, functools.partial(stored_bytes, matrix))
+        tensors[name + _SCALES] = matrix.scales()
     writer = gguf.GGUFWriter(None, "sdrt")
     writer.add_name(checkpoint.name.encode(errors="replace").decode())
     writer.add_uint32(_VERSION_KEY, VERSION)
     writer.add_string(_PARTS_KEY, json.dumps({name: part.config for name, part in checkpoint.parts.items()}))
     writer.add_string(_DEFAULTS_KEY, json.dumps(checkpoint.defaults))
+    writer.add_string(_SCALED_KEY, json.dumps({name: [x.codes.dtype.name, x.group] for name, x in scaled.items()}))
     for name, weight in tensors.items():
         if weight.dtype.ggml is None:
             raise ModelError(f"GGUF cannot hold {name}, which is {weight.dtype}. Choose a type with --type.")

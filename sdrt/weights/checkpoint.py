@@ -11,6 +11,7 @@ from sdrt.graph.weight import Weight
 class Part:
     config: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Weight] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)  # of the file, for a part that was given apart
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 from sdrt.errors import ModelError
 from sdrt.graph.weight import Weight
 from sdrt.weights import gguf_reader, pickle_reader, safetensors_reader
+from sdrt.weights.comfy_quants import with_quantised_layers
 from sdrt.weights.mapped import MappedFile, TensorFile
 
 
@@ -17,9 +18,8 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
 
 
 def open_tensors(path: Path) -> TensorFile:
-    if path.name.lower().endswith(".json"):
-        return _open_shards(path)
-    return _open_one(path)
+    file = _open_shards(path) if path.name.lower().endswith(".json") else _open_one(path)
+    return with_quantised_layers(file) if file.format.endswith("safetensors") else file
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -17,9 +17,27 @@ def fetch(repository: str, variant: str = "") -> Path:
     except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
         if isinstance(cached := hub.try_to_load_from_cache(repository, INDEX), str):
             return Path(cached).parent
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ModelError(
-            f"{repository} is not a path here, and the hub did not serve it: {cause} "
+            f"{repository} is not a path here, and the hub did not serve it: {_cause(error)} "
             "Check the name and the network; for a gated model, log in with `hf auth login`."
         ) from None
     raise ModelError(f"{repository} is not a diffusers repository: it has no {INDEX}. Download a model file from it.")
+
+
+def fetch_tokenizer(repository: str, name: str) -> Path:
+    """Fetched once, and then found without the network."""
+    import huggingface_hub as hub
+
+    if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
+        return Path(cached)
+    try:
+        return Path(hub.hf_hub_download(repository, name))
+    except Exception as error:
+        raise ModelError(
+            f"it has no vocabulary, and the hub did not serve {name} of {repository}: {_cause(error)} "
+            "Give that file with --tokenizer."
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -94,7 +94,8 @@ def unet_names(tensors: Mapping[str, Weight]) -> Tensors:
 
 
 def vae_names(tensors: Mapping[str, Weight]) -> Tensors:
-    table, levels = {}, count(tensors, "decoder.up")
+    table = {"encoder.quant_conv": "quant_conv", "decoder.post_quant_conv": "post_quant_conv"}  # FLUX.2's
+    levels = count(tensors, "decoder.up")
     for coder, way in (("encoder", "down"), ("decoder", "up")):
         table[f"{coder}.norm_out"] = f"{coder}.conv_norm_out"
         table |= {f"{coder}.mid.block_{i + 1}": f"{coder}.mid_block.resnets.{i}" for i in range(2)}

@@ -9,7 +9,9 @@ from sdrt.errors import DTypeError, GraphError, ShapeError
 from sdrt.graph.dtypes import activation_type
 from sdrt.graph.node import declare
 from sdrt.graph.ops import checks
+from sdrt.graph.ops.rotation import rotate
 from sdrt.graph.ops.shapes import cast, reshape, slice_axis, transpose
+from sdrt.graph.scaled import ScaledWeight
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight
 
@@ -31,6 +33,8 @@ def embedding(ids: Any, table: Any) -> Tensor:
         raise ShapeError(f"embedding: the table must be (rows, width) with at most 2**24 rows, got {table.shape}")
     if isinstance(ids, Weight):
         check_ids(ids.numpy(), table)
+    if isinstance(table, ScaledWeight):
+        return rotate(embedding(ids, table.codes_for_ggml()) * embedding(ids, table.scales()[:, None]), table.group)
     shape = (*ids.shape, table.shape[1])
     return checks.apply(EMBEDDING, [cast(ids, "i32"), table], shape, activation_type(table.dtype))
 

@@ -5,15 +5,21 @@ from typing import Any
 from sdrt.errors import GraphError, ShapeError
 from sdrt.graph.node import declare
 from sdrt.graph.ops import checks
+from sdrt.graph.ops.rotation import rotate
 from sdrt.graph.ops.shapes import expand_dims, reshape, squeeze
+from sdrt.graph.scaled import ScaledWeight
 from sdrt.graph.tensor import Tensor
 
 
-def _with_low_rank(x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> Tensor:
-    return linear(x, weight, bias) + linear(linear(x, down), up)
+def _in_parts(x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor | None, up: Tensor | None) -> Tensor:
+    if down is not None:
+        return linear(x, weight, bias) + linear(linear(x, down), up)
+    assert isinstance(weight, ScaledWeight)
+    product = linear(x, weight.codes_for_ggml()) * weight.scales()
+    return product if bias is None else product + bias
 
 
-_LINEAR = declare("linear", "x weight bias down up", _with_low_rank)
+_LINEAR = declare("linear", "x weight bias down up", _in_parts)
 _MATMUL = declare("matmul", "a b")
 
 
@@ -37,8 +43,11 @@ def linear(x: Any, weight: Any, bias: Any = None, low_rank: tuple[Any, Any] | No
             f"linear: x of shape {x.shape} must end in the `in` of an (out, in) weight, got {weight.shape}"
         )
     bias = checks.optional_floats("linear", "bias", bias, weight.shape[:1], weight)
-    inputs = [x, weight, bias, *low_rank_pair("linear", low_rank, weight)]
-    return checks.apply(_LINEAR, inputs, (*x.shape[:-1], len(weight)))
+    down, up = low_rank_pair("linear", low_rank, weight)
+    if isinstance(weight, ScaledWeight) and weight.group:
+        product = linear(rotate(x, weight.group), weight.in_rotated_basis(), bias)
+        return product if down is None else product + linear(linear(x, down), up)
+    return checks.apply(_LINEAR, [x, weight, bias, down, up], (*x.shape[:-1], len(weight)))
 
 
 def matmul(a: Any, b: Any) -> Tensor:

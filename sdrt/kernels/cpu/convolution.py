@@ -122,7 +122,7 @@ def direct(match: Match) -> CFunction:
     shared.LINEAR,
     priority=10,
     supports=lambda match: match.is_weight("weight") and shared.supports_linear(match),
-    preferred=lambda match: not match["weight"].dtype.quantised,  # stock ggml keeps those quantised, and is fast
+    preferred=lambda match: not shared.is_packed(match["weight"]),  # stock ggml keeps those quantised, and is fast
     formats=lambda match: {"weight": _panels(match)},
     workspace=_COUNTER_BYTES,
 )

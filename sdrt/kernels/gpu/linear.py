@@ -72,7 +72,7 @@ def _linear_formats(match: Match) -> Formats:
     "linear",
     shared.LINEAR,
     supports=shared.supports_linear,
-    preferred=lambda match: not match["weight"].dtype.quantised,  # this would decode the weight, and keep it decoded
+    preferred=lambda match: not shared.is_packed(match["weight"]),  # this would decode the weight, and keep it decoded
     formats=_linear_formats,
 )
 def linear(match: Match) -> TritonLaunch:

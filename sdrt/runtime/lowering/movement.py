@@ -8,6 +8,7 @@ from sdrt.ggml.library import CData, lib
 from sdrt.ggml.quants import has_product
 from sdrt.graph.dtypes import BF16, F16, Shape
 from sdrt.graph.node import Node
+from sdrt.graph.scaled import E4M3
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format
 from sdrt.runtime.lowering.context import Context, Dense, four_axes
@@ -16,11 +17,11 @@ from sdrt.runtime.value import Value
 
 
 def read_weight_as_stored(node: Node, position: int) -> Format:
-    """The second operand stays in its 16-bit or quantised type, if it is a weight that ggml can use so."""
+    """The second operand stays in its narrow or quantised type, if it is a weight that ggml can use so."""
     tensor = node.inputs[position]
     if position == 1 and isinstance(tensor, Weight):
         dtype = tensor.dtype
-        if dtype in (F16, BF16) or (dtype.quantised and dtype.ggml is not None and has_product(dtype.ggml)):
+        if dtype in (F16, BF16, E4M3) or (dtype.quantised and dtype.ggml is not None and has_product(dtype.ggml)):
             return Format(dtype)
     return read_plain(node, position)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.dtypes import F16, F32, DType
 from sdrt.graph.node import Node
+from sdrt.graph.scaled import E4M3, ScaledWeight
 from sdrt.kernels.formats import Format
 from sdrt.kernels.match import DeviceInfo
 from sdrt.runtime.lowering.arithmetic import scale_and_shift
@@ -22,9 +23,13 @@ def _without_low_rank(node: Node, device: DeviceInfo, precision: DType | None) -
     return node.inputs[3] is None
 
 
+def _is_plain_linear(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
+    return _without_low_rank(node, device, precision) and not isinstance(node.inputs[1], ScaledWeight)
+
+
 def _product(c: Context, weight: CData, x: CData) -> CData:
-    """Given 16-bit weights, the CPU would narrow the activations and cuBLAS would sum in F16. Either can overflow."""
-    if c.is_cpu and not lib.ggml_is_quantized(weight.type):
+    """Left to itself, ggml narrows activations to the weight's type, and cuBLAS sums in F16. Either can overflow."""
+    if weight.type == E4M3.ggml or (c.is_cpu and not lib.ggml_is_quantized(weight.type)):
         weight = c.widened(weight)
     result = c.mul_mat(weight, x)
     if weight.type == lib.GGML_TYPE_F16:
@@ -32,9 +37,21 @@ def _product(c: Context, weight: CData, x: CData) -> CData:
     return result
 
 
-@lowers("linear", reads=read_weight_as_stored, when=_without_low_rank)
+def _product_in_range(c: Context, weight: CData, x: CData) -> CData:
+    """Where activations, or their sums over a block, are held in F16, each row is first brought to unit size."""
+    if c.is_cpu:
+        narrows = lib.ggml_get_type_traits_cpu(weight.type).vec_dot_type == lib.GGML_TYPE_Q8_1
+    else:
+        narrows = weight.type == F16.ggml or lib.ggml_is_quantized(weight.type)
+    if not narrows:
+        return _product(c, weight, x)
+    size = c.scale_bias(c.mean(c.abs(x)), 1, 1e-30)
+    return c.mul(_product(c, weight, c.div(x, size)), size)
+
+
+@lowers("linear", reads=read_weight_as_stored, when=_is_plain_linear)
 def _linear(c: Context, out: Value, x: Dense, weight: Dense, bias: Dense | None, *_: None) -> CData:
-    return scale_and_shift(c, Dense(_product(c, c.rows(weight), c.rows(x)), out.shape), None, bias)
+    return scale_and_shift(c, Dense(_product_in_range(c, c.rows(weight), c.rows(x)), out.shape), None, bias)
 
 
 def _read_second_transposed(node: Node, position: int) -> Format:
@@ -52,7 +69,7 @@ def _matmul(c: Context, out: Value, a: Dense, b: Dense) -> CData:
 
 def _read_unquantised(node: Node, position: int) -> Format:
     stored = read_weight_as_stored(node, position)
-    return read_plain(node, position) if stored.dtype.quantised else stored
+    return read_plain(node, position) if stored.dtype.quantised or stored.dtype is E4M3 else stored
 
 
 @lowers("conv2d", reads=_read_unquantised, when=_without_low_rank)
@@ -98,3 +115,13 @@ def _attention(c: Context, out: Value, q: Dense, k: Dense, v: Dense, _: None, sc
     result = c.flash_attn_ext(query, keys, values, ffi.NULL, scale, 0, 0)
     lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
     return result
+
+
+@lowers("gated_delta")
+def _gated_delta(
+    c: Context, out: Value, q: Dense, k: Dense, v: Dense, decay: Dense, rate: Dense, zeros: Dense
+) -> CData:
+    vectors = (c.shaped(x.data, *x.shape) for x in (q, k, v))
+    scalars = (c.shaped(x.data, *x.shape, 1) for x in (decay, rate))
+    with_state = c.gated_delta_net(*vectors, *scalars, c.shaped(zeros.data, *zeros.shape), 1)
+    return c.cont(c.view_1d(with_state, math.prod(out.shape), 0))

@@ -1,0 +1,105 @@
+"""FLUX.1, dev and schnell."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, cast
+
+import numpy as np
+
+from sdrt.errors import ModelError
+from sdrt.families import encoder_files, flux_files, parts
+from sdrt.families.base import Compile
+from sdrt.families.clip_prompts import PromptEncoder
+from sdrt.families.flow import FlowFamily
+from sdrt.families.llm_prompts import T5Encoder
+from sdrt.graph.module import Module
+from sdrt.nets.clip import Clip
+from sdrt.nets.flux import Flux
+from sdrt.nets.t5 import T5
+from sdrt.sampling.noise import Array
+from sdrt.settings import Settings
+from sdrt.weights import names
+from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.named_files import Embeddings
+
+_TOKENS = 512
+
+
+class Flux1(FlowFamily):
+    name = "flux1"
+    transformer_type, layouts, encoder = Flux, flux_files.layouts(1), "text_encoder_2"
+    flags: ClassVar = {"vae": "vae", "text_encoder": "clip_l", "text_encoder_2": "t5xxl"}
+    prefixes: ClassVar = {
+        part: (f"text_encoders.{flag}.transformer.",) for part, flag in flags.items() if part != "vae"
+    }
+    signatures: ClassVar = [
+        {"double_blocks.0.img_mod.lin", "vector_in.in_layer"},
+        {"single_transformer_blocks.0.proj_mlp", "time_text_embed.text_embedder.linear_1"},
+        {"double_blocks.0.img.mod"},
+    ]
+    ignored = parts.ignoring(
+        vae=parts.VAE_EXTRAS,
+        text_encoder=rf"{parts.CLIP_EXTRAS}|text_projection\..*",
+        text_encoder_2=encoder_files.T5_EXTRAS,
+        other=r"text_encoders\.\w+\.logit_scale",
+    )
+    vocabulary_source = "google/flan-t5-small", "tokenizer.json"  # every T5 has the same
+
+    @classmethod
+    def sizes(cls, tensors: names.Tensors) -> dict[str, Any]:
+        found, taken = flux_files.sizes(tensors), tensors["img_in.weight"].shape[1]
+        if taken != found["channels"]:
+            raise ModelError(f"it takes {taken} channels, as FLUX.1 Fill, Canny and Depth do, which sdrt does not run")
+        axes = [found["head_size"] * share // 16 for share in (2, 7, 7)]
+        return found | {"pooled_width": tensors["vector_in.linear_1.weight"].shape[1], "axes_dims_rope": axes}
+
+    @classmethod
+    def encoder_parts(cls, found: Mapping[str, Part]) -> dict[str, Part]:
+        return {
+            "text_encoder": parts.completed(found.get("text_encoder"), names.clip_names, parts.clip_config),
+            "tokenizer": parts.clip_tokenizer(found.get("tokenizer"), None),
+            "text_encoder_2": encoder_files.t5_part(found.get("text_encoder_2", Part())),
+        }
+
+    @classmethod
+    def build(cls, checkpoint: Checkpoint) -> dict[str, Module]:
+        clip, t5 = (checkpoint.parts[name].config for name in ("text_encoder", "text_encoder_2"))
+        return {**super().build(checkpoint), "text_encoder": Clip(clip), "text_encoder_2": T5(t5)}
+
+    def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
+        super().__init__(checkpoint, compile)
+        self._encode_clip = PromptEncoder("clip_l", self.clip, checkpoint.parts["tokenizer"].config, compile)
+        self._encode_t5 = T5Encoder(self.t5, self.vocabulary, compile)
+        self.defaults |= {
+            "cfg_scale": 1,
+            **({"steps": 28, "guidance": 3.5} if self.transformer.config.guided else {"steps": 4}),
+        }
+
+    @property
+    def clip(self) -> Clip:
+        return cast(Clip, self.networks["text_encoder"])
+
+    @property
+    def t5(self) -> T5:
+        return cast(T5, self.networks["text_encoder_2"])
+
+    def mismatches(self) -> Iterator[str]:
+        yield from super().mismatches()
+        yield from self.text_mismatches(self.t5.config.d_model)
+        width, needed = self.clip.config.hidden_size, self.transformer.config.pooled_width
+        if "text_encoder" in self.present and width != needed:
+            yield f"its pooled text is {width} wide, but its transformer needs {needed}; check --clip_l"
+
+    def aliases(self, part: str, paths: Collection[str]) -> dict[str, list[str]]:
+        if part == "text_encoder":
+            return {f"text_model.{path}": [path] for path in paths}
+        return encoder_files.T5_LAYOUTS.aliases(paths) if part == "text_encoder_2" else super().aliases(part, paths)
+
+    def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> tuple[Array, ...]:
+        pooled = self._encode_clip.pooled(prompt, embeddings)
+        return self._encode_t5(prompt, _TOKENS), pooled, np.array([settings.guidance], np.float32)
+
+    def shift(self, settings: Settings, tokens: int) -> float:
+        """As in stable-diffusion.cpp, FLUX's setting is the shift's logarithm."""
+        usual = 0.5 + 0.65 * (tokens - 256) / (4096 - 256) if self.transformer.config.guided else 0
+        return math.exp(settings.flow_shift or usual)

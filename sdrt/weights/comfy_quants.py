@@ -1,0 +1,154 @@
+"""The quantised layers of ComfyUI's safetensors: each becomes one weight, and its scales and markers are taken out."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdrt.errors import ModelError
+from sdrt.graph.dtypes import F16, F32, I8, DType
+from sdrt.graph.scaled import E4M3, E5M2, GROUPS, Codes, ScaledWeight, rotated
+from sdrt.graph.weight import Weight, derived_weight, stored_bytes
+from sdrt.weights.mapped import TensorFile
+
+_UNUSED = ("comfy_quant", "input_scale", "scale_input")  # activations are scaled as they come
+_MARKERS = ("scaled_fp8", ".comfy_attention.config")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A ValueError or KeyError from any of its readers means that the file is damaged."""
+
+    weight: Weight
+    options: Mapping[str, Any]
+    take: Callable[[str], Weight | None]  # removes one of the layer's other tensors from the file
+
+    def extra(self, name: str, shapes: list[tuple[int, ...]]) -> Weight | None:
+        if (found := self.take(name)) is not None and found.shape not in shapes:
+            raise ValueError(f"its {name} has shape {found.shape} instead of {shapes[0]}")
+        return found
+
+    def scales(self, *names: str, needed: bool = True) -> Callable[[slice], NDArray[np.float32]]:
+        count = len(self.weight)
+        given = [x for name in names if (x := self.extra(name, [(count, 1), (count,), (), (1,), (1, 1)])) is not None]
+        if needed and not given:
+            raise ValueError(f"it lacks its {names[0]}")
+        return lambda rows: np.broadcast_to(given[0].numpy().ravel() if given else 1, count)[rows].astype(np.float32)
+
+    def rows(self, dtype: DType) -> Callable[[slice], NDArray[Any]]:
+        if self.weight.ndim != 2 or self.weight.dtype not in (dtype, "u8"):
+            raise ValueError(f"its weight is {self.weight.dtype} of shape {self.weight.shape}, not a matrix of {dtype}")
+        return lambda rows: stored_bytes(self.weight).view(dtype.numpy).reshape(self.weight.shape)[rows]
+
+    def scaled(self, codes: Codes, rotates: bool, per_byte: int = 1) -> ScaledWeight:
+        group, width = self.options.get("convrot_groupsize", 256) if rotates else 0, self.weight.shape[1] * per_byte
+        if rotates and (group not in GROUPS or width % group):
+            raise ValueError(f"its {width} inputs cannot be rotated in groups of {group!r}")
+        return ScaledWeight(self.weight, (len(self.weight), width), codes, int(group))
+
+
+def _int8(layer: _Layer) -> Weight:
+    codes = Codes(I8, layer.rows(I8), layer.scales("weight_scale"))
+    return layer.scaled(codes, bool(layer.options.get("convrot")))
+
+
+def _fp8(dtype: DType, layer: _Layer) -> Weight:
+    weight, scales = layer.weight, layer.scales("weight_scale", "scale_weight", needed=False)
+    if weight.ndim == 2:
+        return layer.scaled(Codes(dtype, layer.rows(dtype), scales), rotates=False)
+
+    def decode() -> NDArray[Any]:
+        return (stored_bytes(weight).view(dtype.numpy).reshape(len(weight), -1) * scales(slice(None))[:, None]).astype(
+            F16.numpy
+        )
+
+    return derived_weight(weight, weight.shape, F16, decode)
+
+
+def _nibbles(packed: NDArray[np.int8]) -> NDArray[np.uint8]:
+    """The even column is in the low half."""
+    raw = packed.view(np.uint8)
+    return np.stack([raw & 15, raw >> 4], -1).reshape(len(raw), -1)
+
+
+def _w4a4(layer: _Layer) -> Weight:
+    packed = layer.rows(I8)
+    codes = Codes(I8, lambda rows: (_nibbles(packed(rows)) ^ 8).view(np.int8) - 8, layer.scales("weight_scale"))
+    return layer.scaled(codes, rotates=True, per_byte=2)
+
+
+def _w4a8(layer: _Layer) -> Weight:
+    packed, size, (count, nbytes) = layer.rows(I8), layer.options.get("group_size", 16), layer.weight.shape
+    if (steps := layer.take("weight_s_rel")) is None or steps.ndim != 2 or len(steps) != count or not steps.size:
+        raise ValueError("it lacks a weight_s_rel with a row for each output")
+    if (bits := 8 * nbytes / (steps.shape[1] * size)) != 4:
+        raise NotImplementedError(f"asym_w4a8_int8 with {bits:g}-bit codes")
+    book, correction = layer.extra("weight_codebook", [(16,)]), layer.extra("weight_correction", [steps.shape[::-1]])
+
+    def values(rows: slice) -> NDArray[np.int8]:
+        levels = (np.arange(-8, 8) if book is None else book.numpy()).astype(np.float32)
+        step = (steps.numpy().view(E4M3.numpy) if steps.dtype == "u8" else steps.numpy())[rows].astype(np.float32)
+        grid = levels[_nibbles(packed(rows))].reshape(*step.shape, -1) * step[..., None]
+        return np.clip(np.rint(grid), -127, 127).astype(np.int8).reshape(len(step), -1)
+
+    codes = Codes(I8, values, layer.scales("weight_s_channel"))
+    weight = layer.scaled(codes, rotates=True, per_byte=2)
+    if correction is None:
+        return weight
+
+    def corrected() -> NDArray[Any]:  # it no longer lies on the INT8 grid
+        offsets = correction.numpy().T.astype(np.float32).repeat(size, 1)
+        return (weight.numpy() + rotated(offsets, weight.group)).astype(F16.numpy)
+
+    return derived_weight(weight, weight.shape, F16, corrected)
+
+
+_READERS: dict[str, Callable[[_Layer], Weight]] = {
+    "int8_tensorwise": _int8,
+    "float8_e4m3fn": functools.partial(_fp8, E4M3),
+    "float8_e5m2": functools.partial(_fp8, E5M2),
+    "convrot_w4a4": _w4a4,
+    "asym_w4a8_int8": _w4a8,
+}
+_UNMARKED = {E4M3: "float8_e4m3fn", E5M2: "float8_e5m2"}
+
+
+def with_quantised_layers(file: TensorFile) -> TensorFile:
+    tensors, path = {name: x for name, x in file.tensors.items() if not name.endswith(_MARKERS)}, "its header"
+    try:
+        listed = dict(json.loads(file.metadata.get("_quantization_metadata", '{"layers": {}}'))["layers"])
+        for name in [name for name in tensors if name.endswith(".weight") or name == "weight"]:
+            path, weight = name.removesuffix("weight"), tensors[name]
+            marker = tensors.get(f"{path}comfy_quant")
+            record = _listed(listed, path[:-1]) if marker is None else json.loads(stored_bytes(marker).tobytes())
+            if record is None and weight.dtype not in _UNMARKED:
+                continue
+            options = {"format": _UNMARKED.get(weight.dtype), **(record or {}), **(record or {}).get("params", {})}
+            if options["format"] not in _READERS:
+                raise NotImplementedError(options["format"])
+            layer = _Layer(weight, options, lambda end, path=path: tensors.pop(path + end, None))  # type: ignore[misc]
+            tensors[name] = _READERS[options["format"]](layer)
+            for end in _UNUSED:
+                layer.take(end)
+    except NotImplementedError as error:
+        raise ModelError(
+            f"{file.path} is quantised as {str(error)!r:.60} at {path.rstrip('.')}, which sdrt does not read. Get a "
+            "version in INT8, FP8, W4A8, W4A4, GGUF or 16 bits."
+        ) from None
+    except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise ModelError(f"{file.path} is damaged at {path.rstrip('.')}: {error}. Download it again.") from None
+    return replace(file, tensors={name: _widened(x) if x.dtype in _UNMARKED else x for name, x in tensors.items()})
+
+
+def _listed(records: Mapping[str, Any], path: str) -> Any:
+    """The header may name layers without the prefix that their tensors have."""
+    return records.get(path, records.get(path.removeprefix("model.diffusion_model.")))
+
+
+def _widened(weight: Weight) -> Weight:
+    """A plain cast to FP8 takes biases along."""
+    return derived_weight(weight, weight.shape, F32, lambda: weight.numpy().astype(np.float32))

@@ -1,0 +1,179 @@
+"""Small transformer pipelines with random weights, and the pictures that their oracles make."""
+
+import functools
+import json
+import types
+
+import diffusers
+import oracles
+import sd_miniatures
+import torch
+import transformers
+from miniatures import perturbed
+from safetensors.torch import save_file
+
+FAMILIES = ["moss-image", "flux1", "flux2-klein", "z-image"]
+SIZE = {"width": 80, "height": 48}
+PROMPT, NEGATIVE = sd_miniatures.PROMPT, ""
+SETTINGS = {**SIZE, "steps": 4, "seed": 3, "rng": "cpu"}
+CFG = {"moss-image": 3, "flux1": 1, "flux2-klein": 4, "z-image": 3}
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
+START = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
+
+
+@functools.cache
+def qwen_tokenizer():
+    vocabulary, merges = oracles.qwen_vocabulary("qwen", 2000)
+    tokenizer = transformers.Qwen2Tokenizer(dict(vocabulary), merges, additional_special_tokens=SPECIAL[1:])
+    tokenizer.chat_template = START + "{{ '' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}"
+    return tokenizer
+
+
+@functools.cache
+def t5_tokenizer():
+    words = ["▁", *"abcdefghijklmnopqrstuvwxyz!", "▁red", "▁the", "▁a", "it"]
+    pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((word, -5.0) for word in words)]
+    return transformers.T5Tokenizer(pieces, extra_ids=0)
+
+
+def lively(network):
+    """Matrices that keep the size of what passes through them, so that every layer has a say."""
+    for name, parameter in network.named_parameters():
+        if parameter.ndim == 2:
+            parameter.data = torch.randn_like(parameter) * (1 if "embed_tokens" in name else parameter.shape[1] ** -0.5)
+    return perturbed(network)
+
+
+def language_model(hybrid):
+    sizes = {"vocab_size": 2016, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "head_dim": 32}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    if not hybrid:
+        return lively(transformers.Qwen3Model(transformers.Qwen3Config(**sizes, rope_parameters={"rope_theta": 1e6})))
+    sizes |= {
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+    }
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+    network = lively(transformers.Qwen3_5TextModel(transformers.Qwen3_5TextConfig(**sizes, rope_parameters=rope)))
+    for name, parameter in network.named_parameters():
+        parameter.data = (
+            torch.randn_like(parameter) - 2 * ("A_log" in name)
+            if name.endswith(("conv1d.weight", "A_log"))
+            else parameter.data
+        )
+    return network
+
+
+def t5():
+    sizes = {"vocab_size": 64, "d_model": 48, "d_kv": 16, "num_heads": 4, "d_ff": 64, "num_layers": 2}
+    return perturbed(transformers.T5EncoderModel(transformers.T5Config(**sizes, feed_forward_proj="gated-gelu")))
+
+
+def vae(packed, **changes):
+    sizes = {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1, **changes}
+    if packed:
+        network = diffusers.AutoencoderKLFlux2(**sizes, latent_channels=4)
+        network.bn.running_mean.normal_(0, 0.3)
+        network.bn.running_var.uniform_(0.5, 2)
+        network.quant_conv.weight.data[:4] *= 8
+    else:
+        sizes |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        sizes |= {
+            "scaling_factor": 0.3611,
+            "shift_factor": 0.1159,
+            "use_quant_conv": False,
+            "use_post_quant_conv": False,
+        }
+        network = diffusers.AutoencoderKL(**sizes)
+        network.encoder.conv_out.weight.data[:4] *= 8
+    return perturbed(network)
+
+
+class MossPipeline(types.SimpleNamespace):
+    """DiffSynth's transformer and schedule, in a loop that takes diffusers' arguments."""
+
+    def set_progress_bar_config(self, disable):
+        pass
+
+    def save_pretrained(self, folder):
+        names = ["text_encoder", "tokenizer", "vae"]
+        for name in names:
+            getattr(self, name).save_pretrained(folder / name)
+        (folder / "transformer").mkdir()
+        (folder / "transformer/config.json").write_text('{"dim": 64}')
+        save_file(self.transformer.state_dict(), folder / "transformer/diffusion_pytorch_model.safetensors")
+        (folder / "model_index.json").write_text(json.dumps({name: ["x", "y"] for name in [*names, "transformer"]}))
+
+    def __call__(
+        self,
+        prompt,
+        width,
+        height,
+        num_inference_steps,
+        guidance_scale,
+        generator,
+        latents=None,
+        first=0,
+        skip=(22,),
+        callback_on_step_end=None,
+    ):
+        template = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n"
+        states = [self.text_encoder(**self.tokenizer(template.format(x), return_tensors="pt"))[0] for x in (prompt, "")]
+        x = torch.randn(1, 16, height // 16, width // 16, generator=generator) if latents is None else latents
+        sigmas = [*oracles.moss_sigmas(num_inference_steps)[first:], 0]
+        for sigma, after in zip(sigmas, sigmas[1:], strict=False):  # noqa: RUF007
+            positive = self.transformer(x, 1000 * sigma, states[0])
+            negative = self.transformer(x, 1000 * sigma, states[1], skip_layers=skip)
+            x = x + (after - sigma) * (negative + guidance_scale * (positive - negative))
+            x = callback_on_step_end(x, after) if callback_on_step_end else x
+        x = x * (self.vae.bn.running_var[:, None, None] + 1e-4).sqrt() + self.vae.bn.running_mean[:, None, None]
+        decoded = self.vae.decode(torch.nn.functional.pixel_shuffle(x, 2)).sample
+        return diffusers.ImagePipelineOutput(diffusers.image_processor.VaeImageProcessor().postprocess(decoded))
+
+
+def build(family, guided=True):
+    """Position axes are in the proportions that sdrt assumes for a file without a configuration."""
+    torch.manual_seed(0)
+    flow = diffusers.FlowMatchEulerDiscreteScheduler
+    blocks = {
+        "num_layers": 2,
+        "num_single_layers": 2,
+        "attention_head_dim": 32,
+        "num_attention_heads": 2,
+        "in_channels": 16,
+    }
+    if family == "flux1":
+        sizes = {"joint_attention_dim": 48, "pooled_projection_dim": 32, "axes_dims_rope": (4, 14, 14)}
+        transformer = lively(diffusers.FluxTransformer2DModel(**blocks, **sizes, guidance_embeds=guided))
+        encoders = sd_miniatures.clip(32, "quick_gelu"), sd_miniatures.tokenizer(), t5(), t5_tokenizer()
+        return diffusers.FluxPipeline(flow(use_dynamic_shifting=guided), vae(False), *encoders, transformer)
+    text = {"text_encoder": language_model(family == "moss-image"), "tokenizer": qwen_tokenizer()}
+    if family == "flux2-klein":
+        sizes = {"joint_attention_dim": 192, "axes_dims_rope": (8, 8, 8, 8), "guidance_embeds": False}
+        transformer = lively(diffusers.Flux2Transformer2DModel(**blocks, **sizes))
+        return diffusers.Flux2KleinPipeline(flow(use_dynamic_shifting=True), vae(True), **text, transformer=transformer)
+    if family == "z-image":
+        sizes = {"dim": 96, "n_layers": 2, "n_heads": 3, "n_kv_heads": 3, "cap_feat_dim": 64, "axes_dims": [8, 12, 12]}
+        transformer = lively(diffusers.ZImageTransformer2DModel(in_channels=4, **sizes))
+        return diffusers.ZImagePipeline(flow(shift=3), vae(False), **text, transformer=transformer)
+    transformer = lively(oracles.moss_dit()(64, 96, 2, 24, 64, latent_channels=16))
+    transformer.shared_block_modulation.weight.data *= 0.5
+    return MossPipeline(transformer=transformer, **text, vae=vae(True, decoder_block_out_channels=(32, 32, 32, 64)))
+
+
+def seeded():
+    return torch.Generator().manual_seed(SETTINGS["seed"])
+
+
+@torch.no_grad()
+def picture(family, pipeline, prompt=PROMPT, **options):
+    usual = {**SIZE, "num_inference_steps": SETTINGS["steps"], "generator": seeded(), "guidance_scale": CFG[family]}
+    usual |= {
+        "flux1": {"guidance_scale": 3.5},
+        "flux2-klein": {"text_encoder_out_layers": (1, 2, 3)},
+        "z-image": {"guidance_scale": CFG[family] - 1},
+    }.get(family, {})
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline(prompt=prompt, **usual | options).images[0]

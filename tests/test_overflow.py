@@ -1,0 +1,61 @@
+"""Real weights give activations past F16's 65,504. Random ones do not, so here they are made to."""
+
+import copy
+
+import flow_files as files
+import flow_miniatures as mini
+import numpy as np
+import pytest
+from helpers import drawer, error, psnr
+
+import sdrt
+from sdrt import ops
+from sdrt.weights.retype import retyped, storage_type
+
+
+@pytest.mark.parametrize(
+    "kind", ["f16", "bf16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "q4_K", "q5_K", "q6_K", "int8", "fp8"]
+)
+@pytest.mark.parametrize("stock", [True, False])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_products(kind, stock, rows, device):
+    draw = drawer(kind)
+    weight, x = retyped("layers.0.weight", sdrt.Weight(draw(32, 256)), storage_type(kind)), 1e5 + 3e4 * draw(rows, 256)
+    got = sdrt.jit(lambda x: ops.linear(x, weight), device, stock=stock, precision="bf16")(x)
+    assert error(got, x @ weight.numpy().astype(np.float32).T) < (2e-2 if stock or kind != "fp8" else 6e-2)
+
+
+@pytest.mark.parametrize("stock", [True, False])
+def test_attention(stock, device):
+    q, k, v = (drawer(i)(2, 40, 64) for i in range(3))
+    got = sdrt.jit(ops.attention, device, stock=stock, precision="bf16")(q / 1e5, k * 1e5, v * 1e5)
+    assert error(got, np.asarray(sdrt.jit(ops.attention, "cpu")(q, k, v)) * 1e5) < 2e-2
+
+
+# Each scales some layers up, and others down or not at all, so that what lies between them is of the order of 1e5.
+PLACES = {
+    "T5's last projection": ("flux1", "text_encoder_2", {"wi_1": 1e5, "DenseReluDense.wo": 1e-2}),
+    "Z-Image's w2": ("z-image", "transformer", {"w3": 1e5}),
+    "Z-Image's keys, values and output": ("z-image", "transformer", {"to_k": 1e5, "to_v": 1e5}),
+    "FLUX.1's residual": (
+        "flux1",
+        "transformer",
+        dict.fromkeys(["x_embedder", "to_out", "ff.net.2", "blocks.0.proj_out"], 1e5),
+    ),
+    "FLUX.2's residual": ("flux2-klein", "transformer", dict.fromkeys(["x_embedder", "to_out", "ff.linear_out"], 1e5)),
+    "MOSS's residual": ("moss-image", "transformer", dict.fromkeys(["video_embedder", "proj.o", "proj.ffn_down"], 1e5)),
+    "FLUX's VAE": ("flux1", "vae", {"decoder.up_blocks.0.resnets.1.conv2": 1e6}),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("stock", [True, False])
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_in_models(place, stock, where, flow, tmp_path, request):
+    (family, part, gains), device = PLACES[place], request.getfixturevalue(where)
+    pipeline = copy.deepcopy(flow(family).pipeline)
+    for name, parameter in getattr(pipeline, part).named_parameters():
+        parameter.data *= next((gain for words, gain in gains.items() if words in name), 1)
+    denoiser, parts = files.single_files(family, pipeline, tmp_path)
+    got = flow(family).ours(model=denoiser, load={**parts, "device": device, "stock": stock}, steps=2)
+    assert psnr(got, mini.picture(family, pipeline, num_inference_steps=2)) > (42 if where == "cpu" else 30)
