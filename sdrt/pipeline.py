@@ -29,7 +29,19 @@ from sdrt.weights.retype import retyped, storage_type
 Progress: TypeAlias = Callable[[int, int], None]
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_RECORDED = ("vae", "clip_l", "clip_g", "t5xxl", "llm", "tokenizer", "prediction", "type", "lora_model_dir", "embd_dir")
+_RECORDED = (
+    "vae",
+    "clip_l",
+    "clip_g",
+    "t5xxl",
+    "llm",
+    "tokenizer",
+    "prediction",
+    "type",
+    "attention",
+    "lora_model_dir",
+    "embd_dir",
+)
 
 
 def load(
@@ -52,7 +64,7 @@ def load(
     prediction: "eps" or "v", for a file that does not say.
     type: store the weights as this, such as "f16" or "q8_0"; "f32" also makes a GPU multiply in F32.
     lora_model_dir, embd_dir: where the LoRAs and embeddings that prompts name are.
-    stock, disable, capture: as for `sdrt.jit`.
+    attention, stock, disable, capture: as for `sdrt.jit`.
     """
     devices = devices_by_role(device)  # before any download
     parts = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
@@ -76,6 +88,7 @@ class Pipeline:
         stock: bool = False,
         disable: Sequence[str] = (),
         capture: bool = True,
+        attention: str = "exact",
     ) -> None:
         stored = None if type is None else storage_type(type)
         self._devices, self._loaded_with = devices_by_role(device), {"model": checkpoint.name}
@@ -85,7 +98,9 @@ class Pipeline:
         if stored:
             checkpoint = checkpoint.map_weights(lambda name, weight: retyped(name, weight, stored))
         with families.blaming(checkpoint):
-            model = family(checkpoint, self._compiler(Compiler(self._devices, stored is F32, stock, disable, capture)))
+            model = family(
+                checkpoint, self._compiler(Compiler(self._devices, stored is F32, stock, disable, capture, attention))
+            )
         self.name, self.family, self.device = checkpoint.name, family.name, self._devices["diffusion"]
         self._defaults = {**model.defaults, **checkpoint.defaults}
         self._parts: tuple[Family, Adapters] | None = model, Adapters(model.networks, model.aliases)

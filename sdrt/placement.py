@@ -30,6 +30,7 @@ class Compiler:
     stock: bool
     disable: Sequence[str]
     capture: bool
+    attention: str  # for the denoiser
 
     def __call__(
         self, role: str, network: Module, function: Callable[..., Any], wide: bool = False
@@ -37,4 +38,5 @@ class Compiler:
         wide = wide or any(x.dtype is BF16 or x.dtype.quantised for x in network.named_weights().values())
         precision = F32 if self.exact or self.devices[role].kind == "cpu" else BF16 if wide else F16
         switches = {"stock": self.stock, "disable": self.disable, "capture": self.capture}
+        switches["attention"] = self.attention if role == "diffusion" else "exact"
         return jit(function, self.devices[role], precision=precision, **switches)

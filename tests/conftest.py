@@ -18,6 +18,7 @@ def standin(standin_device, monkeypatch):
     from standin.interpreter import compile_for_interpreter
 
     monkeypatch.setattr(triton_launch, "compile_for", compile_for_interpreter)
+    monkeypatch.setenv("SDRT_TUNE", "0")
     yield standin_device
     standin_device.library.standin_refuse(-1)
 

@@ -1,175 +1,142 @@
-"""One harness for sdrt's own kernels: each is compared with the stock lowering and with PyTorch in F64."""
+"""sdrt's own kernels, through the harness of `sdrt selftest`."""
 
 import ctypes
-from typing import NamedTuple
+import itertools
+from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import drawer, error, kernels_of
+from helpers import drawer, error, kernels_of, run_cli
 
 import sdrt
-from sdrt import ops
+from sdrt import ops, selftest
+from sdrt.graph.dtypes import I8
+from sdrt.graph.scaled import scaled_weight
+from sdrt.graph.weight import lazy_weight
+from sdrt.kernels import tuner
 from sdrt.kernels.match import DeviceInfo
+from sdrt.selftest import cases, reference
+
+# The interpreter is slow, so only these go through all their ways there.
+ALL_WAYS = ("conv wide", "conv deep", "linear and GELU", "group norm", "attention, few queries")
 
 
-class Case(NamedTuple):
-    kernel: str
-    fused: tuple
-    ours: object
-    oracle: object
-    inputs: list  # shapes
-    weights: list = ()
-    offset: float = 0
+def passed(outcomes):
+    outcomes = list(outcomes)
+    assert not [x for x in outcomes if x.failed or (x.result is None and not x.way.endswith(("+", "cuDNN")))]
+    return outcomes[0].result
 
 
-def convolution(x, weight, addend=None, upsample=False, bias=True, padding=((1, 1), (1, 1)), **attrs):
-    def ours(x, *rest):
-        *extra, w, b = rest
-        y = ops.conv2d(ops.upsample(x) if upsample else x, w, b if bias else None, padding=padding, **attrs)
-        return extra[0] + y if extra else y
-
-    def oracle(x, *rest):
-        *extra, w, b = rest
-        x = F.pad(F.interpolate(x, scale_factor=2) if upsample else x, padding[1] + padding[0])
-        return F.conv2d(x, w, b if bias else None, **attrs) + sum(extra)
-
-    fused = ("upsample",) * upsample + ("conv2d",) + ("add",) * bool(addend)
-    return Case("conv2d", fused, ours, oracle, [x, addend] if addend else [x], [weight, weight[:1]])
+@pytest.mark.parametrize("name", cases.CPU | cases.GPU)
+def test_numpy_agrees_with_the_stock_lowering(name):
+    case = (cases.CPU | cases.GPU)[name]
+    function, inputs = selftest.prepared(case, "f32")
+    limit = 3e-2 if case.stored else 1e-3 if "cast" in name else 2e-5
+    assert error(sdrt.jit(function, "cpu", stock=True)(*inputs), reference.evaluate(function, inputs)) < limit
 
 
-def winograd(*shapes, **options):
-    return convolution(*shapes, **options)._replace(kernel="conv2d_winograd")
-
-
-def linear(x, outputs, residual=False):
-    def function(library):
-        return lambda x, *rest: library.linear(x, *rest[-2:]) + rest[0] if residual else library.linear(x, *rest)
-
-    inputs = [x, (*x[:-1], outputs)] if residual else [x]
-    return Case(
-        "linear", ("linear", "add")[: 1 + residual], function(ops), function(F), inputs, [(outputs, x[-1]), (outputs,)]
-    )
-
-
-def group_norm(x, groups, silu=True, affine=True, offset=0):
-    def function(library):
-        return lambda x, *rest: (library.silu if silu else lambda y: y)(library.group_norm(x, groups, *rest))
-
-    fused = ("group_norm", "silu")[: 1 + silu]
-    return Case("group_norm", fused, function(ops), function(F), [x], [x[1:2]] * 2 * affine, offset)
-
-
-def attention(q, keys, shared=None, mask=None, causal=False):
-    """Tokens come before heads, as a linear layer leaves them."""
-    k = (q[0], keys, shared or q[2], q[3])
-    split = lambda inputs: [x.swapaxes(1, 2) for x in inputs[:3]] + list(inputs[3:])
-    ours = lambda *inputs: ops.attention(*split(inputs), causal=causal).swapaxes(1, 2)
-    oracle = lambda *inputs: F.scaled_dot_product_attention(*split(inputs), is_causal=causal, enable_gqa=True).swapaxes(
-        1, 2
-    )
-    return Case("attention", ("attention",), ours, oracle, [q, k, k, mask] if mask else [q, k, k])
-
-
-CASES = {
-    "conv 3x3": convolution((2, 32, 9, 7), (48, 32, 3, 3), addend=(2, 48, 9, 7)),
-    "conv from RGB": convolution((3, 3, 8, 8), (33, 3, 3, 3), addend=(3, 33, 1, 1)),
-    "conv deep": convolution((1, 300, 5, 6), (3, 300, 3, 3), bias=False),
-    "conv down": convolution((2, 16, 9, 8), (16, 16, 3, 3), padding=((0, 1), (0, 1)), stride=2),
-    "conv up": convolution((2, 48, 3, 5), (80, 48, 3, 3), addend=(1, 80, 1, 1), upsample=True),
-    "conv 1x1": convolution((2, 21, 11, 13), (70, 21, 1, 1), padding=((0, 0), (0, 0))),
-    "conv uneven": convolution((1, 5, 12, 11), (7, 5, 2, 5), padding=((3, 0), (1, 2)), stride=(1, 2), dilation=(2, 1)),
-    "winograd": winograd((3, 32, 13, 6), (35, 32, 3, 3), addend=(3, 35, 13, 6)),
-    "winograd deep": winograd((1, 304, 5, 4), (40, 304, 3, 3), addend=(1, 40, 1, 1), upsample=True),
-    "winograd in chunks": winograd((2, 32, 70, 61), (32, 32, 3, 3), padding=((0, 2), (0, 0)), bias=False),
-    "linear": linear((3, 67, 48), 160, residual=True),
-    "linear one row": linear((1, 531), 19),
-    "group norm": group_norm((2, 32, 7, 9), 8),
-    "group norm odd": group_norm((3, 30, 5), 3, silu=False, affine=False),
-    "group norm large": group_norm((1, 20, 50, 45), 2, offset=100),
-    "attention": attention((2, 70, 2, 40), 77),
-    "attention one head": attention((1, 16, 1, 128), 16),
-    "attention grouped": attention((1, 37, 4, 64), 37, shared=2, causal=True),
-    "attention masked": attention((2, 9, 3, 24), 130, mask=(2, 1, 1, 130)),
-    "matmul": Case("matmul", ("matmul",), *[lambda a, b: a @ b] * 2, [(2, 3, 17, 40), (2, 3, 40, 9)]),
-    "matmul shared": Case("matmul", ("matmul",), *[lambda a, b: a @ b.T] * 2, [(3, 17, 33), (21, 33)]),
-}
-CPU_CASES = [name for name, case in CASES.items() if case.kernel not in ("attention", "matmul")]
-GPU_CASES = [name for name, case in CASES.items() if case.kernel != "conv2d_winograd"]
-TOLERANCES = {"f32": 2e-5, "f16": 2e-3, "bf16": 1.5e-2}
-NUMPY_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
-
-
-def prepared(case, stored):
-    draw = drawer(case.inputs)
-    inputs = [draw(*shape) + np.float32(case.offset) for shape in case.inputs]
-    weights = [draw(*shape).astype(NUMPY_TYPES[stored]) for shape in case.weights]
-    return inputs, weights, lambda *inputs: case.ours(*inputs, *weights)
-
-
-def check(case, device, stored, precision):
-    inputs, weights, function = prepared(case, stored)
-    jitted = sdrt.jit(
-        function, device, precision=precision, disable=["cpu.conv2d_winograd"] * (case.kernel == "conv2d")
-    )
-    [step] = [step for step in jitted.explain(*inputs).steps if step.kernel]
-    assert step.kernel == f"{device.kind}.{case.kernel}.v1"
-    assert step.ops == case.fused
-    want = case.oracle(*(torch.from_numpy(x.astype(np.float64)) for x in (*inputs, *weights)))
-    got = np.asarray(jitted(*inputs))
-    assert error(got, want) < TOLERANCES[precision]
-    assert error(got, sdrt.jit(function, "cpu", stock=True)(*inputs)) < TOLERANCES[precision]
-    return got
-
-
-@pytest.mark.parametrize("stored", NUMPY_TYPES)
-@pytest.mark.parametrize("name", CPU_CASES)
+@pytest.mark.parametrize("stored", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("name", cases.CPU)
 def test_cpu_kernel(name, stored, cpu):
     results = []
     for threads in (1, 2, 3):
         cpu.set_threads(threads)
-        results.append(check(CASES[name], cpu, stored, "f32"))
+        results.append(passed(selftest.check(cases.CPU[name], cpu, "f32", stored)))
     assert all(np.array_equal(result, results[0]) for result in results)
 
 
-@pytest.mark.parametrize("name", GPU_CASES)
+@pytest.mark.parametrize("name", cases.GPU)
 def test_gpu_kernel(name, gpu):
-    check(CASES[name], gpu, "f16", "f16")
+    limit = 1 if gpu.name == "standin" and name not in ALL_WAYS else None
+    passed(itertools.islice(selftest.check(cases.GPU[name], gpu, "bf16"), limit))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "f32"])
-@pytest.mark.parametrize("name", ["conv up", "linear", "group norm", "attention grouped"])
+@pytest.mark.parametrize("precision", ["f16", "f32"])
+@pytest.mark.parametrize("name", ["conv up", "linear and heads", "formulas", "attention capped", "INT8, few rows"])
 def test_gpu_kernel_in_other_types(name, precision, gpu):
-    check(CASES[name], gpu, precision, precision)
+    passed(itertools.islice(selftest.check(cases.GPU[name], gpu, precision), 1))
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", cases.LARGE)
+def test_large_tiles(name, cuda):
+    passed(selftest.check(cases.LARGE[name], cuda, "bf16"))
+
+
+def test_int8_sums_are_exact(gpu):
+    """With every scale 1, F32 holds these sums exactly."""
+    random = np.random.default_rng(0)
+    x, codes = (
+        random.integers(-127, 128, (40, 1008)).astype(np.float32),
+        random.integers(-128, 128, (24, 1008), np.int8),
+    )
+    x[:, 0], x[0], codes[0] = 127, 127, -128
+    stored = lazy_weight("w", codes.shape, I8, lambda: codes.ravel().view(np.uint8))
+    weight = scaled_weight(stored, sdrt.Weight(np.ones(24)), I8, 0)
+    got = sdrt.jit(lambda x: ops.linear(x, weight), gpu, precision="bf16")(x)
+    assert np.array_equal(got, x.astype(np.int64) @ codes.T.astype(np.int64))
+
+
+def test_a_nan_survives_quantising(gpu):
+    function, (x, *others) = selftest.prepared(
+        replace(cases.GPU["INT8 of a join"], inputs=[(20, 128), (20, 384)]), "bf16"
+    )
+    x[3, 5] = np.nan
+    finite = np.isfinite(sdrt.jit(function, gpu, precision="bf16")(x, *others)).any(1)
+    assert finite.tolist() == [row != 3 for row in range(20)]
+
+
 @pytest.mark.parametrize(
-    "case",
-    [
-        convolution((2, 320, 64, 64), (320, 320, 3, 3), addend=(2, 320, 64, 64)),
-        convolution((1, 128, 128, 128), (256, 128, 3, 3), upsample=True),
-        linear((4, 1031, 1280), 2560, residual=True),
-        group_norm((1, 128, 512, 512), 32),
-        attention((2, 4096, 8, 40), 1000),
-        attention((2, 1500, 16, 128), 1500, causal=True),
-    ],
-    ids=lambda case: case.kernel,
+    ("architecture", "shared_memory"), [("sm_80", 166912), ("sm_86", 101376), ("sm_89", 101376), ("sm_120", 101376)]
 )
-def test_large_tiles(case, precision, cuda):
-    check(case, cuda, precision, precision)
-
-
-@pytest.mark.parametrize(("architecture", "shared_memory"), [("sm_86", 101376)])
-def test_largest_tiles_fit_a_consumer_card(architecture, shared_memory, standin_device, monkeypatch):
+def test_the_default_tiles_fit_other_cards(architecture, shared_memory, standin_device, monkeypatch):
+    """By compiling for them, which fails if a kernel takes more shared memory than they have."""
     monkeypatch.setattr(standin_device, "info", DeviceInfo("cuda", architecture, 4, shared_memory))
-    for case in (linear((512, 256), 512), attention((1, 512, 4, 128), 512)):
-        inputs, _, function = prepared(case, "f16")
-        assert kernels_of(sdrt.jit(function, standin_device, precision="f16").explain(*inputs)) == [
-            f"cuda.{case.kernel}.v1"
-        ]
+    races = []
+    monkeypatch.setattr(tuner.Race, "__init__", lambda self, match, shape, candidates: races.append(candidates))
+    names = {"sm_80": ["large GELU", "large sage1"], "sm_86": ["large conv", "attention by 512"]}
+    for name in names.get(
+        architecture, ["large FP8", "large sage2++"] if architecture == "sm_89" else ["attention by 120"]
+    ):
+        case = cases.LARGE[name]
+        function, inputs = selftest.prepared(case, "bf16")
+        report = sdrt.jit(function, standin_device, precision="bf16", attention=case.attention).explain(*inputs)
+        assert kernels_of(report)[-1] == f"cuda.{case.kernels.split()[-1]}.v1"
+        assert races[-1][0].make()
+
+
+def test_sage_is_asked_for_and_says_where_it_is_not_used(standin):
+    x = np.zeros((2, 40, 64), np.float32)
+    explain = lambda function, **options: sdrt.jit(function, standin, precision="f16", **options).explain(x, x, x)
+    assert kernels_of(explain(ops.attention)) == ["cuda.attention.v1"]
+    assert kernels_of(explain(ops.attention, attention="sage")) == ["cuda.sage_attention.v1"]
+    report = explain(lambda *qkv: ops.attention(*qkv, causal=True), attention="sage")
+    assert kernels_of(report) == ["cuda.attention.v1"] and report.refusals[0].kernel == "cuda.sage_attention.v1"
+    with pytest.raises(sdrt.SettingError, match="sage1"):
+        explain(ops.attention, attention="flash")
+
+
+def test_every_built_in_kernel_is_in_the_harness():
+    covered = {
+        f"{kind}.{name}"
+        for kind, each in (("cpu", cases.CPU), ("cuda", cases.GPU))
+        for x in each.values()
+        for name in x.kernels.split()
+    }
+    assert {kernel.name for kernel in sdrt.registered_kernels() if "quantise_rows" not in kernel.name} == covered
+
+
+def test_selftest_reports_a_wrong_kernel():
+    status, out, _ = run_cli("selftest", "--device", "cpu", "group norm")
+    assert status == 0 and len(out.splitlines()) == 3
+
+    @sdrt.numpy_kernel("wrong.group_norm", "group_norm")
+    def wrong(x, weight, bias, **_):
+        return x
+
+    status, out, err = run_cli("selftest", "--device", "cpu", "group norm odd")
+    assert status == 1 and "FAILED" in out and "--disable-kernel" in err
 
 
 def test_int8_rows_are_converted_by_kernels(device):
@@ -184,16 +151,11 @@ def test_int8_rows_are_converted_by_kernels(device):
 
     x = drawer(0)(2, 3, 1500)
     x[0, 1] = 0
-    jitted = sdrt.jit(lambda x: through(through(x).reshape(6, -1)) * 1, device)
+    jitted = sdrt.jit(lambda x: through(through(x).reshape(6, -1)), device)
     names = [f"{device.kind}.quantise_rows.v1", "copy.v1", "copy.v1", f"{device.kind}.dequantise_rows.v1"]
     assert kernels_of(jitted.explain(x)) == names
     scale = np.maximum(np.abs(x).max(-1, keepdims=True) / 127, np.float32(1e-30))
     assert np.array_equal(jitted(x), (np.round(x / scale) * scale).reshape(6, -1))
-
-
-def test_every_built_in_kernel_is_in_the_harness():
-    covered = {case.kernel for case in CASES.values()} | {"quantise_rows", "dequantise_rows"}
-    assert {kernel.name.split(".")[1] for kernel in sdrt.registered_kernels()} == covered
 
 
 @pytest.mark.parametrize("addend", [(2, 1, 5, 5), (4, 1, 1), (3, 4, 5, 5)])

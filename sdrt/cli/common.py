@@ -52,6 +52,7 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     add("--vae-on-cpu", action="store_true", help="as vae=cpu")
     add("-t", "--threads", type=int, help="CPU threads (default, or 0 and below: the physical cores available)")
     add("--type", help=TYPE_HELP)
+    add("--attention", help="sage (or sage1, sage2, sage2++): faster and lossy, on a GPU (default: exact)")
     add("--stock", action="store_true", help="turn sdrt's kernels off")
     add("--disable-kernel", action="append", default=[], metavar="NAME", help="turn one kernel off; may be repeated")
     add("--no-capture", action="store_true", help="do not capture and replay GPU work")
@@ -67,7 +68,9 @@ def runtime_options(arguments: argparse.Namespace) -> dict[str, Any]:
     entries = [*arguments.device.split(","), *["te=cpu"] * arguments.clip_on_cpu, *["vae=cpu"] * arguments.vae_on_cpu]
     named = {role.strip(): name for role, _, name in (entry.rpartition("=") for entry in entries if entry)}
     devices = devices_by_role(dict.fromkeys(ROLES, named.pop("", None)) | named)
-    return {"device": devices, "type": arguments.type, **switches}
+    return {"device": devices, "type": arguments.type, **switches} | (
+        {"attention": arguments.attention} if arguments.attention else {}
+    )
 
 
 @contextlib.contextmanager

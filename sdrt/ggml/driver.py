@@ -1,12 +1,15 @@
 """The GPU driver's calls, in one table. A vendor joins by adding its own `DriverNames`."""
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sdrt.errors import DeviceError
 from sdrt.ggml.library import CData, ffi, text
+
+_RELAXED = 2  # a mode of capture
 
 SIGNATURES = {
     "initialise": "unsigned",
@@ -30,6 +33,9 @@ SIGNATURES = {
     "destroy_executable": "void *",
     # copy: to, from, bytes, stream
     "copy": "uintptr_t, uintptr_t, size_t, void *",
+    "download": "void *, uintptr_t, size_t, void *",
+    "fill": "uintptr_t, unsigned char, size_t, void *",
+    "synchronise": "void *",
 }
 
 
@@ -63,6 +69,9 @@ CUDA = DriverNames(
         "destroy_graph": "cuGraphDestroy",
         "destroy_executable": "cuGraphExecDestroy",
         "copy": "cuMemcpyDtoDAsync_v2",
+        "download": "cuMemcpyDtoHAsync_v2",
+        "fill": "cuMemsetD8Async",
+        "synchronise": "cuStreamSynchronize",
     },
     attributes={"major": 75, "minor": 76, "processors": 16, "shared_memory": 97},
     dynamic_shared_memory=8,
@@ -120,6 +129,37 @@ class Driver:
 
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
         self._call("copy", to, source, nbytes, ffi.cast("void *", stream))
+
+    def download(self, source: int, nbytes: int, stream: int) -> bytes:
+        """Waits for the stream."""
+        room = ffi.new("char[]", nbytes)
+        self._call("download", room, source, nbytes, ffi.cast("void *", stream))
+        self._call("synchronise", ffi.cast("void *", stream))
+        return bytes(ffi.buffer(room))
+
+    def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None:
+        self._call("fill", to, byte, nbytes, ffi.cast("void *", stream))
+
+    @contextlib.contextmanager
+    def recorded(self, stream: int, enqueue: Callable[[], None]) -> Iterator[Callable[[], None]]:
+        """Captures what `enqueue` does, and gives a function that replays it and waits."""
+        queue, graph = ffi.cast("void *", stream), ffi.new("void **")
+        self._call("begin_capture", queue, _RELAXED)
+        try:
+            enqueue()
+        finally:
+            self._call("end_capture", queue, graph)
+        executable = self._ask("instantiate", "void *", graph[0], 0)
+        self._call("destroy_graph", graph[0])
+
+        def replay() -> None:
+            self._call("launch_graph", executable, queue)
+            self._call("synchronise", queue)
+
+        try:
+            yield replay
+        finally:
+            self._call("destroy_executable", executable)
 
     def _address(self, name: str) -> int | None:
         try:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.errors import KernelError
-from sdrt.graph.dtypes import I8
 from sdrt.kernels.formats import Format
 from sdrt.kernels.match import Match, Pointer
 
@@ -37,7 +36,7 @@ class Call:
     def array(self, operand: str | int) -> NDArray[Any]:
         """On the CPU, a view of an input (by name, read-only) or an output (by number)."""
         form = self.match.format(operand)
-        if self.driver or not isinstance(form, Format) or form.dtype.quantised or form.dtype is I8:
+        if self.driver or not isinstance(form, Format) or form.dtype.quantised or form.has_scales:
             raise KernelError(f"{operand!r} is on a GPU or in {form}, which NumPy cannot view; use its address")
         shape = (self.match[operand] if isinstance(operand, str) else self.match.outputs[operand]).shape
         memory = (ctypes.c_char * form.nbytes(shape)).from_address(self.address(Pointer(operand, form.dtype)))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sdrt.graph.dtypes import F32, I8, I32, DType, Shape, as_dtype
 from sdrt.graph.node import declare
+from sdrt.graph.scaled import E4M3, SCALED_TYPES
 from sdrt.graph.tensor import Tensor
 
 ALIGNMENT = 256
@@ -27,7 +28,7 @@ class Format:
     """Dense values of `dtype`, with the axes laid out in `order`, outermost first (by default, as in C).
 
     The type i8 means INT8 with row scales: the codes, and from the next multiple of 256 bytes one F32 scale for each
-    run along the last axis. A quantised type means a weight's own blocks.
+    run along the last axis. A quantised type means a weight's own blocks, or its codes and scales in that way.
     """
 
     dtype: DType
@@ -37,6 +38,10 @@ class Format:
         plain = order is None or tuple(order) == tuple(range(len(order)))
         object.__setattr__(self, "dtype", as_dtype(dtype))
         object.__setattr__(self, "order", None if plain or order is None else tuple(order))
+
+    @property
+    def has_scales(self) -> bool:
+        return self.dtype is I8 or (self.dtype.quantised and self.dtype.ggml is None)
 
     def axes(self, shape: Shape) -> tuple[int, ...]:
         return self.order or tuple(range(len(shape)))
@@ -50,7 +55,7 @@ class Format:
         return tuple(math.prod(stored[axes.index(axis) + 1 :]) for axis in range(len(shape)))
 
     def nbytes(self, shape: Shape) -> int:
-        if self.dtype is I8:
+        if self.has_scales:
             return aligned(math.prod(shape)) + 4 * math.prod(shape[:-1])
         return self.dtype.nbytes(shape)
 
@@ -71,6 +76,7 @@ class Layout:
 
 
 INT8_ROWS = Format(I8)
+FP8_ROWS = Format(SCALED_TYPES[E4M3])  # only ever read as it was written: nothing converts it
 
 
 def plain(tensor: Tensor) -> Format:

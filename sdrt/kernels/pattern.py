@@ -1,13 +1,15 @@
 """Patterns of ops, held as data, and the matcher that finds them in a graph."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
+from sdrt.graph.graph import Graph
 from sdrt.graph.node import OPS, Node
 from sdrt.graph.tensor import Tensor, key_of, producer
 
-_OPT_IN_OPERANDS = ("down", "up")  # a kernel that ignored a low-rank term would be wrong in silence
+_OPT_IN_OPERANDS = ("down", "up", "slopes", "sinks")  # a kernel that ignored these would be wrong in silence
 
 
 class Pattern:
@@ -34,11 +36,33 @@ class Pattern:
         return self.op + "?" * self.optional + (f"({inner})" if inner else "")
 
 
+class Found(NamedTuple):
+    nodes: Collection[Node]
+    inputs: Mapping[str, Tensor]
+    detail: Any  # for the kernel
+
+
+class Grown(Pattern):
+    """Internal: a pattern whose extent is worked out by `grow`, from a node whose op is among `ends`."""
+
+    def __init__(
+        self, label: str, ends: Collection[str], grow: Callable[[Node, Graph, Collection[Node]], Found | None]
+    ) -> None:
+        self.op = self.label = label
+        self.optional, self.operands, self.ends, self.grow = False, (), set(ends), grow
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    label: str
+
+
 @dataclass(frozen=True)
 class Binding:
     names: Mapping[str, Tensor | None] = field(default_factory=dict)
-    nodes: Mapping[Pattern, Node] = field(default_factory=dict)
+    nodes: Mapping["Pattern | _Part", Node] = field(default_factory=dict)
     roots: tuple[Node, ...] = ()
+    detail: Any = None
 
 
 def operand_names(patterns: Sequence["str | Pattern"]) -> list[str]:
@@ -51,11 +75,17 @@ def root_ops(pattern: "str | Pattern") -> set[str]:
     """The ops that a match can end in."""
     if isinstance(pattern, str):
         return set()
+    if isinstance(pattern, Grown):
+        return pattern.ends
     return {pattern.op} | (root_ops(pattern.operands[0]) if pattern.optional else set())
 
 
-def find(roots: Sequence[Pattern], node: Node, free: Collection[Node]) -> Iterator[Binding]:
+def find(roots: Sequence[Pattern], node: Node, graph: Graph, free: Collection[Node]) -> Iterator[Binding]:
     """Every way that the first root ends at `node` and the others anywhere, using only `free` nodes; largest first."""
+    if isinstance(roots[0], Grown):
+        if found := roots[0].grow(node, graph, free):
+            yield Binding(found.inputs, {_Part(part.op.name): part for part in found.nodes}, (node,), found.detail)
+        return
     for bound in _root(roots[0], node, Binding(), free):
         yield from _other_roots(roots[1:], bound, free)
 

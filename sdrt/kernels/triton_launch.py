@@ -1,7 +1,6 @@
 """Compiling a Triton function without PyTorch, and launching it through the driver table."""
 
 import functools
-import inspect
 import math
 import numbers
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from sdrt.kernels.call import Call
 from sdrt.kernels.match import Match, Pointer
 
 _ELEMENT_TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "i8", "i32": "i32", "f8_e4m3": "fp8e4nv"}
+_ELEMENT_TYPES |= {"int8": "i8", "fp8": "fp8e4nv", "fp8_e5m2": "fp8e5"}
 _C_TYPES = {"i32": "int32_t *", "i64": "int64_t *", "fp32": "float *"}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
@@ -63,6 +63,7 @@ class TritonLaunch:
     """One launch of a `@triton.jit` function, for `prepare` to return, alone or in a list.
 
     Arguments are `match.pointer(...)`, `match.scratch(...)`, Python numbers, None, and the function's constants.
+    Triton's own scratch memory is added to the workspace, unless `scratch` has room for it.
     """
 
     def __init__(
@@ -74,11 +75,12 @@ class TritonLaunch:
         *arguments: Any,
         num_warps: int = 4,
         num_stages: int = 3,
+        scratch: Pointer | None = None,
         **named: Any,
     ) -> None:
         if not hasattr(function, "params"):
             raise KernelError(f"{function!r} is not a Triton function; decorate it with @triton.jit")
-        bound = inspect.signature(function.fn).bind(*arguments, **named)
+        bound = function.signature.bind(*arguments, **named)
         bound.apply_defaults()
         values = list(bound.arguments.values())
         parameters = tuple(_describe(*pair) for pair in zip(function.params, values, strict=True))
@@ -101,8 +103,8 @@ class TritonLaunch:
             if item.type != "constexpr"
         ]
         # Triton appends two pointers to every function: its own scratch, and its profiler's.
-        scratch, null = self._binary.scratch_per_program * math.prod(self._grid), ffi.new("uintptr_t *")
-        self._arguments += [match.scratch(scratch) if scratch else null, null]
+        nbytes, null = self._binary.scratch_per_program * math.prod(self._grid), ffi.new("uintptr_t *")
+        self._arguments += [(scratch or match.scratch(nbytes)) if nbytes else null, null]
 
     def __call__(self, call: Call) -> None:
         assert call.driver

@@ -17,7 +17,7 @@ from sdrt.runtime.value import Value
 
 
 def _storage_type(value: Value) -> tuple[DType, Shape]:
-    if value.format.dtype is I8:
+    if value.format.has_scales:
         return I8, (value.format.nbytes(value.shape),)
     return value.format.dtype, value.format.stored_shape(value.shape)
 
@@ -105,7 +105,7 @@ class Emitted:
         sizes = [value.format.nbytes(value.shape) for value in step.outputs]
         offsets = [0, *itertools.accumulate(map(aligned, sizes[:-1]))]
         self.kernels.append(KernelNode(step, device, operands, offsets, len(sources) - 1 if step.workspace else -1))
-        dtype = step.outputs[0].format.dtype if len(sizes) == 1 else I8
+        dtype = _storage_type(step.outputs[0])[0] if len(sizes) == 1 else I8
         node = self._custom(device, dtype, offsets[-1] + sizes[-1], sources, self.kernels[-1].record)
         for value, offset, nbytes in zip(step.outputs, offsets, sizes, strict=True):
             self._tensors[value.storage] = (

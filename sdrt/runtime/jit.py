@@ -21,7 +21,7 @@ from sdrt.runtime.array import DeviceArray
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK
 from sdrt.runtime.lru import Lru
-from sdrt.runtime.options import Options
+from sdrt.runtime.options import ATTENTIONS, Options
 from sdrt.runtime.plan import Argument, Plan
 from sdrt.runtime.report import PlanReport, StepReport
 from sdrt.runtime.trees import frozen, map_leaves
@@ -178,6 +178,7 @@ def jit(  # type: ignore[misc]
     device: str | Device | None = None,
     *,
     precision: Any = None,
+    attention: str = "exact",
     stock: bool = False,
     disable: Iterable[str] = (),
     capture: bool = True,
@@ -190,6 +191,7 @@ def jit(  # type: ignore[misc]
 
     device: by default, where the device arrays are; or else the first GPU; or else the CPU.
     precision: "f16" or "bf16" lets a GPU multiply in that type. By default it keeps the types that it is given.
+    attention: "sage" lets a GPU attend in 8 bits, in the best of the modes "sage1", "sage2" and "sage2++" that it has.
     stock: use kernels only where stock ggml has nothing. disable: names of kernels to leave out.
     capture: record a GPU's work on the second run, and replay it from then on.
     cut: run each `sdrt.block` as a plan of its own. max_plans: how many traces to keep.
@@ -197,9 +199,11 @@ def jit(  # type: ignore[misc]
     dtype = None if precision is None else as_dtype(precision)
     if dtype not in (None, F32, F16, BF16):
         raise SettingError(f"precision must be f32, f16 or bf16, got {precision!r}")
+    if attention not in ATTENTIONS:
+        raise SettingError(f"attention must be one of {', '.join(ATTENTIONS)}; got {attention!r}")
     if not isinstance(max_plans, int) or max_plans < 1:
         raise SettingError(f"max_plans must be at least 1, got {max_plans!r}")
-    options = Options(stock, frozenset([disable] if isinstance(disable, str) else disable), capture, dtype)
+    options = Options(stock, frozenset([disable] if isinstance(disable, str) else disable), capture, dtype, attention)
 
     def wrap(function: Callable[..., Any]) -> Jitted:
         if not callable(function):

@@ -1,5 +1,6 @@
 """Picking, among the formats that a kernel offers, those that need the fewest conversions."""
 
+import math
 from collections.abc import Sequence
 
 from sdrt.errors import KernelError
@@ -7,7 +8,7 @@ from sdrt.graph.dtypes import ACTIVATION_TYPES, I8, I32, activation_type
 from sdrt.graph.node import Node
 from sdrt.graph.tensor import Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
-from sdrt.kernels.formats import INT8_ROWS, Format, Layout, plain, same_bytes
+from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, Layout, plain, same_bytes
 from sdrt.runtime import lowering
 from sdrt.runtime.rewrite import Choice, Rewritten
 from sdrt.runtime.views import VIEW_OPS, viewed
@@ -38,10 +39,12 @@ def offers_of(choice: Choice) -> Offers:
 def _can_hold(form: object, tensor: Tensor) -> bool:
     if not isinstance(form, Format):
         return isinstance(form, Layout) and isinstance(tensor, Weight)
-    if form.dtype is I8:
-        return form == INT8_ROWS and tensor.ndim > 0 and tensor.dtype.is_float and not isinstance(tensor, Weight)
+    if form.has_scales and not isinstance(tensor, Weight):
+        return form in (INT8_ROWS, FP8_ROWS) and tensor.ndim > 0 and tensor.dtype.is_float
     if form.dtype not in ACTIVATION_TYPES:
-        return form == Format(tensor.dtype) and form.dtype.ggml is not None
+        return (
+            form == Format(tensor.dtype) and (form.dtype.ggml is not None or form.has_scales) and form.dtype is not I8
+        )
     return sorted(form.axes(tensor.shape)) == list(range(tensor.ndim)) and (form.dtype is I32) != tensor.dtype.is_float
 
 
@@ -62,6 +65,8 @@ class Negotiator:
         def cost(accepted: Sequence[Format | Layout]) -> float:
             if any(isinstance(other, Format) and same_bytes(form, other, tensor.shape) for other in accepted):
                 return 0
+            if form == FP8_ROWS:
+                return math.inf
             wide = form.dtype is plain(tensor).dtype
             return 1 if wide or any(other.dtype is form.dtype for other in accepted) else 1000
 

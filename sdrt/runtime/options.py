@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from sdrt.graph.dtypes import DType
 
+ATTENTIONS = ("exact", "sage", "sage1", "sage2", "sage2++")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -13,3 +15,4 @@ class Options:
     disable: frozenset[str] = frozenset()
     capture: bool = True
     precision: DType | None = None
+    attention: str = "exact"

@@ -80,11 +80,13 @@ class _Cover:
             for node in reversed(self.graph.nodes):
                 if node.op.name not in ends or node not in self.free:
                     continue
-                for binding in pattern.find(kernel.patterns, node, self.free):
+                for binding in pattern.find(kernel.patterns, node, self.graph, self.free):
                     nodes = tuple(sorted(binding.nodes.values(), key=lambda item: item.serial))
                     if last_resort and all(map(self.is_stock, nodes)):
                         continue
-                    choice = Choice(kernel, Match(binding, names, device, self.options.precision), nodes)
+                    choice = Choice(
+                        kernel, Match(binding, names, device, self.options.precision, self.options.attention), nodes
+                    )
                     if reason := self._refusal(choice, last_resort):
                         self.refusals[node].append(Refusal(kernel.full_name, describe(node), reason))
                         continue

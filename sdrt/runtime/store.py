@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import ffi, lib
+from sdrt.graph.scaled import ScaledWeight
 from sdrt.graph.weight import Weight, release_pages, stored_bytes
-from sdrt.kernels.formats import Format, Layout, same_bytes
+from sdrt.kernels.formats import Format, Layout, aligned, same_bytes
 from sdrt.runtime.memory import Allocator, Span, borrow_host
 
 _ROW_PADDING = 512  # elements; ggml's quantised GPU products read this far past a weight's last row
@@ -37,6 +38,8 @@ class WeightStore:
     def _make(self, weight: Weight, layout: Format | Layout) -> Span:
         as_stored = isinstance(layout, Format) and same_bytes(layout, Format(weight.dtype), weight.shape)
         raw = stored_bytes(weight) if as_stored else _arrange(weight, layout)
+        if isinstance(weight, ScaledWeight) and as_stored:
+            return self._with_scales(weight, raw)
         if self._is_host and as_stored and raw.ctypes.data % 4 == 0:
             return borrow_host(raw)
         padding = layout.dtype.nbytes((_ROW_PADDING,)) if layout.dtype.quantised else 0
@@ -44,6 +47,13 @@ class WeightStore:
         if padding:
             lib.ggml_backend_buffer_clear(span.buffer, 0)
         lib.ggml_backend_tensor_set(span.tensor, ffi.from_buffer(raw), 0, raw.nbytes)
+        release_pages(weight)
+        return span
+
+    def _with_scales(self, weight: ScaledWeight, codes: NDArray[np.uint8]) -> Span:
+        span = self._allocator.allocate(Format(weight.dtype).nbytes(weight.shape), weight.name)
+        for offset, raw in ((0, codes), (aligned(codes.nbytes), stored_bytes(weight.scales()))):
+            lib.ggml_backend_tensor_set(span.tensor, ffi.from_buffer(raw), offset, raw.nbytes)
         release_pages(weight)
         return span
 

@@ -1,6 +1,6 @@
 """Reshaping and transposing without moving anything: the same bytes, described by another format."""
 
-from sdrt.graph.dtypes import I8, Shape
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.node import Node
 from sdrt.kernels.formats import Format, long_axes
 
@@ -10,7 +10,7 @@ VIEW_OPS = ("reshape", "transpose")
 def viewed(node: Node, form: Format) -> Format | None:
     """The format of the node's result if its input is in `form` and is not copied; None if it has to be."""
     before, after = node.present_inputs[0].shape, node.results[0][0]
-    if form.dtype is I8:
+    if form.has_scales:
         return form if node.op.name == "reshape" and before[-1:] == after[-1:] else None
     if node.op.name == "transpose":
         return Format(form.dtype, tuple(node.attrs["axes"].index(axis) for axis in form.axes(before)))

@@ -121,6 +121,10 @@ int cuMemcpyDtoDAsync_v2(void * to, const void * from, size_t size, void *) {
     return enqueue([=] { return memcpy(to, from, size), 0; });
 }
 
+int cuMemcpyDtoHAsync_v2(void * to, const void * from, size_t size, void *) { return memcpy(to, from, size), 0; }
+int cuMemsetD8Async(void * to, unsigned char byte, size_t size, void *) { return memset(to, byte, size), 0; }
+int cuStreamSynchronize(void *) { return recording ? 900 : 0; }
+
 int cuStreamBeginCapture_v2(void *, int) {
     if (recording) return 900;
     recording = new tasks;

@@ -17,6 +17,7 @@ from sdrt.kernels import triton_launch
 
 compile_for_real = triton_launch.compile_for
 _NUMPY = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
+_BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 _callbacks = []
 
 
@@ -58,6 +59,8 @@ def _interpret(function, grid, arguments):
             patch.setattr(tl.tensor, "__index__", lambda self: self.handle.data.item())  # NumPy 2.4 refuses int()
             patch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
             patch.setattr(interpreter.InterpreterBuilder, "create_fp_trunc", _narrow)
+            patch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", _narrow)
+            patch.setattr(tl, "inline_asm_elementwise", _tanh)
             interpreter.interpreter_builder.set_grid_dim(*grid)
             for index in itertools.product(*map(range, grid)):
                 interpreter.interpreter_builder.set_grid_idx(*index)
@@ -69,12 +72,22 @@ def _interpret(function, grid, arguments):
 
 def _dot(builder, a, b, total, *_):
     """The interpreter would multiply BF16's bits as integers."""
-    a, b = (x.data.view(ml_dtypes.bfloat16) if x.dtype == tl.bfloat16 else x.data for x in (a, b))
-    return interpreter.TensorHandle(a.astype(total.data.dtype) @ b.astype(total.data.dtype) + total.data, total.dtype)
+    a, b = (_values(x).astype(np.float64) for x in (a, b))
+    return interpreter.TensorHandle((a @ b + total.data).astype(total.data.dtype), total.dtype)
 
 
-def _narrow(builder, source, wanted):
-    """It would also truncate to BF16, where a card rounds."""
-    if wanted.scalar == tl.bfloat16:
-        return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
-    return builder.cast_impl(source, wanted)
+def _values(handle):
+    return handle.data.view(_BITS[handle.dtype.name]) if handle.dtype.name in _BITS else handle.data
+
+
+def _tanh(text, constraints, arguments, *_):
+    assert text.startswith("tanh.approx")
+    return tl.tensor(interpreter.TensorHandle(np.tanh(arguments[0].handle.data), tl.float32), arguments[0].type)
+
+
+def _narrow(builder, source, wanted, *_):
+    """It would also truncate to BF16 and misround to FP8, where a card rounds to the nearest."""
+    if kind := _BITS.get(wanted.scalar.name):
+        values = _values(source).astype(kind)
+        return interpreter.TensorHandle(values.view(f"u{values.itemsize}"), wanted.scalar)
+    return interpreter.TensorHandle(_values(source).astype(interpreter._get_np_dtype(wanted.scalar)), wanted.scalar)

@@ -34,7 +34,7 @@ def embedding(ids: Any, table: Any) -> Tensor:
     if isinstance(ids, Weight):
         check_ids(ids.numpy(), table)
     if isinstance(table, ScaledWeight):
-        return rotate(embedding(ids, table.codes_for_ggml()) * embedding(ids, table.scales()[:, None]), table.group)
+        return rotate(embedding(ids, table.codes_for_ggml()) * embedding(ids, table.scales()[:, None]), table)
     shape = (*ids.shape, table.shape[1])
     return checks.apply(EMBEDDING, [cast(ids, "i32"), table], shape, activation_type(table.dtype))
 

@@ -44,10 +44,11 @@ def linear(x: Any, weight: Any, bias: Any = None, low_rank: tuple[Any, Any] | No
         )
     bias = checks.optional_floats("linear", "bias", bias, weight.shape[:1], weight)
     down, up = low_rank_pair("linear", low_rank, weight)
-    if isinstance(weight, ScaledWeight) and weight.group:
-        product = linear(rotate(x, weight.group), weight.in_rotated_basis(), bias)
+    shape = (*x.shape[:-1], len(weight))
+    if isinstance(weight, ScaledWeight):
+        product = checks.apply(_LINEAR, [rotate(x, weight), weight.in_rotated_basis(), bias, None, None], shape)
         return product if down is None else product + linear(linear(x, down), up)
-    return checks.apply(_LINEAR, [x, weight, bias, down, up], (*x.shape[:-1], len(weight)))
+    return checks.apply(_LINEAR, [x, weight, bias, down, up], shape)
 
 
 def matmul(a: Any, b: Any) -> Tensor:

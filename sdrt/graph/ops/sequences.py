@@ -9,21 +9,36 @@ from sdrt.errors import ShapeError
 from sdrt.graph.dtypes import promote
 from sdrt.graph.node import declare
 from sdrt.graph.ops import checks
-from sdrt.graph.ops.pointwise import cos, sin
+from sdrt.graph.ops.pointwise import cos, sin, tanh
 from sdrt.graph.ops.reductions import softmax
 from sdrt.graph.ops.shapes import broadcast_to, cast, concat, split, stack
 from sdrt.graph.tensor import Tensor
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, scale: float, causal: bool) -> Tensor:
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    sinks: Tensor | None,
+    *,
+    scale: float,
+    causal: bool,
+    cap: float | None = None,
+) -> Tensor:
     (batch, heads, queries, _), (_, shared, keys, _) = q.shape, k.shape
     grouped = (batch, shared, heads // shared * queries, -1)
     scores = ((q * scale).reshape(grouped) @ k.swapaxes(2, 3)).reshape(batch, heads, queries, keys)
+    if cap is not None:
+        scores = cap * tanh(scores / cap)
     if mask is not None:
-        scores += mask
+        scores += mask if slopes is None else mask * slopes[:, None, None]
     if causal:
         scores += np.triu(np.full((queries, keys), -np.inf, np.float32), 1)
-    return (softmax(scores).reshape(grouped) @ v).reshape(batch, heads, queries, -1)
+    if sinks is not None:
+        scores = concat([scores, broadcast_to(sinks[:, None, None], (batch, heads, queries, 1))], -1)
+    return (softmax(scores)[..., :keys].reshape(grouped) @ v).reshape(batch, heads, queries, -1)
 
 
 def _rope(x: Tensor, cosine: Tensor, sine: Tensor, *, interleaved: bool) -> Tensor:
@@ -34,13 +49,26 @@ def _rope(x: Tensor, cosine: Tensor, sine: Tensor, *, interleaved: bool) -> Tens
     return turned if width == x.shape[-1] else concat([turned, x[..., width:]], -1)
 
 
-_ATTENTION, _ROPE = declare("attention", "q k v mask", _attention), declare("rope", "x cos sin", _rope)
+_ATTENTION, _ROPE = declare("attention", "q k v mask slopes sinks", _attention), declare("rope", "x cos sin", _rope)
 
 
-def attention(q: Any, k: Any, v: Any, mask: Any = None, scale: float | None = None, causal: bool = False) -> Tensor:
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    scale: float | None = None,
+    causal: bool = False,
+    *,
+    cap: float | None = None,
+    slopes: Any = None,
+    sinks: Any = None,
+) -> Tensor:
     """softmax(scale * q @ k.T + mask) @ v, on shapes (..., heads, tokens, size).
 
     k and v may have fewer heads, each serving a run of query heads. With `causal`, query i sees keys 0 to i.
+    With a `cap`, scores are cap * tanh(scores / cap) before the mask. `slopes` multiply the mask, as in ALiBi, and
+    `sinks` are scores that add to softmax's denominator only; each has a value for each head.
     """
     q, k, v = (checks.floats("attention", x) for x in (q, k, v))
     heads, shared = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k))
@@ -59,7 +87,13 @@ def attention(q: Any, k: Any, v: Any, mask: Any = None, scale: float | None = No
     scale = q.shape[-1] ** -0.5 if scale is None else checks.number("attention", "scale", scale)
     inputs = [_four_axes(x) for x in (q, k, v)]
     shape, dtype = (*inputs[0].shape[:3], v.shape[-1]), promote(q.dtype, k.dtype, v.dtype)
-    result = checks.apply(_ATTENTION, [*inputs, mask], shape, dtype, scale=scale, causal=bool(causal))
+    by_head = [
+        checks.optional_floats("attention", *pair, (heads,), q) for pair in (("slopes", slopes), ("sinks", sinks))
+    ]
+    capped = {} if cap is None else {"cap": checks.number("attention", "cap", cap, least=1e-30)}
+    result = checks.apply(
+        _ATTENTION, [*inputs, mask, *by_head], shape, dtype, scale=scale, causal=bool(causal), **capped
+    )
     return result.reshape(*q.shape[:-1], -1)
 
 

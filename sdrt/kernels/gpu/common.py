@@ -1,9 +1,7 @@
 """What the GPU kernels share: how they register, which types they take, and how they pick tiles."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,11 +11,12 @@ from sdrt.graph.tensor import Tensor
 from sdrt.kernels.formats import Format
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Test, kernel
-from sdrt.kernels.triton_launch import SharedMemoryError, TritonLaunch
-
-T = TypeVar("T")
 
 TRITON_TYPES = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16}
+
+
+def capability(match: Match) -> int:
+    return int(match.device.architecture.removeprefix("sm_"))
 
 
 def gpu_kernel(name: str, op: Any, supports: Test = lambda match: True, **options: Any) -> Any:
@@ -25,8 +24,7 @@ def gpu_kernel(name: str, op: Any, supports: Test = lambda match: True, **option
 
     def all_supported(match: Match) -> bool:
         operands = [tensor for tensor in (*match.inputs.values(), *match.outputs) if tensor is not None]
-        recent = int(match.device.architecture.removeprefix("sm_")) >= 80
-        return recent and all(tensor.size < 2**31 for tensor in operands) and supports(match)
+        return capability(match) >= 80 and all(tensor.size < 2**31 for tensor in operands) and supports(match)
 
     options = {"priority": 10, **options}
     return kernel(f"cuda.{name}", op, device="cuda", supports=all_supported, replay_reusable=True, **options)
@@ -46,13 +44,15 @@ def weight_type(weight: Tensor, compute: DType) -> DType:
     return weight.dtype if compute is F32 and weight.dtype in TRITON_TYPES else compute
 
 
-def first_that_fits(candidates: Iterable[T], launch: Callable[[T], TritonLaunch]) -> TritonLaunch:
-    """Only the compiler knows how much shared memory a configuration takes."""
-    *preferred, smallest = candidates
-    for candidate in preferred:
-        with contextlib.suppress(SharedMemoryError):
-            return launch(candidate)
-    return launch(smallest)
+class Shape(NamedTuple):
+    """Of a product."""
+
+    rows: int
+    width: int
+    depth: int
+    value_bytes: int
+    totals: int = 1  # how many products a program keeps side by side
+    batch: int = 1
 
 
 class Tile(NamedTuple):
@@ -61,38 +61,63 @@ class Tile(NamedTuple):
     BK: int
     num_warps: int
     num_stages: int
+    resident: int = 0  # programs on a multiprocessor, where they stay and use its copy engine
 
     def programs(self, rows: int, columns: int) -> int:
         return -(-rows // self.BM) * -(-columns // self.BN)
 
+    def options(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in self._fields[:5]}
 
-_TILES_16: Sequence[Tile] = [
-    Tile(128, 256, 64, 8, 3),
-    Tile(128, 128, 64, 8, 4),
-    Tile(128, 64, 64, 4, 4),
-    Tile(64, 64, 128, 4, 4),
-    Tile(64, 32, 128, 4, 4),
-    Tile(16, 32, 128, 4, 4),
+    def __str__(self) -> str:
+        return f"{self.BM}x{self.BN}x{self.BK}/{self.num_warps}w{self.num_stages}s" + "+" * self.resident
+
+
+# For 16 bits and one product, from the largest. A tile's depth counts bytes, and its width is shared among products.
+_TILES = [
+    [Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(128, 128, 64, 8, 4)],
+    [Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 4, 4), Tile(64, 128, 64, 4, 4)],
+    [Tile(64, 128, 64, 4, 4), Tile(128, 64, 64, 4, 4), Tile(64, 64, 128, 4, 3)],
+    [Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 4)],
+    [Tile(64, 32, 128, 4, 4), Tile(32, 32, 256, 4, 3)],
 ]
-_TILES_32: Sequence[Tile] = [Tile(64, 64, 32, 4, 3), Tile(32, 32, 32, 4, 3)]
+_RESIDENT_TILES = [Tile(128, 256, 64, 8, 3, 1), Tile(128, 128, 64, 4, 3, 2), Tile(128, 128, 64, 8, 5, 1)]
+_FEW_ROW_TILES = [Tile(16, 32, 256, 4, 3), Tile(16, 64, 128, 4, 4)]
+_F32_TILES = [Tile(64, 64, 64, 4, 3)]
+_SMALLEST = Tile(32, 32, 64, 4, 2)
 
 
-def product_tiles(match: Match, compute: DType, rows: int, columns: int, depth: int, batch: int = 1) -> Iterator[Tile]:
-    """The largest tile that keeps the card busy, then smaller ones."""
-    tiles = _TILES_32 if compute is F32 else _TILES_16
-    clamp = functools.partial(_clamped, rows=rows, columns=columns, depth=depth)
-    busy = (
-        i
-        for i, tile in enumerate(tiles)
-        if batch * clamp(tile).programs(rows, columns) >= 0.9 * match.device.processors
-    )
-    for tile in map(clamp, tiles[next(busy, -1) :]):
-        yield from (tile, tile._replace(num_stages=2))
+def product_tiles(match: Match, shape: Shape, copy_engine: bool = False, least_width: int = 0) -> list[Tile]:
+    """The largest that keep the card busy and fit its shared memory; the likeliest winner first."""
 
+    def fitted(tile: Tile) -> Tile:
+        sizes = (tile.BM, tile.BN // shape.totals, tile.BK * 2 // shape.value_bytes)
+        height, width, depth = (
+            min(max(size, 16), power_of_two(limit)) for size, limit in zip(sizes, shape, strict=False)
+        )
+        width, depth = max(width, least_width), max(depth, 32 // shape.value_bytes)
+        stage = (height + width * shape.totals) * depth * shape.value_bytes
+        return Tile(
+            height,
+            width,
+            depth,
+            tile.num_warps,
+            max(min(tile.num_stages, match.device.shared_memory // stage), 1),
+            tile.resident,
+        )
 
-def _clamped(tile: Tile, rows: int, columns: int, depth: int) -> Tile:
-    sizes = (min(size, power_of_two(limit)) for size, limit in zip(tile, (rows, columns, depth), strict=False))
-    return Tile(*sizes, tile.num_warps, tile.num_stages)  # type: ignore[call-arg]
+    def busy(tile: Tile) -> bool:
+        return shape.batch * fitted(tile).programs(shape.rows, shape.width) >= 0.9 * match.device.processors
+
+    if shape.value_bytes == 4 or shape.rows <= 16:
+        tiles = _F32_TILES if shape.value_bytes == 4 else _FEW_ROW_TILES
+    else:
+        tiles = next((group for group in _TILES if busy(group[0])), _TILES[-1])
+        if copy_engine and capability(match) >= 90:
+            tiles = [*tiles, *filter(busy, _RESIDENT_TILES)]
+    # Only the compiler knows how much shared memory a kernel takes in all, so a smaller card gets a last resort.
+    small_card = match.device.shared_memory < 200_000 or shape.value_bytes == 4
+    return list(dict.fromkeys(map(fitted, [*tiles, *[_SMALLEST] * small_card])))
 
 
 def power_of_two(size: int) -> int:
@@ -101,13 +126,19 @@ def power_of_two(size: int) -> int:
 
 
 @triton.jit
-def tile_of(M: tl.tensor, N: tl.tensor, BM: tl.constexpr, BN: tl.constexpr) -> Any:
-    """This program's rows and columns. Programs go down bands of eight row tiles, which then share the L2 cache."""
+def corner_of(tile: tl.tensor, M: tl.tensor, N: tl.tensor, BM: tl.constexpr, BN: tl.constexpr) -> Any:
+    """A tile's first row and column. Tiles go down bands of eight, which then share the L2 cache."""
     band = 8 * tl.cdiv(N, BN)
-    first = tl.program_id(0) // band * 8
+    first = tile // band * 8
     height = tl.minimum(tl.cdiv(M, BM) - first, 8)
-    inside = tl.program_id(0) % band
-    return (first + inside % height) * BM + tl.arange(0, BM), inside // height * BN + tl.arange(0, BN)
+    return (first + tile % band % height) * BM, tile % band // height * BN
+
+
+@triton.jit
+def tile_of(M: tl.tensor, N: tl.tensor, BM: tl.constexpr, BN: tl.constexpr) -> Any:
+    """This program's rows and columns."""
+    row, column = corner_of(tl.program_id(0), M, N, BM, BN)
+    return row + tl.arange(0, BM), column + tl.arange(0, BN)
 
 
 @triton.jit
@@ -117,24 +148,3 @@ def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, COMPUTE: tl.const
         return tl.dot(a.to(COMPUTE), b.to(COMPUTE), total, input_precision="tf32x3")
     else:
         return tl.dot(a.to(COMPUTE), b.to(COMPUTE), total)
-
-
-@triton.jit
-def finish(
-    total: tl.tensor,
-    out: tl.tensor,
-    bias: tl.tensor,
-    addend: tl.tensor,
-    addend_rows: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-) -> None:
-    """Add the bias and the addend to a tile, and store it."""
-    inside = (rows < M)[:, None] & (columns < N)[None, :]
-    if bias is not None:
-        total += tl.load(bias + columns, columns < N)[None, :]
-    if addend is not None:
-        total += tl.load(addend + addend_rows[:, None] + columns[None, :], inside).to(tl.float32)
-    tl.store(out + rows[:, None] * N + columns[None, :], total.to(out.dtype.element_ty), inside)

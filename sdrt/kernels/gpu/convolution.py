@@ -1,62 +1,162 @@
-"""Channels-last convolution as an implicit product, with upsampling, bias and an addend folded in."""
+"""Channels-last convolution as an implicit product, with upsampling, bias and an addend folded in.
+
+Doubling the size and then convolving by 3x3 is done as four 2x2 convolutions, one for each parity of the result's
+pixels, which takes 4/9 of the multiplications.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from sdrt.graph.dtypes import F32
+from sdrt.graph.dtypes import BF16, F32
 from sdrt.kernels import shared_patterns as shared
 from sdrt.kernels.formats import CHANNELS_LAST, Format
-from sdrt.kernels.gpu import common
-from sdrt.kernels.gpu.common import either, finish, multiply_add, tile_of, unnarrowed
+from sdrt.kernels.gpu import common, cudnn
+from sdrt.kernels.gpu.common import Tile, corner_of, either, multiply_add, unnarrowed
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
+from sdrt.kernels.tuner import Candidate, Race, size_class
+
+_MAX_SPLITS = 16
+_BLOCK = 1024
 
 
-@triton.jit(do_not_specialize=["M", "height", "width", "out_height", "out_width"])
+@triton.jit(do_not_specialize=["batch", "height", "width", "out_height", "out_width", "splits", "step"])
 def convolution(
     x: tl.tensor,
     w: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
-    M: tl.tensor,
     N: tl.tensor,
     C: tl.tensor,
+    batch: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
     addend_sample: tl.tensor,
     addend_pixel: tl.tensor,
+    splits: tl.tensor,
+    step: tl.tensor,
     TAPS: tl.constexpr,
     STRIDE: tl.constexpr,
     DILATION: tl.constexpr,
     PAD: tl.constexpr,
     UPSAMPLE: tl.constexpr,
+    PARITIES: tl.constexpr,
     COMPUTE: tl.constexpr,
+    TMA: tl.constexpr,
+    PATCH: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    """A row is an output pixel. Each step of the sum takes BK channels of one tap. Pairs are (y, x)."""
-    rows, columns = tile_of(M, N, BM, BN)
-    sample, position = rows // (out_height * out_width), rows % (out_height * out_width)
-    top = position // out_width * STRIDE[0] - PAD[0]
-    left = position % out_width * STRIDE[1] - PAD[1]
-    w += columns[None, :] * (TAPS[0] * TAPS[1] * C)
-    total = tl.zeros((BM, BN), tl.float32)
-    for step in range(tl.cdiv(C, BK) * (TAPS[0] * TAPS[1])):
-        tap = step % (TAPS[0] * TAPS[1])
-        channels = step // (TAPS[0] * TAPS[1]) * BK + tl.arange(0, BK)
-        at_y = (top + tap // TAPS[1] * DILATION[0]) >> UPSAMPLE
-        at_x = (left + tap % TAPS[1] * DILATION[1]) >> UPSAMPLE
-        inside = (rows < M) & (at_y >= 0) & (at_y < height) & (at_x >= 0) & (at_x < width)
-        pixels = ((sample * height + at_y) * width + at_x) * C
-        a = tl.load(x + pixels[:, None] + channels[None, :], inside[:, None] & (channels < C)[None, :], 0.0)
-        b = tl.load(w + tap * C + channels[:, None], (columns < N)[None, :] & (channels < C)[:, None], 0.0)
-        total = multiply_add(a, b, total, COMPUTE)
-    finish(total, out, bias, addend, sample * addend_sample + position * addend_pixel, rows, columns, M, N)
+    """A tile's rows are a PATCH of (samples, y, x). Each step of the sum takes BK channels of one tap.
+
+    Pairs are (y, x). With several `splits`, each does a share of the sum and writes a picture of its own.
+    """
+    SPREAD: tl.constexpr = 2 if PARITIES == 4 else 1
+    AREA: tl.constexpr = TAPS[0] * TAPS[1]
+    down, across = tl.cdiv(out_height // SPREAD, PATCH[1]), tl.cdiv(out_width // SPREAD, PATCH[2])
+    patches, steps = tl.cdiv(batch, PATCH[0]) * down * across, tl.cdiv(C, BK) * AREA
+    if TMA:
+        pictures = tl.make_tensor_descriptor(
+            x, [batch, height, width, C], [height * width * C, width * C, C, 1], [PATCH[0], PATCH[1], PATCH[2], BK]
+        )
+        filters = tl.make_tensor_descriptor(w, [PARITIES * N, AREA * C], [AREA * C, 1], [BN, BK])
+    for task in range(tl.program_id(0), patches * tl.cdiv(N, BN) * PARITIES * splits, step):
+        parity, split = task % PARITIES, task // PARITIES % splits
+        row, column = corner_of(task // PARITIES // splits, patches * BM, N, BM, BN)
+        patch, inner, columns = row // BM, tl.arange(0, BM), column + tl.arange(0, BN)
+        sample0, y0, x0 = (
+            patch // (down * across) * PATCH[0],
+            patch // across % down * PATCH[1],
+            patch % across * PATCH[2],
+        )
+        sample, ys, xs = (
+            sample0 + inner // (PATCH[1] * PATCH[2]),
+            y0 + inner // PATCH[2] % PATCH[1],
+            x0 + inner % PATCH[2],
+        )
+        total = tl.zeros((BM, BN), tl.float32)
+        for at in range(split * steps // splits, (split + 1) * steps // splits):
+            tap, first = at % AREA, at // AREA * BK
+            dy, dx = (
+                tap // TAPS[1] * DILATION[0] - PAD[0] + parity // 2,
+                tap % TAPS[1] * DILATION[1] - PAD[1] + parity % 2,
+            )
+            if TMA:
+                a = tl.reshape(pictures.load([sample0, y0 + dy, x0 + dx, first]), (BM, BK))
+                b = filters.load([parity * N + column, tap * C + first]).T
+            else:
+                channels, at_y, at_x = (
+                    first + tl.arange(0, BK),
+                    (ys * STRIDE[0] + dy) >> UPSAMPLE,
+                    (xs * STRIDE[1] + dx) >> UPSAMPLE,
+                )
+                inside = (sample < batch) & (at_y >= 0) & (at_y < height) & (at_x >= 0) & (at_x < width)
+                pixels = ((sample * height + at_y) * width + at_x) * C
+                a = tl.load(x + pixels[:, None] + channels[None, :], inside[:, None] & (channels < C)[None, :], 0.0)
+                taps = ((parity * N + columns) * AREA + tap) * C
+                b = tl.load(
+                    w + taps[None, :] + channels[:, None], (columns < N)[None, :] & (channels < C)[:, None], 0.0
+                )
+            total = multiply_add(a, b, total, COMPUTE)
+
+        out_y, out_x = ys * SPREAD + parity // 2, xs * SPREAD + parity % 2
+        position = out_y * out_width + out_x
+        written = ((sample < batch) & (out_y < out_height) & (out_x < out_width))[:, None] & (columns < N)[None, :]
+        if bias is not None:
+            total += tl.load(bias + columns, columns < N)[None, :]
+        if addend is not None:
+            places = sample * addend_sample + position * addend_pixel
+            total += tl.load(addend + places[:, None] + columns[None, :], written).to(tl.float32)
+        places = ((split * batch + sample) * out_height * out_width + position) * N
+        tl.store(out + places[:, None] + columns[None, :], total.to(out.dtype.element_ty), written)
+
+
+@triton.jit(do_not_specialize=["pixels", "area"])
+def finish(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    N: tl.tensor,
+    pixels: tl.tensor,
+    area: tl.tensor,
+    addend_sample: tl.tensor,
+    addend_pixel: tl.tensor,
+    PARTS: tl.constexpr,
+) -> None:
+    """Sums partial results, the bias and the addend."""
+    rows, columns = common.tile_of(pixels, N, 16, 64)
+    inside, places = (rows < pixels)[:, None] & (columns < N)[None, :], rows[:, None] * N + columns[None, :]
+    total = tl.zeros((16, 64), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + part * pixels * N + places, inside).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + columns, columns < N)[None, :]
+    if addend is not None:
+        starts = rows // area * addend_sample + rows % area * addend_pixel
+        total += tl.load(addend + starts[:, None] + columns[None, :], inside).to(tl.float32)
+    tl.store(out + places, total.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def fold_taps(w: tl.tensor, out: tl.tensor, N: tl.tensor, C: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """(N, 3, 3, C) to (parity, N, 2, 2, C). After doubling, two of each three taps fall on one pixel."""
+    at, parity, tap = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1) // 4, tl.program_id(1) % 4
+    total = tl.zeros((BLOCK,), tl.float32)
+    for i in tl.static_range(9):
+        falls = ((i // 3 + 1 - parity // 2) // 2 == tap // 2) & ((i % 3 + 1 - parity % 2) // 2 == tap % 2)
+        total += tl.load(w + (at // C * 9 + i) * C + at % C, (at < N * C) & falls, 0.0).to(tl.float32)
+    tl.store(out + ((parity * N + at // C) * 4 + tap) * C + at % C, total.to(out.dtype.element_ty), at < N * C)
 
 
 def _formats(match: Match) -> Formats:
@@ -64,23 +164,105 @@ def _formats(match: Match) -> Formats:
     return {
         "x": either([compute, *unnarrowed(match["x"])], CHANNELS_LAST),
         "weight": Format(common.weight_type(match["weight"], compute), CHANNELS_LAST),
-        "addend": either(unnarrowed(match.inputs["addend"]), CHANNELS_LAST),
-        0: either([F32, compute], CHANNELS_LAST),
+        "addend": either([*unnarrowed(match.inputs["addend"]), *[BF16] * (compute is BF16)], CHANNELS_LAST),
+        0: either([compute, F32], CHANNELS_LAST),
     }
 
 
+class _Convolution:
+    def __init__(self, match: Match) -> None:
+        self.match, self.attrs, self.compute = match, match.attrs("conv2d"), match.product_type("x", "weight")
+        (self.batch, self.channels, *self.size), (_, self.width, *self.out_size) = (
+            match["x"].shape,
+            match.outputs[0].shape,
+        )
+        self.taps, self.pixels = match["weight"].shape[2:], self.batch * math.prod(self.out_size)
+        self.dense = self.attrs["stride"] == self.attrs["dilation"] == (1, 1)
+        self.folds = (
+            match.has("upsample") and self.dense and (self.taps, self.attrs["padding"]) == ((3, 3), ((1, 1), (1, 1)))
+        )
+        self.weight = match.pointer("weight")
+        if self.folds:
+            self.weight = match.scratch(self.compute.nbytes((16, self.width, self.channels)), self.compute)
+        self.ending = match.pointer("bias"), match.pointer("addend"), match.pointer(0)
+        self.addend_strides = shared.convolution_addend(match) or (0, 0)
+        self.descriptors = match.scratch(4 * 128 * match.device.processors)
+
+    def patch(self, tile: Tile) -> tuple[tuple[int, int, int], int]:
+        """Its shape, and the number of tiles."""
+        sizes = self.size if self.folds else self.out_size
+        across = min(triton.next_power_of_2(sizes[1]), 16)
+        down = min(triton.next_power_of_2(sizes[0]), tile.BM // across)
+        shape = tile.BM // (down * across), down, across
+        patches = math.prod(map(triton.cdiv, (self.batch, *sizes), shape))
+        return shape, patches * triton.cdiv(self.width, tile.BN) * (4 if self.folds else 1)
+
+    def finishing(self, parts: Any, count: int) -> TritonLaunch:
+        grid, sizes = (
+            [triton.cdiv(self.pixels, 16) * triton.cdiv(self.width, 64)],
+            (self.width, self.pixels, math.prod(self.out_size)),
+        )
+        return TritonLaunch(self.match, finish, grid, parts, *self.ending, *sizes, *self.addend_strides, count)
+
+    def by_triton(self, tile: Tile, splits: int = 1, parts: Any = None) -> list[TritonLaunch]:
+        match, (patch, tasks), steps = self.match, self.patch(tile), []
+        if self.folds:
+            grid = triton.cdiv(self.width * self.channels, _BLOCK), 16
+            steps.append(
+                TritonLaunch(
+                    match, fold_taps, grid, match.pointer("weight"), self.weight, self.width, self.channels, _BLOCK
+                )
+            )
+        programs = min(tasks * splits, tile.resident * match.device.processors or tasks * splits)
+        arguments = (
+            *(match.pointer("x"), self.weight, *(self.ending if splits == 1 else (None, None, parts))),
+            *(
+                self.width,
+                self.channels,
+                self.batch,
+                *self.size,
+                *self.out_size,
+                *self.addend_strides,
+                splits,
+                programs,
+            ),
+            *((2, 2) if self.folds else self.taps, self.attrs["stride"], self.attrs["dilation"]),
+            *(tuple(before for before, _ in self.attrs["padding"]), int(match.has("upsample") and not self.folds)),
+            *(4 if self.folds else 1, common.TRITON_TYPES[self.compute], bool(tile.resident), patch),
+        )
+        steps.append(
+            TritonLaunch(match, convolution, [programs], *arguments, scratch=self.descriptors, **tile.options())
+        )
+        return steps if splits == 1 else [*steps, self.finishing(parts, splits)]
+
+    def by_cudnn(self, room: Any, workspace: Any) -> list[Any]:
+        shapes = self.match["x"].shape, self.match["weight"].shape, self.match.outputs[0].shape
+        described = (cudnn.Operand(shape, Format(F32, CHANNELS_LAST).strides(shape), self.compute) for shape in shapes)
+        operands = list(zip((self.match.pointer("x"), self.weight, room), described, strict=True))
+        geometry = (self.attrs[name] for name in ("padding", "stride", "dilation"))
+        return [cudnn.Run(cudnn.convolution, operands, workspace, *geometry), self.finishing(room, 1)]
+
+    def candidates(self) -> Iterator[Candidate]:
+        match, value_bytes = self.match, self.match.format("x").dtype.block_bytes
+        narrow = value_bytes == 2 and self.compute is not F32 and self.channels % 16 == 0
+        regular = narrow and self.dense and (self.folds or not match.has("upsample"))
+        depth = 32 if self.channels % 64 == 32 else self.channels  # so that no step is half empty
+        shape = common.Shape(max(self.pixels, 17), self.width, depth, 4 if self.compute is F32 else 2)
+        for tile in common.product_tiles(match, shape, copy_engine=regular):
+            yield Candidate(str(tile), functools.partial(self.by_triton, tile))
+        tile = Tile(128, 128, 64, 8, 3, regular and common.capability(match) >= 90)
+        steps = math.prod(self.taps) * self.channels // tile.BK
+        if narrow and (splits := min(match.device.processors // self.patch(tile)[1], steps // 8, _MAX_SPLITS)) > 1:
+            parts = match.scratch(4 * splits * self.pixels * self.width)
+            yield Candidate(f"{tile} in parts", functools.partial(self.by_triton, tile, splits, parts))
+        if narrow and not match.has("upsample") and self.width % 8 == 0 and cudnn.available():
+            in_place = match.format(0).dtype is self.compute
+            room = match.pointer(0) if in_place else match.scratch(2 * self.pixels * self.width, self.compute)
+            yield Candidate("cuDNN", functools.partial(self.by_cudnn, room, match.scratch(cudnn.WORKSPACE)))
+
+
 @common.gpu_kernel("conv2d", shared.CONVOLUTION, supports=shared.supports_convolution, formats=_formats)
-def conv2d(match: Match) -> TritonLaunch:
-    x, out, attrs = match["x"], match.outputs[0], match.attrs("conv2d")
-    compute, sizes = match.product_type("x", "weight"), (out.size // out.shape[1], out.shape[1], x.shape[1])
-    arguments = (
-        *map(match.pointer, ("x", "weight", "bias", "addend")),
-        match.pointer(0),
-        *(*sizes, *x.shape[2:], *out.shape[2:], *(shared.convolution_addend(match) or ())),
-        *(match["weight"].shape[2:], attrs["stride"], attrs["dilation"], tuple(pad[0] for pad in attrs["padding"])),
-        *(int(match.has("upsample")), common.TRITON_TYPES[compute]),
-    )
-    return common.first_that_fits(
-        common.product_tiles(match, compute, *sizes),
-        lambda tile: TritonLaunch(match, convolution, [tile.programs(*sizes[:2])], *arguments, **tile._asdict()),
-    )
+def conv2d(match: Match) -> Race:
+    c = _Convolution(match)
+    shape_class = ("conv2d", size_class(c.pixels), match["weight"].shape, c.attrs["stride"])
+    return Race(match, shape_class, list(c.candidates()))

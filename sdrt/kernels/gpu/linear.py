@@ -1,108 +1,267 @@
-"""Linear layers, with bias and residual folded in, and batched matrix products."""
+"""Linear layers, in a kernel generated with whatever follows them.
 
-import math
+The ending may be a bias, an activation, a gate from a second layer, a low-rank term, a gated residual, or RMS norm and
+RoPE on each head. Products are in F32, 16 bits, INT8 or FP8. Other quantised weights are decoded: in the tile for few
+rows, and for many, once into scratch memory.
+"""
+
+import functools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import triton
-import triton.language as tl
 
-from sdrt.graph.dtypes import F32
-from sdrt.kernels import shared_patterns as shared
-from sdrt.kernels.formats import Format
-from sdrt.kernels.gpu import common
-from sdrt.kernels.gpu.common import either, finish, multiply_add, tile_of, unnarrowed
-from sdrt.kernels.match import Match
+from sdrt.graph.dtypes import F32, I8, DType
+from sdrt.graph.graph import Graph
+from sdrt.graph.node import Node
+from sdrt.graph.scaled import INT8, ScaledWeight
+from sdrt.graph.tensor import Tensor
+from sdrt.kernels import regions
+from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
+from sdrt.kernels.gpu import blocks, common, cublas, expressions, rows
+from sdrt.kernels.gpu.common import Tile, either, unnarrowed
+from sdrt.kernels.gpu.expressions import Expression
+from sdrt.kernels.match import Match, Pointer
+from sdrt.kernels.pattern import Found, Grown
 from sdrt.kernels.registry import Formats
+from sdrt.kernels.shared_patterns import is_packed
 from sdrt.kernels.triton_launch import TritonLaunch
+from sdrt.kernels.tuner import Candidate, Race, size_class
+
+_MAX_INT8_DEPTH = 131071  # int32 cannot overflow
+_DESCRIPTOR_BYTES = 4 * 128 * 2  # four for each of two programs on a multiprocessor
+_RUNS_TO_DECODE = 256
 
 
-@triton.jit
-def product(
-    x: tl.tensor,
-    w: tl.tensor,
-    bias: tl.tensor,
-    addend: tl.tensor,
-    out: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    x_batch: tl.tensor,
-    w_batch: tl.tensor,
-    w_column: tl.tensor,
-    w_depth: tl.tensor,
-    COMPUTE: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:
-    rows, columns = tile_of(M, N, BM, BN)
-    batch, depth = tl.program_id(1), tl.arange(0, BK)
-    x += batch * x_batch + rows[:, None] * K + depth[None, :]
-    w += batch * w_batch + columns[None, :] * w_column + depth[:, None] * w_depth
-    total = tl.zeros((BM, BN), tl.float32)
-    for start in range(0, K, BK):
-        a = tl.load(x + start, (rows < M)[:, None] & (depth < K - start)[None, :], 0.0)
-        b = tl.load(w + start * w_depth, (columns < N)[None, :] & (depth < K - start)[:, None], 0.0)
-        total = multiply_add(a, b, total, COMPUTE)
-    finish(total, out + batch * M * N, bias, addend, rows * N, rows, columns, M, N)
-
-
-def _launch(
-    match: Match, names: tuple[str, str], sizes: tuple[int, int, int], batch: int, *strides: int
-) -> TritonLaunch:
-    compute = match.product_type(*names)
-    ending = [match.pointer(name) if name in match.inputs else None for name in ("bias", "addend")]
-    arguments = (*map(match.pointer, names), *ending, match.pointer(0), *sizes, *strides, common.TRITON_TYPES[compute])
-    return common.first_that_fits(
-        common.product_tiles(match, compute, *sizes, batch),
-        lambda tile: TritonLaunch(match, product, (tile.programs(*sizes[:2]), batch), *arguments, **tile._asdict()),
+def _grow(root: Node, graph: Graph, free: Collection[Node]) -> Found | None:
+    if not (region := regions.product_region(root, graph, free)) or len((expression := Expression(region)).totals) > 2:
+        return None
+    x = region.products[0].present_inputs[0]
+    sources = node.present_inputs if (node := region.inner(x)) else [x]
+    weights = {f"w{i}": product.present_inputs[1] for i, (product, _) in enumerate(expression.totals)}
+    return Found(
+        region.nodes, {**{f"x{i}": x for i, x in enumerate(sources)}, **weights, **expression.inputs}, expression
     )
 
 
-def _linear_formats(match: Match) -> Formats:
-    compute = match.product_type("x", "weight")
-    return {
-        "x": either([compute, *unnarrowed(match["x"])]),
-        "weight": Format(common.weight_type(match["weight"], compute)),
-        "addend": either(unnarrowed(match.inputs["addend"])),
-        0: either([F32, compute]),
-    }
+def _names(match: Match, letter: str) -> list[str]:
+    return [name for name in match.inputs if name[0] == letter]
 
 
-@common.gpu_kernel(
-    "linear",
-    shared.LINEAR,
-    supports=shared.supports_linear,
-    preferred=lambda match: not shared.is_packed(match["weight"]),  # this would decode the weight, and keep it decoded
-    formats=_linear_formats,
-)
-def linear(match: Match) -> TritonLaunch:
-    columns, depth = match["weight"].shape
-    return _launch(match, ("x", "weight"), (match["x"].size // depth, columns, depth), 1, 0, 0, depth, 1)
+def _compute(match: Match) -> DType:
+    return match.product_type(*_names(match, "x"), *_names(match, "w"))
 
 
-def _batches(match: Match) -> list[int]:
-    return [math.prod(tensor.shape[:-2]) for tensor in (match["a"], match["b"], match.outputs[0])]
+def _stays_packed(weight: Tensor) -> bool:
+    return (isinstance(weight, ScaledWeight) or weight.dtype.name in blocks.BLOCK_TYPES) and weight.shape[1] % 16 == 0
 
 
-def _supports_matmul(match: Match) -> bool:
-    *operands, batch = _batches(match)
-    return batch <= 65535 and all(count in (1, batch) for count in operands)
+def _preferred(match: Match) -> bool:
+    """Any other quantised weight would be decoded, and kept so."""
+    return all(_stays_packed(match[name]) or not is_packed(match[name]) for name in _names(match, "w"))
 
 
-def _matmul_formats(match: Match) -> Formats:
-    compute, ndim = match.product_type("a", "b"), match["b"].ndim
-    swapped = (*range(ndim - 2), ndim - 1, ndim - 2)
-    return {
-        "a": either([compute, *unnarrowed(match["a"])]),
-        "b": either([compute, *unnarrowed(match["b"])], None, swapped),
-        0: either([F32, compute]),
-    }
+def _has_plain_ending(match: Match) -> bool:
+    """At most a bias and a GELU."""
+    ops = sorted(node.op.name for node in match._detail.region.nodes)
+    return ops in (["linear"], ["gelu_tanh", "linear"]) and not isinstance(match["w0"], ScaledWeight)
 
 
-@common.gpu_kernel("matmul", "matmul", supports=_supports_matmul, formats=_matmul_formats)
-def matmul(match: Match) -> TritonLaunch:
-    (rows, depth), columns = match["a"].shape[-2:], match["b"].shape[-1]
-    a_batch, b_batch, batch = _batches(match)
-    by_depth, by_column = match.format("b").strides(match["b"].shape)[-2:]
-    strides = (rows * depth * (a_batch > 1), depth * columns * (b_batch > 1), by_column, by_depth)
-    return _launch(match, ("a", "b"), (rows, columns, depth), batch, *strides)
+def _formats(match: Match) -> Formats:
+    expression, compute, weights = match._detail, _compute(match), [match[name] for name in _names(match, "w")]
+    formats = rows.input_formats(match, expression, compute)
+    if _has_plain_ending(match) and expression.region.rows > rows.FEW_ROWS:
+        formats |= {name: Format(compute) for name in expression.inputs if match.is_weight(name)}
+    for name, weight in zip(_names(match, "w"), weights, strict=True):
+        formats[name] = Format(weight.dtype if _stays_packed(weight) else common.weight_type(weight, compute))
+    for name in _names(match, "x"):
+        formats[name] = either([compute, *unnarrowed(match[name])])
+    in_place = expression.region.inner(expression.region.products[0].present_inputs[0])
+    if all(isinstance(x, ScaledWeight) and _stays_packed(x) for x in weights) and not in_place:
+        if all(x.dtype is INT8 for x in weights) and weights[0].shape[1] <= _MAX_INT8_DEPTH:
+            formats["x0"].append(INT8_ROWS)
+        elif all(x.dtype is not INT8 for x in weights):
+            formats["x0"].append(FP8_ROWS)
+    return {**formats, 0: rows.output_formats(match, expression, compute)}
+
+
+@dataclass(frozen=True)
+class _Weight:
+    at: Pointer
+    height: int
+    first: int  # the row that the result's first column comes from
+    kind: str | None  # where it is decoded in the tile
+    scales: Pointer | None
+
+
+def _moved(pointer: Pointer, values: int) -> Pointer:
+    return replace(pointer, offset=pointer.offset + values * pointer.dtype.block_bytes)
+
+
+def _pointer(match: Match, name: str | int, *options: Any) -> Pointer:
+    pointer = match.pointer(name, *options)
+    assert pointer
+    return pointer
+
+
+class _Product:
+    """What every way of running one match shares."""
+
+    def __init__(self, match: Match) -> None:
+        self.match, self.expression, self.compute = match, match._detail, _compute(match)
+        region = self.expression.region
+        self.rows, self.width, self.depth = region.rows, region.width, match["w0"].shape[1]
+        self.xs = [(_pointer(match, name), match[name].shape[-1]) for name in _names(match, "x")]
+        source = region.inner(region.products[0].present_inputs[0])
+        if source and source.op.name == "slice":
+            self.xs = [
+                (_moved(self.xs[0][0], source.attrs["start"] * match["x0"].size // len(match["x0"])), self.depth)
+            ]
+        self.x_scales = match.pointer("x0", aligned(match["x0"].size), F32) if match.format("x0").has_scales else None
+        self._decoded: dict[int, tuple[Pointer, Pointer, Tensor]] = {}
+        self.weights = [self._weight(f"w{i}", first) for i, (_, first) in enumerate(self.expression.totals)]
+        self.scratch = match.scratch(_DESCRIPTOR_BYTES * match.device.processors)
+
+    def _weight(self, name: str, first: int) -> _Weight:
+        match, weight = self.match, self.match[name]
+        if not _stays_packed(weight):
+            return _Weight(_pointer(match, name), len(weight), first, None, None)
+        scales = (
+            match.pointer(name, aligned(weight.size) + 4 * first, F32) if isinstance(weight, ScaledWeight) else None
+        )
+        if self.x_scales:
+            return _Weight(_pointer(match, name), len(weight), first, None, scales)
+        if self.rows <= rows.FEW_ROWS:
+            return _Weight(_pointer(match, name, 0, "u8"), len(weight), first, weight.dtype.name, scales)
+        if id(weight) not in self._decoded:
+            room = match.scratch(self.compute.nbytes(weight.shape), self.compute)
+            self._decoded[id(weight)] = _pointer(match, name, 0, "u8"), room, weight
+        return _Weight(self._decoded[id(weight)][1], len(weight), first, None, scales)
+
+    def decoding(self) -> Iterator[TritonLaunch]:
+        for source, room, weight in self._decoded.values():
+            grid, arguments = [triton.cdiv(weight.size // 16, _RUNS_TO_DECODE)], (weight.size // 16, weight.dtype.name)
+            yield TritonLaunch(self.match, blocks.decode, grid, source, room, *arguments, _RUNS_TO_DECODE)
+
+    def ending(self) -> tuple[list[str], dict[str, Any]]:
+        """The lines that turn the totals into the result, and their arguments."""
+        match, expression, lines = self.match, self.expression, []
+        arguments = {name: match.pointer(name) for name in expression.inputs}
+        arguments |= {"out": match.pointer(0), "M": self.rows, "N": self.width, **expression.numbers}
+        arguments |= {"x_scales": self.x_scales} if self.x_scales else {}
+        for i, weight in enumerate(self.weights):
+            lines.append(f"total{i} = total{i}.to(tl.float32)")
+            if weight.scales:
+                arguments[f"scales{i}"] = weight.scales
+                lines.append(f"total{i} *= tl.load(scales{i} + columns, columns < N, 0.0)")
+            if self.x_scales:
+                lines.append(f"total{i} *= tl.load(x_scales + rows, rows < M, 0.0)")
+        result = f"{expression.result}.to(out.dtype.element_ty)"
+        store = f"tl.store(out + rows * N + columns, {result}, (rows < M) & (columns < N))"
+        return [*lines, *expression.lines, store], arguments
+
+    def constants(self) -> dict[str, Any]:
+        return {"COMPUTE": common.TRITON_TYPES[self.compute], "ROUGH": self.compute is not F32}
+
+    def by_triton(self, tile: Tile) -> list[Any]:
+        """With the copy engine, each program stays on its multiprocessor and takes tile after tile."""
+        ending, arguments = self.ending()
+        total = "tl.int32" if self.xs[0][0].dtype is I8 else "tl.float32"
+        head, body = [], ["m, n = common.corner_of(tile, M, N, BM, BN)"]
+        arguments["K"] = self.depth
+        for i, weight in enumerate(self.weights):
+            arguments |= {f"w{i}": weight.at, f"height{i}": weight.height, f"first{i}": weight.first}
+            head.append(f"b{i} = matrices.opened(w{i}, height{i}, K, BN, BK, TMA)")
+            body.append(f"total{i} = tl.zeros((BM, BN), {total})")
+        for j, (x, depth) in enumerate(self.xs):
+            arguments |= {f"x{j}": x, f"K{j}": depth}
+            head.append(f"a{j} = matrices.opened(x{j}, M, K{j}, BM, BK, TMA)")
+            body += [
+                f"for k{j} in range(0, K{j}, BK):",
+                f"    a = matrices.fetch(a{j}, m, k{j}, M, K{j}, BM, BK, TMA, EVEN, None)",
+            ]
+            for i, weight in enumerate(self.weights):
+                where = f"b{i}, first{i} + n, {'K0 + ' * j}k{j}, height{i}, K, BN, BK, TMA, EVEN, {weight.kind!r}"
+                body.append(f"    total{i} = matrices.accumulate(a, matrices.fetch({where}), total{i}, COMPUTE)")
+        body += ["rows, columns = (m + tl.arange(0, BM))[:, None], (n + tl.arange(0, BN))[None, :]", *ending]
+        programs = tile.programs(self.rows, self.width)
+        if tile.resident:
+            arguments["step"] = programs = min(programs, tile.resident * self.match.device.processors)
+            tiles = "tl.program_id(0), tl.cdiv(M, BM) * tl.cdiv(N, BN), step"
+            loop = f"for tile in tl.range({tiles}, flatten={tile.resident == 1}):"
+            lines = [*head, loop, *(f"    {line}" for line in body)]
+        else:
+            lines = [*head, "tile = tl.program_id(0)", *body]
+        even = all(depth % tile.BK == 0 for _, depth in self.xs)
+        options = {
+            **self.constants(),
+            **tile.options(),
+            "TMA": bool(tile.resident),
+            "EVEN": even,
+            "scratch": self.scratch,
+        }
+        return [*self.decoding(), expressions.launch(self.match, "linear", lines, [programs], arguments, **options)]
+
+    def by_cublas(self, rooms: list[Pointer], workspace: Pointer) -> list[Any]:
+        """The products go to scratch memory in 16 bits, and a second kernel does the ending."""
+        steps: list[Any] = list(self.decoding())
+        for weight, room in zip(self.weights, rooms or [_pointer(self.match, 0)], strict=True):
+            operands = self.xs[0][0], _moved(weight.at, weight.first * self.depth), room
+            steps.append(
+                cublas.Product(*operands, (self.rows, self.width, self.depth), workspace, *self.direct_ending() or ())
+            )
+        if not rooms:
+            return steps
+        ending, arguments = self.ending()
+        arguments |= {f"product{i}": room for i, room in enumerate(rooms)}
+        loads = [
+            f"total{i} = tl.load(product{i} + rows * N + columns, (rows < M) & (columns < N), 0.0)"
+            for i in range(len(rooms))
+        ]
+        options = {**self.constants(), "BM": 16 if self.expression.region.head_size else 32, "BN": 128}
+        grid = [triton.cdiv(self.rows, options["BM"]) * triton.cdiv(self.width, 128)]
+        return [
+            *steps,
+            expressions.launch(self.match, "ending", [*rows.PLACE, *loads, *ending], grid, arguments, **options),
+        ]
+
+    def direct_ending(self) -> tuple[Pointer | None, bool] | None:
+        """The bias and whether a GELU follows, if cuBLAS can write the result itself."""
+        inputs = [_pointer(self.match, name) for name in self.expression.inputs]
+        if _has_plain_ending(self.match) and all(x.dtype is self.compute for x in (*inputs, _pointer(self.match, 0))):
+            return next(iter(inputs), None), self.match.has("gelu_tanh")
+        return None
+
+    def candidates(self) -> Iterator[Candidate]:
+        match, operands = self.match, [*(x for x, _ in self.xs), *(weight.at for weight in self.weights)]
+        alike = len({x.dtype.block_bytes for x in operands}) == 1 and not any(weight.kind for weight in self.weights)
+        regular = alike and self.compute is not F32 and all(depth % 16 == 0 for _, depth in self.xs)
+        sizes = self.rows, self.width, self.depth
+        shape = common.Shape(
+            *sizes, operands[0].dtype.block_bytes if alike else 4 if self.compute is F32 else 2, len(self.weights)
+        )
+        for tile in common.product_tiles(
+            match, shape, copy_engine=regular, least_width=self.expression.region.head_size
+        ):
+            yield Candidate(str(tile), functools.partial(self.by_triton, tile))
+        if (
+            regular
+            and len(self.xs) == 1
+            and not self.x_scales
+            and self.rows > rows.FEW_ROWS
+            and self.width % 8 == 0
+            and cublas.available()
+        ):
+            count = 0 if self.direct_ending() else len(self.weights)
+            rooms = [match.scratch(2 * self.rows * self.width, self.compute) for _ in range(count)]
+            yield Candidate("cuBLASLt", functools.partial(self.by_cublas, rooms, match.scratch(cublas.WORKSPACE)))
+
+
+_ENDS = regions.POINTWISE | {"linear", "glu", "rope", "rms_norm"}
+
+
+@common.gpu_kernel("linear", Grown("linear and its ending", _ENDS, _grow), preferred=_preferred, formats=_formats)
+def linear(match: Match) -> Race:
+    product = _Product(match)
+    return Race(match, ("linear", size_class(product.rows), product.width, product.depth), list(product.candidates()))

@@ -104,11 +104,12 @@ def _is_flash(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
     """Masks, and keys on a GPU, would be narrowed to F16."""
     q, _, v, *mask = node.present_inputs
     narrow = (precision or node.results[0][1]) is F16 and q.shape[-1] in _FLASH_HEAD_SIZES
-    return not mask and not node.attrs["causal"] and q.shape[-1] == v.shape[-1] and (device.kind == "cpu" or narrow)
+    plain = not mask and not node.attrs["causal"] and "cap" not in node.attrs
+    return plain and q.shape[-1] == v.shape[-1] and (device.kind == "cpu" or narrow)
 
 
 @lowers("attention", when=_is_flash, result_order=(0, 2, 1, 3))
-def _attention(c: Context, out: Value, q: Dense, k: Dense, v: Dense, _: None, scale: float, causal: bool) -> CData:
+def _attention(c: Context, out: Value, q: Dense, k: Dense, v: Dense, *_: None, scale: float, causal: bool) -> CData:
     query, keys, values = (c.shaped(x.data, *x.shape) for x in (q, k, v))
     if not c.is_cpu:
         keys, values = c.cast(keys, F16.ggml), c.cast(values, F16.ggml)

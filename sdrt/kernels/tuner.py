@@ -1,0 +1,184 @@
+"""Choosing among a kernel's ways of running, by racing them on its first run.
+
+Winners are kept on disk for each card and class of shapes. The first one stored binds every process, so that a seed
+keeps its picture. SDRT_TUNE=0 turns racing off: the first way that can run is used.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import sdrt
+from sdrt.errors import KernelError
+from sdrt.kernels.call import Call, Execute
+from sdrt.kernels.match import Match
+
+MARGIN = 0.95  # another way must take this share of the default's time, or less
+MAX_STORED = 4096
+_AGREEMENT = 3e-2  # in the 2-norm, which leaves room for two roundings to BF16
+_COMPARED_BYTES = 1 << 20  # at each end of a result
+_log = logging.getLogger("sdrt")
+_winners: dict[str, str] = {}
+_forced: list[tuple[int, list[tuple[str, int]]]] = []
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`make` compiles. A KernelError from it, or from a step, means that this way cannot run here."""
+
+    name: str
+    make: Callable[[], Sequence[Execute]]
+
+
+def size_class(count: int) -> int:
+    """Two to each doubling."""
+    step = 1 << max(count.bit_length() - 2, 0)
+    return count // step * step
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdrt" / "tuning"
+
+
+@contextlib.contextmanager
+def forcing(way: int) -> Iterator[list[tuple[str, int]]]:
+    """Races take this candidate, or their last, and note its name and how many they have."""
+    _forced.append((way, taken := []))
+    try:
+        yield taken
+    finally:
+        _forced.pop()
+
+
+class Lazy:
+    """A launch that is compiled on its first run, so that planning stays quick."""
+
+    def __init__(self, make: Callable[[], Execute]) -> None:
+        self._make = functools.cache(make)
+
+    def __call__(self, call: Call) -> None:
+        self._make()(call)
+
+
+class Race:
+    def __init__(self, match: Match, shape_class: tuple[Any, ...], candidates: Sequence[Candidate]) -> None:
+        """The first candidate is the default. All must have claimed their scratch memory by now."""
+        self._match, self._shape_class, self.candidates = match, shape_class, candidates
+        self._steps: Sequence[Execute] = ()
+
+    def __call__(self, call: Call) -> None:
+        self._steps = self._steps or self._choose(call)
+        _run(self._steps, call)
+
+    def _choose(self, call: Call) -> Sequence[Execute]:
+        """A plan's first run is never captured. One that inherits a capture finds its winners known."""
+        for way, taken in _forced[-1:]:
+            candidate = self.candidates[min(way, len(self.candidates) - 1)]
+            taken.append((candidate.name, len(self.candidates)))
+            return candidate.make()
+        if os.environ.get("SDRT_TUNE") == "0" or len(self.candidates) == 1:
+            return self._first_that_compiles()
+        match = self._match
+        ops = sorted(node.op.name for node in match._binding.nodes.values())
+        description = f"{self._shape_class} {' '.join(ops)} {list(match._formats.values())}"
+        facts = (sdrt.__version__, match.device, description, [item.name for item in self.candidates])
+        if (key := hashlib.sha256(repr(facts).encode()).hexdigest()[:32]) not in _winners:
+            by_name = {item.name for item in self.candidates}
+            stored = _read(key)
+            _winners[key] = stored if stored in by_name else _store(key, self._race(call, description), stored)
+        return next(item for item in self.candidates if item.name == _winners[key]).make()
+
+    def _first_that_compiles(self) -> Sequence[Execute]:
+        for candidate in self.candidates[:-1]:
+            with contextlib.suppress(KernelError):
+                return candidate.make()
+        return self.candidates[-1].make()
+
+    def _race(self, call: Call, description: str) -> str:
+        """On the operands at hand. A way whose result differs from the first one's is dropped."""
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            compiled = {item.name: pool.submit(item.make) for item in self.candidates}
+        seconds: dict[str, float] = {}
+        wanted, failure = None, KernelError("no way to run")
+        for name, future in compiled.items():
+            try:
+                got = _result(future.result(), call)
+            except KernelError as error:
+                _log.debug("%s: %s cannot run: %s", description, name, failure := error)
+                continue
+            wanted = got if wanted is None else wanted
+            if _agree(got, wanted):
+                seconds[name] = _seconds(future.result(), call)
+            else:
+                _log.warning("%s gives other results for %s, and is not used", name, description)
+        if not seconds:
+            raise failure
+        _log.debug("%s: %s", description, ", ".join(f"{name} {x * 1e6:.1f} us" for name, x in seconds.items()))
+        default, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
+        return fastest if seconds[fastest] <= MARGIN * seconds[default] else default
+
+
+def _run(steps: Sequence[Execute], call: Call) -> None:
+    for step in steps:
+        step(call)
+
+
+def _result(steps: Sequence[Execute], call: Call) -> Any:
+    """Both ends of the first output, which is filled with NaN beforehand."""
+    assert call.driver
+    form, start = call.match.format(0), call.outputs[0]
+    nbytes = form.nbytes(call.match.outputs[0].shape)
+    call.driver.fill(start, 0xFF, nbytes, call.stream)
+    _run(steps, call)
+    size = min(nbytes, _COMPARED_BYTES)
+    ends = [call.driver.download(address, size, call.stream) for address in (start, start + nbytes - size)]
+    return np.frombuffer(b"".join(ends), form.dtype.numpy).astype(np.float64)
+
+
+def _agree(got: Any, wanted: Any) -> bool:
+    finite = np.isfinite(wanted)  # where the inputs are at fault, any answer will do
+    return bool(np.linalg.norm(got[finite] - wanted[finite]) <= _AGREEMENT * np.linalg.norm(wanted[finite]))
+
+
+def _seconds(steps: Sequence[Execute], call: Call) -> float:
+    """Of a replay, so that Python's share is left out."""
+    assert call.driver
+    repeats, times = 8, []
+    with call.driver.recorded(call.stream, lambda: _run([*steps] * repeats, call)) as replay:
+        for _ in range(4):
+            start = time.perf_counter()
+            replay()
+            times.append(time.perf_counter() - start)
+    return min(times) / repeats
+
+
+def _read(key: str) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return (cache_folder() / key).read_text()
+    return None
+
+
+def _store(key: str, name: str, damaged: str | None) -> str:
+    """The name that is on disk afterwards: a link is made whole or not at all, and fails if another came first."""
+    folder = cache_folder()
+    partial = folder / f"{key}.{os.getpid()}"
+    with contextlib.suppress(OSError):  # without a cache, each process races for itself
+        folder.mkdir(parents=True, exist_ok=True)
+        if len(stored := list(folder.iterdir())) >= MAX_STORED:
+            min(stored, key=os.path.getmtime).unlink()
+        partial.write_text(name)
+        try:
+            (os.link if damaged is None else os.replace)(partial, folder / key)
+        finally:
+            partial.unlink(missing_ok=True)
+    return _read(key) or name

@@ -1,0 +1,85 @@
+"""Running each kernel, in each of its ways, against NumPy: `sdrt selftest`, and the tests."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sdrt.errors import KernelError
+from sdrt.ggml.library import lib
+from sdrt.graph.tensor import Tensor
+from sdrt.graph.weight import Weight
+from sdrt.kernels import tuner
+from sdrt.runtime.device import Device
+from sdrt.runtime.jit import jit
+from sdrt.selftest.cases import Case
+from sdrt.selftest.reference import evaluate
+from sdrt.weights.retype import retyped, storage_type
+
+_LIMITS = {"f32": 1e-5, "f16": 2e-3, "bf16": 1e-2}
+# Rotating in BF16 moves a value across a rounding step now and then, which NumPy's F64 does not.
+_QUANTISED_LIMIT = 2e-2
+_SAGE_LIMIT = 1e-3  # 1 - cosine, and the square of the error in length
+
+
+@dataclass(frozen=True)
+class Outcome:
+    way: str
+    error: float  # relative, in the 2-norm; for Sage, 1 - cosine
+    limit: float
+    result: Any = None  # None where this way cannot run on this device
+
+    @property
+    def failed(self) -> bool:
+        return self.result is not None and not self.error <= self.limit
+
+
+def prepared(case: Case, stored: str) -> tuple[Callable[..., Tensor], list[Any]]:
+    """The function with its weights bound, and its inputs."""
+    random = np.random.default_rng(zlib.crc32(repr(case.inputs).encode()))
+    inputs = [random.standard_normal(shape, np.float32) + np.float32(case.offset) for shape in case.inputs]
+    weights = []
+    for i, shape in enumerate(case.weights):
+        values = Weight(random.standard_normal(shape) / np.sqrt(np.prod(shape[1:])))
+        kind = case.stored if case.stored and i < case.packed else stored
+        weights.append(
+            retyped("layers.0.weight", values, storage_type(kind))
+            if len(shape) > 1
+            else Weight(values.numpy().astype(storage_type(stored).numpy))
+        )
+    return lambda *given: case.function(*given, *weights), inputs
+
+
+def check(case: Case, device: Device, precision: str, stored: str | None = None) -> Iterator[Outcome]:
+    """An outcome for each way that the kernels have. The workspace holds NaN before the run that counts."""
+    function, inputs = prepared(case, stored or precision)
+    want, way, ways = evaluate(function, inputs, case.quantises and precision != "f32").ravel(), 0, 1
+    while way < ways:
+        run = jit(function, device, precision=precision, attention=case.attention, capture=False)
+        used = [step.kernel.split(".")[1] for step in run.explain(*inputs).steps if step.kernel]
+        if used[-len(wanted := case.kernels.split()) :] != wanted:
+            raise KernelError(f"it ran on {used or 'stock ggml'} instead of {wanted}")
+        with tuner.forcing(way) as forced:
+            try:
+                run(*inputs)
+                device.synchronize()
+                assert device._arena._span
+                lib.ggml_backend_buffer_clear(device._arena._span.buffer, 0xFF)
+                outcome = _judged(case, precision, np.asarray(run(*inputs)), want)
+            except KernelError:
+                if not forced or forced[-1][1] == 1:
+                    raise
+                outcome = 0.0, 0.0, None
+        way, ways = way + 1, max([ways, *(count for _, count in forced)])
+        yield Outcome(", ".join(name for name, _ in forced), *outcome)
+
+
+def _judged(case: Case, precision: str, result: Any, want: Any) -> tuple[float, float, Any]:
+    got = result.astype(float).ravel()
+    if case.attention != "exact":
+        lengths = np.linalg.norm(got), np.linalg.norm(want)
+        return max(1 - got @ want / np.prod(lengths), (lengths[0] / lengths[1] - 1) ** 2), _SAGE_LIMIT, result
+    limit = _QUANTISED_LIMIT if case.quantises and precision != "f32" else _LIMITS[precision]
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want)), limit, result

@@ -1,0 +1,86 @@
+"""The race among a kernel's ways, with ways that copy a row slowly, quickly or wrongly."""
+
+import logging
+
+import numpy as np
+import pytest
+
+import sdrt
+from sdrt.kernels import tuner
+
+SECONDS = {"default": 1.0, "a little faster": 0.97, "fast": 0.5, "wrong": 0.1, "broken": 0}
+copied = sdrt.define_op("copied", lambda x: (x.shape, x.dtype))
+
+
+@pytest.fixture
+def winner(standin, tmp_path, monkeypatch):
+    """winner(*ways) runs a new plan in what is like a new process, and gives the way that it used."""
+    monkeypatch.delenv("SDRT_TUNE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    ran, offered = [], []
+    monkeypatch.setattr(tuner, "_seconds", lambda steps, call: SECONDS[ran[-1]])
+
+    def make(name):
+        if name == "broken":
+            raise sdrt.KernelError("too large")
+        size = 8 if name == "wrong" else 32
+        return [lambda call: ran.append(name) or call.driver.copy(call.outputs[0], call.inputs["0"], size, call.stream)]
+
+    @sdrt.kernel("copy", copied, device="cuda")
+    def prepare(match):
+        return tuner.Race(match, ("copy",), [tuner.Candidate(x, lambda x=x: make(x)) for x in offered])
+
+    def run(*ways):
+        offered[:], x = ways, np.arange(8, dtype=np.float32)
+        monkeypatch.setattr(tuner, "_winners", {})
+        assert np.array_equal(sdrt.jit(lambda x: copied(x), standin)(x), x)
+        return ran[-1]
+
+    return run
+
+
+def test_only_a_clear_win_changes_the_default(winner):
+    assert winner("default", "a little faster") == "default"
+    assert winner("default", "a little faster", "fast") == "fast"
+    assert winner("broken", "default") == "default"
+
+
+def test_a_way_with_other_results_is_dropped(winner, caplog):
+    with caplog.at_level(logging.WARNING, "sdrt"):
+        assert winner("default", "wrong") == "default"
+    assert "wrong gives other results" in caplog.text
+
+
+def test_the_stored_winner_binds_later_processes(winner, monkeypatch):
+    assert winner("default", "fast") == "fast"
+    monkeypatch.setitem(SECONDS, "fast", 2)
+    assert winner("default", "fast") == "fast"
+    [stored] = tuner.cache_folder().iterdir()
+    stored.write_text("damaged")
+    assert winner("default", "fast") == stored.read_text() == "default"
+
+
+def test_the_cache_is_bounded_and_optional(winner, monkeypatch, tmp_path):
+    monkeypatch.setattr(tuner, "MAX_STORED", 2)
+    for other in ("fast", "a little faster", "broken"):
+        winner("default", other)
+    assert len(list(tuner.cache_folder().iterdir())) == 2
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
+    assert winner("default", "fast") == "fast"
+
+
+def test_it_can_be_turned_off(winner, monkeypatch):
+    monkeypatch.setenv("SDRT_TUNE", "0")
+    assert winner("broken", "default", "fast") == "default"
+    assert not tuner.cache_folder().exists()
+
+
+def test_ways_are_timed_by_replay(standin, monkeypatch, tmp_path):
+    monkeypatch.delenv("SDRT_TUNE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    x = np.arange(24, dtype=np.float32).reshape(1, 2, 12)
+    run = sdrt.jit(lambda x: sdrt.ops.group_norm(x, 2), standin)
+    assert all(
+        np.allclose(run(x), (x - x.mean(2, keepdims=True)) / x.std(2, keepdims=True), atol=1e-4) for _ in range(3)
+    )
+    assert [path.read_text() for path in tuner.cache_folder().iterdir()] in (["one launch"], ["three launches"])
