@@ -20,12 +20,12 @@ from sdrt.kernels.match import DeviceInfo
 from sdrt.selftest import cases, reference
 
 # The interpreter is slow, so only these go through all their ways there.
-ALL_WAYS = ("conv wide", "conv deep", "linear and GELU", "group norm", "attention, few queries")
+ALL_WAYS = ("conv wide", "conv deep", "linear and GELU", "INT8 and SiTU", "INT8 and residual", "INT8 and heads", "sage2", "linear one row", "group norm", "attention, few queries")
 
 
 def passed(outcomes):
     outcomes = list(outcomes)
-    assert not [x for x in outcomes if x.failed or (x.result is None and not x.way.endswith(("+", "cuDNN")))]
+    assert not [x for x in outcomes if x.failed or (x.result is None and not x.way.endswith("cuDNN"))]
     return outcomes[0].result
 
 
@@ -94,7 +94,7 @@ def test_the_default_tiles_fit_other_cards(architecture, shared_memory, standin_
     """By compiling for them, which fails if a kernel takes more shared memory than they have."""
     monkeypatch.setattr(standin_device, "info", DeviceInfo("cuda", architecture, 4, shared_memory))
     races = []
-    monkeypatch.setattr(tuner.Race, "__init__", lambda self, match, shape, candidates: races.append(candidates))
+    monkeypatch.setattr(tuner.Race, "__init__", lambda self, match, shape, candidates, **_: races.append(candidates))
     names = {"sm_80": ["large GELU", "large sage1"], "sm_86": ["large conv", "attention by 512"]}
     for name in names.get(
         architecture, ["large FP8", "large sage2++"] if architecture == "sm_89" else ["attention by 120"]

@@ -199,7 +199,7 @@ def product_region(root: Node, graph: Graph, free: Collection[Node]) -> Region |
 
 def _is_readable_in_place(node: Node) -> bool:
     """A product can read a run of rows, or two matrices side by side, where they lie."""
-    if any(x.shape[-1] % 128 for x in node.present_inputs if x.shape) or len(shape := node.results[0][0]) < 2:
+    if any(x.shape[-1] % 256 for x in node.present_inputs if x.shape) or len(shape := node.results[0][0]) < 2:
         return False
     if node.op.name == "concat":
         return len(node.inputs) == 2 and node.attrs["axis"] == len(shape) - 1

@@ -5,7 +5,6 @@ keeps its picture. SDRT_TUNE=0 turns racing off: the first way that can run is u
 """
 
 import contextlib
-import functools
 import hashlib
 import logging
 import os
@@ -20,13 +19,13 @@ import numpy as np
 
 import sdrt
 from sdrt.errors import KernelError
+from sdrt.graph.scaled import E4M3
 from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.match import Match
 
 MARGIN = 0.95  # another way must take this share of the default's time, or less
 MAX_STORED = 4096
-_AGREEMENT = 3e-2  # in the 2-norm, which leaves room for two roundings to BF16
-_COMPARED_BYTES = 1 << 20  # at each end of a result
+_COMPARED_BYTES = 1 << 19  # at each end of a result
 _log = logging.getLogger("sdrt")
 _winners: dict[str, str] = {}
 _forced: list[tuple[int, list[tuple[str, int]]]] = []
@@ -41,9 +40,10 @@ class Candidate:
 
 
 def size_class(count: int) -> int:
-    """Two to each doubling."""
-    step = 1 << max(count.bit_length() - 2, 0)
-    return count // step * step
+    """Rounded up: small counts to a power of two, and large ones finely, as a tile more can cost a wave more."""
+    bits = (count - 1).bit_length()
+    step = min(1 << bits, max(128, 1 << max(bits - 6, 0)))
+    return -(-count // step) * step
 
 
 def cache_folder() -> Path:
@@ -60,19 +60,15 @@ def forcing(way: int) -> Iterator[list[tuple[str, int]]]:
         _forced.pop()
 
 
-class Lazy:
-    """A launch that is compiled on its first run, so that planning stays quick."""
-
-    def __init__(self, make: Callable[[], Execute]) -> None:
-        self._make = functools.cache(make)
-
-    def __call__(self, call: Call) -> None:
-        self._make()(call)
-
-
 class Race:
-    def __init__(self, match: Match, shape_class: tuple[Any, ...], candidates: Sequence[Candidate]) -> None:
-        """The first candidate is the default. All must have claimed their scratch memory by now."""
+    def __init__(
+        self, match: Match, shape_class: tuple[Any, ...], candidates: Sequence[Candidate], tolerance: float = 1e-2
+    ) -> None:
+        """The first candidate is the default. All must have claimed their scratch memory by now.
+
+        Their results may differ by `tolerance` in the 2-norm, and by five times that in the largest value.
+        """
+        self._tolerance = tolerance
         self._match, self._shape_class, self.candidates = match, shape_class, candidates
         self._steps: Sequence[Execute] = ()
 
@@ -117,7 +113,7 @@ class Race:
                 _log.debug("%s: %s cannot run: %s", description, name, failure := error)
                 continue
             wanted = got if wanted is None else wanted
-            if _agree(got, wanted):
+            if _agree(got, wanted, self._tolerance):
                 seconds[name] = _seconds(future.result(), call)
             else:
                 _log.warning("%s gives other results for %s, and is not used", name, description)
@@ -137,17 +133,22 @@ def _result(steps: Sequence[Execute], call: Call) -> Any:
     """Both ends of the first output, which is filled with NaN beforehand."""
     assert call.driver
     form, start = call.match.format(0), call.outputs[0]
-    nbytes = form.nbytes(call.match.outputs[0].shape)
+    nbytes, dtype = (
+        form.dtype.nbytes(call.match.outputs[0].shape),
+        E4M3.numpy if form.dtype.quantised else form.dtype.numpy,
+    )
     call.driver.fill(start, 0xFF, nbytes, call.stream)
     _run(steps, call)
     size = min(nbytes, _COMPARED_BYTES)
     ends = [call.driver.download(address, size, call.stream) for address in (start, start + nbytes - size)]
-    return np.frombuffer(b"".join(ends), form.dtype.numpy).astype(np.float64)
+    return np.frombuffer(b"".join(ends), dtype).astype(np.float64)
 
 
-def _agree(got: Any, wanted: Any) -> bool:
+def _agree(got: Any, wanted: Any, tolerance: float) -> bool:
     finite = np.isfinite(wanted)  # where the inputs are at fault, any answer will do
-    return bool(np.linalg.norm(got[finite] - wanted[finite]) <= _AGREEMENT * np.linalg.norm(wanted[finite]))
+    difference, size = np.abs(got[finite] - wanted[finite]), np.abs(wanted[finite])
+    overall = np.square(difference).sum() <= tolerance**2 * np.square(size).sum()
+    return bool(overall and difference.max(initial=0) <= 5 * tolerance * size.max(initial=0))
 
 
 def _seconds(steps: Sequence[Execute], call: Call) -> float:

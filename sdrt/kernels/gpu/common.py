@@ -75,16 +75,21 @@ class Tile(NamedTuple):
 
 # For 16 bits and one product, from the largest. A tile's depth counts bytes, and its width is shared among products.
 _TILES = [
-    [Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(128, 128, 64, 8, 4)],
-    [Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 4, 4), Tile(64, 128, 64, 4, 4)],
-    [Tile(64, 128, 64, 4, 4), Tile(128, 64, 64, 4, 4), Tile(64, 64, 128, 4, 3)],
+    [Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3)],
+    [Tile(64, 128, 64, 4, 4), Tile(64, 64, 128, 4, 3)],
     [Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 4)],
-    [Tile(64, 32, 128, 4, 4), Tile(32, 32, 256, 4, 3)],
+    [Tile(32, 32, 256, 4, 3), Tile(64, 32, 128, 4, 4)],
 ]
-_RESIDENT_TILES = [Tile(128, 256, 64, 8, 3, 1), Tile(128, 128, 64, 4, 3, 2), Tile(128, 128, 64, 8, 5, 1)]
-_FEW_ROW_TILES = [Tile(16, 32, 256, 4, 3), Tile(16, 64, 128, 4, 4)]
+_RESIDENT_TILES = [Tile(128, 128, 64, 4, 3, 2), Tile(128, 256, 64, 8, 3, 1), Tile(128, 128, 64, 8, 5, 1)]
+_FEW_ROW_TILES = [Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 4, 3)]
+_ONE_ROW_TILES = [Tile(1, 8, 1024, 4, 1), Tile(1, 4, 512, 2, 1)]
 _F32_TILES = [Tile(64, 64, 64, 4, 3)]
 _SMALLEST = Tile(32, 32, 64, 4, 2)
+
+
+def one_row_tiles(depth: int) -> list[Tile]:
+    """For a matrix times a vector, which leaves the matrix units out."""
+    return [tile._replace(BK=min(tile.BK, power_of_two(depth))) for tile in _ONE_ROW_TILES]
 
 
 def product_tiles(match: Match, shape: Shape, copy_engine: bool = False, least_width: int = 0) -> list[Tile]:
@@ -107,14 +112,14 @@ def product_tiles(match: Match, shape: Shape, copy_engine: bool = False, least_w
         )
 
     def busy(tile: Tile) -> bool:
-        return shape.batch * fitted(tile).programs(shape.rows, shape.width) >= 0.9 * match.device.processors
+        return shape.batch * fitted(tile).programs(shape.rows, shape.width) >= 0.6 * match.device.processors
 
     if shape.value_bytes == 4 or shape.rows <= 16:
         tiles = _F32_TILES if shape.value_bytes == 4 else _FEW_ROW_TILES
     else:
         tiles = next((group for group in _TILES if busy(group[0])), _TILES[-1])
-        if copy_engine and capability(match) >= 90:
-            tiles = [*tiles, *filter(busy, _RESIDENT_TILES)]
+        if copy_engine and capability(match) >= 90 and (resident := [*filter(busy, _RESIDENT_TILES)]):
+            tiles = [*resident, tiles[0]] if busy(_RESIDENT_TILES[1]) else [*resident, *_TILES[1]]
     # Only the compiler knows how much shared memory a kernel takes in all, so a smaller card gets a last resort.
     small_card = match.device.shared_memory < 200_000 or shape.value_bytes == 4
     return list(dict.fromkeys(map(fitted, [*tiles, *[_SMALLEST] * small_card])))

@@ -24,6 +24,7 @@ from sdrt.kernels.tuner import Candidate, Race, size_class
 
 _MAX_SPLITS = 16
 _BLOCK = 1024
+_RESIDENT_TILES = (Tile(128, 128, 64, 4, 3, 2), Tile(256, 128, 64, 8, 3, 1), Tile(128, 64, 64, 4, 4, 2))
 
 
 @triton.jit(do_not_specialize=["batch", "height", "width", "out_height", "out_width", "splits", "step"])
@@ -84,7 +85,7 @@ def convolution(
             y0 + inner // PATCH[2] % PATCH[1],
             x0 + inner % PATCH[2],
         )
-        total = tl.zeros((BM, BN), tl.float32)
+        total = tl.zeros((BN, BM) if TMA else (BM, BN), tl.float32)
         for at in range(split * steps // splits, (split + 1) * steps // splits):
             tap, first = at % AREA, at // AREA * BK
             dy, dx = (
@@ -92,8 +93,10 @@ def convolution(
                 tap % TAPS[1] * DILATION[1] - PAD[1] + parity % 2,
             )
             if TMA:
-                a = tl.reshape(pictures.load([sample0, y0 + dy, x0 + dx, first]), (BM, BK))
-                b = filters.load([parity * N + column, tap * C + first]).T
+                # The transposed product. Triton 3.6 passes a reshaped left operand through registers, which is slower,
+                # and gave wrong sums with the largest tiles.
+                a = filters.load([parity * N + column, tap * C + first])
+                b = tl.reshape(pictures.load([sample0, y0 + dy, x0 + dx, first]), (BM, BK)).T
             else:
                 channels, at_y, at_x = (
                     first + tl.arange(0, BK),
@@ -108,6 +111,8 @@ def convolution(
                     w + taps[None, :] + channels[:, None], (columns < N)[None, :] & (channels < C)[:, None], 0.0
                 )
             total = multiply_add(a, b, total, COMPUTE)
+        if TMA:
+            total = total.T
 
         out_y, out_x = ys * SPREAD + parity // 2, xs * SPREAD + parity % 2
         position = out_y * out_width + out_x
@@ -248,9 +253,12 @@ class _Convolution:
         regular = narrow and self.dense and (self.folds or not match.has("upsample"))
         depth = 32 if self.channels % 64 == 32 else self.channels  # so that no step is half empty
         shape = common.Shape(max(self.pixels, 17), self.width, depth, 4 if self.compute is F32 else 2)
-        for tile in common.product_tiles(match, shape, copy_engine=regular):
+        copies = regular and common.capability(match) >= 90
+        fetched = [x._replace(BK=32) if depth == 32 else x for x in _RESIDENT_TILES if copies and self.width > x.BN / 4]
+        fetched = [x for x in fetched if self.patch(x)[1] >= match.device.processors / 2]
+        for tile in [*fetched, *common.product_tiles(match, shape)[: 1 if fetched else None]]:
             yield Candidate(str(tile), functools.partial(self.by_triton, tile))
-        tile = Tile(128, 128, 64, 8, 3, regular and common.capability(match) >= 90)
+        tile = Tile(128, 128, 64, 8, 3, copies)
         steps = math.prod(self.taps) * self.channels // tile.BK
         if narrow and (splits := min(match.device.processors // self.patch(tile)[1], steps // 8, _MAX_SPLITS)) > 1:
             parts = match.scratch(4 * splits * self.pixels * self.width)

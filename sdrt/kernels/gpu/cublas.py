@@ -14,6 +14,7 @@ WORKSPACE = 32 << 20
 _TYPES = {F16: 2, BF16: 14}
 _COMPUTE_F32, _F32 = 68, 0
 _TRANSPOSE_A, _ENDING, _BIAS = 3, 7, 8  # attributes of a product
+_PLAIN, _ADDS_BIAS, _APPLIES_GELU = 1, 4, 32  # endings
 _MAX_WORKSPACE = 1  # of a preference
 
 
@@ -53,7 +54,8 @@ def _plan(driver: object, kind: int, sizes: tuple[int, int, int], ending: int) -
     (rows, width, depth), product = sizes, _create("MatmulDesc", _COMPUTE_F32, _F32)
     _set("MatmulDesc", product, _TRANSPOSE_A, c_int(1))
     _set("MatmulDesc", product, _ENDING, c_int(ending))
-    _set("MatmulDesc", product, _BIAS, c_void_p(256))  # the choice looks at its alignment
+    if ending & _ADDS_BIAS:
+        _set("MatmulDesc", product, _BIAS, c_void_p(256))  # the choice looks at its alignment
     shapes = ((depth, width), (depth, rows), (width, rows))
     layouts = [_create("MatrixLayout", kind, c_int64(tall), c_int64(wide), c_int64(tall)) for tall, wide in shapes]
     preference, best, found = _create("MatmulPreference"), (ctypes.c_uint64 * 12)(), c_int()
@@ -79,7 +81,7 @@ class Product:
         gelu: bool = False,
     ) -> None:
         self._pointers, self._bias = (weight, x, out, workspace), bias
-        self._key = _TYPES[x.dtype], sizes, 4 * bool(bias) + 32 * gelu or 1
+        self._key = _TYPES[x.dtype], sizes, _ADDS_BIAS * bool(bias) + _APPLIES_GELU * gelu or _PLAIN
 
     def __call__(self, call: Call) -> None:
         product, (of_weight, of_x, of_out), algorithm = _plan(call.driver, *self._key)

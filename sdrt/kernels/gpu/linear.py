@@ -184,7 +184,15 @@ class _Product:
             for i, weight in enumerate(self.weights):
                 where = f"b{i}, first{i} + n, {'K0 + ' * j}k{j}, height{i}, K, BN, BK, TMA, EVEN, {weight.kind!r}"
                 body.append(f"    total{i} = matrices.accumulate(a, matrices.fetch({where}), total{i}, COMPUTE)")
-        body += ["rows, columns = (m + tl.arange(0, BM))[:, None], (n + tl.arange(0, BN))[None, :]", *ending]
+        place = "rows, columns = (m + tl.arange(0, BM))[:, None], (n + {} + tl.arange(0, BN))[None, :]"
+        if tile.BN == 256:  # in halves, which take fewer registers, and less shared memory on their way out
+            body += ["sides = matrices.halves(total0)", "for side in tl.static_range(2):"]
+            body += [
+                f"    {x}".replace("BN", "128") for x in ("half0 = sides[side]", place.format("side * BN"), *ending)
+            ]
+            body[-len(ending) :] = [x.replace("total0", "half0") for x in body[-len(ending) :]]
+        else:
+            body += [place.format(0), *ending]
         programs = tile.programs(self.rows, self.width)
         if tile.resident:
             arguments["step"] = programs = min(programs, tile.resident * self.match.device.processors)
@@ -193,7 +201,7 @@ class _Product:
             lines = [*head, loop, *(f"    {line}" for line in body)]
         else:
             lines = [*head, "tile = tl.program_id(0)", *body]
-        even = all(depth % tile.BK == 0 for _, depth in self.xs)
+        even = all(depth % tile.BK == 0 for depth in (self.depth, *(depth for _, depth in self.xs)))
         options = {
             **self.constants(),
             **tile.options(),
@@ -241,9 +249,9 @@ class _Product:
         shape = common.Shape(
             *sizes, operands[0].dtype.block_bytes if alike else 4 if self.compute is F32 else 2, len(self.weights)
         )
-        for tile in common.product_tiles(
-            match, shape, copy_engine=regular, least_width=self.expression.region.head_size
-        ):
+        head_size, lone = self.expression.region.head_size, self.rows == 1 and not self.expression.factors
+        tiles = common.product_tiles(match, shape, regular, head_size)
+        for tile in [*common.one_row_tiles(self.depth), tiles[0]] if lone and not head_size else tiles:
             yield Candidate(str(tile), functools.partial(self.by_triton, tile))
         if (
             regular

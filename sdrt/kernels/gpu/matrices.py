@@ -51,7 +51,15 @@ def fetch(
 
 @triton.jit
 def accumulate(x: tl.tensor, w: tl.tensor, total: tl.tensor, COMPUTE: tl.constexpr) -> Any:
-    if x.dtype.primitive_bitwidth == 8:
+    if x.shape[0] == 1:
+        return total + tl.sum(w.to(tl.float32) * x.to(tl.float32), 1)[None, :]
+    elif x.dtype.primitive_bitwidth == 8:
         return tl.dot(x, w.T, total, out_dtype=total.dtype)
     else:
         return multiply_add(x, w.to(COMPUTE).T, total, COMPUTE)
+
+
+@triton.jit
+def halves(total: tl.tensor) -> Any:
+    """Its left and right columns."""
+    return tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, total.shape[1] // 2)), (0, 2, 1)))

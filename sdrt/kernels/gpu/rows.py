@@ -22,7 +22,7 @@ from sdrt.kernels.gpu.expressions import Expression
 from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Found, Grown
 from sdrt.kernels.registry import Formats
-from sdrt.kernels.tuner import Lazy
+from sdrt.kernels.tuner import Candidate, Race, size_class
 
 FEW_ROWS = 16  # up to this many, a product is bound by reading its weight, and gains nothing from 8-bit activations
 _TILE = 4096
@@ -86,7 +86,7 @@ def tile_for(rows: int, width: int, whole_rows: bool, processors: int, least: in
     return {"BM": height, "BN": columns, "num_warps": min(max(height * columns // 1024, 2), 16)}
 
 
-def _launch(match: Match) -> Any:
+def _launch(match: Match, by_sums: bool = False, per_thread: int = 32, resident: int = 0) -> list[Any]:
     expression: Expression = match._detail
     region, value, form = expression.region, expression.result, match.format(0)
     group = region.root.attrs["group"] if region.root.op.name == "rotate" else 0
@@ -94,27 +94,49 @@ def _launch(match: Match) -> Any:
     arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **expression.numbers}
     body = [*PLACE, *expression.lines, "inside = (rows < M) & (columns < N)"]
     if group:
-        body.append(f"{value} = tiles.rotated(tl.where(inside, {value}, 0.0), {group}, COMPUTE)")
-    columns = "(columns // 64 ^ 3) * 64 + columns % 64" if group == 256 else "columns"
-    body.append(
-        f"at = out + rows * N + tl.max_contiguous(tl.multiple_of({columns}, (1, 16)), (1, 16))"
-        if group == 256
-        else "at = out + rows * N + columns"
-    )
+        rotation = f"rotated_by_sums({{}}, {group})" if by_sums else f"rotated({{}}, {group}, COMPUTE)"
+        body.append(f"{value} = tiles.{rotation.format(f'tl.where(inside, {value}, 0.0)')}")
+    flipped = max(group - 16, 0) if by_sums else 192 * (group == 256)
+    columns = f"tl.max_contiguous(tl.multiple_of(columns ^ {flipped}, (1, 16)), (1, 16))" if flipped else "columns"
+    body.append(f"at = out + rows * N + {columns}")
     if form.has_scales:
         arguments["scales"] = match.pointer(0, aligned(match.outputs[0].size), F32)
         body.append(f"tiles.store_codes({value}, at, scales + rows, inside, rows < M)")
     else:
         body.append(f"tl.store(at, {value}.to(out.dtype.element_ty), inside)")
     tile = tile_for(region.rows, region.width, region.whole_rows, match.device.processors, 1024 if group else 1)
-    grid = [triton.cdiv(region.rows, tile["BM"]) * triton.cdiv(region.width, tile["BN"])]
+    tile["num_warps"] = min(max(tile["num_warps"] * 32 // per_thread, 1), 32)
+    programs = triton.cdiv(region.rows, tile["BM"]) * triton.cdiv(region.width, tile["BN"])
+    if resident:
+        arguments |= {
+            "count": programs,
+            "step": (programs := min(programs, max(resident // tile["num_warps"], 1) * match.device.processors)),
+        }
+        body = [
+            "for tile in tl.range(tl.program_id(0), count, step, num_stages=2):",
+            *(f"    {x}".replace("tl.program_id(0)", "tile") for x in body),
+        ]
     compute = common.TRITON_TYPES[F32 if narrow_type(match) is F32 else BF16]  # F16 lacks the range
-    return expressions.launch(match, "rows", body, grid, arguments, COMPUTE=compute, ROUGH=False, **tile)
+    return [expressions.launch(match, "rows", body, [programs], arguments, COMPUTE=compute, ROUGH=False, **tile)]
 
 
 _ENDS = regions.POINTWISE | regions.NORMS | {"glu", "rope", "rotate", "concat", "slice"}
 
 
 @common.gpu_kernel("rows", Grown("pointwise ops and a norm", _ENDS, _grow), priority=5, formats=_formats)
-def rows(match: Match) -> Lazy:
-    return Lazy(functools.partial(_launch, match))
+def rows(match: Match) -> Race:
+    region = match._detail.region
+    ways = [(False, 32, 0)]
+    if region.root.op.name == "rotate" and region.root.attrs["group"] and region.rows > FEW_ROWS:
+        ways += [
+            (False, 16, 0),
+            (False, 32, 16),
+            (False, 64, 8),
+            (True, 32, 0),
+            (True, 16, 0),
+            (True, 64, 0),
+            (True, 32, 16),
+            (True, 16, 32),
+        ]
+    candidates = [Candidate(str(way), functools.partial(_launch, match, *way)) for way in ways]
+    return Race(match, ("rows", size_class(region.rows), region.width), candidates, tolerance=5e-2)

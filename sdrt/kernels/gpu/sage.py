@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from sdrt.graph.dtypes import F16, F32
-from sdrt.kernels.gpu import attention, common
+from sdrt.kernels.gpu import attention, common, matrices
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race, size_class
@@ -81,9 +81,9 @@ def quantise(
     v_head: tl.tensor,
     v_token: tl.tensor,
     D: tl.constexpr,
-    GROUP: tl.constexpr,
     LARGEST: tl.constexpr,
     CHUNKS: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """v is written with tokens innermost, which is how FP8 instructions read it."""
@@ -110,23 +110,23 @@ def _step(
     v: tl.tensor,
     start: tl.tensor,
     keys: tl.tensor,
-    GROUP: tl.constexpr,
+    padded: tl.tensor,
+    TMA: tl.constexpr,
     NARROW_SUMS: tl.constexpr,
     EDGE: tl.constexpr,
     BN: tl.constexpr,
 ) -> Any:
     top, weight, total = state
-    at = start + tl.arange(0, BN)
-    scores = tl.dot(query, tl.load(k + at[None, :] * query.shape[1]), out_dtype=tl.int32).to(tl.float32)
-    if GROUP >= BN:
-        row_scales *= tl.load(k_scales + start)
-    else:
-        scores *= tl.load(k_scales + at)[None, :]
+    key = matrices.fetch(k, start, 0, padded, query.shape[1], BN, query.shape[1], TMA, True, None)
+    scores, row_scales = tl.dot(query, key.T, out_dtype=tl.int32), row_scales * tl.load(k_scales + start)
     if EDGE:
-        scores = tl.where((at < keys)[None, :], scores, -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * row_scales)
-    p = tl.exp2(scores * row_scales[:, None] - (new_top - 8.8)[:, None])  # up to 446, to use all of FP8's range
-    fade, value = tl.exp2(top - new_top), tl.load(v + at[:, None])
+        scores = tl.where((start + tl.arange(0, BN) < keys)[None, :], scores, -(2**30))
+    new_top = tl.maximum(top, tl.max(scores, 1).to(tl.float32) * row_scales)
+    p = tl.exp2(scores.to(tl.float32) * row_scales[:, None] - (new_top - 8.8)[:, None])  # up to 446, for FP8's range
+    if EDGE:
+        p = tl.where((start + tl.arange(0, BN) < keys)[None, :], p, 0.0)
+    fade = tl.exp2(top - new_top)
+    value = matrices.fetch(v, 0, start, query.shape[1], padded, query.shape[1], BN, TMA, True, None).T
     if NARROW_SUMS:
         total = total * fade[:, None] + tl.dot(p.to(value.dtype), value, out_dtype=tl.float16).to(tl.float32)
     else:
@@ -155,8 +155,8 @@ def attend(
     out_token: tl.tensor,
     SHARING: tl.constexpr,
     NARROW_SUMS: tl.constexpr,
+    TMA: tl.constexpr,
     D: tl.constexpr,
-    GROUP: tl.constexpr,
     LARGEST: tl.constexpr,
     CHUNKS: tl.constexpr,
     BM: tl.constexpr,
@@ -169,16 +169,15 @@ def attend(
     wide = tl.load(q + batch * q_batch + head * q_head + rows[:, None] * q_token + d[None, :], inside, 0.0)
     query, row_scales = _to_int8(wide.to(tl.float32), 1)
     row_scales *= scale * 1.4426950408889634
-    k, k_scales, v = (
-        k + shared * padded * D + d[:, None],
-        k_scales + shared * padded,
-        v + (shared * D + d[None, :]) * padded,
-    )
+    k, k_scales = matrices.opened(k + shared * padded * D, padded, D, BN, D, TMA), k_scales + shared * padded
+    v = matrices.opened(v + shared * padded * D, D, padded, D, BN, TMA)
     state = (tl.full((BM,), -3e38, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, D), tl.float32))
     for start in range(0, keys // BN * BN, BN):
-        state = _step(state, query, row_scales, k, k_scales, v, start, keys, GROUP, NARROW_SUMS, False, BN)
+        state = _step(state, query, row_scales, k, k_scales, v, start, keys, padded, TMA, NARROW_SUMS, False, BN)
     if keys % BN:
-        state = _step(state, query, row_scales, k, k_scales, v, keys // BN * BN, keys, GROUP, NARROW_SUMS, True, BN)
+        state = _step(
+            state, query, row_scales, k, k_scales, v, keys // BN * BN, keys, padded, TMA, NARROW_SUMS, True, BN
+        )
     _, weight, total = state
     result = total * (_channel_facts(facts, shared, D, CHUNKS)[1] / LARGEST)[None, :] / weight[:, None]
     out += batch * out_batch + head * out_head + rows[:, None] * out_token + d[None, :]
@@ -214,9 +213,10 @@ def sage(match: Match) -> Race:
         match.scratch(pairs * padded * size * (1 + (mode == "sage1")), value_type),
     )
     sources, strides = (match.pointer("k"), match.pointer("v"), facts), attention.strides_of(match, "k", "v")
-    constants = (size, _BLOCK if mode == "sage1" else 16, _LARGEST_VALUE[mode], _CHUNKS)
+    constants, copy_engine = (size, _LARGEST_VALUE[mode], _CHUNKS), common.capability(match) >= 90
+    descriptors = match.scratch(2 * 128 * batch * heads * triton.cdiv(queries, 64))
 
-    def launches(height: int, width: int, warps: int, stages: int) -> list[TritonLaunch]:
+    def launches(height: int, width: int, warps: int, stages: int, tma: bool) -> list[TritonLaunch]:
         arguments = (
             *(
                 match.pointer("q"),
@@ -229,35 +229,33 @@ def sage(match: Match) -> Race:
                 keys,
                 padded,
             ),
-            *(*attention.strides_of(match, "q", 0), heads // shared, mode == "sage2++", *constants, height, width),
+            *(*attention.strides_of(match, "q", 0), heads // shared, mode == "sage2++", tma, *constants, height, width),
         )
-        grid = pairs, padded // _BLOCK
+        grouped = (
+            *sources,
+            *copies,
+            shared,
+            keys,
+            padded,
+            *strides,
+            *constants,
+            _BLOCK if mode == "sage1" else width,
+            _BLOCK,
+        )
+        options = {"num_warps": warps, "num_stages": stages, "scratch": descriptors}
         return [
             TritonLaunch(match, measure, (pairs, _CHUNKS), *sources, shared, keys, *strides, size),
-            TritonLaunch(
-                match,
-                quantise,
-                grid,
-                *sources,
-                *copies,
-                shared,
-                keys,
-                padded,
-                *strides,
-                *constants,
-                _BLOCK,
-                num_warps=8,
-            ),
-            TritonLaunch(
-                match,
-                attend,
-                [batch * heads * triton.cdiv(queries, height)],
-                *arguments,
-                num_warps=warps,
-                num_stages=stages,
-            ),
+            TritonLaunch(match, quantise, (pairs, padded // _BLOCK), *grouped, num_warps=8),
+            TritonLaunch(match, attend, [batch * heads * triton.cdiv(queries, height)], *arguments, **options),
         ]
 
-    shapes = [(64, 64, 4, 3), (128, 64, 8, 3), *[(64, 128, 4, 2), (128, 128, 8, 3)] * (mode != "sage2++")]
-    candidates = [Candidate("{}x{}/{}w{}s".format(*tile), functools.partial(launches, *tile)) for tile in shapes]
-    return Race(match, (mode, *map(size_class, (batch * heads, queries, keys)), size), candidates)
+    shapes = [
+        (64, 64, 4, 3),
+        (128, 64, 4, 3),
+        *[(64, 128, 4, 2), (64, 128, 4, 3), (128, 128, 8, 3)] * (mode != "sage2++"),
+    ]
+    ways = [(*tile, tma) for tma in (copy_engine, False) for tile in shapes]
+    candidates = [
+        Candidate("{}x{}/{}w{}s{}".format(*tile), functools.partial(launches, *tile)) for tile in dict.fromkeys(ways)
+    ]
+    return Race(match, (mode, *map(size_class, (batch * heads, queries, keys)), size), candidates, tolerance=0.1)

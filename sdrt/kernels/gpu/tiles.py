@@ -72,6 +72,30 @@ def rotated(x: tl.tensor, GROUP: tl.constexpr, COMPUTE: tl.constexpr) -> Any:
 
 
 @triton.jit
+def _mixed_in_fours(x: tl.tensor) -> Any:
+    """Along a last axis of four, which each thread holds whole."""
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], 2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    half = (a + b + c + d) * 0.5
+    return tl.reshape(tl.join(tl.join(half - d, half - b), tl.join(half - c, half - a)), x.shape)
+
+
+@triton.jit
+def rotated_by_sums(x: tl.tensor, GROUP: tl.constexpr) -> Any:
+    """ConvRot's rotation. The runs of 16 in each group come out in reverse order."""
+    y = _mixed_in_fours(tl.reshape(x, (x.numel // 16, 4, 4)))
+    y = tl.permute(_mixed_in_fours(tl.permute(y, (0, 2, 1))), (0, 2, 1))
+    if GROUP >= 64:
+        fours = tl.reshape(y, (x.numel // 64, 4, 16))
+        y = 0.5 * tl.sum(fours, 1, keep_dims=True) - fours
+    if GROUP == 256:
+        fours = tl.reshape(y, (x.numel // 256, 4, 64))
+        y = 0.5 * tl.sum(fours, 1, keep_dims=True) - fours
+    return tl.reshape(y, x.shape)
+
+
+@triton.jit
 def store_codes(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, inside: tl.tensor, row_inside: tl.tensor) -> None:
     """INT8 or FP8, with a scale for each row. A NaN makes its row's scale infinite, and so is not lost."""
     LARGEST: tl.constexpr = 127.0 if codes.dtype.element_ty == tl.int8 else 448.0
