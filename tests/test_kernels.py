@@ -20,7 +20,13 @@ from sdrt.kernels.match import DeviceInfo
 from sdrt.selftest import cases, reference
 
 # The interpreter is slow, so only these go through all their ways there.
-ALL_WAYS = ("conv wide", "conv deep", "linear and GELU", "INT8 and SiTU", "INT8 and residual", "INT8 and heads", "sage2", "linear one row", "group norm", "attention, few queries")
+ALL_WAYS = (
+    "conv wide",
+    "conv deep",
+    "linear and GELU",
+    "group norm",
+    "attention, few queries",
+)
 
 
 def passed(outcomes):

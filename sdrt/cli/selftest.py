@@ -25,7 +25,9 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             for outcome in check(every[name], device, precision):
                 verdict = (
-                    "cannot run here" if outcome.result is None else f"{outcome.error:.1e}{' FAILED' * outcome.failed}"
+                    f"cannot run here: {outcome.refusal}"
+                    if outcome.result is None
+                    else f"{outcome.error:.1e}{' FAILED' * outcome.failed}"
                 )
                 print(f"{name:<26}{outcome.way:<42}{verdict}", flush=True)
                 failed += [name] * outcome.failed

@@ -1,5 +1,6 @@
 """Element types: every type of ggml's, and the few more that model files hold."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -27,7 +28,7 @@ class DType:
     def quantised(self) -> bool:
         return self.numpy is None
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.name[0] not in "iub" or self.name == "bf16" or self.quantised
 

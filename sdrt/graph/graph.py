@@ -31,11 +31,11 @@ class Graph:
         moved: dict[Hashable, Tensor] = {}
         for node in self.nodes:
             inputs = [tensor if tensor is None else moved.get(key_of(tensor), tensor) for tensor in node.inputs]
-            with inside(node.block):
-                if node in composites:
+            if node in composites:
+                with inside(node.block):
                     results = _trace_reference(node, inputs)
-                else:
-                    results = outputs_of(Node(node.op, inputs, node.attrs, node.results))
+            else:
+                results = outputs_of(Node(node.op, inputs, node.attrs, node.results, node.block))
             moved.update(zip(map(key_of, outputs_of(node)), results, strict=True))
         return Graph(self.inputs, [moved.get(key_of(tensor), tensor) for tensor in self.outputs])
 

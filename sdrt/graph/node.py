@@ -65,7 +65,7 @@ class Node:
     results: Sequence[tuple[Shape, DType]]
     block: Block | None = field(default_factory=_current_block.get)
     serial: int = field(default_factory=_serials.__next__)  # rises in the order of tracing, so inputs come first
+    present_inputs: list["Tensor"] = field(init=False)
 
-    @property
-    def present_inputs(self) -> list["Tensor"]:
-        return [tensor for tensor in self.inputs if tensor is not None]
+    def __post_init__(self) -> None:
+        self.present_inputs = [tensor for tensor in self.inputs if tensor is not None]

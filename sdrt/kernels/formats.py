@@ -47,7 +47,7 @@ class Format:
         return self.order or tuple(range(len(shape)))
 
     def stored_shape(self, shape: Shape) -> Shape:
-        return tuple(shape[axis] for axis in self.axes(shape))
+        return tuple(shape[axis] for axis in self.order) if self.order else shape
 
     def strides(self, shape: Shape) -> tuple[int, ...]:
         """For each axis, in elements."""
@@ -75,13 +75,14 @@ class Layout:
         object.__setattr__(self, "dtype", as_dtype(self.dtype))
 
 
+_FLOATS, _INTEGERS = Format(F32), Format(I32)
 INT8_ROWS = Format(I8)
 FP8_ROWS = Format(SCALED_TYPES[E4M3])  # only ever read as it was written: nothing converts it
 
 
 def plain(tensor: Tensor) -> Format:
     """What stock ggml computes on, and what a kernel gets unless it says otherwise."""
-    return Format(F32 if tensor.dtype.is_float else I32)
+    return _FLOATS if tensor.dtype.is_float else _INTEGERS
 
 
 def long_axes(form: Format, shape: Shape) -> list[int]:
@@ -90,4 +91,6 @@ def long_axes(form: Format, shape: Shape) -> list[int]:
 
 
 def same_bytes(first: Format, second: Format, shape: Shape) -> bool:
-    return first.dtype is second.dtype and long_axes(first, shape) == long_axes(second, shape)
+    if first.dtype is not second.dtype:
+        return False
+    return first.order == second.order or long_axes(first, shape) == long_axes(second, shape)

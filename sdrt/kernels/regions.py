@@ -79,13 +79,15 @@ class _Grower:
             return None
         if op in POINTWISE:
             return 2
+        exact, last = shape[-1] == region.width, node.attrs.get("axis") == len(shape) - 1
+        if op == "slice" and node.attrs["step"] == 1 and last and shape[-1] >= region.width:
+            return 1
         if math.prod(shape[:-1]) != region.rows or shape[-1] < region.width:
             return None  # it is broadcast
-        exact, last = shape[-1] == region.width, node.attrs.get("axis") == len(shape) - 1
         if op == "glu" or (op == "reshape" and x.shape[-1:] == shape[-1:]):
             return 1
-        if op == "slice" and node.attrs["step"] == 1 and (last or node.attrs["axis"] == 0):
-            return int(last)
+        if op == "slice" and node.attrs["step"] == 1 and node.attrs["axis"] == 0:
+            return 0
         if op == "concat" and exact and len(node.inputs) == 2 and (last or node.attrs["axis"] == 0):
             return 0
         if self.around_products:

@@ -3,9 +3,10 @@
 import functools
 import math
 import numbers
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import ffi
@@ -16,14 +17,14 @@ _ELEMENT_TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "i8", "i32
 _ELEMENT_TYPES |= {"int8": "i8", "fp8": "fp8e4nv", "fp8_e5m2": "fp8e5"}
 _C_TYPES = {"i32": "int32_t *", "i64": "int64_t *", "fp32": "float *"}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_compiling: dict[Any, threading.Lock] = {}
 
 
 class SharedMemoryError(KernelError):
     """A configuration needs more shared memory than the card has."""
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     """What the compiler may assume about one argument."""
 
     name: str
@@ -91,7 +92,9 @@ class TritonLaunch:
             raise KernelError(
                 f"{function.__name__}: the grid {self._grid} must have 1 to 3 sizes within {_GRID_LIMITS}"
             )
-        self._binary = compile_for(function, parameters, match.device.architecture, num_warps, num_stages)
+        request = (function, parameters, match.device.architecture, num_warps, num_stages)
+        with _compiling.setdefault(request, threading.Lock()):  # a second thread waits for the first one's result
+            self._binary = compile_for(*request)
         if self._binary.shared_memory > match.device.shared_memory:
             raise SharedMemoryError(
                 f"{function.__name__} needs {self._binary.shared_memory} bytes of shared memory, and the card has "

@@ -5,11 +5,12 @@ keeps its picture. SDRT_TUNE=0 turns racing off: the first way that can run is u
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +54,8 @@ def cache_folder() -> Path:
 @contextlib.contextmanager
 def forcing(way: int) -> Iterator[list[tuple[str, int]]]:
     """Races take this candidate, or their last, and note its name and how many they have."""
-    _forced.append((way, taken := []))
+    taken: list[tuple[str, int]] = []
+    _forced.append((way, taken))
     try:
         yield taken
     finally:
@@ -76,23 +78,36 @@ class Race:
         self._steps = self._steps or self._choose(call)
         _run(self._steps, call)
 
+    @functools.cached_property
+    def _description(self) -> str:
+        ops = sorted(node.op.name for node in self._match._binding.nodes.values())
+        return f"{self._shape_class} {' '.join(ops)} {list(self._match._formats.values())}"
+
+    @functools.cached_property
+    def _key(self) -> str:
+        facts = (sdrt.__version__, self._match.device, self._description, [item.name for item in self.candidates])
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+    def _contenders(self) -> Sequence[Candidate]:
+        """The winner, where it is known."""
+        if _is_off() or len(self.candidates) == 1:
+            return self.candidates[:1]
+        name = _winners.get(self._key) or _read(self._key)
+        if known := [item for item in self.candidates if item.name == name]:
+            _winners[self._key] = known[0].name
+        return known or self.candidates
+
     def _choose(self, call: Call) -> Sequence[Execute]:
         """A plan's first run is never captured. One that inherits a capture finds its winners known."""
         for way, taken in _forced[-1:]:
             candidate = self.candidates[min(way, len(self.candidates) - 1)]
             taken.append((candidate.name, len(self.candidates)))
             return candidate.make()
-        if os.environ.get("SDRT_TUNE") == "0" or len(self.candidates) == 1:
+        if _is_off():
             return self._first_that_compiles()
-        match = self._match
-        ops = sorted(node.op.name for node in match._binding.nodes.values())
-        description = f"{self._shape_class} {' '.join(ops)} {list(match._formats.values())}"
-        facts = (sdrt.__version__, match.device, description, [item.name for item in self.candidates])
-        if (key := hashlib.sha256(repr(facts).encode()).hexdigest()[:32]) not in _winners:
-            by_name = {item.name for item in self.candidates}
-            stored = _read(key)
-            _winners[key] = stored if stored in by_name else _store(key, self._race(call, description), stored)
-        return next(item for item in self.candidates if item.name == _winners[key]).make()
+        if len(self._contenders()) > 1:
+            _winners[self._key] = _store(self._key, self._race(call), [item.name for item in self.candidates])
+        return self._contenders()[0].make()
 
     def _first_that_compiles(self) -> Sequence[Execute]:
         for candidate in self.candidates[:-1]:
@@ -100,21 +115,20 @@ class Race:
                 return candidate.make()
         return self.candidates[-1].make()
 
-    def _race(self, call: Call, description: str) -> str:
+    def _race(self, call: Call) -> str:
         """On the operands at hand. A way whose result differs from the first one's is dropped."""
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            compiled = {item.name: pool.submit(item.make) for item in self.candidates}
+        description = self._description
         seconds: dict[str, float] = {}
         wanted, failure = None, KernelError("no way to run")
-        for name, future in compiled.items():
+        for name, make in ((item.name, item.make) for item in self.candidates):
             try:
-                got = _result(future.result(), call)
+                got = _result(steps := make(), call)
             except KernelError as error:
                 _log.debug("%s: %s cannot run: %s", description, name, failure := error)
                 continue
             wanted = got if wanted is None else wanted
             if _agree(got, wanted, self._tolerance):
-                seconds[name] = _seconds(future.result(), call)
+                seconds[name] = _seconds(steps, call)
             else:
                 _log.warning("%s gives other results for %s, and is not used", name, description)
         if not seconds:
@@ -122,6 +136,25 @@ class Race:
         _log.debug("%s: %s", description, ", ".join(f"{name} {x * 1e6:.1f} us" for name, x in seconds.items()))
         default, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
         return fastest if seconds[fastest] <= MARGIN * seconds[default] else default
+
+
+@contextlib.contextmanager
+def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
+    """Compile on all cores what these kernels will need, while the caller loads weights. Errors recur in the run."""
+    races = {} if _forced else {item._key: item for item in prepared if isinstance(item, Race)}
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        for race in races.values():
+            for candidate in race._contenders():
+                pool.submit(candidate.make)
+        yield
+        pool.shutdown()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _is_off() -> bool:
+    return os.environ.get("SDRT_TUNE") == "0"
 
 
 def _run(steps: Sequence[Execute], call: Call) -> None:
@@ -169,7 +202,7 @@ def _read(key: str) -> str | None:
     return None
 
 
-def _store(key: str, name: str, damaged: str | None) -> str:
+def _store(key: str, name: str, known: Sequence[str]) -> str:
     """The name that is on disk afterwards: a link is made whole or not at all, and fails if another came first."""
     folder = cache_folder()
     partial = folder / f"{key}.{os.getpid()}"
@@ -179,7 +212,7 @@ def _store(key: str, name: str, damaged: str | None) -> str:
             min(stored, key=os.path.getmtime).unlink()
         partial.write_text(name)
         try:
-            (os.link if damaged is None else os.replace)(partial, folder / key)
+            (os.link if _read(key) in (None, *known) else os.replace)(partial, folder / key)
         finally:
             partial.unlink(missing_ok=True)
-    return _read(key) or name
+    return next((other for other in known if other == _read(key)), name)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from sdrt.errors import KernelError
@@ -38,6 +37,8 @@ def assemble(rewritten: Rewritten, devices: Sequence[DeviceInfo]) -> Program:
 
 
 def _as_stored(value: Value) -> Value:
+    if not value.format.order:
+        return value
     return Value(value.storage, value.format.stored_shape(value.shape), Format(value.format.dtype))
 
 
@@ -110,7 +111,7 @@ class _Assembler:
         for tensor in node.present_inputs:
             if not isinstance(tensor, Weight) and (tensor.shape == shape or "axis" in node.attrs):
                 form = self._values[key_of(tensor)].format
-                if long_axes(form, tensor.shape) != long_axes(Format(), tensor.shape):
+                if form.order and long_axes(form, tensor.shape) != long_axes(Format(), tensor.shape):
                     return form.order
         return None
 
@@ -118,7 +119,9 @@ class _Assembler:
         value, shape = self._current(tensor), (1,) * (ndim - tensor.ndim) + tensor.shape
         padded = reshaped(value.format, value.shape, shape) if shape != value.shape else value.format
         assert padded
-        return self._convert(Value(value.storage, shape, padded), Format(plain(tensor).dtype, order))
+        return self._convert(
+            Value(value.storage, shape, padded), Format(plain(tensor).dtype, order) if order else plain(tensor)
+        )
 
     def _hold(self, weight: Weight, layout: Format | Layout, on_cpu: bool) -> Value:
         if (key := (id(weight), layout, on_cpu)) not in self._made:
@@ -128,7 +131,7 @@ class _Assembler:
 
     def _convert(self, value: Value, form: Format) -> Value:
         if same_bytes(value.format, form, value.shape):
-            return replace(value, format=form)
+            return Value(value.storage, value.shape, form)
         if (value, form) not in self._made:
             self._made[value, form] = self._convert(self._step_towards(value, form), form)
         return self._made[value, form]

@@ -19,7 +19,7 @@ from sdrt.kernels import registry
 from sdrt.runtime import discovery
 from sdrt.runtime.array import DeviceArray
 from sdrt.runtime.device import Device
-from sdrt.runtime.lock import LOCK
+from sdrt.runtime.lock import LOCK, collector_paused
 from sdrt.runtime.lru import Lru
 from sdrt.runtime.options import ATTENTIONS, Options
 from sdrt.runtime.plan import Argument, Plan
@@ -124,7 +124,10 @@ class Jitted:
             self._traced.clear()
             self._revisions = revisions
         key = (frozen(call), device, discovery.device("cpu").info)  # kernels are prepared for a number of threads
-        return self._traced.get(key) or self._traced.put(key, self._trace(name, call, device)), arrays
+        if not (traced := self._traced.get(key)):
+            with collector_paused():
+                traced = self._traced.put(key, self._trace(name, call, device))
+        return traced, arrays
 
     def _trace(self, name: str, call: Any, device: Device) -> _Traced:
         if self._options.disable:

@@ -1,9 +1,11 @@
 """One lock for all work on devices, which also holds back frees: freeing during a capture would break it."""
 
 import collections
+import contextlib
+import gc
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -42,3 +44,15 @@ class _DeviceLock:
 
 
 LOCK = _DeviceLock()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes many objects that last, and Python's collector would spend a third of its time going over them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

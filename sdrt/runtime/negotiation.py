@@ -45,7 +45,8 @@ def _can_hold(form: object, tensor: Tensor) -> bool:
         return (
             form == Format(tensor.dtype) and (form.dtype.ggml is not None or form.has_scales) and form.dtype is not I8
         )
-    return sorted(form.axes(tensor.shape)) == list(range(tensor.ndim)) and (form.dtype is I32) != tensor.dtype.is_float
+    ordered = form.order is None or sorted(form.order) == list(range(tensor.ndim))
+    return ordered and (form.dtype is I32) != tensor.dtype.is_float
 
 
 class Negotiator:
@@ -57,6 +58,8 @@ class Negotiator:
 
     def best(self, tensor: Tensor, offered: Sequence[Format]) -> Format:
         """The format to write `tensor` in. Among equals, the writer's first."""
+        if len(offered) == 1:
+            return offered[0]
         return min(offered, key=lambda form: self._conversions(tensor, form, _VIEW_DEPTH))
 
     def _conversions(self, tensor: Tensor, form: Format, depth: int) -> float:

@@ -13,11 +13,12 @@ from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.graph import Graph
 from sdrt.graph.ops.indexing import EMBEDDING, check_ids
 from sdrt.graph.tensor import Tensor, key_of, producer
+from sdrt.kernels.tuner import compiling_ahead
 from sdrt.runtime import discovery
 from sdrt.runtime.array import DeviceArray
 from sdrt.runtime.assemble import assemble
 from sdrt.runtime.device import Device
-from sdrt.runtime.lock import LOCK
+from sdrt.runtime.lock import LOCK, collector_paused
 from sdrt.runtime.options import Options
 from sdrt.runtime.program import KernelStep
 from sdrt.runtime.report import PlanReport, StepReport
@@ -102,7 +103,9 @@ class Plan:
         self.device._activate()
         if not self._schedule or not self._schedule.is_current:
             self._schedule = None
-            self._schedule = Schedule(self._program, self._devices, self._measurement)
+            kernels = [step.prepared for step in self._program.steps if isinstance(step, KernelStep)]
+            with compiling_ahead(kernels), collector_paused():
+                self._schedule = Schedule(self._program, self._devices, self._measurement)
             if self._capture and not self._captures:
                 self._adopt_captures()
         for position, span in self._schedule.inputs.items():

@@ -19,7 +19,7 @@ from sdrt.selftest.reference import evaluate
 from sdrt.weights.retype import retyped, storage_type
 
 _LIMITS = {"f32": 1e-5, "f16": 2e-3, "bf16": 1e-2}
-# Rotating in BF16 moves a value across a rounding step now and then, which NumPy's F64 does not.
+# Rounding to 16 bits first moves some values across an 8-bit step, which NumPy's F64 does not.
 _QUANTISED_LIMIT = 2e-2
 _SAGE_LIMIT = 1e-3  # 1 - cosine, and the square of the error in length
 
@@ -30,6 +30,7 @@ class Outcome:
     error: float  # relative, in the 2-norm; for Sage, 1 - cosine
     limit: float
     result: Any = None  # None where this way cannot run on this device
+    refusal: str = ""
 
     @property
     def failed(self) -> bool:
@@ -67,11 +68,11 @@ def check(case: Case, device: Device, precision: str, stored: str | None = None)
                 device.synchronize()
                 assert device._arena._span
                 lib.ggml_backend_buffer_clear(device._arena._span.buffer, 0xFF)
-                outcome = _judged(case, precision, np.asarray(run(*inputs)), want)
-            except KernelError:
+                outcome: tuple[Any, ...] = _judged(case, precision, np.asarray(run(*inputs)), want)
+            except KernelError as error:
                 if not forced or forced[-1][1] == 1:
                     raise
-                outcome = 0.0, 0.0, None
+                outcome = 0.0, 0.0, None, str(error)
         way, ways = way + 1, max([ways, *(count for _, count in forced)])
         yield Outcome(", ".join(name for name, _ in forced), *outcome)
 

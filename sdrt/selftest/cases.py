@@ -48,7 +48,7 @@ def _attention(q: Shape, keys: int, shared: int = 0, mask: Shape = (), by_head: 
 
     def function(*given: Tensor) -> Tensor:
         q, k, v = (x.swapaxes(1, 2) for x in given[:3])
-        extra = dict(zip(["mask"] * bool(mask) + ["slopes", "sinks"] * by_head, given[3:], strict=True))
+        extra: dict[str, Any] = dict(zip(["mask"] * bool(mask) + ["slopes", "sinks"] * by_head, given[3:], strict=True))
         return ops.attention(q, k, v, **extra, **options).swapaxes(1, 2)
 
     k = (q[0], keys, shared or q[2], q[3])

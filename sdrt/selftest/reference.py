@@ -1,5 +1,6 @@
 """A graph evaluated by NumPy in F64, which neither ggml nor any kernel has a part in."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +15,7 @@ from sdrt.graph.tensor import Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 
 
-def _norm(x: Any, weight: Any, bias: Any, eps: float, centre: bool, groups: int = 0) -> Any:
+def _norm(x: Any, weight: Any, bias: Any, eps: float, centre: bool = True, groups: int = 0) -> Any:
     rows = x.reshape(len(x), groups, -1) if groups else x
     rows = rows - centre * rows.mean(-1, keepdims=True)
     normal = (rows / np.sqrt(np.square(rows).mean(-1, keepdims=True) + eps)).reshape(x.shape)
@@ -59,9 +60,9 @@ _OPS: dict[str, Callable[..., Any]] = {
     "softplus": lambda x: np.logaddexp(0, x),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "softmax": _softmax,
-    "layer_norm": lambda *operands, eps: _norm(*operands, eps, centre=True),
-    "rms_norm": lambda *operands, eps: _norm(*operands, eps, centre=False),
-    "group_norm": lambda *operands, eps, groups: _norm(*operands, eps, centre=True, groups=groups),
+    "layer_norm": _norm,
+    "rms_norm": functools.partial(_norm, centre=False),
+    "group_norm": _norm,
     "linear": _linear,
     "conv2d": _conv2d,
     "upsample": lambda x, scale: x.repeat(scale, 2).repeat(scale, 3),

@@ -19,15 +19,17 @@ MAX_SIZE = 2**40
 
 
 def check_shape(name: str, shape: Shape) -> Shape:
-    if any(size < 1 for size in shape):
+    if shape and min(shape) < 1:
         raise ShapeError(f"{name}: shape {shape} is empty; every axis needs at least one element")
-    if math.prod(shape) > MAX_SIZE or any(size > MAX_AXIS for size in shape):
+    if math.prod(shape) > MAX_SIZE or (shape and max(shape) > MAX_AXIS):
         raise ShapeError(f"{name}: shape {shape} is too large; the limits are 2**31 - 1 an axis and 2**40 in all")
     return shape
 
 
 def tensor(name: str, value: Any) -> Tensor:
     """`value` itself, or a constant that holds it."""
+    if type(value) is Tensor:  # it was checked when it was made
+        return value
     result = value if isinstance(value, Tensor) else Weight(as_host_array(value, name), "constant")
     check_shape(name, result.shape)
     return result
@@ -52,7 +54,7 @@ def optional_floats(name: str, role: str, value: Any, shape: Shape, beside: Tens
 
 
 def is_scalar(value: Any) -> TypeGuard[float]:
-    return isinstance(value, numbers.Real)
+    return not isinstance(value, Tensor) and isinstance(value, numbers.Real)
 
 
 def number(name: str, role: str, value: Any, least: float = -math.inf) -> float:
@@ -63,7 +65,10 @@ def number(name: str, role: str, value: Any, least: float = -math.inf) -> float:
 
 
 def integer(name: str, role: str, value: Any, least: int = -MAX_AXIS) -> int:
-    if not isinstance(value, numbers.Integral) or not least <= operator.index(value) <= MAX_AXIS:
+    if (
+        not (type(value) is int or isinstance(value, numbers.Integral))
+        or not least <= operator.index(value) <= MAX_AXIS
+    ):
         bound = f" of at least {least}" if least > -MAX_AXIS else ""
         raise GraphError(f"{name}: {role} must be a 32-bit whole number{bound}, got {value!r}")
     return operator.index(value)
@@ -72,7 +77,9 @@ def integer(name: str, role: str, value: Any, least: int = -MAX_AXIS) -> int:
 def integers(name: str, role: str, values: Any, least: int = -MAX_AXIS, count: int | None = None) -> tuple[int, ...]:
     """A sequence of whole numbers. A single one stands for `count` of them."""
     items = (
-        list(values) if isinstance(values, Sequence | np.ndarray) and np.iterable(values) else [values] * (count or 1)
+        list(values)
+        if isinstance(values, (tuple, Sequence, np.ndarray)) and np.iterable(values)
+        else [values] * (count or 1)
     )
     if count is not None and len(items) != count:
         raise GraphError(f"{name}: {role} takes one number or {count}, got {values!r}")
@@ -93,6 +100,8 @@ def axis_of(name: str, x: Tensor, axis: Any, extra: int = 0) -> int:
 
 
 def broadcast(name: str, *shapes: Shape, of: Sequence[Tensor] = ()) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

@@ -1,5 +1,6 @@
 """What the GPU kernels share: how they register, which types they take, and how they pick tiles."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,14 +10,14 @@ import triton.language as tl
 from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.tensor import Tensor
 from sdrt.kernels.formats import Format
-from sdrt.kernels.match import Match
+from sdrt.kernels.match import DeviceInfo, Match
 from sdrt.kernels.registry import Test, kernel
 
 TRITON_TYPES = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16}
 
 
-def capability(match: Match) -> int:
-    return int(match.device.architecture.removeprefix("sm_"))
+def capability(device: DeviceInfo) -> int:
+    return int(device.architecture.removeprefix("sm_"))
 
 
 def gpu_kernel(name: str, op: Any, supports: Test = lambda match: True, **options: Any) -> Any:
@@ -24,14 +25,17 @@ def gpu_kernel(name: str, op: Any, supports: Test = lambda match: True, **option
 
     def all_supported(match: Match) -> bool:
         operands = [tensor for tensor in (*match.inputs.values(), *match.outputs) if tensor is not None]
-        return capability(match) >= 80 and all(tensor.size < 2**31 for tensor in operands) and supports(match)
+        return capability(match.device) >= 80 and all(tensor.size < 2**31 for tensor in operands) and supports(match)
 
     options = {"priority": 10, **options}
     return kernel(f"cuda.{name}", op, device="cuda", supports=all_supported, replay_reusable=True, **options)
 
 
 def either(dtypes: Iterable[DType], *orders: tuple[int, ...] | None) -> list[Format]:
-    return [Format(dtype, order) for dtype in dict.fromkeys(dtypes) for order in orders or [None]]
+    return [_format(dtype, order) for dtype in dict.fromkeys(dtypes) for order in orders or [None]]
+
+
+_format = functools.cache(Format)
 
 
 def unnarrowed(tensor: Tensor | None) -> list[DType]:
@@ -66,7 +70,7 @@ class Tile(NamedTuple):
     def programs(self, rows: int, columns: int) -> int:
         return -(-rows // self.BM) * -(-columns // self.BN)
 
-    def options(self) -> dict[str, int]:
+    def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._fields[:5]}
 
     def __str__(self) -> str:
@@ -80,9 +84,10 @@ _TILES = [
     [Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 4)],
     [Tile(32, 32, 256, 4, 3), Tile(64, 32, 128, 4, 4)],
 ]
-_RESIDENT_TILES = [Tile(128, 128, 64, 4, 3, 2), Tile(128, 256, 64, 8, 3, 1), Tile(128, 128, 64, 8, 5, 1)]
+_WIDEST, _PAIRED, _DEEPLY_STAGED = Tile(128, 256, 64, 8, 3, 1), Tile(128, 128, 64, 4, 3, 2), Tile(128, 128, 64, 8, 5, 1)
+_RESIDENT_TILES = {1: [_PAIRED, _WIDEST], 2: [_WIDEST, _DEEPLY_STAGED, _PAIRED]}  # by the bytes of a value
 _FEW_ROW_TILES = [Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 4, 3)]
-_ONE_ROW_TILES = [Tile(1, 8, 1024, 4, 1), Tile(1, 4, 512, 2, 1)]
+_ONE_ROW_TILES = [Tile(1, 4, 512, 2, 1)]
 _F32_TILES = [Tile(64, 64, 64, 4, 3)]
 _SMALLEST = Tile(32, 32, 64, 4, 2)
 
@@ -92,7 +97,8 @@ def one_row_tiles(depth: int) -> list[Tile]:
     return [tile._replace(BK=min(tile.BK, power_of_two(depth))) for tile in _ONE_ROW_TILES]
 
 
-def product_tiles(match: Match, shape: Shape, copy_engine: bool = False, least_width: int = 0) -> list[Tile]:
+@functools.lru_cache(1024)
+def product_tiles(device: DeviceInfo, shape: Shape, copy_engine: bool = False, least_width: int = 0) -> list[Tile]:
     """The largest that keep the card busy and fit its shared memory; the likeliest winner first."""
 
     def fitted(tile: Tile) -> Tile:
@@ -107,21 +113,25 @@ def product_tiles(match: Match, shape: Shape, copy_engine: bool = False, least_w
             width,
             depth,
             tile.num_warps,
-            max(min(tile.num_stages, match.device.shared_memory // stage), 1),
+            max(min(tile.num_stages, device.shared_memory // stage), 1),
             tile.resident,
         )
 
     def busy(tile: Tile) -> bool:
-        return shape.batch * fitted(tile).programs(shape.rows, shape.width) >= 0.6 * match.device.processors
+        return shape.batch * fitted(tile).programs(shape.rows, shape.width) >= 0.6 * device.processors
 
     if shape.value_bytes == 4 or shape.rows <= 16:
         tiles = _F32_TILES if shape.value_bytes == 4 else _FEW_ROW_TILES
     else:
         tiles = next((group for group in _TILES if busy(group[0])), _TILES[-1])
-        if copy_engine and capability(match) >= 90 and (resident := [*filter(busy, _RESIDENT_TILES)]):
-            tiles = [*resident, tiles[0]] if busy(_RESIDENT_TILES[1]) else [*resident, *_TILES[1]]
+        if (
+            copy_engine
+            and capability(device) >= 90
+            and (resident := [*filter(busy, _RESIDENT_TILES[shape.value_bytes])])
+        ):
+            tiles = resident if busy(_WIDEST) else [*resident, _TILES[1][0]]
     # Only the compiler knows how much shared memory a kernel takes in all, so a smaller card gets a last resort.
-    small_card = match.device.shared_memory < 200_000 or shape.value_bytes == 4
+    small_card = device.shared_memory < 200_000 or shape.value_bytes == 4
     return list(dict.fromkeys(map(fitted, [*tiles, *[_SMALLEST] * small_card])))
 
 

@@ -253,10 +253,10 @@ class _Convolution:
         regular = narrow and self.dense and (self.folds or not match.has("upsample"))
         depth = 32 if self.channels % 64 == 32 else self.channels  # so that no step is half empty
         shape = common.Shape(max(self.pixels, 17), self.width, depth, 4 if self.compute is F32 else 2)
-        copies = regular and common.capability(match) >= 90
+        copies = regular and common.capability(match.device) >= 90
         fetched = [x._replace(BK=32) if depth == 32 else x for x in _RESIDENT_TILES if copies and self.width > x.BN / 4]
         fetched = [x for x in fetched if self.patch(x)[1] >= match.device.processors / 2]
-        for tile in [*fetched, *common.product_tiles(match, shape)[: 1 if fetched else None]]:
+        for tile in [*fetched, *common.product_tiles(match.device, shape)[: 1 if fetched else None]]:
             yield Candidate(str(tile), functools.partial(self.by_triton, tile))
         tile = Tile(128, 128, 64, 8, 3, copies)
         steps = math.prod(self.taps) * self.channels // tile.BK

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
 from sdrt.graph.dtypes import BF16, F16
@@ -48,16 +48,24 @@ def _handle(driver: object) -> c_void_p:
     return _create("")
 
 
+class Sizes(NamedTuple):
+    rows: int
+    width: int
+    depth: int
+    weight_stride: int
+    adds: bool  # to what the result holds
+
+
 @functools.lru_cache(1024)
-def _plan(driver: object, kind: int, sizes: tuple[int, int, int], ending: int) -> tuple[c_void_p, list[c_void_p], Any]:
+def _plan(driver: object, kind: int, sizes: Sizes, ending: int) -> tuple[c_void_p, list[c_void_p], Any]:
     """In column-major terms the result is transposed: weight' @ x."""
-    (rows, width, depth), product = sizes, _create("MatmulDesc", _COMPUTE_F32, _F32)
+    (rows, width, depth, stride, _), product = sizes, _create("MatmulDesc", _COMPUTE_F32, _F32)
     _set("MatmulDesc", product, _TRANSPOSE_A, c_int(1))
     _set("MatmulDesc", product, _ENDING, c_int(ending))
     if ending & _ADDS_BIAS:
         _set("MatmulDesc", product, _BIAS, c_void_p(256))  # the choice looks at its alignment
-    shapes = ((depth, width), (depth, rows), (width, rows))
-    layouts = [_create("MatrixLayout", kind, c_int64(tall), c_int64(wide), c_int64(tall)) for tall, wide in shapes]
+    shapes = ((depth, width, stride), (depth, rows, depth), (width, rows, width))
+    layouts = [_create("MatrixLayout", kind, *map(c_int64, shape)) for shape in shapes]
     preference, best, found = _create("MatmulPreference"), (ctypes.c_uint64 * 12)(), c_int()
     _set("MatmulPreference", preference, _MAX_WORKSPACE, c_size_t(WORKSPACE))
     _call("MatmulAlgoGetHeuristic", _handle(driver), product, *layouts, layouts[2], preference, 1, best, byref(found))
@@ -68,14 +76,14 @@ def _plan(driver: object, kind: int, sizes: tuple[int, int, int], ending: int) -
 
 
 class Product:
-    """out = x @ weight.T + bias, and then perhaps GELU's tanh form. `sizes` are rows, width and depth."""
+    """out = x @ weight.T + bias, and then perhaps GELU's tanh form."""
 
     def __init__(
         self,
         x: Pointer,
         weight: Pointer,
         out: Pointer,
-        sizes: tuple[int, int, int],
+        sizes: Sizes,
         workspace: Pointer,
         bias: Pointer | None = None,
         gelu: bool = False,
@@ -88,7 +96,18 @@ class Product:
         weight, x, out, workspace = (c_void_p(call.address(pointer)) for pointer in self._pointers)
         if self._bias:
             _set("MatmulDesc", product, _BIAS, c_void_p(call.address(self._bias)))
-        operands = (byref(c_float(1)), weight, of_weight, x, of_x, byref(c_float(0)), out, of_out, out, of_out)
+        operands = (
+            byref(c_float(1)),
+            weight,
+            of_weight,
+            x,
+            of_x,
+            byref(c_float(self._key[1].adds)),
+            out,
+            of_out,
+            out,
+            of_out,
+        )
         _call(
             "Matmul",
             _handle(call.driver),

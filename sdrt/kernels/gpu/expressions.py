@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import linecache
 import math
+import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,7 @@ _FORMULAS = {
     "gelu_tanh": "{0} * tiles.sigmoid({0} * (1.5957691216057308 + 0.07135481627260025 * {0} * {0}), ROUGH)",
     "quick_gelu": "{0} * tiles.sigmoid(1.702 * {0}, ROUGH)",
 }
+_generating = threading.Lock()
 _ROUNDINGS = {F16: "{0}.to(tl.float16).to(tl.float32)", BF16: "{0}.to(tl.bfloat16).to(tl.float32)"}
 
 
@@ -232,5 +234,6 @@ def launch(
     match: Any, name: str, body: Sequence[str], grid: Sequence[int], arguments: Mapping[str, Any], **constants: Any
 ) -> Any:
     """Constants in capitals are the kernel's; the others are options of the launch."""
-    function = generated(name, tuple(arguments), tuple(key for key in constants if key.isupper()), tuple(body))
+    with _generating:  # so that threads get the same function
+        function = generated(name, tuple(arguments), tuple(key for key in constants if key.isupper()), tuple(body))
     return TritonLaunch(match, function, grid, *arguments.values(), **constants)

@@ -32,6 +32,7 @@ from sdrt.kernels.tuner import Candidate, Race, size_class
 _MAX_INT8_DEPTH = 131071  # int32 cannot overflow
 _DESCRIPTOR_BYTES = 4 * 128 * 2  # four for each of two programs on a multiprocessor
 _RUNS_TO_DECODE = 256
+_DEEP = 8192  # from this depth on, a pass of its own for the ending costs little
 
 
 def _grow(root: Node, graph: Graph, free: Collection[Node]) -> Found | None:
@@ -214,11 +215,14 @@ class _Product:
     def by_cublas(self, rooms: list[Pointer], workspace: Pointer) -> list[Any]:
         """The products go to scratch memory in 16 bits, and a second kernel does the ending."""
         steps: list[Any] = list(self.decoding())
+        ending_of_its_own = self.direct_ending() or ()
         for weight, room in zip(self.weights, rooms or [_pointer(self.match, 0)], strict=True):
-            operands = self.xs[0][0], _moved(weight.at, weight.first * self.depth), room
-            steps.append(
-                cublas.Product(*operands, (self.rows, self.width, self.depth), workspace, *self.direct_ending() or ())
-            )
+            start = 0
+            for x, depth in self.xs:
+                sizes = cublas.Sizes(self.rows, self.width, depth, self.depth, adds=start > 0)
+                part = _moved(weight.at, weight.first * self.depth + start)
+                steps.append(cublas.Product(x, part, room, sizes, workspace, *ending_of_its_own))
+                start += depth
         if not rooms:
             return steps
         ending, arguments = self.ending()
@@ -241,29 +245,23 @@ class _Product:
             return next(iter(inputs), None), self.match.has("gelu_tanh")
         return None
 
-    def candidates(self) -> Iterator[Candidate]:
+    def candidates(self) -> list[Candidate]:
         match, operands = self.match, [*(x for x, _ in self.xs), *(weight.at for weight in self.weights)]
         alike = len({x.dtype.block_bytes for x in operands}) == 1 and not any(weight.kind for weight in self.weights)
         regular = alike and self.compute is not F32 and all(depth % 16 == 0 for _, depth in self.xs)
-        sizes = self.rows, self.width, self.depth
-        shape = common.Shape(
-            *sizes, operands[0].dtype.block_bytes if alike else 4 if self.compute is F32 else 2, len(self.weights)
-        )
-        head_size, lone = self.expression.region.head_size, self.rows == 1 and not self.expression.factors
-        tiles = common.product_tiles(match, shape, regular, head_size)
-        for tile in [*common.one_row_tiles(self.depth), tiles[0]] if lone and not head_size else tiles:
-            yield Candidate(str(tile), functools.partial(self.by_triton, tile))
-        if (
-            regular
-            and len(self.xs) == 1
-            and not self.x_scales
-            and self.rows > rows.FEW_ROWS
-            and self.width % 8 == 0
-            and cublas.available()
-        ):
-            count = 0 if self.direct_ending() else len(self.weights)
-            rooms = [match.scratch(2 * self.rows * self.width, self.compute) for _ in range(count)]
-            yield Candidate("cuBLASLt", functools.partial(self.by_cublas, rooms, match.scratch(cublas.WORKSPACE)))
+        value_bytes = operands[0].dtype.block_bytes if alike else self.compute.block_bytes
+        shape = common.Shape(self.rows, self.width, self.depth, value_bytes, len(self.weights))
+        tiles = common.product_tiles(match.device, shape, regular, head_size := self.expression.region.head_size)
+        if self.rows == 1 and not self.expression.factors and not head_size:
+            tiles = common.one_row_tiles(self.depth)
+        ours = [Candidate(str(tile), functools.partial(self.by_triton, tile)) for tile in tiles]
+        if not regular or self.x_scales or self.rows <= rows.FEW_ROWS or self.width % 8 or not cublas.available():
+            return ours
+        direct = self.direct_ending() is not None
+        rooms = [match.scratch(2 * self.rows * self.width, self.compute) for _ in self.weights if not direct]
+        theirs = Candidate("cuBLASLt", functools.partial(self.by_cublas, rooms, match.scratch(cublas.WORKSPACE)))
+        # A race is too short to meet the card's power limit, under which cuBLAS keeps more of its speed.
+        return [theirs, *ours] if direct or self.depth >= _DEEP else [*ours, theirs]
 
 
 _ENDS = regions.POINTWISE | {"linear", "glu", "rope", "rms_norm"}
@@ -272,4 +270,4 @@ _ENDS = regions.POINTWISE | {"linear", "glu", "rope", "rms_norm"}
 @common.gpu_kernel("linear", Grown("linear and its ending", _ENDS, _grow), preferred=_preferred, formats=_formats)
 def linear(match: Match) -> Race:
     product = _Product(match)
-    return Race(match, ("linear", size_class(product.rows), product.width, product.depth), list(product.candidates()))
+    return Race(match, ("linear", size_class(product.rows), product.width, product.depth), product.candidates())

@@ -71,12 +71,20 @@ def matmul(match: Match) -> Race:
     by_depth, by_column = match.format("b").strides(match["b"].shape)[-2:]
     strides = (rows * depth * (a_batch > 1), depth * columns * (b_batch > 1), by_column, by_depth)
     compute = match.product_type("a", "b")
-    arguments = (*map(match.pointer, ("a", "b", 0)), rows, columns, depth, *strides, common.TRITON_TYPES[compute])
+    arguments = (
+        *map(match.pointer, "ab"),
+        match.pointer(0),
+        rows,
+        columns,
+        depth,
+        *strides,
+        common.TRITON_TYPES[compute],
+    )
 
     def launch(tile: common.Tile) -> list[TritonLaunch]:
         return [TritonLaunch(match, product, (tile.programs(rows, columns), batch), *arguments, **tile.options())]
 
     widest = max(match.format(name).dtype.block_bytes for name in "ab")
-    tiles = common.product_tiles(match, common.Shape(rows, columns, depth, widest, batch=batch))
+    tiles = common.product_tiles(match.device, common.Shape(rows, columns, depth, widest, batch=batch))
     shape_class = ("matmul", *map(size_class, (batch, rows, columns, depth)))
     return Race(match, shape_class, [Candidate(str(tile), functools.partial(launch, tile)) for tile in tiles])

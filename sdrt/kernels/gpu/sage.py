@@ -1,6 +1,7 @@
 """SageAttention (Zhang and others, 2024 and 2025): q and k in INT8, and from mode 2 on, p and v in FP8.
 
 It is lossy, and runs only when asked for. The keys' mean over tokens, which softmax ignores, is taken out first.
+Each query has a scale. Keys share one for each tile, as a scale for each key would cost more than INT8 saves.
 """
 
 import functools
@@ -18,6 +19,11 @@ from sdrt.kernels.tuner import Candidate, Race, size_class
 _BLOCK = 128  # tokens that are quantised together; the copies are padded to a multiple
 _CHUNKS = 16  # of the tokens, for statistics
 _LARGEST_VALUE = {"sage1": 1024.0, "sage2": 448.0, "sage2++": 2.25}  # 448 * 2.25 * 64 keys fits in F16
+_TILES = {  # queries, keys, warps and stages
+    "sage1": [(64, 64, 4, 3), (128, 128, 8, 3)],
+    "sage2": [(64, 128, 4, 3), (64, 64, 4, 3)],
+    "sage2++": [(64, 64, 4, 3), (128, 64, 8, 3)],
+}
 
 
 @triton.jit(do_not_specialize=["heads", "keys"])
@@ -111,13 +117,12 @@ def _step(
     start: tl.tensor,
     keys: tl.tensor,
     padded: tl.tensor,
-    TMA: tl.constexpr,
     NARROW_SUMS: tl.constexpr,
     EDGE: tl.constexpr,
     BN: tl.constexpr,
 ) -> Any:
     top, weight, total = state
-    key = matrices.fetch(k, start, 0, padded, query.shape[1], BN, query.shape[1], TMA, True, None)
+    key = matrices.fetch(k, start, 0, padded, query.shape[1], BN, query.shape[1], False, True, None)
     scores, row_scales = tl.dot(query, key.T, out_dtype=tl.int32), row_scales * tl.load(k_scales + start)
     if EDGE:
         scores = tl.where((start + tl.arange(0, BN) < keys)[None, :], scores, -(2**30))
@@ -126,7 +131,7 @@ def _step(
     if EDGE:
         p = tl.where((start + tl.arange(0, BN) < keys)[None, :], p, 0.0)
     fade = tl.exp2(top - new_top)
-    value = matrices.fetch(v, 0, start, query.shape[1], padded, query.shape[1], BN, TMA, True, None).T
+    value = matrices.fetch(v, 0, start, query.shape[1], padded, query.shape[1], BN, False, True, None).T
     if NARROW_SUMS:
         total = total * fade[:, None] + tl.dot(p.to(value.dtype), value, out_dtype=tl.float16).to(tl.float32)
     else:
@@ -155,7 +160,6 @@ def attend(
     out_token: tl.tensor,
     SHARING: tl.constexpr,
     NARROW_SUMS: tl.constexpr,
-    TMA: tl.constexpr,
     D: tl.constexpr,
     LARGEST: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -169,15 +173,12 @@ def attend(
     wide = tl.load(q + batch * q_batch + head * q_head + rows[:, None] * q_token + d[None, :], inside, 0.0)
     query, row_scales = _to_int8(wide.to(tl.float32), 1)
     row_scales *= scale * 1.4426950408889634
-    k, k_scales = matrices.opened(k + shared * padded * D, padded, D, BN, D, TMA), k_scales + shared * padded
-    v = matrices.opened(v + shared * padded * D, D, padded, D, BN, TMA)
+    k, k_scales, v = k + shared * padded * D, k_scales + shared * padded, v + shared * padded * D
     state = (tl.full((BM,), -3e38, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, D), tl.float32))
     for start in range(0, keys // BN * BN, BN):
-        state = _step(state, query, row_scales, k, k_scales, v, start, keys, padded, TMA, NARROW_SUMS, False, BN)
+        state = _step(state, query, row_scales, k, k_scales, v, start, keys, padded, NARROW_SUMS, False, BN)
     if keys % BN:
-        state = _step(
-            state, query, row_scales, k, k_scales, v, keys // BN * BN, keys, padded, TMA, NARROW_SUMS, True, BN
-        )
+        state = _step(state, query, row_scales, k, k_scales, v, keys // BN * BN, keys, padded, NARROW_SUMS, True, BN)
     _, weight, total = state
     result = total * (_channel_facts(facts, shared, D, CHUNKS)[1] / LARGEST)[None, :] / weight[:, None]
     out += batch * out_batch + head * out_head + rows[:, None] * out_token + d[None, :]
@@ -186,12 +187,18 @@ def attend(
 
 def _mode(match: Match) -> str:
     """`sage` is the best that the card has. F16 sums pay except on sm_90."""
-    best = "sage1" if common.capability(match) < 89 else "sage2" if common.capability(match) == 90 else "sage2++"
+    best = (
+        "sage1"
+        if common.capability(match.device) < 89
+        else "sage2"
+        if common.capability(match.device) == 90
+        else "sage2++"
+    )
     return best if match._attention == "sage" else match._attention
 
 
 def _supports(match: Match) -> bool:
-    has_mode = _mode(match) == "sage1" or (_mode(match) in _LARGEST_VALUE and common.capability(match) >= 89)
+    has_mode = _mode(match) == "sage1" or (_mode(match) in _LARGEST_VALUE and common.capability(match.device) >= 89)
     plain = match.inputs["mask"] is None and not match.attrs()["causal"] and "cap" not in match.attrs()
     return (
         has_mode and plain and match["q"].shape[-1] == match["v"].shape[-1] in (64, 128) and match.attrs()["scale"] > 0
@@ -213,49 +220,29 @@ def sage(match: Match) -> Race:
         match.scratch(pairs * padded * size * (1 + (mode == "sage1")), value_type),
     )
     sources, strides = (match.pointer("k"), match.pointer("v"), facts), attention.strides_of(match, "k", "v")
-    constants, copy_engine = (size, _LARGEST_VALUE[mode], _CHUNKS), common.capability(match) >= 90
-    descriptors = match.scratch(2 * 128 * batch * heads * triton.cdiv(queries, 64))
+    constants, sizes = (size, _LARGEST_VALUE[mode], _CHUNKS), (shared, keys, padded, *strides)
+    operands = (match.pointer("q"), facts, *copies, match.pointer(0), match.attrs()["scale"])
+    layout = (heads, queries, keys, padded, *attention.strides_of(match, "q", 0), heads // shared, mode == "sage2++")
 
-    def launches(height: int, width: int, warps: int, stages: int, tma: bool) -> list[TritonLaunch]:
-        arguments = (
-            *(
-                match.pointer("q"),
-                facts,
-                *copies,
-                match.pointer(0),
-                match.attrs()["scale"],
-                heads,
-                queries,
-                keys,
-                padded,
-            ),
-            *(*attention.strides_of(match, "q", 0), heads // shared, mode == "sage2++", tma, *constants, height, width),
-        )
-        grouped = (
-            *sources,
-            *copies,
-            shared,
-            keys,
-            padded,
-            *strides,
-            *constants,
-            _BLOCK if mode == "sage1" else width,
-            _BLOCK,
-        )
-        options = {"num_warps": warps, "num_stages": stages, "scratch": descriptors}
+    def launches(height: int, width: int, warps: int, stages: int) -> list[TritonLaunch]:
+        grids = (pairs, _CHUNKS), (pairs, padded // _BLOCK), (batch * heads * triton.cdiv(queries, height),)
+        group = _BLOCK if mode == "sage1" else width
         return [
-            TritonLaunch(match, measure, (pairs, _CHUNKS), *sources, shared, keys, *strides, size),
-            TritonLaunch(match, quantise, (pairs, padded // _BLOCK), *grouped, num_warps=8),
-            TritonLaunch(match, attend, [batch * heads * triton.cdiv(queries, height)], *arguments, **options),
+            TritonLaunch(match, measure, grids[0], *sources, shared, keys, *strides, size),
+            TritonLaunch(match, quantise, grids[1], *sources, *copies, *sizes, *constants, group, _BLOCK, num_warps=8),
+            TritonLaunch(
+                match,
+                attend,
+                grids[2],
+                *operands,
+                *layout,
+                *constants,
+                height,
+                width,
+                num_warps=warps,
+                num_stages=stages,
+            ),
         ]
 
-    shapes = [
-        (64, 64, 4, 3),
-        (128, 64, 4, 3),
-        *[(64, 128, 4, 2), (64, 128, 4, 3), (128, 128, 8, 3)] * (mode != "sage2++"),
-    ]
-    ways = [(*tile, tma) for tma in (copy_engine, False) for tile in shapes]
-    candidates = [
-        Candidate("{}x{}/{}w{}s{}".format(*tile), functools.partial(launches, *tile)) for tile in dict.fromkeys(ways)
-    ]
+    candidates = [Candidate("{}x{}/{}w{}s".format(*tile), functools.partial(launches, *tile)) for tile in _TILES[mode]]
     return Race(match, (mode, *map(size_class, (batch * heads, queries, keys)), size), candidates, tolerance=0.1)

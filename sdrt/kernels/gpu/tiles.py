@@ -57,21 +57,6 @@ def turned(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, D: tl.constexpr, INTERL
 
 
 @triton.jit
-def rotated(x: tl.tensor, GROUP: tl.constexpr, COMPUTE: tl.constexpr) -> Any:
-    """ConvRot's rotation. For groups of 256, the four runs of 64 in each come out in reverse order."""
-    G: tl.constexpr = 16 if GROUP == 16 else 64
-    digits = tl.arange(0, G)[:, None] ^ tl.arange(0, G)[None, :]
-    threes = digits & (digits >> 1)  # where two base-4 digits sum to 3
-    signs = 1.0 - 2.0 * ((threes ^ (threes >> 2) ^ (threes >> 4)) & 1)
-    runs = tl.reshape(x, (x.numel // G, G))
-    y = multiply_add(runs, signs * (0.25 if G == 16 else 0.125), tl.zeros(runs.shape, tl.float32), COMPUTE)
-    if GROUP == 256:
-        fours = tl.reshape(y, (x.numel // 256, 4, 64))
-        y = 0.5 * tl.sum(fours, 1, keep_dims=True) - fours
-    return tl.reshape(y, x.shape)
-
-
-@triton.jit
 def _mixed_in_fours(x: tl.tensor) -> Any:
     """Along a last axis of four, which each thread holds whole."""
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], 2, 2)))
@@ -82,8 +67,8 @@ def _mixed_in_fours(x: tl.tensor) -> Any:
 
 
 @triton.jit
-def rotated_by_sums(x: tl.tensor, GROUP: tl.constexpr) -> Any:
-    """ConvRot's rotation. The runs of 16 in each group come out in reverse order."""
+def rotated(x: tl.tensor, GROUP: tl.constexpr) -> Any:
+    """ConvRot's rotation. The runs of 16 in each group come out in reverse order, which the store undoes."""
     y = _mixed_in_fours(tl.reshape(x, (x.numel // 16, 4, 4)))
     y = tl.permute(_mixed_in_fours(tl.permute(y, (0, 2, 1))), (0, 2, 1))
     if GROUP >= 64:

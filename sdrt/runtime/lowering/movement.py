@@ -1,5 +1,6 @@
 """Ops that copy. Each folds its axes until ggml's four suffice."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ def read_weight_as_stored(node: Node, position: int) -> Format:
     return read_plain(node, position)
 
 
+@functools.lru_cache(1024)
 def broadcast_runs(small: Shape, full: Shape) -> tuple[list[int], list[int]]:
     """Both shapes, with neighbouring axes merged where they are alike in being repeated or not."""
     pairs = [pair for pair in zip((1,) * (len(full) - len(small)) + small, full, strict=True) if pair[1] > 1]

@@ -1,0 +1,140 @@
+"""One denoising step, or one decoding, on a CUDA card: sdrt, stock ggml, diffusers eager and compiled, and the floor.
+
+    python benchmarks/gpu_step.py flux1-dev:bf16,int8,q4_K sdxl vae [--stock] [--no-peers] [--lora-rank 32]
+
+Models have their published sizes and random weights. sdrt's step is the one that `sdrt generate` runs, from host
+arrays to host arrays; the peer's tensors are on the card already. MOSS-Image is one pass, and its peer is DiffSynth.
+"Compiled" has its repeated blocks under torch.compile, and the whole call in a CUDA graph where that works. The floor
+is the peer's multiplications at the rate of a large BF16 product that runs as long.
+"""
+
+import argparse
+import functools
+import gc
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import sdrt
+from sdrt import bench, catalogue
+from sdrt.graph.module import layers_of
+from sdrt.random_models import random_checkpoint
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import oracles
+
+REPEATS = 9
+
+
+def noise(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda")
+
+
+def peer(name: str) -> tuple[Any, tuple[Any, ...]]:
+    """The network and its arguments, in PyTorch's default type and on its default device."""
+    half, places = torch.tensor([0.5]), lambda *shape: torch.randint(64, shape).to(torch.get_default_dtype())
+    if name == "flux1-dev":
+        arguments = noise(1, 4096, 64), noise(1, 512, 4096), noise(1, 768), half, places(4096, 3), places(512, 3), half
+        return diffusers.FluxTransformer2DModel(guidance_embeds=True), arguments
+    if name == "flux2-klein-4b":
+        sizes = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
+        arguments = noise(1, 4096, 128), noise(1, 512, 7680), half, places(4096, 4), places(512, 4)
+        return diffusers.Flux2Transformer2DModel(**sizes, guidance_embeds=False), arguments
+    if name == "z-image-turbo":
+        return diffusers.ZImageTransformer2DModel(), ([noise(16, 1, 128, 128)], half, [noise(128, 2560)])
+    if name == "moss-image":
+        return oracles.moss_dit()(), (noise(1, 128, 64, 64), 1000 * half, noise(1, 128, 4096))
+    if name == "vae":
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        vae = diffusers.AutoencoderKL(**blocks, **catalogue.find_card("flux1-dev").parts["vae"])
+        return vae.decoder.to(memory_format=torch.channels_last), (noise(1, 16, 128, 128),)
+    sizes, large = catalogue.find_card(name).parts["unet"], name == "sdxl"
+    unet = diffusers.UNet2DConditionModel(**sizes, use_linear_projection=large).to(memory_format=torch.channels_last)
+    arguments = noise(2, 4, *[sizes["sample_size"]] * 2), 1000 * half, noise(2, 77, sizes["cross_attention_dim"])
+    added = {"text_embeds": noise(2, 1280), "time_ids": noise(2, 6)} if large else None
+    return unet, (*arguments, None, None, None, None, added)
+
+
+def milliseconds(run: Callable[[], Any]) -> float:
+    return 1e3 * bench.median_seconds([lambda: (run(), torch.cuda.synchronize())], REPEATS)[0]
+
+
+def time_peer(name: str) -> dict[str, float]:
+    torch.set_default_dtype(torch.float16 if name.startswith("sd") else torch.bfloat16)
+    with torch.device("cuda"):
+        network, arguments = peer(name)
+        square = noise(8192, 8192).bfloat16()
+    torch.set_default_dtype(torch.float32)
+    step = functools.partial(network.eval(), *arguments)
+    with FlopCounterMode(display=False) as counter:
+        step()
+    products = counter.get_total_flops() / (2 * 8192**3)
+    floor = milliseconds(lambda: [square @ square for _ in range(round(products) or 1)]) / (round(products) or 1)
+    times = {"floor": floor * products, "peer, eager": milliseconds(step)}
+    if hasattr(network, "compile_repeated_blocks"):
+        network.compile_repeated_blocks()
+    else:
+        for part in getattr(network, "layers", [network]):
+            part.compile()
+    times["peer, compiled"] = milliseconds(step)
+    if name not in ("z-image-turbo", "moss-image"):  # these wait for the card in mid-step
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        times["peer, compiled"] = min(times["peer, compiled"], milliseconds(graph.replay))
+    return times
+
+
+def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
+    device, started = sdrt.device("cuda:0"), time.perf_counter()
+    card = catalogue.find_card("flux1-dev" if name == "vae" else name)
+    with bench.StepBench(random_checkpoint(card, kind), device, **options) as ours:
+        model, random = ours._open(), np.random.default_rng(0)
+        for path, layer in layers_of(model.transformer).items() if rank else ():
+            if "blocks." in path and isinstance(layer, sdrt.nn.Linear):
+                shapes = (rank, layer.weight.shape[1]), (len(layer.weight), rank)
+                layer._low_rank = tuple(sdrt.Weight(random.standard_normal(x, np.float32) / 100) for x in shapes)
+        if name == "vae":
+            latent = random.standard_normal((1, 16, 128, 128), np.float32)
+            step = lambda: (model._decode(latent), device.synchronize())  # noqa: E731
+        else:
+            step = ours.step({"cfg_scale": 1} if name == "moss-image" else {})
+        before = device.stats().weight_bytes
+        step()
+        first, taken, plan = time.perf_counter() - started, milliseconds(step), ours.explain()
+        gib = (device.stats().weight_bytes - before + plan.workspace_bytes) / 2**30
+    return f"{taken:8.1f} ms  ({gib:.1f} GiB, {plan.splits} split, first step done after {first:.0f} s)"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", metavar="MODEL[:TYPE,...]")
+    parser.add_argument("--stock", action="store_true", help="also time stock ggml, in the first type")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--lora-rank", type=int, default=0, help="a low-rank term beside every layer of FLUX's blocks")
+    parser.add_argument("--attention", default="exact")
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, diffusers {diffusers.__version__}", flush=True)
+    for name, _, kinds in (spec.partition(":") for spec in arguments.models):
+        runs = [(kind or None, False) for kind in kinds.split(",")]
+        for kind, stock in runs + [(runs[0][0], True)] * arguments.stock:
+            result = time_ours(name, kind, arguments.lora_rank, stock=stock, attention=arguments.attention)
+            print(f"{name:<16}{' '.join(['sdrt', *['--stock'] * stock, kind or '']):<20}{result}", flush=True)
+            gc.collect()
+        for label, taken in {} if arguments.no_peers else time_peer(name).items():
+            print(f"{name:<16}{label:<20}{taken:8.1f} ms", flush=True)
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
