@@ -38,7 +38,7 @@ demo: out/ddpm-cifar10-f16.gguf
 # The tests never start a GPU build. Those that need a card run if `make setup` has built for one.
 test: BUILD_FLAGS = --backend cpu
 test: setup $(VENV)/.installed-test $(VENV)/.oracles
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -11,14 +11,13 @@ is the peer's multiplications at the rate of a large BF16 product that runs as l
 import argparse
 import functools
 import gc
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import diffusers
 import numpy as np
+import peers
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -27,39 +26,7 @@ from sdrt import bench, catalogue
 from sdrt.graph.module import layers_of
 from sdrt.random_models import random_checkpoint
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import oracles
-
 REPEATS = 9
-
-
-def noise(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda")
-
-
-def peer(name: str) -> tuple[Any, tuple[Any, ...]]:
-    """The network and its arguments, in PyTorch's default type and on its default device."""
-    half, places = torch.tensor([0.5]), lambda *shape: torch.randint(64, shape).to(torch.get_default_dtype())
-    if name == "flux1-dev":
-        arguments = noise(1, 4096, 64), noise(1, 512, 4096), noise(1, 768), half, places(4096, 3), places(512, 3), half
-        return diffusers.FluxTransformer2DModel(guidance_embeds=True), arguments
-    if name == "flux2-klein-4b":
-        sizes = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
-        arguments = noise(1, 4096, 128), noise(1, 512, 7680), half, places(4096, 4), places(512, 4)
-        return diffusers.Flux2Transformer2DModel(**sizes, guidance_embeds=False), arguments
-    if name == "z-image-turbo":
-        return diffusers.ZImageTransformer2DModel(), ([noise(16, 1, 128, 128)], half, [noise(128, 2560)])
-    if name == "moss-image":
-        return oracles.moss_dit()(), (noise(1, 128, 64, 64), 1000 * half, noise(1, 128, 4096))
-    if name == "vae":
-        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-        vae = diffusers.AutoencoderKL(**blocks, **catalogue.find_card("flux1-dev").parts["vae"])
-        return vae.decoder.to(memory_format=torch.channels_last), (noise(1, 16, 128, 128),)
-    sizes, large = catalogue.find_card(name).parts["unet"], name == "sdxl"
-    unet = diffusers.UNet2DConditionModel(**sizes, use_linear_projection=large).to(memory_format=torch.channels_last)
-    arguments = noise(2, 4, *[sizes["sample_size"]] * 2), 1000 * half, noise(2, 77, sizes["cross_attention_dim"])
-    added = {"text_embeds": noise(2, 1280), "time_ids": noise(2, 6)} if large else None
-    return unet, (*arguments, None, None, None, None, added)
 
 
 def milliseconds(run: Callable[[], Any]) -> float:
@@ -69,8 +36,8 @@ def milliseconds(run: Callable[[], Any]) -> float:
 def time_peer(name: str) -> dict[str, float]:
     torch.set_default_dtype(torch.float16 if name.startswith("sd") else torch.bfloat16)
     with torch.device("cuda"):
-        network, arguments = peer(name)
-        square = noise(8192, 8192).bfloat16()
+        network, arguments = peers.network_and_arguments(name, 512 if name == "sd-1.5" else 1024)
+        square = torch.randn(8192, 8192).bfloat16()
     torch.set_default_dtype(torch.float32)
     step = functools.partial(network.eval(), *arguments)
     with FlopCounterMode(display=False) as counter:
@@ -93,7 +60,7 @@ def time_peer(name: str) -> dict[str, float]:
 
 def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
     device, started = sdrt.device("cuda:0"), time.perf_counter()
-    card = catalogue.find_card("flux1-dev" if name == "vae" else name)
+    card = catalogue.find_card(peers.card_of(name))
     with bench.StepBench(random_checkpoint(card, kind), device, **options) as ours:
         model, random = ours._open(), np.random.default_rng(0)
         for path, layer in layers_of(model.transformer).items() if rank else ():

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,12 +38,20 @@ def cmake() -> str:
     raise BuildError("cmake was not found. Install it with `pip install cmake` or `apt install cmake`.")
 
 
-def run(command: Sequence[str | Path], *, quiet: bool = True) -> str:
-    """Run a command. A quiet one shows its output only when it fails."""
-    result = subprocess.run(command, text=True, stdout=subprocess.PIPE if quiet else None, stderr=subprocess.STDOUT)
-    if result.returncode:
-        raise BuildError(f"this command failed: {' '.join(map(str, command))}\n{(result.stdout or '')[-4000:]}")
-    return result.stdout or ""
+def run(command: Sequence[str | Path], *, shown: str = "(?!)") -> str:
+    """Run a command. Only lines that start as `shown` are printed, unless it fails: GCC warns of much in ggml."""
+    lines = []
+    with subprocess.Popen(
+        command, text=True, errors="replace", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        for line in process.stdout or ():
+            lines.append(line)
+            if re.match(shown, line):
+                print(line, end="", flush=True)
+    if process.returncode:
+        errors = "".join([line for line in lines if "error" in line][:20])
+        raise BuildError(f"this command failed: {' '.join(map(str, command))}\n{errors}...\n{''.join(lines)[-4000:]}")
+    return "".join(lines)
 
 
 def cmake_build(source: Path, folder: Path, options: Mapping[str, str], targets: Sequence[str], jobs: int) -> None:
@@ -54,7 +63,7 @@ def cmake_build(source: Path, folder: Path, options: Mapping[str, str], targets:
     generator = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"] if ninja and not (folder / "Makefile").exists() else []
     definitions = [f"-D{name}={value}" for name, value in options.items()]
     run([cmake(), "-S", source, "-B", folder, *generator, "-DCMAKE_BUILD_TYPE=Release", *definitions])
-    run([cmake(), "--build", folder, "--parallel", str(jobs), "--target", *targets], quiet=False)
+    run([cmake(), "--build", folder, "--parallel", str(jobs), "--target", *targets], shown=r"\[ *\d+[/%]")
 
 
 def copy_file(source: Path, folder: Path) -> Path:

@@ -1,5 +1,8 @@
 import functools
+import os
 import types
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers share the cores; this must precede OpenMP's loading
 
 import pytest
 import standin as standin_card
@@ -19,14 +22,17 @@ def standin(standin_device, monkeypatch):
 
     monkeypatch.setattr(triton_launch, "compile_for", compile_for_interpreter)
     monkeypatch.setenv("SDRT_TUNE", "0")
+    for library in ("cublas", "cudnn"):
+        monkeypatch.setattr(f"sdrt.kernels.gpu.{library}.available", lambda: False)
     yield standin_device
     standin_device.library.standin_refuse(-1)
 
 
 @pytest.fixture
-def cuda():
+def cuda(tmp_path_factory, monkeypatch):
     if len(sdrt.devices()) == 1:
         pytest.skip("needs a CUDA card")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp()))  # for the tuner
     return sdrt.device("cuda:0")
 
 

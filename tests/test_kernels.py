@@ -70,7 +70,7 @@ def test_large_tiles(name, cuda):
     passed(selftest.check(cases.LARGE[name], cuda, "bf16"))
 
 
-def test_int8_sums_are_exact(gpu):
+def test_int8_sums_are_exact(device):
     """With every scale 1, F32 holds these sums exactly."""
     random = np.random.default_rng(0)
     x, codes = (
@@ -80,25 +80,25 @@ def test_int8_sums_are_exact(gpu):
     x[:, 0], x[0], codes[0] = 127, 127, -128
     stored = lazy_weight("w", codes.shape, I8, lambda: codes.ravel().view(np.uint8))
     weight = scaled_weight(stored, sdrt.Weight(np.ones(24)), I8, 0)
-    got = sdrt.jit(lambda x: ops.linear(x, weight), gpu, precision="bf16")(x)
+    got = sdrt.jit(lambda x: ops.linear(x, weight), device, precision="bf16")(x)
     assert np.array_equal(got, x.astype(np.int64) @ codes.T.astype(np.int64))
 
 
-def test_a_nan_survives_quantising(gpu):
+def test_a_nan_survives_quantising(device):
     function, (x, *others) = selftest.prepared(
         replace(cases.GPU["INT8 of a join"], inputs=[(20, 128), (20, 384)]), "bf16"
     )
     x[3, 5] = np.nan
-    finite = np.isfinite(sdrt.jit(function, gpu, precision="bf16")(x, *others)).any(1)
+    finite = np.isfinite(sdrt.jit(function, device, precision="bf16")(x, *others)).any(1)
     assert finite.tolist() == [row != 3 for row in range(20)]
 
 
 @pytest.mark.parametrize(
     ("architecture", "shared_memory"), [("sm_80", 166912), ("sm_86", 101376), ("sm_89", 101376), ("sm_120", 101376)]
 )
-def test_the_default_tiles_fit_other_cards(architecture, shared_memory, standin_device, monkeypatch):
+def test_the_default_tiles_fit_other_cards(architecture, shared_memory, standin, monkeypatch):
     """By compiling for them, which fails if a kernel takes more shared memory than they have."""
-    monkeypatch.setattr(standin_device, "info", DeviceInfo("cuda", architecture, 4, shared_memory))
+    monkeypatch.setattr(standin, "info", DeviceInfo("cuda", architecture, 4, shared_memory))
     races = []
     monkeypatch.setattr(tuner.Race, "__init__", lambda self, match, shape, candidates, **_: races.append(candidates))
     names = {"sm_80": ["large GELU", "large sage1"], "sm_86": ["large conv", "attention by 512"]}
@@ -107,7 +107,7 @@ def test_the_default_tiles_fit_other_cards(architecture, shared_memory, standin_
     ):
         case = cases.LARGE[name]
         function, inputs = selftest.prepared(case, "bf16")
-        report = sdrt.jit(function, standin_device, precision="bf16", attention=case.attention).explain(*inputs)
+        report = sdrt.jit(function, standin, precision="bf16", attention=case.attention).explain(*inputs)
         assert kernels_of(report)[-1] == f"cuda.{case.kernels.split()[-1]}.v1"
         assert races[-1][0].make()
 

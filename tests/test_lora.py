@@ -205,7 +205,7 @@ def test_kinds(kind, tmp_path):
 def test_a_change_below_half_a_quantisation_step_takes_effect(kind, device, tmp_path):
     _, tensors, change = kinds()[kind]
     net, x = loaded_net(), np.eye(64, dtype=np.float32)
-    net.dense.weight = retyped("dense", net.dense.weight, storage_type("q4_0"))
+    net.dense.weight = retyped("layers.0.weight", net.dense.weight, storage_type("q4_0"))
     strength = 0.05 / change.abs().max().item()  # a step is about 0.25
     run, adapters = sdrt.jit(net.dense, device, stock=True), Adapters({"unet": net}, lambda *_: {})
     plain = np.asarray(run(x))

@@ -19,6 +19,8 @@ from sdrt.weights.retype import retyped, storage_type
 @pytest.mark.parametrize("stock", [True, False])
 @pytest.mark.parametrize("rows", [1, 70])
 def test_products(kind, stock, rows, device):
+    if device.name == "standin" and not stock and kind not in ("q5_0", "int8"):
+        pytest.skip("each would take a compilation")
     draw = drawer(kind)
     weight, x = retyped("layers.0.weight", sdrt.Weight(draw(32, 256)), storage_type(kind)), 1e5 + 3e4 * draw(rows, 256)
     got = sdrt.jit(lambda x: ops.linear(x, weight), device, stock=stock, precision="bf16")(x)

@@ -254,7 +254,7 @@ def test_a_triton_kernel(gpu):
             match, scaled_square, [-(-count // 64)], match.pointer("x"), match.pointer(0), factor, count, BLOCK=64
         )
 
-    jitted = sdrt.jit(lambda x: ops.tanh(ops.square(x + x) * 0.25), gpu)
+    jitted = sdrt.jit(lambda x: ops.tanh(ops.square(x + x) * 0.25), gpu, disable="cuda.rows")
     assert kernels_of(jitted.explain(draw(7, 31))) == ["scaled_square.v1"]
     for _ in range(3):
         assert error(jitted(x := draw(7, 31)), np.tanh(x * x)) < 1e-5

@@ -42,10 +42,11 @@ def test_alternating_two_graphs_measures_and_allocates_each_once(device):
     assert (counts.measurements, counts.workspace_allocations) == (2, 2)
 
 
-def test_graphs_that_differ_only_in_their_edges_are_measured_apart(device):
+@pytest.mark.parametrize("stock", [False, True])
+def test_graphs_that_differ_only_in_their_edges_are_measured_apart(stock, device):
     counts, x = Counts(device), fresh()
-    first = sdrt.jit(lambda x: (a := x + x) * a + a, device)
-    second = sdrt.jit(lambda x: (a := x + x) * x + a, device)
+    first = sdrt.jit(lambda x: (a := x + x) * a + a, device, stock=stock)
+    second = sdrt.jit(lambda x: (a := x + x) * x + a, device, stock=stock)
     assert error(first(x), 4 * x * x + 2 * x) < 1e-6
     assert error(second(x), 2 * x * x + 2 * x) < 1e-6
     assert counts.measurements == 2
@@ -83,7 +84,7 @@ def test_release_frees_the_workspace_and_keeps_the_measurement(device):
 def test_an_op_that_the_device_lacks_falls_to_the_cpu_and_is_reported(standin):
     standin.library.standin_refuse(lib.GGML_OP_SIN)
     counts, weight = Counts(standin), draw(1)
-    jitted = sdrt.jit(lambda x: ((y := ops.sin(x * 2)) * weight + x, y), standin)
+    jitted = sdrt.jit(lambda x: ((y := ops.sin(x * 2)) * weight + x, y), standin, stock=True)
     x = fresh()
     report = jitted.explain(x)
     assert ([step.ops for step in report.fallbacks], report.splits) == ([("sin",)], 3)
@@ -141,7 +142,7 @@ def python_calls_inside_ggml(function):
 
 def test_a_replay_sees_new_inputs_and_calls_no_python(gpu):
     factor, runs = register_triple(gpu, capture_safe=True)
-    counts, jitted = Counts(gpu), sdrt.jit(around_kernel, gpu)
+    counts, jitted = Counts(gpu), sdrt.jit(around_kernel, gpu, disable="cuda.rows")
     for run in range(5):
         x = draw(3, 7)
         got, entered = python_calls_inside_ggml(lambda x=x: jitted(x))
@@ -210,7 +211,7 @@ def test_an_error_during_a_capture_ends_it(gpu):
 
 
 def test_a_profile_has_a_time_for_each_step_and_leaves_the_plan_working(device):
-    jitted, x = sdrt.jit(lambda x: ops.tanh(x * 2) + x, device), draw(8, 8)
+    jitted, x = sdrt.jit(lambda x: ops.tanh(x * 2) + x, device, stock=True), draw(8, 8)
     timings = jitted.profile(x)
     assert [step.label for step, _ in timings] == ["ggml affine", "ggml tanh", "ggml add"]
     assert all(seconds > 0 for _, seconds in timings)

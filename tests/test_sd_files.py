@@ -17,7 +17,6 @@ from test_sd import CLOSE, FAMILIES, ours
 
 import sdrt
 from sdrt import bench, catalogue, families
-from sdrt.families import sd_files
 from sdrt.locate import open_checkpoint
 from sdrt.random_models import random_checkpoint
 
@@ -55,7 +54,7 @@ def test_a_single_file_and_its_conversion(family, sd, tmp_path, caplog):
 
 def test_a_converted_folder_needs_nothing_beside_it(sd, tmp_path, monkeypatch):
     assert run_cli("-M", "convert", "-m", sd("sdxl").folder, "-o", tmp_path / "m.gguf")[0] == 0
-    monkeypatch.delattr(sd_files, "standard_vocabulary")
+    monkeypatch.delattr("sdrt.families.parts.standard_vocabulary")
     assert psnr(ours(tmp_path / "m.gguf"), sd("sdxl").reference()) > CLOSE
 
 
@@ -151,7 +150,7 @@ def test_parts_are_replaced(sd, tmp_path):
 
 
 def test_a_tokenizer_in_the_older_files_with_windows_line_ends(sd, tmp_path):
-    vocabulary = sd_files.standard_vocabulary()
+    vocabulary = mini.standard_vocabulary()
     (tmp_path / "vocab.json").write_text(json.dumps(vocabulary["vocab"]))
     (tmp_path / "merges.txt").write_bytes("\r\n".join(["#version: 0.2", *vocabulary["merges"], ""]).encode("utf-8-sig"))
     assert psnr(ours(sdrt.load(sd("sd2").folder, "cpu", tokenizer=tmp_path)), sd("sd2").reference()) > CLOSE

@@ -138,7 +138,7 @@ class FlowFamily(LatentFamily):
                 queued = [self._velocity(latent, np.array([sigma], np.float32), *given) for given in passes]
                 positive, *negative = map(np.asarray, queued)
                 velocities.append(negative[0] + settings.cfg_scale * (positive - negative[0]) if negative else positive)
-            return np.stack(velocities)
+            return np.stack(velocities) if velocities[1:] else velocities[0][None]
 
         tokens = settings.width * settings.height // self.size_multiple**2
         return Denoiser(network, flow_levels(self.shift(settings, tokens)), "flow")

@@ -48,13 +48,15 @@ class Region:
 
 
 class _Grower:
-    def __init__(self, root: Node, graph: Graph, free: Collection[Node], around_products: bool) -> None:
+    def __init__(
+        self, root: Node, graph: Graph, free: Collection[Node], around_products: bool, low_rank: bool = False
+    ) -> None:
         self.graph, self.free, self.around_products = graph, free, around_products
         shape = root.results[0][0]
         self.region = Region(root, math.prod(shape[:-1]), shape[-1])
         self.sealed: set[Hashable] = set()  # values that must come from memory
         self.pending: list[tuple[int, Node]] = []
-        self.has_norm = False
+        self.has_norm, self.low_rank = False, low_rank
 
     def is_ours_alone(self, node: Node | None) -> bool:
         if node is None or node not in self.free or node in self.region.nodes or len(node.results) != 1:
@@ -105,7 +107,7 @@ class _Grower:
         if node.inputs[3] is not None:
             return False
         if is_low_rank_term(node, self.graph):
-            return True
+            return self.low_rank
         if len(products) == 2 or (products and not _are_twins(products[0], node)):
             return False
         products.append(node)
@@ -169,10 +171,11 @@ def row_region(root: Node, graph: Graph, free: Collection[Node]) -> Region | Non
     return region if len(shape) <= 3 or region.whole_rows else None
 
 
-def product_region(root: Node, graph: Graph, free: Collection[Node]) -> Region | None:
+def product_region(root: Node, graph: Graph, free: Collection[Node], extras: bool) -> Region | None:
+    """The `extras` are low-rank terms, and reading the input where it lies. Only they may end in a norm or RoPE."""
     if not root.results[0][0]:
         return None
-    grower = _Grower(root, graph, free, around_products=True)
+    grower = _Grower(root, graph, free, around_products=True, low_rank=extras)
     if root.op.name in ("rope", "rms_norm"):
         tables = root.present_inputs[1:] if root.op.name == "rope" else []
         if any(x.shape[-2:-1] not in ((), (1,)) for x in tables) or not (start := grower.peel_heads()):
@@ -188,7 +191,7 @@ def product_region(root: Node, graph: Graph, free: Collection[Node]) -> Region |
     if not (region := grower.grow()).products:
         return None
     x = region.products[0].present_inputs[0]
-    if not any(
+    if extras and not any(
         x is other or key_of(x) == key_of(other)
         for node in region.nodes - {*region.products}
         for other in node.present_inputs

@@ -6,9 +6,11 @@ from sdrt.kernels.formats import Format
 from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Pattern
 
+TOKENS_BEFORE_HEADS = (0, 2, 1, 3)  # as a linear layer writes them
+MAX_INT8_DEPTH = 131071  # int32 cannot overflow
+
 _UPSAMPLED = Pattern("upsample", "x", optional=True)
 CONVOLUTION = Pattern("add", Pattern("conv2d", _UPSAMPLED, "weight", "bias"), "addend", optional=True)
-LINEAR = Pattern("add", Pattern("linear", "x", "weight", "bias"), "addend", optional=True)
 GROUP_NORM = Pattern("silu", Pattern("group_norm", "x", "weight", "bias"), optional=True)
 
 
@@ -42,7 +44,15 @@ def is_packed(weight: Tensor) -> bool:
     return weight.dtype.block_bytes < 2 * weight.dtype.block
 
 
-def supports_linear(match: Match) -> bool:
-    """An addend must have the product's own shape."""
-    addend = match.inputs["addend"]
-    return addend is None or addend.shape == match.result("linear").shape
+def shape_of(match: Match, operand: str | int) -> Shape:
+    return (match[operand] if isinstance(operand, str) else match.outputs[operand]).shape
+
+
+def token_strides(match: Match, *operands: str | int) -> list[int]:
+    """Of attention's operands, by sample, head and token."""
+    return [stride for x in operands for stride in match.format(x).strides(shape_of(match, x))[:3]]
+
+
+def mask_strides(match: Match) -> list[int]:
+    shape = (1,) * 4 if match.inputs["mask"] is None else match["mask"].shape
+    return [stride * (length > 1) for stride, length in zip(Format().strides(shape), shape, strict=True)]

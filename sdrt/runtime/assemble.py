@@ -186,7 +186,8 @@ class _Assembler:
         outputs = tuple(self._new(tensor.shape, match.format(number)) for number, tensor in enumerate(match.outputs))
         ops = [(node.op.name, node.attrs, node.results) for node in choice.nodes]
         given = [None if tensor is None else tensor.dtype for tensor in match.inputs.values()]
-        identity = repr((kernel._serial, ops, given, match.device, match._precision, match._attention))
+        wiring = match._detail and (match._detail.steps, [first for _, first in match._detail.totals])
+        identity = repr((kernel._serial, ops, wiring, given, match.device, match._precision, match._attention))
         on_cpu = match.device != self._devices[0]
         self.program.steps.append(
             KernelStep(choice, prepared, identity, tuple(inputs), outputs, match._workspace, on_cpu)

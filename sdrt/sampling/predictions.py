@@ -43,7 +43,7 @@ class Denoiser:
     known: tuple[Array, Array] | None = None  # a clean sample, and a mask that is 0 where it is to be kept
 
     def __call__(self, x: Array, sigma: float) -> Array:
-        scaled = x / self.levels.deviation(sigma)
+        scaled = x if (deviation := self.levels.deviation(sigma)) == 1 else x / deviation
         given = scaled if self.extra is None else np.concatenate([scaled, self.extra], 1)
         clean = PREDICTIONS[self.prediction](x, self.network(given, self.levels.timestep(sigma)), sigma)
         return self.with_known(clean)

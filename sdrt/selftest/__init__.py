@@ -56,7 +56,9 @@ def prepared(case: Case, stored: str) -> tuple[Callable[..., Tensor], list[Any]]
 def check(case: Case, device: Device, precision: str, stored: str | None = None) -> Iterator[Outcome]:
     """An outcome for each way that the kernels have. The workspace holds NaN before the run that counts."""
     function, inputs = prepared(case, stored or precision)
-    want, way, ways = evaluate(function, inputs, case.quantises and precision != "f32").ravel(), 0, 1
+    quantises = case.quantises and (precision != "f32" or device.kind == "cpu")
+    want, way, ways = evaluate(function, inputs, quantises).ravel(), 0, 1
+    limit = _QUANTISED_LIMIT if quantises else _LIMITS[precision]
     while way < ways:
         run = jit(function, device, precision=precision, attention=case.attention, capture=False)
         used = [step.kernel.split(".")[1] for step in run.explain(*inputs).steps if step.kernel]
@@ -68,7 +70,7 @@ def check(case: Case, device: Device, precision: str, stored: str | None = None)
                 device.synchronize()
                 assert device._arena._span
                 lib.ggml_backend_buffer_clear(device._arena._span.buffer, 0xFF)
-                outcome: tuple[Any, ...] = _judged(case, precision, np.asarray(run(*inputs)), want)
+                outcome: tuple[Any, ...] = _judged(case, limit, np.asarray(run(*inputs)), want)
             except KernelError as error:
                 if not forced or forced[-1][1] == 1:
                     raise
@@ -77,10 +79,9 @@ def check(case: Case, device: Device, precision: str, stored: str | None = None)
         yield Outcome(", ".join(name for name, _ in forced), *outcome)
 
 
-def _judged(case: Case, precision: str, result: Any, want: Any) -> tuple[float, float, Any]:
+def _judged(case: Case, limit: float, result: Any, want: Any) -> tuple[float, float, Any]:
     got = result.astype(float).ravel()
     if case.attention != "exact":
         lengths = np.linalg.norm(got), np.linalg.norm(want)
         return max(1 - got @ want / np.prod(lengths), (lengths[0] / lengths[1] - 1) ** 2), _SAGE_LIMIT, result
-    limit = _QUANTISED_LIMIT if case.quantises and precision != "f32" else _LIMITS[precision]
     return float(np.linalg.norm(got - want) / np.linalg.norm(want)), limit, result

@@ -143,6 +143,26 @@ SHARED = {
     "group norm": _group_norm((2, 32, 7, 9), 8),
     "group norm odd": Case("group_norm", lambda x: ops.group_norm(x, 3), [(3, 30, 5)]),
     "group norm offset": _group_norm((1, 20, 50, 45), 2, offset=100),
+    "formulas": Case("rows", _every_formula, [(3, 5, 37), (3, 1, 37)]),
+    "modulation": Case("rows", _modulated, [(2, 9, 100), (2, 1, 200)], offset=3),
+    "glu": Case("rows", lambda x, y: ops.glu(x[2:], "silu", True) * y, [(9, 3, 50), (3, 1)]),
+    "norm and rope": Case(
+        "rows", lambda x, c, s, w: ops.rope(ops.rms_norm(x, w), c, s), [(2, 7, 3, 32), *[(7, 1, 16)] * 2], [(32,)]
+    ),
+    "linear and GELU": _gelu(270, 264, 80),
+    "linear and GEGLU": _after_norm(40, 64, lambda x, w, b: ops.glu(ops.linear(x, w, b), "gelu"), [(192, 64), (192,)]),
+    "linear and SwiGLU": _gated(37, 72, 96, swiglu),
+    "INT8 and SiTU": _in_8_bits(_gated(50, 72, 1280, situ)),
+    "INT8 and residual": _in_8_bits(_residual(150, 264, 192)),
+    "INT8 of a join": _in_8_bits(_joined(20, 40, 128, 384), kernels="rows rows rows linear"),
+    "attention": _attention((2, 70, 2, 40), 205),
+    "attention grouped": _attention((1, 150, 4, 64), 150, shared=2, causal=True),
+    "attention masked": _attention((2, 9, 3, 52), 130, mask=(2, 1, 1, 130)),
+    "attention, wide head": _attention((1, 40, 1, 384), 40),
+    "join and gate": Case("rows", lambda a, b, c: ops.concat([a, b]) * c, [(3, 2, 600), (4, 2, 600), (600,)]),
+    "norm and paired rope": Case(
+        "rows", lambda x, c, s: ops.rope(ops.rms_norm(x), c, s, True), [(5, 2, 16), *[(5, 1, 8)] * 2]
+    ),
 }
 _WINOGRAD = {
     "winograd": _convolution((3, 32, 13, 6), (35, 32, 3, 3), (3, 35, 13, 6)),
@@ -154,23 +174,11 @@ GPU = SHARED | {
     "conv wide": _convolution((1, 64, 19, 21), (136, 64, 3, 3), (1, 136, 19, 21)),
     "matmul": Case("matmul", ops.matmul, [(2, 3, 17, 40), (2, 3, 40, 9)]),
     "matmul shared": Case("matmul", lambda a, b: a @ b.T, [(3, 17, 33), (21, 33)]),
-    "formulas": Case("rows", _every_formula, [(3, 5, 37), (3, 1, 37)]),
-    "modulation": Case("rows", _modulated, [(2, 9, 100), (2, 1, 200)], offset=3),
-    "glu": Case("rows", lambda x, y: ops.glu(x[2:], "silu", True) * y, [(9, 3, 50), (3, 1)]),
-    "norm and rope": Case(
-        "rows", lambda x, c, s, w: ops.rope(ops.rms_norm(x, w), c, s), [(2, 7, 3, 32), *[(7, 1, 16)] * 2], [(32,)]
-    ),
     "join and cast": Case("rows", lambda a, b: ops.concat([a, b]).astype("f16") * 2, [(3, 2, 20), (4, 2, 20)]),
-    "linear and GELU": _gelu(270, 264, 80),
-    "linear and GEGLU": _after_norm(40, 64, lambda x, w, b: ops.glu(ops.linear(x, w, b), "gelu"), [(144, 64), (144,)]),
-    "linear and SwiGLU": _gated(37, 72, 96, swiglu),
     "linear and heads": _heads(45, 3, 32, 64, interleaved=True),
     "linear of a join": _joined(33, 40, 256, 512),
     "linear of some rows": Case("linear", lambda x, w: ops.linear(x[5:], w), [(30, 256)], [(24, 256)]),
-    "INT8 and SiTU": _in_8_bits(_gated(50, 72, 512, situ)),
-    "INT8 and residual": _in_8_bits(_residual(150, 264, 192)),
     "INT8 and heads": _in_8_bits(_heads(33, 2, 64, 48, interleaved=False)),
-    "INT8 of a join": _in_8_bits(_joined(20, 40, 128, 384), kernels="rows rows rows linear"),
     "INT8 with a LoRA": _low_rank(40, 48, 256, "int8"),
     "INT8, few rows": replace(_gelu(3, 40, 256), stored="int8"),
     "FP8": _in_8_bits(_residual(40, 56, 160), "fp8"),
@@ -178,12 +186,8 @@ GPU = SHARED | {
     "q8_0 with a LoRA": _low_rank(40, 48, 96, "q8_0"),
     "q4_K, few rows": replace(_gelu(1, 40, 512), stored="q4_K"),
     **{kind: Case("linear", ops.linear, [(20, 512)], [(19, 512)], kind) for kind in _BLOCK_TYPES},
-    "attention": _attention((2, 70, 2, 40), 77),
-    "attention grouped": _attention((1, 150, 4, 64), 150, shared=2, causal=True),
-    "attention masked": _attention((2, 9, 3, 52), 130, mask=(2, 1, 1, 130)),
     "attention capped": _attention((1, 20, 2, 72), 33, mask=(20, 33), by_head=True, cap=2),
     "attention, few queries": _attention((1, 3, 1, 128), 700, by_head=True),
-    "attention, wide head": _attention((1, 40, 1, 384), 40),
     **{mode: _sage(mode, (1, 70, 2, 64), 200, shared=1) for mode in _SAGE_MODES},
 }
 LARGE = {

@@ -1,5 +1,4 @@
 // Direct convolution as a product whose rows point into the picture, so that no im2col buffer is made.
-// A linear layer is the case of one tap.
 #include "convolution.h"
 
 namespace {
@@ -9,13 +8,6 @@ constexpr int64_t block_panels = 4;
 constexpr int64_t block_depth  = 256;  // one panel of this depth stays in L1
 
 alignas(64) const float zeros[block_depth] = {};
-
-// 16-bit weights are widened a block at a time.
-template <typename Weight> const float * widened(const Weight * panel, int64_t depth, float * room) {
-    if constexpr (std::is_same_v<Weight, float>) return panel;
-    for (int64_t i = 0; i < depth * panel_width; i += lanes) store(room + i, load(panel + i));
-    return room;
-}
 
 template <typename Weight>
 void convolve_block(const operands & io, const Weight * weight, int64_t first_pixel, int64_t first_panel) {

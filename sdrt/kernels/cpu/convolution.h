@@ -1,8 +1,6 @@
 // What the direct and the Winograd convolution share: their description, their operands and their ending.
 #pragma once
 
-#include <type_traits>
-
 #include "product.h"
 
 // Activations are channels-last F32. Weights are [output panel][tap][input channel][panel_width].

@@ -1,22 +1,17 @@
-"""Convolution and linear layers on packed weights, with upsampling, bias and an addend folded in."""
+"""Convolution on packed weights, with upsampling, bias and an addend folded in."""
 
-import functools
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sdrt.graph.dtypes import BF16, F16, F32, DType
+from sdrt.graph.dtypes import F32
 from sdrt.kernels import shared_patterns as shared
 from sdrt.kernels.call import CFunction
 from sdrt.kernels.cpu.native import library
-from sdrt.kernels.formats import CHANNELS_LAST, Format, Layout
+from sdrt.kernels.cpu.panels import WEIGHT_TYPES, panels
+from sdrt.kernels.formats import CHANNELS_LAST, Format
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats, kernel
 
-PANEL_WIDTH: int = library.sdrt_panel_width()
-_WEIGHT_TYPES = [F32, F16, BF16]
 _COUNTER_BYTES = 64
 
 
@@ -43,24 +38,12 @@ class _Shape(NamedTuple):
     addend_pixel: int = 0
 
     def state(self, match: Match) -> bytes:
-        return struct.pack(f"{len(self) + 1}q", *self, _WEIGHT_TYPES.index(match.format("weight").dtype))
-
-
-def _pack(dtype: DType, weight: NDArray[Any]) -> NDArray[Any]:
-    """(out, in, *taps) to (panel, tap, in, PANEL_WIDTH), the last panel filled with zeros."""
-    flat = weight.astype(dtype.numpy, copy=False).reshape(*weight.shape[:2], -1)
-    padded = np.pad(flat, [(0, -len(flat) % PANEL_WIDTH), (0, 0), (0, 0)])
-    return padded.reshape(-1, PANEL_WIDTH, *flat.shape[1:]).transpose(0, 3, 2, 1)
-
-
-def _panels(match: Match) -> Layout:
-    dtype = match["weight"].dtype if match["weight"].dtype in _WEIGHT_TYPES else F32
-    return Layout(f"panels of {PANEL_WIDTH}", dtype, functools.partial(_pack, dtype))
+        return struct.pack(f"{len(self) + 1}q", *self, WEIGHT_TYPES.index(match.format("weight").dtype))
 
 
 def _convolution_formats(match: Match) -> Formats:
     pictures = Format(F32, CHANNELS_LAST)
-    return {"x": pictures, "addend": pictures, "weight": _panels(match), 0: pictures}
+    return {"x": pictures, "addend": pictures, "weight": panels(match["weight"]), 0: pictures}
 
 
 def _convolution_shape(match: Match) -> _Shape:
@@ -115,19 +98,3 @@ def winograd(match: Match) -> CFunction:
 )
 def direct(match: Match) -> CFunction:
     return CFunction(library.sdrt_convolution, _convolution_shape(match).state(match))
-
-
-@kernel(
-    "cpu.linear",
-    shared.LINEAR,
-    priority=10,
-    supports=lambda match: match.is_weight("weight") and shared.supports_linear(match),
-    preferred=lambda match: not shared.is_packed(match["weight"]),  # stock ggml keeps those quantised, and is fast
-    formats=lambda match: {"weight": _panels(match)},
-    workspace=_COUNTER_BYTES,
-)
-def linear(match: Match) -> CFunction:
-    out_channels, channels = match["weight"].shape
-    rows = match["x"].size // channels
-    shape = _Shape(1, rows, 1, channels, rows, 1, out_channels, addend_pixel=out_channels)
-    return CFunction(library.sdrt_convolution, shape.state(match))

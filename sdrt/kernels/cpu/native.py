@@ -5,4 +5,5 @@ import ctypes
 from sdrt.ggml.library import CPU_VARIANT, FOLDER
 
 library = ctypes.CDLL(str(FOLDER / f"libsdrt-cpu-{CPU_VARIANT}.so"))
-library.sdrt_winograd_workspace.restype = ctypes.c_int64
+for name in ("winograd", "linear", "attention"):
+    getattr(library, f"sdrt_{name}_workspace").restype = ctypes.c_int64

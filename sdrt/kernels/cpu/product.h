@@ -1,6 +1,8 @@
 // The register tile at the heart of every product: a few rows of activations times one panel of weights.
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
 // A panel holds `panel_width` output channels side by side, for each input channel in turn.
@@ -16,6 +18,15 @@ struct scattered_rows {
     void           prefetch(int, int64_t) const {}
 };
 
+struct strided_rows {
+    const float * first;
+    int64_t       stride;
+
+    const float * operator[](int r) const { return first + r * stride; }
+    strided_rows  after(int count) const { return { first + count * stride, stride }; }
+    void          prefetch(int, int64_t) const {}
+};
+
 // Rows that follow one another and come from far away. The next tile's are fetched during this one's.
 template <int64_t Stride> struct packed_rows {
     const float * first;
@@ -24,6 +35,13 @@ template <int64_t Stride> struct packed_rows {
     packed_rows   after(int count) const { return { first + count * Stride }; }
     void          prefetch(int rows, int64_t k) const { __builtin_prefetch(first + rows * (Stride + k)); }
 };
+
+// 16-bit weights are widened a block at a time.
+template <typename Weight> const float * widened(const Weight * panel, int64_t depth, float * room) {
+    if constexpr (std::is_same_v<Weight, float>) return panel;
+    for (int64_t i = 0; i < depth * panel_width; i += lanes) store(room + i, load(panel + i));
+    return room;
+}
 
 // sums[r][0..panel_width) (+)= rows[r][0..depth) . panel, for r below Count.
 template <int Count, typename Rows> void multiply_tile(Rows rows, const float * panel, int64_t depth, float * sums, bool add) {

@@ -8,16 +8,15 @@ import triton
 import triton.language as tl
 
 from sdrt.graph.dtypes import F32
-from sdrt.kernels.formats import Format
 from sdrt.kernels.gpu import common, cudnn, tiles
 from sdrt.kernels.gpu.common import either, multiply_add
 from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Pattern
 from sdrt.kernels.registry import Formats
+from sdrt.kernels.shared_patterns import TOKENS_BEFORE_HEADS, mask_strides, shape_of, token_strides
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race, size_class
 
-TOKENS_BEFORE_HEADS = (0, 2, 1, 3)  # as a linear layer writes them
 _MAX_HEAD_SIZE = 512
 _MAX_VALUES = 256  # of a head that one program sums; the scores of a wider one are computed for each share
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -180,15 +179,6 @@ def formats(match: Match) -> Formats:
     }
 
 
-def shape_of(match: Match, operand: str | int) -> tuple[int, ...]:
-    return (match[operand] if isinstance(operand, str) else match.outputs[operand]).shape
-
-
-def strides_of(match: Match, *operands: str | int) -> list[int]:
-    """By sample, head and token."""
-    return [stride for x in operands for stride in match.format(x).strides(shape_of(match, x))[:3]]
-
-
 class _Tile(NamedTuple):
     BM: int
     BN: int
@@ -209,14 +199,12 @@ class _Attention:
 
     def by_triton(self, tile: _Tile, splits: int = 1, parts: Any = None, logs: Any = None) -> list[TritonLaunch]:
         match, out = self.match, self.match.outputs[0]
-        mask = (1,) * 4 if match.inputs["mask"] is None else match["mask"].shape
-        mask_strides = [stride * (length > 1) for stride, length in zip(Format().strides(mask), mask, strict=True)]
         share = triton.cdiv(self.keys, splits * tile.BN) * tile.BN
         grid = self.programs(tile), triton.cdiv(self.value_size, self.padded[1]), triton.cdiv(self.keys, share)
         arguments = (
             *(*map(match.pointer, ("q", "k", "v", "mask", "slopes", "sinks")), parts or match.pointer(0), logs),
-            *(self.attrs["scale"], self.heads, self.queries, self.keys, share, *strides_of(match, "q", "k", "v", 0)),
-            *(*mask_strides, out.size, self.heads // self.shared, self.size, self.value_size, *self.padded),
+            *(self.attrs["scale"], self.heads, self.queries, self.keys, share, *token_strides(match, "q", "k", "v", 0)),
+            *(*mask_strides(match), out.size, self.heads // self.shared, self.size, self.value_size, *self.padded),
             *(self.attrs.get("cap"), self.attrs["causal"]),
         )
         steps = [TritonLaunch(match, attend, grid, *arguments, **tile._asdict())]
@@ -231,7 +219,7 @@ class _Attention:
         operands = [
             (
                 self.match.pointer(x),
-                cudnn.Operand(shape_of(self.match, x), (*strides_of(self.match, x), 1), self.match.format(x).dtype),
+                cudnn.Operand(shape_of(self.match, x), (*token_strides(self.match, x), 1), self.match.format(x).dtype),
             )
             for x in ("q", "k", "v", 0)
         ]

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 from sdrt.errors import KernelError
 from sdrt.graph.dtypes import BF16, F16
 from sdrt.kernels.call import Call
+from sdrt.kernels.formats import ALIGNMENT, aligned
 from sdrt.kernels.match import Pointer
 
-WORKSPACE = 32 << 20
+_USABLE = 32 << 20
+WORKSPACE = _USABLE + ALIGNMENT
 _TYPES = {F16: 2, BF16: 14}
 _COMPUTE_F32, _F32 = 68, 0
 _TRANSPOSE_A, _ENDING, _BIAS = 3, 7, 8  # attributes of a product
 _PLAIN, _ADDS_BIAS, _APPLIES_GELU = 1, 4, 32  # endings
-_MAX_WORKSPACE = 1  # of a preference
+_MAX_WORKSPACE, _LEAST_ALIGNMENTS = 1, (5, 6, 7, 8)  # of a preference
 
 
 @functools.cache
@@ -67,7 +69,9 @@ def _plan(driver: object, kind: int, sizes: Sizes, ending: int) -> tuple[c_void_
     shapes = ((depth, width, stride), (depth, rows, depth), (width, rows, width))
     layouts = [_create("MatrixLayout", kind, *map(c_int64, shape)) for shape in shapes]
     preference, best, found = _create("MatmulPreference"), (ctypes.c_uint64 * 12)(), c_int()
-    _set("MatmulPreference", preference, _MAX_WORKSPACE, c_size_t(WORKSPACE))
+    _set("MatmulPreference", preference, _MAX_WORKSPACE, c_size_t(_USABLE))
+    for attribute in _LEAST_ALIGNMENTS:
+        _set("MatmulPreference", preference, attribute, c_int(16))
     _call("MatmulAlgoGetHeuristic", _handle(driver), product, *layouts, layouts[2], preference, 1, best, byref(found))
     _call("MatmulPreferenceDestroy", preference)
     if not found.value:
@@ -88,12 +92,13 @@ class Product:
         bias: Pointer | None = None,
         gelu: bool = False,
     ) -> None:
-        self._pointers, self._bias = (weight, x, out, workspace), bias
+        self._pointers, self._workspace, self._bias = (weight, x, out), workspace, bias
         self._key = _TYPES[x.dtype], sizes, _ADDS_BIAS * bool(bias) + _APPLIES_GELU * gelu or _PLAIN
 
     def __call__(self, call: Call) -> None:
         product, (of_weight, of_x, of_out), algorithm = _plan(call.driver, *self._key)
-        weight, x, out, workspace = (c_void_p(call.address(pointer)) for pointer in self._pointers)
+        weight, x, out = (c_void_p(call.address(pointer)) for pointer in self._pointers)
+        workspace = c_void_p(aligned(call.address(self._workspace)))  # ggml aligns to 128 bytes, and this needs 256
         if self._bias:
             _set("MatmulDesc", product, _BIAS, c_void_p(call.address(self._bias)))
         operands = (
@@ -115,6 +120,6 @@ class Product:
             *operands,
             algorithm,
             workspace,
-            c_size_t(WORKSPACE),
+            c_size_t(_USABLE),
             c_void_p(call.stream),
         )

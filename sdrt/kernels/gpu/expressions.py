@@ -1,4 +1,4 @@
-"""Writing a region as lines of Triton.
+"""Writing an expression as lines of Triton.
 
 The lines take `rows` (BM, 1), `columns` (1, BN), the sizes M and N, and COMPUTE. Sizes and strides are arguments, so
 that layers of different sizes share one compiled kernel.
@@ -6,22 +6,18 @@ that layers of different sizes share one compiled kernel.
 
 import functools
 import hashlib
-import itertools
 import linecache
 import math
 import threading
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from sdrt.graph.dtypes import BF16, F16, Shape
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, key_of, outputs_of
+from sdrt.graph.dtypes import BF16, F16
+from sdrt.kernels.expression import Expression, Load, Step
 from sdrt.kernels.gpu import blocks, common, matrices, tiles
-from sdrt.kernels.regions import NORMS, Region
 from sdrt.kernels.triton_launch import TritonLaunch
 
 _FORMULAS = {
@@ -42,179 +38,68 @@ _FORMULAS = {
     "gelu": "0.5 * {0} * (1 + tl.erf({0} * 0.7071067811865476))",
     "gelu_tanh": "{0} * tiles.sigmoid({0} * (1.5957691216057308 + 0.07135481627260025 * {0} * {0}), ROUGH)",
     "quick_gelu": "{0} * tiles.sigmoid(1.702 * {0}, ROUGH)",
+    "total": "total{number}",
+    "norm": "tiles.normed({0}, columns < N, N, {eps}, {centre})",
+    "head_norm": "tiles.heads_normed({0}, {eps}, {head_size})",
+    "rope": "tiles.turned({0}, {1}, {2}, {size}, {interleaved})",
+}
+_COLUMNS = {
+    "tile": "columns",
+    "none": "tl.zeros((1, 1), tl.int32)",
+    "head": "columns % {head_size}",
+    "pairs": "tl.arange(0, {pairs})[None, :]",
 }
 _generating = threading.Lock()
 _ROUNDINGS = {F16: "{0}.to(tl.float16).to(tl.float32)", BF16: "{0}.to(tl.bfloat16).to(tl.float32)"}
 
 
-@dataclass(frozen=True)
-class _Place:
-    """Where the tile lies in a value: the axes that its rows run over, and its first column."""
+class Source:
+    """`lines` leave the tile in `result`. They take `numbers` as arguments too."""
 
-    axes: Shape
-    offset: int = 0
+    def __init__(self, expression: Expression) -> None:
+        self._head_size, self.numbers = expression.region.head_size, dict[str, int]()
+        self.lines = [f"v{i} = {self._code(step)}" for i, step in enumerate(expression.steps)]
+        self.lines.append(f"result = {_whole(f'v{expression.result}')}")
 
-
-class Expression:
-    def __init__(self, region: Region) -> None:
-        self.region = region
-        self.lines: list[str] = []
-        self.inputs: dict[str, Tensor] = {}
-        self.numbers: dict[str, int] = {}
-        self.summed: set[str] = set()  # inputs that are added to: a residual stream must not be narrowed
-        self.normed: set[str] = set()  # inputs that are normed or only moved, and so may be residual streams too
-        self.factors: set[str] = set()  # inputs of low-rank terms
-        self.totals: list[tuple[Node, int]] = []  # the products that `total0` and `total1` hold, from which column
-        self._names: dict[Hashable, str] = {}
-        self._values: dict[Hashable, str] = {}
-        root, heads = outputs_of(region.root)[0], bool(region.head_size)
-        start = region.root.present_inputs[0] if region.root.op.name == "rotate" else root
-        self.result = self._line(self._full(self._value(start, _Place(root.shape[: -1 - heads]))))
-
-    def name_of(self, tensor: Tensor) -> str:
-        name = self._names.setdefault(key_of(tensor), f"in{len(self._names)}")
-        self.inputs[name] = tensor
-        return name
-
-    def number(self, value: int) -> str:
+    def _number(self, value: int) -> str:
         self.numbers[name := f"size{len(self.numbers)}"] = value
         return name
 
-    def _line(self, code: str) -> str:
-        self.lines.append(f"v{len(self.lines)} = {code}")
-        return f"v{len(self.lines) - 1}"
-
-    def _full(self, value: str) -> str:
-        return f"tl.broadcast_to({value}, (BM, BN))"
-
-    def _value(self, tensor: Tensor, place: _Place) -> str:
-        if (key := (key_of(tensor), place)) not in self._values:
-            node = self.region.inner(tensor)
-            self._values[key] = self._compute(node, place) if node else self._load(tensor, place)
-        return self._values[key]
-
-    def _compute(self, node: Node, place: _Place) -> str:
-        op, inputs, attrs = node.op.name, node.present_inputs, node.attrs
-        x, last = inputs[0], attrs.get("axis") == len(node.results[0][0]) - 1
-        if op == "reshape":
-            return self._value(x, _Place(x.shape[:-1], place.offset))
-        if op == "slice" and last:
-            return self._value(x, _Place(place.axes, place.offset + attrs["start"]))
-        if op == "slice":
-            return self._moved(
-                x, f"(rows + {self.number(attrs['start'] * math.prod(x.shape[1:-1]))})", "", place.offset
+    def _code(self, step: Step) -> str:
+        op, attrs, operands = step.op, step.attrs, [f"v{i}" for i in step.operands]
+        if op == "load":
+            return self._load(**attrs)
+        if op == "low_rank":
+            factors = f"{attrs['x']}, {attrs['up']} + {self._number(attrs['offset'])}"
+            return (
+                f"tiles.plus_low_rank({_whole(operands[0])}, {factors}, rows, columns, M, N, {attrs['rank']}, COMPUTE)"
             )
-        if op == "concat":
-            return self._joined(x, inputs[1], "columns" if last else "rows")
-        if op == "glu":
-            halves = [self._value(x, _Place(place.axes, place.offset + start)) for start in (0, x.shape[-1] // 2)]
-            value, gate = halves[:: -1 if attrs["gate_first"] else 1]
-            return self._line(f"{value} * ({_FORMULAS[attrs['activation']].format(gate)})")
-        if op == "linear":
-            return self._product(node, place)
-        if op in NORMS:
-            return self._norm(node, place)
-        if op == "rope":
-            return self._rope(node, place)
-        if op == "add" and (term := self.region.inner(inputs[1])) and self._is_low_rank(term):
-            return self._plus_low_rank(self._value(x, place), term, place)
-        if op in ("add", "subtract"):
-            self.summed |= {self.name_of(each) for each in inputs if not self.region.inner(each)}
-        formula = _ROUNDINGS.get(node.results[0][1], "{0}") if op == "cast" else _FORMULAS[op]
-        literals = {name: repr(value) if math.isfinite(value) else f"float('{value}')" for name, value in attrs.items()}
-        return self._line(formula.format(*(self._value(each, place) for each in inputs), **literals))
+        if op == "cast":
+            return _ROUNDINGS.get(attrs["dtype"], "{0}").format(*operands)
+        literals = {name: repr(x) if math.isfinite(x) else f"float('{x}')" for name, x in attrs.items()}
+        if op in ("norm", "head_norm", "rope"):
+            operands[0] = _whole(operands[0])
+        return _FORMULAS[op].format(*operands, head_size=self._head_size, **literals)
 
-    def _row_offset(self, shape: Shape, axes: Shape, width: int) -> str | None:
-        """For a value whose leading `shape` broadcasts to `axes`; None where it is the same in every row."""
-        pairs = [pair for pair in zip((1,) * (len(axes) - len(shape)) + shape, axes, strict=True) if pair[1] > 1]
-        runs = [
-            (kept, math.prod(size for _, size in run)) for kept, run in itertools.groupby(pairs, lambda x: x[0] > 1)
-        ]
-        terms, below = [], 1
-        for i, (kept, size) in reversed(list(enumerate(runs))):
-            if kept:
-                index = (
-                    "rows"
-                    + (f" // {self.number(below)}" if below > 1 else "")
-                    + (f" % {self.number(size)}" if i else "")
-                )
-                terms.append(f"{index} * {self.number(width)}")
-                width *= size
-            below *= size
-        return " + ".join(terms) or None
-
-    def _load(self, tensor: Tensor, place: _Place, columns: str = "") -> str:
-        """`columns` picks other columns than the tile's, all of them inside."""
-        width, address, masks = (1, *tensor.shape)[-1], [self.name_of(tensor)], []
-        if offset := self._row_offset(tensor.shape[:-1], place.axes, width):
-            address, masks = [*address, offset], ["(rows < M)"]
-        if width > 1 and columns:
-            address.append(columns)
-        elif width > 1:
-            address += ["columns", *([self.number(place.offset)] if place.offset else [])]
-            masks.append("(columns < N)")
-        elif not offset:
-            address.append("tl.zeros((1, 1), tl.int32)")
-        masked = f", {' & '.join(masks)}, 0.0" if masks else ""
-        return self._line(f"tl.load({' + '.join(address)}{masked}).to(tl.float32)")
-
-    def _moved(self, x: Tensor, rows: str, condition: str, offset: int = 0) -> str:
-        self.normed.add(name := self.name_of(x))
-        address = f"{name} + {rows} * {self.number(x.shape[-1])} + columns + {self.number(offset)}"
-        return self._line(f"tl.load({address}, (rows < M) & (columns < N){condition}, 0.0).to(tl.float32)")
-
-    def _joined(self, first: Tensor, second: Tensor, along: str) -> str:
-        count = first.shape[-1] if along == "columns" else math.prod(first.shape[:-1])
-        edge, by_rows = self.number(count), along == "rows"
-        start = self._moved(first, "rows", f" & ({along} < {edge})")
-        end = self._moved(
-            second, f"(rows - {edge})" if by_rows else "rows", f" & ({along} >= {edge})", 0 if by_rows else -count
-        )
-        return self._line(f"{start} + {end}")
-
-    def _scaled_and_shifted(self, value: str, node: Node, columns: str) -> str:
-        for sign, factor in zip("*+", node.inputs[1:], strict=True):
-            value = value if factor is None else self._line(f"{value} {sign} {self._load(factor, _Place(()), columns)}")
-        return value
-
-    def _norm(self, node: Node, place: _Place) -> str:
-        x, eps, size = node.present_inputs[0], node.attrs["eps"], self.region.head_size
-        value = self._full(self._value(x, place))
-        if size:
-            return self._scaled_and_shifted(
-                self._line(f"tiles.heads_normed({value}, {eps}, {size})"), node, f"columns % {size}"
+    def _load(self, load: Load, pairs: int = 0) -> str:
+        address, masks = [load.name], ["(rows < M)"] * bool(load.terms) + ["(columns < N)"] * (load.columns == "tile")
+        for below, size, stride in load.terms:
+            row = (
+                "rows"
+                + (f" // {self._number(below)}" if below > 1 else "")
+                + (f" % {self._number(size)}" if size else "")
             )
-        self.normed |= set() if self.region.inner(x) else {self.name_of(x)}
-        normed = self._line(f"tiles.normed({value}, columns < N, N, {eps}, {node.op.name == 'layer_norm'})")
-        return self._scaled_and_shifted(normed, node, "")
+            address.append(f"{row} * {self._number(stride)}")
+        address += [self._number(load.offset)] if load.offset else []
+        address.append(_COLUMNS[load.columns].format(head_size=self._head_size, pairs=pairs))
+        if load.window:
+            along, below, edge = load.window
+            masks.append(f"({along} {'<' if below else '>='} {self._number(edge)})")
+        return f"tl.load({' + '.join(address)}{', ' + ' & '.join(masks) + ', 0.0' if masks else ''}).to(tl.float32)"
 
-    def _rope(self, node: Node, place: _Place) -> str:
-        (x, *tables), pairs = node.present_inputs, node.present_inputs[1].shape[-1]
-        loads = []
-        for table in tables:
-            offset = (
-                self._row_offset(table.shape[: -2 if self.region.head_size else -1], place.axes, pairs) or "0 * rows"
-            )
-            address = f"{self.name_of(table)} + {offset} + tl.arange(0, {pairs})[None, :]"
-            loads.append(self._line(f"tl.load({address}, rows < M, 0.0).to(tl.float32)"))
-        value = self._full(self._value(x, place))
-        return self._line(f"tiles.turned({value}, {', '.join(loads)}, {2 * pairs}, {node.attrs['interleaved']})")
 
-    def _product(self, node: Node, place: _Place) -> str:
-        if (node, place.offset) not in self.totals:
-            self.totals.append((node, place.offset))
-        total, bias = f"total{self.totals.index((node, place.offset))}", node.inputs[2]
-        return total if bias is None else self._line(f"{total} + {self._load(bias, place)}")
-
-    def _is_low_rank(self, node: Node) -> bool:
-        return node.op.name == "linear" and node not in self.region.products
-
-    def _plus_low_rank(self, value: str, term: Node, place: _Place) -> str:
-        x, up = map(self.name_of, term.present_inputs)
-        rank = term.present_inputs[1].shape[1]
-        self.factors |= {x, up}
-        operands = f"{x}, {up} + {self.number(place.offset * rank)}, rows, columns, M, N, {rank}, COMPUTE"
-        return self._line(f"tiles.plus_low_rank({self._full(value)}, {operands})")
+def _whole(value: str) -> str:
+    return f"tl.broadcast_to({value}, (BM, BN))"
 
 
 @functools.cache

@@ -6,52 +6,32 @@ rows, and for many, once into scratch memory.
 """
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
 
 from sdrt.graph.dtypes import F32, I8, DType
-from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node
 from sdrt.graph.scaled import INT8, ScaledWeight
 from sdrt.graph.tensor import Tensor
-from sdrt.kernels import regions
+from sdrt.kernels import grown
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
 from sdrt.kernels.gpu import blocks, common, cublas, expressions, rows
 from sdrt.kernels.gpu.common import Tile, either, unnarrowed
-from sdrt.kernels.gpu.expressions import Expression
 from sdrt.kernels.match import Match, Pointer
-from sdrt.kernels.pattern import Found, Grown
 from sdrt.kernels.registry import Formats
-from sdrt.kernels.shared_patterns import is_packed
+from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH, is_packed
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race, size_class
 
-_MAX_INT8_DEPTH = 131071  # int32 cannot overflow
 _DESCRIPTOR_BYTES = 4 * 128 * 2  # four for each of two programs on a multiprocessor
 _RUNS_TO_DECODE = 256
 _DEEP = 8192  # from this depth on, a pass of its own for the ending costs little
 
 
-def _grow(root: Node, graph: Graph, free: Collection[Node]) -> Found | None:
-    if not (region := regions.product_region(root, graph, free)) or len((expression := Expression(region)).totals) > 2:
-        return None
-    x = region.products[0].present_inputs[0]
-    sources = node.present_inputs if (node := region.inner(x)) else [x]
-    weights = {f"w{i}": product.present_inputs[1] for i, (product, _) in enumerate(expression.totals)}
-    return Found(
-        region.nodes, {**{f"x{i}": x for i, x in enumerate(sources)}, **weights, **expression.inputs}, expression
-    )
-
-
-def _names(match: Match, letter: str) -> list[str]:
-    return [name for name in match.inputs if name[0] == letter]
-
-
 def _compute(match: Match) -> DType:
-    return match.product_type(*_names(match, "x"), *_names(match, "w"))
+    return match.product_type(*grown.names(match, "x"), *grown.names(match, "w"))
 
 
 def _stays_packed(weight: Tensor) -> bool:
@@ -60,7 +40,7 @@ def _stays_packed(weight: Tensor) -> bool:
 
 def _preferred(match: Match) -> bool:
     """Any other quantised weight would be decoded, and kept so."""
-    return all(_stays_packed(match[name]) or not is_packed(match[name]) for name in _names(match, "w"))
+    return all(_stays_packed(match[name]) or not is_packed(match[name]) for name in grown.names(match, "w"))
 
 
 def _has_plain_ending(match: Match) -> bool:
@@ -70,17 +50,17 @@ def _has_plain_ending(match: Match) -> bool:
 
 
 def _formats(match: Match) -> Formats:
-    expression, compute, weights = match._detail, _compute(match), [match[name] for name in _names(match, "w")]
+    expression, compute, weights = match._detail, _compute(match), [match[name] for name in grown.names(match, "w")]
     formats = rows.input_formats(match, expression, compute)
     if _has_plain_ending(match) and expression.region.rows > rows.FEW_ROWS:
         formats |= {name: Format(compute) for name in expression.inputs if match.is_weight(name)}
-    for name, weight in zip(_names(match, "w"), weights, strict=True):
+    for name, weight in zip(grown.names(match, "w"), weights, strict=True):
         formats[name] = Format(weight.dtype if _stays_packed(weight) else common.weight_type(weight, compute))
-    for name in _names(match, "x"):
+    for name in grown.names(match, "x"):
         formats[name] = either([compute, *unnarrowed(match[name])])
     in_place = expression.region.inner(expression.region.products[0].present_inputs[0])
     if all(isinstance(x, ScaledWeight) and _stays_packed(x) for x in weights) and not in_place:
-        if all(x.dtype is INT8 for x in weights) and weights[0].shape[1] <= _MAX_INT8_DEPTH:
+        if all(x.dtype is INT8 for x in weights) and weights[0].shape[1] <= MAX_INT8_DEPTH:
             formats["x0"].append(INT8_ROWS)
         elif all(x.dtype is not INT8 for x in weights):
             formats["x0"].append(FP8_ROWS)
@@ -113,7 +93,7 @@ class _Product:
         self.match, self.expression, self.compute = match, match._detail, _compute(match)
         region = self.expression.region
         self.rows, self.width, self.depth = region.rows, region.width, match["w0"].shape[1]
-        self.xs = [(_pointer(match, name), match[name].shape[-1]) for name in _names(match, "x")]
+        self.xs = [(_pointer(match, name), match[name].shape[-1]) for name in grown.names(match, "x")]
         source = region.inner(region.products[0].present_inputs[0])
         if source and source.op.name == "slice":
             self.xs = [
@@ -147,9 +127,9 @@ class _Product:
 
     def ending(self) -> tuple[list[str], dict[str, Any]]:
         """The lines that turn the totals into the result, and their arguments."""
-        match, expression, lines = self.match, self.expression, []
-        arguments = {name: match.pointer(name) for name in expression.inputs}
-        arguments |= {"out": match.pointer(0), "M": self.rows, "N": self.width, **expression.numbers}
+        match, expression, source, lines = self.match, self.expression, expressions.Source(self.expression), []
+        arguments: dict[str, Any] = {name: match.pointer(name) for name in expression.inputs}
+        arguments |= {"out": match.pointer(0), "M": self.rows, "N": self.width, **source.numbers}
         arguments |= {"x_scales": self.x_scales} if self.x_scales else {}
         for i, weight in enumerate(self.weights):
             lines.append(f"total{i} = total{i}.to(tl.float32)")
@@ -158,9 +138,8 @@ class _Product:
                 lines.append(f"total{i} *= tl.load(scales{i} + columns, columns < N, 0.0)")
             if self.x_scales:
                 lines.append(f"total{i} *= tl.load(x_scales + rows, rows < M, 0.0)")
-        result = f"{expression.result}.to(out.dtype.element_ty)"
-        store = f"tl.store(out + rows * N + columns, {result}, (rows < M) & (columns < N))"
-        return [*lines, *expression.lines, store], arguments
+        store = "tl.store(out + rows * N + columns, result.to(out.dtype.element_ty), (rows < M) & (columns < N))"
+        return [*lines, *source.lines, store], arguments
 
     def constants(self) -> dict[str, Any]:
         return {"COMPUTE": common.TRITON_TYPES[self.compute], "ROUGH": self.compute is not F32}
@@ -264,10 +243,7 @@ class _Product:
         return [theirs, *ours] if direct or self.depth >= _DEEP else [*ours, theirs]
 
 
-_ENDS = regions.POINTWISE | {"linear", "glu", "rope", "rms_norm"}
-
-
-@common.gpu_kernel("linear", Grown("linear and its ending", _ENDS, _grow), preferred=_preferred, formats=_formats)
+@common.gpu_kernel("linear", grown.PRODUCT_WITH_EXTRAS, preferred=_preferred, formats=_formats)
 def linear(match: Match) -> Race:
     product = _Product(match)
     return Race(match, ("linear", size_class(product.rows), product.width, product.depth), product.candidates())

@@ -5,22 +5,18 @@ chain may end in ConvRot's rotation and in quantising.
 """
 
 import functools
-from collections.abc import Collection
 from typing import Any
 
 import triton
 
 from sdrt.graph.dtypes import BF16, F32
-from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node
 from sdrt.graph.weight import Weight
-from sdrt.kernels import regions
+from sdrt.kernels import grown, regions
+from sdrt.kernels.expression import Expression
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
 from sdrt.kernels.gpu import common, expressions
 from sdrt.kernels.gpu.common import either, unnarrowed
-from sdrt.kernels.gpu.expressions import Expression
 from sdrt.kernels.match import Match
-from sdrt.kernels.pattern import Found, Grown
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.tuner import Candidate, Race
 
@@ -30,13 +26,6 @@ PLACE = (
     "rows = (tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM))[:, None]",
     "columns = (tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN))[None, :]",
 )
-
-
-def _grow(root: Node, graph: Graph, free: Collection[Node]) -> Found | None:
-    if not (region := regions.row_region(root, graph, free)):
-        return None
-    expression = Expression(region)
-    return Found(region.nodes, expression.inputs, expression)
 
 
 def input_formats(match: Match, expression: Expression, compute: Any) -> dict[Any, Any]:
@@ -81,27 +70,23 @@ def _tile(region: regions.Region, processors: int) -> dict[str, int]:
 
 def _launch(match: Match) -> list[Any]:
     expression: Expression = match._detail
-    region, value, columns = expression.region, expression.result, "columns"
+    region, source, columns = expression.region, expressions.Source(expression), "columns"
     arguments: dict[str, Any] = {name: match.pointer(name) for name in match.inputs}
-    arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **expression.numbers}
-    body = [*PLACE, *expression.lines, "inside = (rows < M) & (columns < N)"]
-    if region.root.op.name == "rotate" and (group := region.root.attrs["group"]):
-        body.append(f"{value} = tiles.rotated(tl.where(inside, {value}, 0.0), {group})")
+    arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **source.numbers}
+    body = [*PLACE, *source.lines, "inside = (rows < M) & (columns < N)"]
+    if group := expression.group:
+        body.append(f"result = tiles.rotated(tl.where(inside, result, 0.0), {group})")
         columns = f"tl.max_contiguous(tl.multiple_of(columns ^ {group - 16}, (1, 16)), (1, 16))"
     if match.format(0).has_scales:
         arguments["scales"] = match.pointer(0, aligned(match.outputs[0].size), F32)
-        body.append(f"tiles.store_codes({value}, out + rows * N + {columns}, scales + rows, inside, rows < M)")
+        body.append(f"tiles.store_codes(result, out + rows * N + {columns}, scales + rows, inside, rows < M)")
     else:
-        body.append(f"tl.store(out + rows * N + {columns}, {value}.to(out.dtype.element_ty), inside)")
+        body.append(f"tl.store(out + rows * N + {columns}, result.to(out.dtype.element_ty), inside)")
     tile = _tile(region, match.device.processors)
     grid = [triton.cdiv(region.rows, tile["BM"]) * triton.cdiv(region.width, tile["BN"])]
     return [expressions.launch(match, "rows", body, grid, arguments, ROUGH=False, **tile)]
 
 
-_ENDS = regions.POINTWISE | regions.NORMS | {"glu", "rope", "rotate", "concat", "slice"}
-
-
-@common.gpu_kernel("rows", Grown("pointwise ops and a norm", _ENDS, _grow), priority=5, formats=_formats)
+@common.gpu_kernel("rows", grown.ROWS, priority=5, formats=_formats)
 def rows(match: Match) -> Race:
-    shape_class = ("rows", match._detail.region.width, tuple(match._detail.lines))
-    return Race(match, shape_class, [Candidate("rows", functools.partial(_launch, match))])
+    return Race(match, ("rows", match._detail.region.width), [Candidate("rows", functools.partial(_launch, match))])

@@ -13,6 +13,7 @@ import triton.language as tl
 from sdrt.graph.dtypes import F16, F32
 from sdrt.kernels.gpu import attention, common, matrices
 from sdrt.kernels.match import Match
+from sdrt.kernels.shared_patterns import token_strides
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race, size_class
 
@@ -219,10 +220,10 @@ def sage(match: Match) -> Race:
         match.scratch(pairs * padded * 4, F32),
         match.scratch(pairs * padded * size * (1 + (mode == "sage1")), value_type),
     )
-    sources, strides = (match.pointer("k"), match.pointer("v"), facts), attention.strides_of(match, "k", "v")
+    sources, strides = (match.pointer("k"), match.pointer("v"), facts), token_strides(match, "k", "v")
     constants, sizes = (size, _LARGEST_VALUE[mode], _CHUNKS), (shared, keys, padded, *strides)
     operands = (match.pointer("q"), facts, *copies, match.pointer(0), match.attrs()["scale"])
-    layout = (heads, queries, keys, padded, *attention.strides_of(match, "q", 0), heads // shared, mode == "sage2++")
+    layout = (heads, queries, keys, padded, *token_strides(match, "q", 0), heads // shared, mode == "sage2++")
 
     def launches(height: int, width: int, warps: int, stages: int) -> list[TritonLaunch]:
         grids = (pairs, _CHUNKS), (pairs, padded // _BLOCK), (batch * heads * triton.cdiv(queries, height),)

@@ -1,0 +1,47 @@
+"""The peers' networks at their published sizes, in PyTorch's default type and on its default device."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from torch import randn
+
+from sdrt import catalogue
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import oracles
+
+
+def network_and_arguments(name: str, pixels: int, **changes: Any) -> tuple[Any, tuple[Any, ...]]:
+    """For a square picture. `vae` is FLUX's decoder, and `sd-vae` Stable Diffusion's."""
+    half, side, tokens = torch.tensor([0.5]), pixels // 8, (pixels // 16) ** 2
+    if name == "flux1-dev":
+        places = _places(tokens, 3), _places(512, 3)
+        arguments = randn(1, tokens, 64), randn(1, 512, 4096), randn(1, 768), half, *places, half
+        return diffusers.FluxTransformer2DModel(guidance_embeds=True), arguments
+    if name == "flux2-klein-4b":
+        sizes = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
+        arguments = randn(1, tokens, 128), randn(1, 512, 7680), half, _places(tokens, 4), _places(512, 4)
+        return diffusers.Flux2Transformer2DModel(**sizes, guidance_embeds=False), arguments
+    if name == "z-image-turbo":
+        return diffusers.ZImageTransformer2DModel(), ([randn(16, 1, side, side)], half, [randn(128, 2560)])
+    if name == "moss-image":
+        return oracles.moss_dit()(**changes), (randn(1, 128, side // 2, side // 2), 1000 * half, randn(1, 128, 4096))
+    if name.endswith("vae"):
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        vae = diffusers.AutoencoderKL(**blocks, **catalogue.find_card(card_of(name)).parts["vae"])
+        return vae.decoder.to(memory_format=torch.channels_last), (randn(1, vae.config.latent_channels, side, side),)
+    sizes, large = catalogue.find_card(name).parts["unet"], name == "sdxl"
+    unet = diffusers.UNet2DConditionModel(**sizes, use_linear_projection=large).to(memory_format=torch.channels_last)
+    added = {"text_embeds": randn(2, 1280), "time_ids": randn(2, 6)} if large else None
+    return unet, (randn(2, 4, side, side), 1000 * half, randn(2, 77, sizes["cross_attention_dim"]), *[None] * 4, added)
+
+
+def card_of(name: str) -> str:
+    return {"vae": "flux1-dev", "sd-vae": "sd-1.5"}.get(name, name)
+
+
+def _places(*shape: int) -> torch.Tensor:
+    return torch.randint(64, shape).to(torch.get_default_dtype())

@@ -1,0 +1,28 @@
+"""Tiled attention, for any head size, with grouped queries and masks."""
+
+import struct
+
+from sdrt.kernels import shared_patterns as shared
+from sdrt.kernels.call import CFunction
+from sdrt.kernels.cpu.native import library
+from sdrt.kernels.formats import Format
+from sdrt.kernels.match import Match
+from sdrt.kernels.registry import kernel
+
+_EITHER_ORDER = [Format("f32", shared.TOKENS_BEFORE_HEADS), Format()]
+
+
+@kernel(
+    "cpu.attention",
+    "attention",
+    priority=10,
+    supports=lambda match: "cap" not in match.attrs(),
+    formats=dict.fromkeys(["q", "k", "v", 0], _EITHER_ORDER),
+)
+def attention(match: Match) -> CFunction:
+    (batch, heads, queries, size), (_, kv_heads, keys, value_size) = match["q"].shape, match["v"].shape
+    sizes = batch, heads, kv_heads, queries, keys, size, value_size, match.attrs()["causal"]
+    strides = *shared.token_strides(match, "q", "k", "v", 0), *shared.mask_strides(match)
+    state = struct.pack("24qd", *sizes, *strides, match.attrs()["scale"])
+    match.scratch(library.sdrt_attention_workspace(state, match.device.processors))
+    return CFunction(library.sdrt_attention, state)

@@ -1,0 +1,28 @@
+"""The layout of weights that product.h multiplies by."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdrt.graph.dtypes import BF16, F16, F32, DType
+from sdrt.graph.tensor import Tensor
+from sdrt.kernels.cpu.native import library
+from sdrt.kernels.formats import Layout
+
+PANEL_WIDTH: int = library.sdrt_panel_width()
+WEIGHT_TYPES = (F32, F16, BF16)
+
+
+def _pack(dtype: DType, weight: NDArray[Any]) -> NDArray[Any]:
+    """(out, in, *taps) to (panel, tap, in, PANEL_WIDTH), the last panel filled with zeros."""
+    flat = weight.astype(dtype.numpy, copy=False).reshape(*weight.shape[:2], -1)
+    if extra := -len(flat) % PANEL_WIDTH:
+        flat = np.pad(flat, [(0, extra), (0, 0), (0, 0)])
+    return flat.reshape(-1, PANEL_WIDTH, *flat.shape[1:]).transpose(0, 3, 2, 1)
+
+
+def panels(weight: Tensor) -> Layout:
+    dtype = weight.dtype if weight.dtype in WEIGHT_TYPES else F32
+    return Layout(f"panels of {PANEL_WIDTH}", dtype, functools.partial(_pack, dtype))
