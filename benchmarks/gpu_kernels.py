@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_kernels.py
 
-Times are those of `Jitted.profile`, on random values. Sage's include its quantising.
+Times are the best of five from `Jitted.profile`, on random values. Sage's include its quantising.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,8 @@ def report(label: str, operations: float, function: Callable[..., Any], inputs: 
     way, ways = 0, 1
     while way < ways:
         with tuner.forcing(way) as taken:
-            seconds = sdrt.jit(function, DEVICE, precision="bf16", **options).profile(*inputs)[-1][1]
+            jitted = sdrt.jit(function, DEVICE, precision="bf16", **options)
+            seconds = min(jitted.profile(*inputs)[-1][1] for _ in range(5))
         (name, ways), way = taken[-1], way + 1
         print(f"{label:<32}{name:<22}{seconds * 1e3:7.3f} ms {operations / seconds / 1e12:6.0f} TOP/s", flush=True)
 
