@@ -36,7 +36,7 @@ demo: out/ddpm-cifar10-f16.gguf
 	$(BIN)/sdrt generate -m $< --batch-count 32 --sheet -o out/demo.png
 
 # The tests never start a GPU build. Those that need a card run if `make setup` has built for one.
-test: BUILD_FLAGS = --backend cpu
+test: BUILD_FLAGS = --backend rpc
 test: setup $(VENV)/.installed-test $(VENV)/.oracles
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 

@@ -58,7 +58,7 @@ def seconds(run: Callable[[], Any]) -> float:
 
 def from_a_file(path: str, threads: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-m", path, "-t", str(threads), "-o", f"{folder}/a.png", *"-p kite --steps 1 --device cpu".split()]
+        flags = ["-m", path, "-t", str(threads), "-o", f"{folder}/a.png", "--steps=1", "--device=cpu"]
         child = subprocess.Popen([sys.executable, "-m", "sdrt", "generate", *flags], stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
     print(f"sdrt generate: peak memory {usage.ru_maxrss * 1024 / 1e9:.2f} GB" if not status else "sdrt generate failed")

@@ -67,11 +67,10 @@ def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
             if "blocks." in path and isinstance(layer, sdrt.nn.Linear):
                 shapes = (rank, layer.weight.shape[1]), (len(layer.weight), rank)
                 layer._low_rank = tuple(sdrt.Weight(random.standard_normal(x, np.float32) / 100) for x in shapes)
+        step = ours.step({"cfg_scale": 1} if name == "moss-image" else {})
         if name == "vae":
             latent = random.standard_normal((1, 16, 128, 128), np.float32)
             step = lambda: (model._decode(latent), device.synchronize())  # noqa: E731
-        else:
-            step = ours.step({"cfg_scale": 1} if name == "moss-image" else {})
         before = device.stats().weight_bytes
         step()
         first, taken, plan = time.perf_counter() - started, milliseconds(step), ours.explain()

@@ -4,38 +4,33 @@ import ctypes
 import os
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
+from builder.backend import FLASH_TYPES, Backend
 from builder.tools import BuildError, compiler, find_program, run
 
+ARCHITECTURE = r"\d{2,3}[af]?", "86,90"  # the form of a name, and an example
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
-@dataclass(frozen=True)
-class Toolkit:
-    release: str
-    options: dict[str, str]  # for CMake: where things are on this machine
-
-
-def cards() -> list[str]:
-    """The architectures of the cards present, as in ["90"]; empty without a working driver."""
+def cards(library: str = "libcuda.so.1", prefix: str = "cu") -> list[str]:
+    """The architectures of the cards present, as in ["90"]; empty without a working driver. MUSA's has these calls."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(library)
     except OSError:
         return []
     count, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    if driver[f"{prefix}Init"](0) or driver[f"{prefix}DeviceGetCount"](ctypes.byref(count)):
         return []
     found = set()
     for card in range(count.value):
-        driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, card)
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, card)
+        for value, attribute in ((major, _CAPABILITY_MAJOR), (minor, _CAPABILITY_MINOR)):
+            driver[f"{prefix}DeviceGetAttribute"](ctypes.byref(value), attribute, card)
         found.add(f"{major.value}{minor.value}")
     return sorted(found)
 
 
-def find_toolkit(cache: Path) -> Toolkit:
+def backend(architectures: list[str], cache: Path) -> Backend:
     home = os.environ.get("CUDA_HOME")
     nvcc = (
         find_program(f"{home}/bin/nvcc") if home else find_program("nvcc") or find_program("/usr/local/cuda/bin/nvcc")
@@ -49,7 +44,8 @@ def find_toolkit(cache: Path) -> Toolkit:
     root = Path(_search(r"#\$ TOP=(.*)", run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]))).resolve()
     wheels = [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/*"))]
     places = [root, *wheels, Path("/usr")]
-    major = release.split(".")[0]
+    if int(major := release.split(".")[0]) < 12:
+        raise BuildError(f"{nvcc} is of CUDA {release}, which is too old. Install the CUDA Toolkit 12 or later.")
 
     def find(name: str, package: str) -> Path:
         for place in places:
@@ -61,7 +57,7 @@ def find_toolkit(cache: Path) -> Toolkit:
 
     cublas, cublas_lt = (find(f"lib{name}.so.{major}", "nvidia-cublas") for name in ("cublas", "cublasLt"))
     headers = {find("cublas_v2.h", "nvidia-cublas").parent, find("nvml.h", "nvidia-nvml-dev").parent}
-    options = {
+    paths = {
         "CMAKE_CUDA_COMPILER": str(root / "bin/nvcc") if (root / "bin/nvcc").exists() else nvcc,
         "CMAKE_CUDA_FLAGS": " ".join(f'-I"{folder}"' for folder in sorted(headers - {Path("/usr/include")})),
         "CUDA_cublas_LIBRARY": str(cublas),
@@ -69,8 +65,16 @@ def find_toolkit(cache: Path) -> Toolkit:
         "SDRT_RUN_PATH": f"{root / 'lib64'};{cublas.parent}",
     }
     if not (root / "lib64/stubs/libcuda.so").exists():
-        options["CUDA_cuda_driver_LIBRARY"] = str(_driver_stub(cache))
-    return Toolkit(release, options)
+        paths["CUDA_cuda_driver_LIBRARY"] = str(_driver_stub(cache))
+    options = {
+        "GGML_CUDA": "ON",
+        "GGML_CUDA_GRAPHS": "OFF",  # sdrt captures, and captures do not nest
+        "GGML_CUDA_NCCL": "OFF",
+        **FLASH_TYPES,
+        "CMAKE_CUDA_ARCHITECTURES": ";".join(f"{name}-real" for name in architectures),
+    }
+    bridge = {"SDRT_GPU": "cuda", "CMAKE_CUDA_ARCHITECTURES": architectures[0]}
+    return Backend(f"cuda{release}", "ggml-cuda", options, paths, bridge)
 
 
 def _driver_stub(cache: Path) -> Path:

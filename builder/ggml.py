@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from builder.cuda import Toolkit
+from builder.backend import Backend
 from builder.source import Source
-from builder.tools import ROOT, cmake_build, copy_file, locked
+from builder.tools import ROOT, cmake_build, copy_file, locked, sha256
 
 _HASWELL = {"sse4_2", "avx", "f16c", "fma", "avx2", "bmi2"}
 _SKYLAKEX = _HASWELL | {"avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw"}
@@ -55,16 +55,8 @@ class GgmlBuilder:
         backends = ["ggml-cpu"] if generic else [f"ggml-cpu-{name}" for name in variants]
         return self._build("cpu", options, {}, ["ggml-base", "ggml", *backends])
 
-    def cuda(self, toolkit: Toolkit, architectures: Sequence[str]) -> list[Path]:
-        options = {
-            "GGML_CPU": "OFF",
-            "GGML_CUDA": "ON",
-            "GGML_CUDA_GRAPHS": "OFF",  # sdrt captures, and captures do not nest
-            "GGML_CUDA_NCCL": "OFF",
-            "GGML_CUDA_FA_QUANTS": "f16-f16;bf16-bf16",
-            "CMAKE_CUDA_ARCHITECTURES": ";".join(f"{name}-real" for name in architectures),
-        }
-        return self._build(f"cuda{toolkit.release}", options, toolkit.options, ["ggml-cuda"])
+    def backend(self, backend: Backend) -> list[Path]:
+        return self._build(backend.name, {"GGML_CPU": "OFF", **backend.options}, backend.paths, [backend.target])
 
     def folder(self, name: str, options: Mapping[str, str]) -> Path:
         key = json.dumps([self.source.digest, platform.machine(), _COMMON, options], sort_keys=True)
@@ -73,11 +65,17 @@ class GgmlBuilder:
     def _build(self, name: str, options: Mapping[str, str], paths: Mapping[str, str], targets: list[str]) -> list[Path]:
         folder = self.folder(name, options)
         with locked(folder):
-            if missing := [target for target in targets if not (folder / f"lib{target}.so").exists()]:
+            if missing := [target for target in targets if not _is_sound(folder / f"lib{target}.so")]:
                 print(f"Building {', '.join(missing)} in {folder}", flush=True)
                 settings = {**_COMMON, **options, **paths, "SDRT_GGML_SOURCE": str(self.source.path)}
                 cmake_build(ROOT / "vendor", folder / "build", settings, missing, self.jobs)
                 for target in missing:
-                    copy_file(folder / f"build/lib/lib{target}.so", folder)
+                    library = copy_file(folder / f"build/lib/lib{target}.so", folder)
+                    library.with_suffix(".sha256").write_text(sha256(library))
                 shutil.rmtree(folder / "build")
         return [folder / f"lib{target}.so" for target in targets]
+
+
+def _is_sound(library: Path) -> bool:
+    digest = library.with_suffix(".sha256")
+    return library.exists() and digest.exists() and digest.read_bytes() == sha256(library).encode()

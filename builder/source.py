@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from builder.tools import ROOT, BuildError, run
+from builder.tools import ROOT, BuildError, run, sha256
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def local_source(tree: Path) -> Source:
 
 def download(pin: Pin, folder: Path) -> Path:
     archive = folder / pin.sha256
-    if archive.exists() and _sha256(archive) == pin.sha256:
+    if archive.exists() and sha256(archive) == pin.sha256:
         return archive
     folder.mkdir(parents=True, exist_ok=True)
     print(f"Fetching {pin.package} {pin.version}", flush=True)
@@ -72,7 +72,7 @@ def download(pin: Pin, folder: Path) -> Path:
 
 
 def unpack(archive: Path, pin: Pin, tree: Path) -> None:
-    if (found := _sha256(archive)) != pin.sha256:
+    if (found := sha256(archive)) != pin.sha256:
         raise BuildError(
             f"{pin.package} {pin.version} has SHA-256 {found}, but vendor/ pins {pin.sha256}. "
             "Nothing was unpacked. Check pip's index, or give a local ggml tree with --source."
@@ -96,8 +96,3 @@ def _members(archive: Path, kind: str) -> Iterator[tuple[PurePosixPath, IO[bytes
         for member in tar:
             if member.isfile() and (content := tar.extractfile(member)):
                 yield PurePosixPath(member.name), content
-
-
-def _sha256(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import re
 import shutil
@@ -72,6 +73,11 @@ def copy_file(source: Path, folder: Path) -> Path:
     partial = folder / f".{source.name}.{os.getpid()}"
     shutil.copy(source, partial)
     return partial.replace(folder / source.name)
+
+
+def sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager

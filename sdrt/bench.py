@@ -3,15 +3,14 @@
 import functools
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from sdrt.families.base import Compile
 from sdrt.families.flow import LlmFlowFamily
-from sdrt.graph.module import Module
 from sdrt.pipeline import Pipeline
 from sdrt.runtime.jit import Jitted
 from sdrt.runtime.report import PlanReport, StepReport
@@ -35,14 +34,18 @@ def median_seconds(runs: Sequence[Callable[[], Any]], repeats: int) -> list[floa
 class StepBench(Pipeline):
     """A pipeline that remembers its last call of a network, so that the call can be explained and profiled."""
 
-    last_call: tuple[Jitted, tuple[Any, ...]]
+    @property
+    def last_call(self) -> tuple[Jitted, tuple[Any, ...]]:
+        return self._calls[-1]
 
     def step(self, asked: Mapping[str, Any]) -> Callable[[], Any]:
         """One step in mid-schedule, from host arrays to host arrays. Sets `settings` and `batch`."""
         model = self._open()
         if isinstance(model, LlmFlowFamily):
             asked = {"prompt": "x" * (_TEXT_TOKENS - len(model.tokens("")[0])), **asked}
-        self.settings = self._resolve(asked, {})
+        self._plan(request := self._request(asked))
+        self._loaded().planner.calls = self._calls = deque[tuple[Jitted, tuple[Any, ...]]](maxlen=1)
+        self.settings = request.settings
         self.batch = asked.get("batch_count") or model.batch_limit(self.settings)
         x = noise_source("cpu", range(self.batch), model.latent_shape(self.settings))()
         denoise = model.denoiser(self.settings, self._embeddings)
@@ -56,16 +59,3 @@ class StepBench(Pipeline):
 
     def profile(self) -> list[tuple[StepReport, float]]:
         return self.last_call[0].profile(*self.last_call[1])
-
-    def _compiler(self, compiler: Compile) -> Compile:
-        def compile(role: str, network: Module, function: Callable[..., Any], wide: bool = False) -> Callable[..., Any]:
-            jitted = compiler(role, network, function, wide)
-            assert isinstance(jitted, Jitted)
-
-            def remembering(*arguments: Any) -> Any:
-                self.last_call = jitted, arguments
-                return jitted(*arguments)
-
-            return remembering
-
-        return compile

@@ -39,7 +39,7 @@ def convert(
     check_writable(path)
     family, checkpoint = families.identify(open_checkpoint(model, given, prediction))
     with families.blaming(checkpoint):  # only a model that loads is written, and only the tensors that it uses
-        loaded = family(checkpoint, lambda role, network, function, wide=False: function)
+        loaded = family(checkpoint, lambda role, network, function, *_, **__: function)
     used = {name: network.named_weights() for name, network in loaded.networks.items()}
     parts = {
         name: Part(part.config, {key: part.tensors[key] for key in used.get(name, ())})

@@ -43,12 +43,21 @@ def encode_source(model: Family, settings: Settings, pixels: Array | None, mask:
     return Source(latent, small, _finite("VAE", model.encode(masked[None])))
 
 
+def rehearse_batch(model: Family, settings: Settings, count: int, denoise: Denoiser, source: Source) -> None:
+    """Make each call of a network that `make_batch` makes, once."""
+    x = np.zeros((count, *model.latent_shape(settings)), np.float32)
+    if source.masked_latent:
+        denoise = replace(denoise, extra=np.concatenate([x[:, :1], x], 1))
+    denoise(x, float(np.median(denoise.levels.sigmas)))
+    model.decode(x)
+
+
 def make_batch(
     model: Family,
-    denoise: Denoiser,
     settings: Settings,
-    source: Source,
     seeds: Sequence[int],
+    denoise: Denoiser,
+    source: Source,
     report: Callable[[int, int], None],
 ) -> list[Image.Image]:
     """`report` is given the steps done and the steps in all."""

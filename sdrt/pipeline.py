@@ -1,47 +1,47 @@
 """Loading a model, and making pictures with it."""
 
-import dataclasses
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from PIL import Image
 
 from sdrt import families
-from sdrt.errors import SdrtError, SettingError
-from sdrt.families.base import Compile, Family
-from sdrt.generation import encode_source, make_batch
-from sdrt.graph.dtypes import F32
+from sdrt.errors import OutOfMemoryError, SdrtError
+from sdrt.families.base import Family
+from sdrt.generation import Source, encode_source, make_batch, rehearse_batch
+from sdrt.graph.dtypes import F32, DType
+from sdrt.graph.weight import alias
 from sdrt.locate import open_checkpoint
 from sdrt.lora.adapters import Adapters
+from sdrt.memory.budget import Budget
+from sdrt.memory.planner import Planner
+from sdrt.memory.report import MemoryPlan, shortage
 from sdrt.pictures import metadata
-from sdrt.pictures.reading import PictureSource, fitted, read_picture
+from sdrt.pictures.reading import PictureSource
 from sdrt.placement import Compiler, Devices, devices_by_role
-from sdrt.settings import Settings, resolve
-from sdrt.text.tags import split_lora_tags
+from sdrt.request import Request, read_request
+from sdrt.sampling.predictions import Denoiser
 from sdrt.weights.checkpoint import Checkpoint
-from sdrt.weights.named_files import Embeddings, find_lora
+from sdrt.weights.named_files import Embeddings
 from sdrt.weights.retype import retyped, storage_type
 
 Progress: TypeAlias = Callable[[int, int], None]
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_RECORDED = (
-    "vae",
-    "clip_l",
-    "clip_g",
-    "t5xxl",
-    "llm",
-    "tokenizer",
-    "prediction",
-    "type",
-    "attention",
-    "lora_model_dir",
-    "embd_dir",
-)
+_OPTIONS_RECORDED = ("prediction", "type", "attention", "lora_model_dir", "embd_dir")
+_SMALLER_TYPES = ("f16", "q8_0", "q4_K", "q4_0")  # to suggest when a model does not fit
+_HOST_BYTES_PER_PIXEL = 64  # for the arrays that a picture goes through
+
+
+class _Parts(NamedTuple):
+    model: Family
+    adapters: Adapters
+    planner: Planner
+    checkpoint: Checkpoint
 
 
 def load(
@@ -59,7 +59,9 @@ def load(
 ) -> "Pipeline":
     """Open a catalogue name, a hub repository, a diffusers folder, or a model file.
 
-    device: one device, or a dict with a device for any of "diffusion", "te" and "vae".
+    device: one device, or a dict with a device for any of "diffusion", "te" and "vae". A list of devices shares the
+        denoiser's blocks.
+    max_vram, max_ram: the GiB that the process may use on each GPU, and on the host; by default, what is free.
     vae, clip_l, clip_g, t5xxl, llm, tokenizer: files or folders to use in place of the model's own parts.
     prediction: "eps" or "v", for a file that does not say.
     type: store the weights as this, such as "f16" or "q8_0"; "f32" also makes a GPU multiply in F32.
@@ -70,12 +72,13 @@ def load(
     parts = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
     pipeline = Pipeline(open_checkpoint(model, parts, prediction), devices, **options)
     given = {"prediction": prediction, **parts, **options}
-    pipeline._loaded_with = {"model": str(model), **{key: str(given[key]) for key in _RECORDED if given.get(key)}}
+    recorded = {key: str(given[key]) for key in (*parts, *_OPTIONS_RECORDED) if given.get(key)}
+    pipeline._loaded_with = {"model": str(model), **recorded}
     return pipeline
 
 
 class Pipeline:
-    """A loaded model; `sdrt.load` makes one. Weights reach the device on first use, and stay until `close`."""
+    """A loaded model; `sdrt.load` makes one. Weights reach the device on first use, and stay while there is room."""
 
     def __init__(
         self,
@@ -89,22 +92,20 @@ class Pipeline:
         disable: Sequence[str] = (),
         capture: bool = True,
         attention: str = "exact",
+        max_vram: float | None = None,
+        max_ram: float | None = None,
     ) -> None:
-        stored = None if type is None else storage_type(type)
+        self._options: dict[str, Any] = {"stock": stock, "disable": disable, "capture": capture, "attention": attention}
         self._devices, self._loaded_with = devices_by_role(device), {"model": checkpoint.name}
         self._lora_folder = Path(lora_model_dir or ".").expanduser()
         self._embeddings = Embeddings(Path(embd_dir).expanduser() if embd_dir else None)
-        family, checkpoint = families.identify(checkpoint)
-        if stored:
-            checkpoint = checkpoint.map_weights(lambda name, weight: retyped(name, weight, stored))
-        with families.blaming(checkpoint):
-            model = family(
-                checkpoint, self._compiler(Compiler(self._devices, stored is F32, stock, disable, capture, attention))
-            )
-        self.name, self.family, self.device = checkpoint.name, family.name, self._devices["diffusion"]
-        self._defaults = {**model.defaults, **checkpoint.defaults}
-        self._parts: tuple[Family, Adapters] | None = model, Adapters(model.networks, model.aliases)
-        self._lock = threading.RLock()  # a request's LoRAs must stay on while its networks run
+        self._budget = Budget(max_vram, max_ram)
+        self._family, checkpoint = families.identify(checkpoint)
+        self._parts: _Parts | None = self._built(checkpoint, None if type is None else storage_type(type))
+        self.name, self.family, self.device = checkpoint.name, self._family.name, self._devices["diffusion"][0]
+        self._defaults = {**self._parts.model.defaults, **checkpoint.defaults}
+        self._lock = threading.RLock()  # a request's LoRAs and plan must hold while its networks run
+        self._planned_for: object = None
 
     def generate(self, prompt: str = "", **settings: Any) -> list[Image.Image]:
         """Make `batch_count` pictures. Each has its seed in `info["seed"]`, and `sdrt.save` keeps its settings.
@@ -126,43 +127,24 @@ class Pipeline:
         **settings: Any,
     ) -> Iterator[Image.Image]:
         """As `generate`, but yields each picture as soon as it is finished."""
-        if mask is not None and init_img is None:
-            raise SettingError("a mask needs a picture to paint on; give one with init_img (-i)")
-        picture = None if init_img is None else read_picture(init_img, "white")
-        size = dict(zip(("width", "height"), picture.size, strict=True)) if picture else {}
-        resolved = self._resolve({"prompt": prompt, **settings}, size)
-        inputs = [picture, None if mask is None else read_picture(mask, "black")]
-        pixels, painted = (None if x is None else fitted(x, resolved.width, resolved.height) for x in inputs)
+        return self._pictures(self._request({"prompt": prompt, **settings}, init_img, mask), progress)
 
-        arguments = {**self._loaded_with, **dataclasses.asdict(resolved)}
-        arguments |= {
-            key: os.fspath(x) for key, x in (("init_img", init_img), ("mask", mask)) if isinstance(x, str | os.PathLike)
-        }
-        used = {
-            "batch_count": False,
-            "strength": picture is not None,
-            "clip_skip": resolved.clip_skip > 0,
-            "guidance": "guidance" in self._defaults,
-            "flow_shift": "flow_shift" in self._defaults and resolved.flow_shift > 0,
-        }
-        arguments = {name: value for name, value in arguments.items() if used.get(name, True)}
-
-        text, strengths = split_lora_tags(resolved.prompt)
-        negative, misplaced = split_lora_tags(resolved.negative_prompt)
-        if misplaced:
-            raise SettingError(
-                "a LoRA changes the whole model, so its tag belongs in the prompt; use a negative strength"
-            )
-        loras = [(find_lora(name, self._lora_folder), strength) for name, strength in strengths.items()]
-        plain = dataclasses.replace(resolved, prompt=text, negative_prompt=negative)
-        return self._pictures(
-            plain, loras, pixels, None if painted is None else painted.mean(0) > 0, arguments, progress
-        )
+    def plan(
+        self,
+        prompt: str = "",
+        *,
+        init_img: "PictureSource | None" = None,
+        mask: "PictureSource | None" = None,
+        **settings: Any,
+    ) -> MemoryPlan:
+        """How `generate` would use memory, to be printed. Nothing is run; if nothing fits, it raises as that would."""
+        with self._lock:
+            return self._plan(self._request({"prompt": prompt, **settings}, init_img, mask))
 
     def close(self) -> None:
         """Free the weights and the workspace."""
         self._parts = None
-        for device in self._devices.values():
+        for device in {device for each in self._devices.values() for device in each}:
             device.release()
 
     def __enter__(self) -> Self:
@@ -171,42 +153,66 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _compiler(self, compiler: Compile) -> Compile:
-        """A place for subclasses to listen in."""
-        return compiler
+    def _built(self, checkpoint: Checkpoint, stored: DType | None) -> _Parts:
+        planner = Planner(self._budget, [device for each in self._devices.values() for device in each])
+        typed = checkpoint.map_weights(lambda name, x: retyped(name, x, stored)) if stored else checkpoint
+        with families.blaming(checkpoint):
+            model = self._family(typed, Compiler(self._devices, planner, stored is F32, **self._options))
+        # Other handles, because a device keeps its copy of a weight for as long as the handle lives.
+        spare = checkpoint.map_weights(lambda _, weight: alias(weight))
+        return _Parts(model, Adapters(model.networks, model.aliases), planner, spare)
 
-    def _open(self, loras: Sequence[tuple[Path, float]] | None = None) -> Family:
+    def _loaded(self) -> _Parts:
         if self._parts is None:
             raise SdrtError(f"the pipeline for {self.name} is closed; load the model again")
-        if loras is not None:
-            self._parts[1].wear(loras)
-        return self._parts[0]
+        return self._parts
 
-    def _resolve(self, asked: Mapping[str, Any], size: Mapping[str, int]) -> Settings:
-        return resolve(asked, {**self._defaults, **size}, self._open().size_multiple)
+    def _open(self) -> Family:
+        return self._loaded().model
 
-    def _pictures(
-        self,
-        settings: Settings,
-        loras: Sequence[tuple[Path, float]],
-        pixels: Any,
-        mask: Any,
-        arguments: Mapping[str, Any],
-        progress: Progress | None,
-    ) -> Iterator[Image.Image]:
+    def _request(self, asked: Mapping[str, Any], *pictures: "PictureSource | None") -> Request:
+        init_img, mask = pictures or (None, None)
+        return read_request(asked, init_img, mask, self._defaults, self._open().size_multiple, self._lora_folder)
+
+    def _rehearsed(self, parts: _Parts, request: Request, begun: tuple[Denoiser, Source] | None = None) -> MemoryPlan:
+        parts.adapters.wear(request.loras)
+        settings, model = request.settings, parts.model
+        count = min(settings.batch_count, model.batch_limit(settings))
+        return parts.planner.plan(
+            lambda: rehearse_batch(model, settings, count, *(begun or self._begin(model, request))),
+            _HOST_BYTES_PER_PIXEL * count * settings.width * settings.height,
+        )
+
+    def _plan(self, request: Request, begun: tuple[Denoiser, Source] | None = None) -> MemoryPlan:
+        self._planned_for = None
+        if (plan := self._rehearsed(parts := self._loaded(), request, begun)).too_large:
+            smaller = ((name, self._built(parts.checkpoint, storage_type(name))) for name in _SMALLER_TYPES)
+            fitting = (name for name, each in smaller if not self._rehearsed(each, request).too_large)
+            raise OutOfMemoryError(shortage(plan, next(fitting, None)))
+        return plan
+
+    def _begin(self, model: Family, request: Request) -> tuple[Denoiser, Source]:
+        source = encode_source(model, request.settings, request.pixels, request.mask)
+        return model.denoiser(request.settings, self._embeddings), source
+
+    def _pictures(self, request: Request, progress: Progress | None) -> Iterator[Image.Image]:
+        settings = request.settings
+
         def report(first: int, count: int, done: int, total: int) -> None:
             if progress:
                 progress(first * total + done * count, settings.batch_count * total)
 
         with self._lock:
-            model = self._open(loras)
-            denoise, source = model.denoiser(settings, self._embeddings), encode_source(model, settings, pixels, mask)
-        for first in range(0, settings.batch_count, limit := model.batch_limit(settings)):
+            self._plan(request)
+            self._planned_for = token = object()
+            begun, limit = self._begin(self._open(), request), self._open().batch_limit(settings)
+        for first in range(0, settings.batch_count, limit):
             seeds = settings.seeds[first : first + limit]
             with self._lock:
-                batch = make_batch(
-                    self._open(loras), denoise, settings, source, seeds, functools.partial(report, first, len(seeds))
-                )
+                if self._planned_for is not token:  # another request came between
+                    self._plan(request, begun)
+                    self._planned_for = token
+                batch = make_batch(self._open(), settings, seeds, *begun, functools.partial(report, first, len(seeds)))
             for seed, picture in zip(seeds, batch, strict=True):
-                metadata.record(picture, self.name, {**arguments, "seed": seed})
+                metadata.record(picture, self.name, {**self._loaded_with, **request.recorded, "seed": seed})
                 yield picture

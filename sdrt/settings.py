@@ -15,6 +15,7 @@ from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.solvers import SOLVERS
 
 MAX_SIDE, MAX_STEPS, MAX_BATCH = 16384, 1000, 100_000
+MAX_PIXELS, MAX_PROMPT = 8192 * 8192, 50_000
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _log = logging.getLogger("sdrt")
@@ -86,6 +87,8 @@ def _checked(name: str, value: Any) -> Any:
     if not isinstance(value, str) or value not in _CHOICES.get(name, [value]):
         wanted = f"one of {', '.join(_CHOICES[name])}" if name in _CHOICES else "a string"
         raise SettingError(f"{name} must be {wanted}; got {value!r}")
+    if len(value) > MAX_PROMPT:
+        raise SettingError(f"{name} has {len(value):,} characters, and the limit is {MAX_PROMPT:,}; shorten it")
     return _LONE_SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)  # from bytes on the command line that are no UTF-8
 
 
@@ -106,4 +109,6 @@ def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple
                 "%s %d is rounded up to %d, a multiple of %d", name, values[name], values[name] + extra, size_multiple
             )
             values[name] += extra
+    if values["width"] * values["height"] > MAX_PIXELS:
+        raise SettingError(f"{values['width']}x{values['height']} is over the limit of {MAX_PIXELS:,} pixels")
     return Settings(**values)

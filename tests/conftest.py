@@ -1,10 +1,12 @@
 import functools
+import gc
 import os
 import types
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers share the cores; this must precede OpenMP's loading
 
 import pytest
+import rpc_server
 import standin as standin_card
 
 import sdrt
@@ -34,6 +36,14 @@ def cuda(tmp_path_factory, monkeypatch):
         pytest.skip("needs a CUDA card")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp()))  # for the tuner
     return sdrt.device("cuda:0")
+
+
+@pytest.fixture(scope="session")
+def rpc():
+    with rpc_server.running() as (_, name):
+        yield (device := sdrt.device(name))
+        gc.collect()
+        device._make_room(0, {}, 0, 0, 0)  # ggml aborts if it frees a buffer of a server that is gone
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import pytest
 
 import build_ggml
 from builder import cuda, ggml, source
+from builder.backend import Backend
 from builder.tools import ROOT, BuildError
 
 
@@ -35,11 +36,13 @@ def test_a_missing_compiler_or_toolkit_says_what_to_install(tmp_path):
 
 def test_cuda_is_built_by_default_only_where_a_card_answers(monkeypatch):
     monkeypatch.setattr(cuda, "cards", lambda: [])
-    assert build_ggml.cuda_architectures("auto", None) == []
+    monkeypatch.setattr(cuda, "backend", lambda architectures, _: architectures)
+    choose = lambda name: build_ggml.chosen_backend(name, None, None)
+    assert choose("auto") is None
     with pytest.raises(BuildError, match="--arch"):
-        build_ggml.cuda_architectures("cuda", None)
+        choose("cuda")
     monkeypatch.setattr(cuda, "cards", lambda: ["89"])
-    assert (build_ggml.cuda_architectures("auto", None), build_ggml.cuda_architectures("cpu", None)) == (["89"], [])
+    assert (choose("auto"), choose("cpu")) == (["89"], None)
 
 
 def test_the_archive_is_verified_before_anything_is_unpacked(tmp_path):
@@ -72,9 +75,12 @@ def test_ggml_is_built_once_for_its_source_and_options_wherever_they_lie(tmp_pat
         ("a", "new", "90"),
     ]:
         builder = ggml.GgmlBuilder(source.Source(tmp_path / checkout, digest), tmp_path, 1)
-        builder.cuda(cuda.Toolkit("13.0", {"CMAKE_CUDA_COMPILER": checkout}), [architecture])
-    assert [options["CMAKE_CUDA_ARCHITECTURES"] for _, options in built] == ["90-real", "86-real", "90-real"]
+        builder.backend(Backend("cuda", "ggml-cuda", {"ARCHITECTURE": architecture}, {"COMPILER": checkout}))
+    assert [options["ARCHITECTURE"] for _, options in built] == ["90", "86", "90"]
     builder.cpu(["haswell"])
     builder.cpu(["x64", "haswell"])
     assert [targets for targets, _ in built[3:]] == [["ggml-base", "ggml", "ggml-cpu-haswell"], ["ggml-cpu-x64"]]
     assert all(options["GGML_BACKEND_DL"] == "ON" for _, options in built)
+    builder.cpu(["x64"])[0].write_bytes(b"damaged")
+    builder.cpu(["x64"])
+    assert [targets for targets, _ in built[5:]] == [["ggml-base"]]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from sdrt import catalogue
 from sdrt.cli import common
 from sdrt.errors import SettingError
+from sdrt.memory.report import size_text
 
 if TYPE_CHECKING:
     from sdrt.runtime.report import StepReport
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     device, plan, size = subject.device, subject.explain(), f"{subject.settings.width}x{subject.settings.height}"
     threads = f", {device.info.processors} threads" if device.kind == "cpu" else ""
-    weights, workspace = common.size_text(device.stats().weight_bytes), common.size_text(plan.workspace_bytes)
+    weights, workspace = size_text(device.stats().weight_bytes), size_text(plan.workspace_bytes)
     common.print_table(
         [
             ("model", f"{subject.name}, {'random' if card else 'real'} weights, {size}, batch {subject.batch}"),

@@ -11,6 +11,7 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 MODEL_HELP = "a catalogue name, a hub repository, a diffusers folder, or a GGUF or safetensors file"
 TYPE_HELP = "store the weights as f32, f16, bf16, int8, fp8, q8_0, q6_K, q5_K, q4_K, q4_0, ... (default: as they are)"
+_DEVICE_HELP = "cpu, cuda:0, or by part: te=cpu,vae=cuda0,diffusion=cuda0+cuda1 (default: the first GPU)"
 _PARTS = {
     "vae": "the VAE",
     "clip_l": "the first text encoder",
@@ -47,7 +48,9 @@ def part_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("runtime").add_argument
-    add("--device", "--backend", default="", help="cpu, cuda:0, or by part: te=cpu,vae=cuda0 (default: the first GPU)")
+    add("--device", "--backend", default="", help=_DEVICE_HELP)
+    add("--max-vram", type=float, metavar="GIB", help="the most to use on each GPU (default: what is free)")
+    add("--max-ram", type=float, metavar="GIB", help="the most host memory to use (default: what is free)")
     add("--clip-on-cpu", action="store_true", help="as te=cpu")
     add("--vae-on-cpu", action="store_true", help="as vae=cpu")
     add("-t", "--threads", type=int, help="CPU threads (default, or 0 and below: the physical cores available)")
@@ -60,14 +63,15 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
 
 def runtime_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Applies --threads, and returns the rest as arguments for a pipeline."""
-    from sdrt.placement import ROLES, devices_by_role
+    from sdrt.placement import devices_by_role
 
     if (arguments.threads or 0) > 0:
         sdrt.device("cpu").set_threads(arguments.threads)
     switches = {"stock": arguments.stock, "disable": arguments.disable_kernel, "capture": not arguments.no_capture}
     entries = [*arguments.device.split(","), *["te=cpu"] * arguments.clip_on_cpu, *["vae=cpu"] * arguments.vae_on_cpu]
     named = {role.strip(): name for role, _, name in (entry.rpartition("=") for entry in entries if entry)}
-    devices = devices_by_role(dict.fromkeys(ROLES, named.pop("", None)) | named)
+    devices = devices_by_role(devices_by_role(named.pop("", None)) | named)
+    switches |= {"max_vram": arguments.max_vram, "max_ram": arguments.max_ram}
     return {"device": devices, "type": arguments.type, **switches} | (
         {"attention": arguments.attention} if arguments.attention else {}
     )
@@ -108,8 +112,3 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def size_text(nbytes: int) -> str:
-    power = min(max((nbytes.bit_length() - 1) // 10, 1), 3)
-    return f"{nbytes / 1024**power:.1f} {'KMG'[power - 1]}iB"

@@ -5,6 +5,7 @@ import os
 
 import sdrt
 from sdrt.cli import common
+from sdrt.memory.report import size_text
 
 
 def add_to(commands: common.Commands) -> None:
@@ -19,4 +20,4 @@ def run(arguments: argparse.Namespace) -> None:
     output = os.path.expanduser(arguments.output)
     with common.progress_bar("converting") as progress:
         sdrt.convert(arguments.model, output, arguments.type, progress, **common.part_options(arguments))
-    print(f"{common.printable(output)} ({common.size_text(os.path.getsize(output))})")
+    print(f"{common.printable(output)} ({size_text(os.path.getsize(output))})")

@@ -11,7 +11,8 @@ from sdrt.errors import SettingError
 
 # sdrt decides these by itself. They are in many pasted commands.
 _IDLE_SWITCHES = (
-    "--diffusion-fa --fa --vae-tiling --offload-to-cpu --vae-conv-direct --diffusion-conv-direct --mmap --color"
+    "--diffusion-fa --fa --vae-tiling --offload-to-cpu --vae-conv-direct --diffusion-conv-direct --mmap --color "
+    "--stream-layers --auto-fit"
 )
 _IDLE_VALUES = "--vae-tile-size --vae-tile-overlap --lora-apply-mode"
 
@@ -52,6 +53,9 @@ def add_to(commands: common.Commands) -> None:
     add("--rng", help="cuda (default) or std_default, as in stable-diffusion.cpp; cpu, as in PyTorch on a CPU")
     add("--sampler-rng", help="for the noise added during sampling (default: as --rng)")
     common.add_runtime_flags(parser)
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print the plan (parts, devices, bytes, kernels) and stop"
+    )
 
     add = parser.add_argument_group("from stable-diffusion.cpp").add_argument
     add(
@@ -89,12 +93,14 @@ def _generate(arguments: argparse.Namespace) -> None:
     asked = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(settings.Settings)}
     settings.check(asked)
     paths = writing.output_paths(arguments.output, 1 if arguments.sheet else arguments.batch_count)
-    for path in paths:
+    for path in () if arguments.dry_run else paths:
         check_writable(path)
     folders = {"lora_model_dir": arguments.lora_model_dir, "embd_dir": arguments.embd_dir}
     pipeline = sdrt.load(
         arguments.model, **common.part_options(arguments), **folders, **common.runtime_options(arguments)
     )
+    if arguments.dry_run:
+        return print(pipeline.plan(init_img=arguments.init_img, mask=arguments.mask, **asked))
     written = []
     try:
         with common.progress_bar(f"sampling on {pipeline.device.name}") as progress:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sdrt.cli import common
 from sdrt.errors import ModelError, SdrtError
+from sdrt.memory.report import size_text
 
 _RECORDED = (
     "model vae clip_l clip_g t5xxl llm tokenizer prediction type attention lora_model_dir embd_dir prompt "
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     for name, part in checkpoint.parts.items():
         if weights := part.tensors.values():
             types = ", ".join(f"{count} {dtype}" for dtype, count in Counter(x.dtype for x in weights).most_common())
-            size = common.size_text(sum(x.dtype.nbytes(x.shape) for x in weights))
+            size = size_text(sum(x.dtype.nbytes(x.shape) for x in weights))
             facts.append((name, f"{len(weights)} tensors ({types}), {sum(x.size for x in weights):,} values, {size}"))
     common.print_table(facts)
     if arguments.tensors:

@@ -4,6 +4,7 @@ import argparse
 
 import sdrt
 from sdrt.cli import common
+from sdrt.memory.report import size_text
 
 
 def add_to(commands: common.Commands) -> None:
@@ -14,7 +15,7 @@ def add_to(commands: common.Commands) -> None:
 def list_devices(arguments: argparse.Namespace) -> None:
     rows = [("device", "description", "architecture", "processors", "memory")]
     for device in sdrt.devices():
-        free, total = map(common.size_text, device.memory())
+        free, total = map(size_text, device.memory())
         memory = total if device.kind == "cpu" else f"{total}, {free} free"
         rows.append((device.name, device.description, device.info.architecture, str(device.info.processors), memory))
     common.print_table(rows)

@@ -3,12 +3,14 @@
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, ClassVar, Protocol, cast
+from collections.abc import Collection, Iterable
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from sdrt.errors import ModelError, SettingError
+from sdrt.families.running import Compile
+from sdrt.families.strips import Coding
 from sdrt.graph.module import Module
 from sdrt.nets.vae import Vae
 from sdrt.sampling.noise import Array
@@ -16,13 +18,6 @@ from sdrt.sampling.predictions import Denoiser
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.named_files import Embeddings
-
-
-class Compile(Protocol):
-    def __call__(
-        self, role: str, network: Module, function: Callable[..., Any], wide: bool = False
-    ) -> Callable[..., Any]:
-        """Make a function of one network runnable. `role` is diffusion, te or vae; `wide` says that F16 overflows."""
 
 
 class Family(ABC):
@@ -102,8 +97,8 @@ class LatentFamily(Family):
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         super().__init__(checkpoint, compile)
-        vae = self.vae
-        self._encode, self._decode = (compile("vae", vae, x, self.vae_overflows) for x in (vae.encode, vae.decode))
+        self._encode = Coding("VAE encoder", self.vae, self.vae.encoding(), compile, self.vae_overflows)
+        self._decode = Coding("VAE decoder", self.vae, self.vae.decoding(), compile, self.vae_overflows)
 
     @property
     def vae(self) -> Vae:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sdrt.errors import ModelError, SettingError
-from sdrt.families.base import Compile
+from sdrt.families.running import Compile
 from sdrt.nets.clip import Clip
 from sdrt.sampling.noise import Array
 from sdrt.text.clip_tokenizer import ClipTokenizer
@@ -24,7 +24,7 @@ class PromptEncoder:
                 f"its tokenizer has {self._tokenizer.size} tokens, but {name} knows {clip.config.vocab_size}; "
                 "give the model's own with --tokenizer"
             )
-        self._clip = compile("te", clip, clip)
+        self._clip = compile("te", clip, clip, label=name)
 
     def pooled(self, prompt: str, embeddings: Embeddings) -> Array:
         """Of the first row's worth of text, which is all that it reads."""

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from sdrt.errors import ModelError
-from sdrt.families.base import Compile, Family
+from sdrt.families.base import Family
+from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.pixel_unet import PixelUNet
 from sdrt.sampling.levels import trained_levels

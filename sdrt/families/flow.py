@@ -9,8 +9,9 @@ import numpy as np
 
 from sdrt.errors import SettingError
 from sdrt.families import encoder_files, parts
-from sdrt.families.base import Compile, LatentFamily
+from sdrt.families.base import LatentFamily
 from sdrt.families.llm_prompts import LlmEncoder
+from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.vae import Vae
@@ -91,9 +92,8 @@ class FlowFamily(LatentFamily):
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         super().__init__(checkpoint, compile)
         transformer, tokenizer = self.transformer, self.encoder.replace("text_encoder", "tokenizer")
-        self._embed_text, self._velocity = (
-            compile("diffusion", transformer, x, True) for x in (transformer.embed_text, transformer)
-        )
+        self._embed_text = compile("diffusion", transformer, transformer.embed_text, True, "denoiser's text layers")
+        self._velocity = compile("diffusion", transformer, transformer, True)
         self.size_multiple = self.vae.config.reduction * transformer.patch
         self.defaults = {
             "width": 1024,

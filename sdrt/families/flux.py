@@ -8,10 +8,10 @@ import numpy as np
 
 from sdrt.errors import ModelError
 from sdrt.families import encoder_files, flux_files, parts
-from sdrt.families.base import Compile
 from sdrt.families.clip_prompts import PromptEncoder
 from sdrt.families.flow import FlowFamily
 from sdrt.families.llm_prompts import T5Encoder
+from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.clip import Clip
 from sdrt.nets.flux import Flux

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from sdrt.errors import ModelError
 from sdrt.families import flux_files
-from sdrt.families.base import Compile
 from sdrt.families.flow import LlmFlowFamily
 from sdrt.families.llm_prompts import CHAT
+from sdrt.families.running import Compile
 from sdrt.nets.flux import Flux
 from sdrt.sampling.noise import Array
 from sdrt.settings import Settings

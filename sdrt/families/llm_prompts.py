@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sdrt.errors import ModelError
-from sdrt.families.base import Compile
+from sdrt.families.running import Compile
 from sdrt.graph.weight import gathered
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.t5 import T5
@@ -27,7 +27,7 @@ class _Encoder:
                 f"its tokenizer has {self.tokenizer.size} tokens, but {flag} knows {network.config.vocab_size}; "
                 "give the model's own with --tokenizer"
             )
-        self._run = compile("te", network, network, wide=True)
+        self._run = compile("te", network, network, wide=True, label=flag)
 
     def _states(self, ids: Sequence[int], weights: Sequence[float], *arguments: Any) -> Array:
         states = np.asarray(self._run(gathered(self._network.embed_tokens.weight, ids), *arguments))

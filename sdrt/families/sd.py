@@ -1,13 +1,15 @@
 """Stable Diffusion 1 and 2, with their Turbo, LCM and inpainting versions."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from sdrt.families import sd_files
-from sdrt.families.base import Compile, LatentFamily
+from sdrt.families.base import LatentFamily
 from sdrt.families.clip_prompts import PromptEncoder
+from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.clip import Clip
 from sdrt.nets.text_unet import TextUNet
@@ -105,18 +107,26 @@ class Sd1(LatentFamily):
         elif settings.cfg_scale != 1:
             passes.append(self.negative_conditions(passes[0], settings, embeddings))
 
+        @functools.cache
+        def groups(shape: tuple[int, ...]) -> list[list[Conditions]]:
+            """The passes run as one batch, unless one at a time spares streaming or is all that fits."""
+            apart = [[each] for each in passes]
+            if len({each["context"].shape for each in passes}) > 1:  # a longer prompt has more rows
+                return apart
+            both, one = (self._arguments(np.zeros(shape, np.float32), 0, group) for group in (passes, passes[:1]))
+            fits = self._unet.fits
+            return [passes] if fits(*both) or (not fits(*one) and fits(*both, streamed=True)) else apart
+
         def network(x: Array, timestep: float) -> Array:
-            together = len({each["context"].shape for each in passes}) == 1  # a longer prompt has more rows
-            groups = [passes] if together else [[each] for each in passes]
-            positive, *negative = (out for group in groups for out in self._predict(x, timestep, group))
+            outs = (np.asarray(self._unet(*self._arguments(x, timestep, group))) for group in groups(x.shape))
+            positive, *negative = (each for out in outs for each in np.split(out, len(out) // len(x)))
             return negative[0] + settings.cfg_scale * (positive - negative[0]) if negative else positive
 
         return Denoiser(network, *self._meaning)
 
-    def _predict(self, x: Array, timestep: float, passes: Sequence[Mapping[str, Array]]) -> list[Array]:
+    def _arguments(self, x: Array, timestep: float, passes: Sequence[Mapping[str, Array]]) -> tuple[Any, ...]:
         given = {key: np.concatenate([each[key] for each in passes]).repeat(len(x), 0) for key in passes[0]}
-        out = self._unet(np.concatenate([x] * len(passes)), np.array([timestep], np.float32), given)
-        return np.split(np.asarray(out), len(passes))
+        return np.concatenate([x] * len(passes)), np.array([timestep], np.float32), given
 
 
 class Sd2(Sd1):

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar
 
-from sdrt.families.base import Compile
 from sdrt.families.flow import LlmFlowFamily
 from sdrt.families.llm_prompts import CHAT
+from sdrt.families.running import Compile
 from sdrt.nets.z_image import ZImage
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint, Part

@@ -1,113 +1,55 @@
-"""The GPU driver's calls, in one table. A vendor joins by adding its own `DriverNames`."""
+"""One card, through its vendor's driver."""
 
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from sdrt.errors import DeviceError
+from sdrt.ggml import vendors
 from sdrt.ggml.library import CData, ffi, text
-
-_RELAXED = 2  # a mode of capture
-
-SIGNATURES = {
-    "initialise": "unsigned",
-    "error_text": "int, const char **",
-    "get_device": "int *, int",
-    "get_attribute": "int *, int, int",
-    "retain_context": "void **, int",
-    "set_context": "void *",
-    # load
-    "load_module": "void **, const void *",
-    "get_function": "void **, void *, const char *",
-    "set_function_attribute": "void *, int, int",
-    # launch: function, grid, block, shared bytes, stream, arguments, extra
-    "launch": "void *, " + "unsigned, " * 7 + "void *, void **, void **",
-    # capture
-    "begin_capture": "void *, int",
-    "end_capture": "void *, void **",
-    "instantiate": "void **, void *, unsigned long long",
-    "launch_graph": "void *, void *",
-    "destroy_graph": "void *",
-    "destroy_executable": "void *",
-    # copy: to, from, bytes, stream
-    "copy": "uintptr_t, uintptr_t, size_t, void *",
-    "download": "void *, uintptr_t, size_t, void *",
-    "fill": "uintptr_t, unsigned char, size_t, void *",
-    "synchronise": "void *",
-}
-
-
-@dataclass(frozen=True)
-class DriverNames:
-    """What one vendor calls each entry of SIGNATURES, and how it numbers the attributes that we ask for."""
-
-    library: str
-    functions: dict[str, str]
-    attributes: dict[str, int]
-    dynamic_shared_memory: int  # a function's attribute
-
-
-CUDA = DriverNames(
-    library="libcuda.so.1",
-    functions={
-        "initialise": "cuInit",
-        "error_text": "cuGetErrorString",
-        "get_device": "cuDeviceGet",
-        "get_attribute": "cuDeviceGetAttribute",
-        "retain_context": "cuDevicePrimaryCtxRetain",
-        "set_context": "cuCtxSetCurrent",
-        "load_module": "cuModuleLoadData",
-        "get_function": "cuModuleGetFunction",
-        "set_function_attribute": "cuFuncSetAttribute",
-        "launch": "cuLaunchKernel",
-        "begin_capture": "cuStreamBeginCapture_v2",
-        "end_capture": "cuStreamEndCapture",
-        "instantiate": "cuGraphInstantiateWithFlags",
-        "launch_graph": "cuGraphLaunch",
-        "destroy_graph": "cuGraphDestroy",
-        "destroy_executable": "cuGraphExecDestroy",
-        "copy": "cuMemcpyDtoDAsync_v2",
-        "download": "cuMemcpyDtoHAsync_v2",
-        "fill": "cuMemsetD8Async",
-        "synchronise": "cuStreamSynchronize",
-    },
-    attributes={"major": 75, "minor": 76, "processors": 16, "shared_memory": 97},
-    dynamic_shared_memory=8,
-)
 
 
 class Driver:
-    """One card, through the context that ggml also uses."""
+    """It works in the context that ggml also uses."""
 
-    def __init__(self, names: DriverNames, index: int) -> None:
-        self._names = names
-        self._library = ctypes.CDLL(names.library)
+    def __init__(self, names: vendors.DriverNames, index: int) -> None:
+        self._names, self._library = names, vendors.open_library(names)
         self._functions = {
-            role: ffi.cast(f"int (*)({arguments})", self._address(names.functions[role]))
-            for role, arguments in SIGNATURES.items()
+            role: ffi.cast(f"int (*)({vendors.SIGNATURES[role]})", self._address(name))
+            for role, name in names.functions.items()
         }
-        roles = [role for role, _ in ffi.typeof("sdrt_capture_calls").fields]
-        self.capture_calls = ffi.new("sdrt_capture_calls *", {role: self._functions[role] for role in roles})
+        fields = {**self._functions, "pool_stays": names.pool_stays}
+        wanted = [name for name, _ in ffi.typeof("sdrt_capture_calls").fields]
+        self.capture_calls = ffi.new("sdrt_capture_calls *", {name: fields[name] for name in wanted})
         self._call("initialise", 0)
         self._device = self._ask("get_device", "int", index)
-        self._context = self._ask("retain_context", "void *", self._device)
+        self._activation = "set_device", index
+        if "set_context" in self._functions:
+            self._activation = "set_context", self._ask("retain_context", "void *", self._device)
         self._loaded: dict[tuple[bytes, str], CData] = {}
 
     def attribute(self, name: str) -> int:
         return int(self._ask("get_attribute", "int", self._names.attributes[name], self._device))
 
+    def architecture(self) -> str:
+        """As in sm_90 or gfx1100."""
+        if "get_properties" not in self._functions:
+            return f"{self._names.architecture}{self.attribute('major')}{self.attribute('minor')}"
+        self._call("get_properties", properties := ffi.new("char[]", vendors.HIP_PROPERTIES_BYTES), self._device)
+        return text(properties + vendors.HIP_ARCHITECTURE_OFFSET).partition(":")[0]
+
     def activate(self) -> None:
         """Make this card the calling thread's."""
-        self._call("set_context", self._context)
+        self._call(*self._activation)
 
     def load(self, binary: bytes, name: str, shared_bytes: int = 0) -> CData:
         """A function of a compiled module. It stays loaded, so a capture that uses it outlives any plan."""
         if (binary, name) not in self._loaded:
             module = self._ask("load_module", "void *", binary)
             function = self._ask("get_function", "void *", module, name.encode())
-            self._call("set_function_attribute", function, self._names.dynamic_shared_memory, shared_bytes)
+            if "set_function_attribute" in self._functions:
+                self._call("set_function_attribute", function, vendors.DYNAMIC_SHARED_MEMORY, shared_bytes)
             self._loaded[binary, name] = function
         return self._loaded[binary, name]
 
@@ -144,7 +86,7 @@ class Driver:
     def recorded(self, stream: int, enqueue: Callable[[], None]) -> Iterator[Callable[[], None]]:
         """Captures what `enqueue` does, and gives a function that replays it and waits."""
         queue, graph = ffi.cast("void *", stream), ffi.new("void **")
-        self._call("begin_capture", queue, _RELAXED)
+        self._call("begin_capture", queue, vendors.RELAXED_CAPTURE)
         try:
             enqueue()
         finally:
@@ -165,7 +107,7 @@ class Driver:
         try:
             return ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value
         except AttributeError:
-            raise DeviceError(f"{self._names.library} has no {name}. Update the GPU driver.") from None
+            raise DeviceError(f"{self._library._name} has no {name}. Update the GPU driver.") from None
 
     def _ask(self, role: str, result_type: str, *arguments: Any) -> Any:
         result = ffi.new(f"{result_type} *")

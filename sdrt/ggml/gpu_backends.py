@@ -1,4 +1,4 @@
-"""Loading ggml's GPU backends, each only when a device of its kind is first wanted."""
+"""Loading ggml's other backends, each only when a device of its kind is first wanted."""
 
 import ctypes
 import functools
@@ -7,25 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sdrt.errors import DeviceError
-from sdrt.ggml.driver import CUDA, DriverNames
+from sdrt.ggml import vendors
 from sdrt.ggml.library import FOLDER, CData, address_of, ffi, lib
 
 
 @dataclass(frozen=True)
 class GpuBackend:
     library: str
-    bridge: str
-    driver: DriverNames
-    wheel_libraries: tuple[str, ...]  # what it needs, in order, for where only pip's packages have them
+    driver: vendors.DriverNames | None = None  # without one there is no stream of ours, and so no kernel or capture
+    wheel_libraries: tuple[str, ...] = ()  # what it needs, in order, for where only pip's packages have them
 
 
+_NVIDIA_WHEELS = tuple(f"nvidia/*/lib/lib{name}.so.*" for name in ("cudart", "cublasLt", "cublas"))
 BACKENDS = {
-    "cuda": GpuBackend(
-        "libggml-cuda.so",
-        "libsdrt-cuda.so",
-        CUDA,
-        tuple(f"nvidia/*/lib/lib{name}.so.*" for name in ("cudart", "cublasLt", "cublas")),
-    ),
+    "cuda": GpuBackend("libggml-cuda.so", vendors.CUDA, _NVIDIA_WHEELS),
+    "rocm": GpuBackend("libggml-hip.so", vendors.HIP),
+    "musa": GpuBackend("libggml-musa.so", vendors.MUSA),
+    "metal": GpuBackend("libggml-metal.so"),
+    "vulkan": GpuBackend("libggml-vulkan.so"),
+    "rpc": GpuBackend("libggml-rpc.so"),
 }
 
 
@@ -37,18 +37,16 @@ def is_built(kind: str) -> bool:
 def registry(kind: str) -> CData:
     backend = BACKENDS[kind]
     if not is_built(kind):
-        raise DeviceError(f"sdrt was built without {kind}. Add it with `python build_ggml.py --backend {kind}`.")
-    try:
-        ctypes.CDLL(backend.driver.library, ctypes.RTLD_GLOBAL)  # the backend may have been linked against a stub
-    except OSError:
-        raise DeviceError(f"{backend.driver.library} was not found. Install the GPU driver, or use the CPU.") from None
+        raise DeviceError(f"sdrt was built without {kind}. Add it with `sdrt add-backend {kind}`.")
+    if kind == "cuda":  # the backend may have been linked against a stub
+        vendors.open_library(vendors.CUDA)
     try:
         _open(backend)
     except OSError as error:
         raise DeviceError(f"{error}. Install the {kind} runtime that provides it, or use the CPU.") from None
     if loaded := lib.ggml_backend_load(bytes(FOLDER / backend.library)):
         return loaded
-    raise DeviceError(f"ggml could not load {FOLDER / backend.library}. Run `python build_ggml.py` again.")
+    raise DeviceError(f"ggml could not load {FOLDER / backend.library}. Check the driver, or add the backend again.")
 
 
 def stream_of(kind: str, backend: CData) -> int:
@@ -57,7 +55,7 @@ def stream_of(kind: str, backend: CData) -> int:
 
 @functools.cache
 def _bridge(kind: str) -> CData:
-    return ffi.dlopen(str(FOLDER / BACKENDS[kind].bridge))
+    return ffi.dlopen(str(FOLDER / f"libsdrt-{kind}.so"))
 
 
 def _open(backend: GpuBackend) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 from sdrt.errors import GraphError, ShapeError
 from sdrt.graph.node import Node, inside
@@ -28,16 +28,18 @@ class Graph:
 
     def expanded(self, composites: Collection[Node]) -> "Graph":
         """A copy in which each of `composites` is replaced by its op's reference."""
+        outputs = self.rebuilt(lambda node, inputs: _trace_reference(node, inputs) if node in composites else None)
+        return Graph(self.inputs, outputs)
+
+    def rebuilt(self, replace: Callable[[Node, Sequence[Tensor | None]], list[Tensor] | None]) -> list[Tensor]:
+        """The outputs of a copy. `replace` gets each node with its new inputs, and may give its results."""
         moved: dict[Hashable, Tensor] = {}
         for node in self.nodes:
             inputs = [tensor if tensor is None else moved.get(key_of(tensor), tensor) for tensor in node.inputs]
-            if node in composites:
-                with inside(node.block):
-                    results = _trace_reference(node, inputs)
-            else:
-                results = outputs_of(Node(node.op, inputs, node.attrs, node.results, node.block))
+            with inside(node.block):
+                results = replace(node, inputs) or outputs_of(Node(node.op, inputs, node.attrs, node.results))
             moved.update(zip(map(key_of, outputs_of(node)), results, strict=True))
-        return Graph(self.inputs, [moved.get(key_of(tensor), tensor) for tensor in self.outputs])
+        return [moved.get(key_of(tensor), tensor) for tensor in self.outputs]
 
     def cut_at_blocks(self) -> list["Graph"]:
         """Graphs that, run in turn, do this one's work: one for each block and each stretch between blocks.

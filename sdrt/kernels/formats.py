@@ -70,6 +70,7 @@ class Layout:
     name: str
     dtype: Any
     make: Callable[[NDArray[Any]], NDArray[Any]] = field(compare=False, repr=False)
+    size: Callable[[Shape], int] | None = field(default=None, compare=False, repr=False)  # if not the weight's own
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", as_dtype(self.dtype))

@@ -15,7 +15,7 @@ from sdrt.kernels.pattern import Binding
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    kind: str  # "cpu" or "cuda"
+    kind: str  # "cpu", "cuda", "rocm" and so on
     architecture: str  # ggml's CPU variant, or as in "sm_90"
     processors: int  # threads on the CPU, multiprocessors on a GPU
     shared_memory: int = 0  # bytes that one block may use

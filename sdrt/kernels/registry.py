@@ -21,7 +21,8 @@ Choices: TypeAlias = Format | Layout | Sequence[Format]
 Formats: TypeAlias = Mapping[Any, Choices]  # by an input's name or an output's number
 Test: TypeAlias = Callable[[Match], Any]
 
-_BUILT_IN = {"cpu": "sdrt.kernels.cpu", "cuda": "sdrt.kernels.gpu"}
+_BUILT_IN = {"cpu": "sdrt.kernels.cpu", "cuda": "sdrt.kernels.gpu", "rocm": "sdrt.kernels.gpu"}
+_KINDS = (*_BUILT_IN, "musa")  # those with a stream that a kernel can run on
 _changes = itertools.count(1)
 
 
@@ -84,15 +85,15 @@ def kernel(
     formats: what it can read and write, best first; F32 or I32 in C order for operands left out.
     capture_safe: it does only replayable device work. replay_reusable: and that work needs nothing of one plan's.
     """
-    if device not in _BUILT_IN:
-        raise KernelError(f"kernel {name}: device must be a kind ({', '.join(_BUILT_IN)}), got {device!r}")
+    if device not in _KINDS:
+        raise KernelError(f"kernel {name}: device must be a kind ({', '.join(_KINDS)}), got {device!r}")
     given: list[Any] = list(op) if isinstance(op, tuple | list) else [op]
     patterns = tuple(item if isinstance(item, Pattern) else Pattern(getattr(item, "__name__", item)) for item in given)
     if not patterns or not isinstance(priority, int):
         raise KernelError(f"kernel {name}: it needs an op or pattern, and a whole number as its priority")
 
     def register(prepare: Callable[[Match], Prepared]) -> Kernel:
-        if not prepare.__module__.startswith(_BUILT_IN[device]) and name.startswith(f"{device}."):
+        if not prepare.__module__.startswith("sdrt.kernels.") and name.startswith(f"{device}."):
             _load_built_in(device)  # so that a clash with one of ours is reported here
         flags = capture_safe or replay_reusable, replay_reusable
         new = Kernel(
@@ -156,7 +157,9 @@ def revision(*kinds: str) -> int:
 
 @functools.cache
 def _load_built_in(kind: str) -> None:
+    if kind not in _BUILT_IN:
+        return
     if kind != "cpu" and not importlib.util.find_spec("triton"):
         logging.getLogger("sdrt").warning("sdrt's %s kernels are off; `pip install triton==3.6.0` turns them on", kind)
-    elif kind in _BUILT_IN:
+    else:
         importlib.import_module(_BUILT_IN[kind])

@@ -150,7 +150,7 @@ def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
         yield
         pool.shutdown()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _is_off() -> bool:

@@ -1,10 +1,18 @@
 """The layers that UNets and VAEs are built from. Shapes are (batch, channels, height, width)."""
 
+import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from sdrt import nn, ops
 from sdrt.graph.node import block
 from sdrt.graph.tensor import Tensor
+
+Layer = Callable[[Tensor], Any]
+
+
+def in_turn(layers: Iterable[Layer], x: Tensor) -> Any:
+    return functools.reduce(lambda value, layer: layer(value), layers, x)
 
 
 def to_tokens(x: Tensor) -> Tensor:
@@ -92,10 +100,11 @@ class Stage(nn.Module):
         x = self.resnets[i](x, time)
         return self.attentions[i](x, *context) if i < len(self.attentions) else x
 
+    def layers(self, time: Tensor | None = None, *context: Tensor) -> list[Layer]:
+        def bound(i: int) -> Layer:
+            return lambda x: self.layer(i, x, time, *context)
+
+        return [*map(bound, range(len(self.resnets))), *self.downsamplers, *self.upsamplers]
+
     def __call__(self, x: Tensor, time: Tensor | None = None, *context: Tensor) -> Tensor:
-        for i in range(len(self.resnets)):
-            x = self.layer(i, x, time, *context)
-        resamplers: list[Callable[[Tensor], Tensor]] = [*self.downsamplers, *self.upsamplers]
-        for resample in resamplers:
-            x = resample(x)
-        return x
+        return in_turn(self.layers(time, *context), x)

@@ -7,7 +7,7 @@ from typing import Any
 from sdrt import nn, ops
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
-from sdrt.nets.layers import Downsample, PixelAttention, Resnet, Stage, Upsample
+from sdrt.nets.layers import Downsample, Layer, PixelAttention, Resnet, Stage, Upsample
 
 _EPS = 1e-6
 _FIXED = {
@@ -64,11 +64,9 @@ class Coder(nn.Module):
         self.conv_norm_out = nn.GroupNorm(c.norm_num_groups, widths[-1], _EPS)
         self.conv_out = nn.Conv2d(widths[-1], 2 * c.latent_channels if encoding else 3, 3, padding=1)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        x = self.conv_in(x)
-        for stage in (*self.down_blocks, self.mid_block, *self.up_blocks):
-            x = stage(x)
-        return self.conv_out(ops.silu(self.conv_norm_out(x)))
+    def layers(self) -> list[Layer]:
+        body = (layer for stage in (*self.down_blocks, self.mid_block, *self.up_blocks) for layer in stage.layers())
+        return [self.conv_in, *body, self.conv_norm_out, ops.silu, self.conv_out]
 
 
 class Vae(nn.Module):
@@ -87,17 +85,23 @@ class Vae(nn.Module):
         mean, variance = (x[:, None, None] for x in self.bn.values())
         return mean, ops.sqrt(variance + self.config.batch_norm_eps)
 
-    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the standard deviation of the latent."""
-        moments, (centre, spread), n = self.encoder(pixels), self._centre_and_spread(), self.config.packing
+    def encoding(self) -> list[Layer]:
+        """From pixels to the mean and the standard deviation of the latent."""
+        return [*self.encoder.layers(), self._posterior]
+
+    def decoding(self) -> list[Layer]:
+        return [self._unpacked, *self.decoder.layers()]
+
+    def _posterior(self, moments: Tensor) -> tuple[Tensor, Tensor]:
+        (centre, spread), n = self._centre_and_spread(), self.config.packing
         moments = self.quant_conv(moments) if self.quant_conv else moments
         batch, _, height, width = moments.shape
         packed = moments.reshape(-1, height // n, n, width // n, n).transpose(0, 2, 4, 1, 3)
         mean, log_variance = ops.split(packed.reshape(batch, -1, height // n, width // n), 2, axis=1)
         return (mean - centre) / spread, ops.exp(ops.clip(log_variance, -30, 20) / 2) / spread
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def _unpacked(self, latents: Tensor) -> Tensor:
         (batch, _, height, width), (centre, spread), n = latents.shape, self._centre_and_spread(), self.config.packing
         x = (latents * spread + centre).reshape(-1, n, n, height, width).transpose(0, 3, 1, 4, 2)
         x = x.reshape(batch, -1, height * n, width * n)
-        return self.decoder(self.post_quant_conv(x) if self.post_quant_conv else x)
+        return self.post_quant_conv(x) if self.post_quant_conv else x

@@ -1,6 +1,9 @@
 """An open device: its wrapped backend, its memory, and what its plans share."""
 
+import ctypes
 import dataclasses
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +17,11 @@ from sdrt.kernels.match import DeviceInfo
 from sdrt.runtime.lock import LOCK
 from sdrt.runtime.lru import Lru
 from sdrt.runtime.memory import Allocator, Arena, Span
-from sdrt.runtime.store import WeightStore
+from sdrt.runtime.store import Key, WeightStore
+from sdrt.runtime.streaming import Conveyor
 
 _MAX_THREADS = 512  # ggml's limit
+_GRANULE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,14 @@ class Device:
         self._counters = ffi.new("sdrt_counters *")
         calls = driver.capture_calls if driver else ffi.NULL
         self._backend = lib.sdrt_wrap(backend, ffi.cast("void *", stream), calls, self._counters)
-        self._allocator = Allocator(ggml_device)
+        self._allocator = Allocator(ggml_device, _GRANULE if driver else 0)
         self._arena = Arena(self._allocator)
-        self._weights = WeightStore(self._allocator, is_host=driver is None)
+        self._weights = WeightStore(self._allocator, is_host=info.kind == "cpu")
+        self._conveyor = Conveyor(self._backend, self._allocator, has_streams=driver is not None)
+        self._plans: weakref.WeakSet[Any] = weakref.WeakSet()
         self._measurements: Lru[Any] = Lru(1024)
         self._measured = 0
+        self._is_untried = False  # so each of our kernels is checked before its first use
         self._parked_captures: Lru[Any] = Lru(16)  # of plans that are gone, for equal plans to take up
 
     @property
@@ -85,9 +93,35 @@ class Device:
         """Give back the workspace and spare buffers. Plans and their measurements stay, and allocate again on use."""
         with LOCK:
             self.synchronize()
+            self._unload_plans()
             self._arena.release()
+            self._conveyor.release()
             self._allocator.empty_pool()
             self._parked_captures.clear()
+
+    def _held(self, mapped: bool = True) -> int:
+        """In buffers and weights; `mapped` counts those that are a file's pages."""
+        return self._allocator.allocated + self._weights.borrowed(False) + mapped * self._weights.borrowed(True)
+
+    def _unload_plans(self) -> None:
+        for plan in list(self._plans):
+            plan.unload()
+
+    def _make_room(self, room: int, weights: Mapping[Key, int], working: int, workspace: int, slots: int) -> None:
+        """Free the least that lets these `weights`, `working` bytes (the `workspace` among them) and `slots` fit."""
+        wanted = working + slots + sum(size for key, size in weights.items() if key not in self._weights)
+
+        def excess() -> int:
+            return self._held() + wanted - min(self._arena.nbytes, workspace) - min(self._conveyor.nbytes, slots) - room
+
+        if excess() > 0:
+            self._allocator.empty_pool()
+        if excess() > 0:
+            self.release()
+            self._weights.evict(excess(), weights)
+            LOCK.collect()
+            if self.kind == "cpu":
+                getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc would keep what was freed
 
     def _activate(self) -> None:
         if self._driver:
@@ -96,6 +130,8 @@ class Device:
     def _upload(self, to: Span, array: NDArray[Any]) -> None:
         source = ffi.from_buffer(array.reshape(-1).view(np.uint8))
         lib.ggml_backend_tensor_set_async(self._backend, to.tensor, source, 0, to.nbytes)
+        if not self._driver:  # a driver has taken the values by now; other backends may read them later
+            lib.ggml_backend_synchronize(self._backend)
 
     def _download(self, source: Span) -> NDArray[np.uint8]:
         raw = np.empty(source.nbytes, np.uint8)
@@ -107,6 +143,7 @@ class Device:
         if self._driver:
             self._driver.copy(to.address, source.address, to.nbytes, self._stream)
         else:
+            lib.ggml_backend_synchronize(self._backend)
             lib.ggml_backend_tensor_copy(source.tensor, to.tensor)
 
     def __repr__(self) -> str:

@@ -7,11 +7,15 @@ import re
 from sdrt.errors import DeviceError
 from sdrt.ggml import gpu_backends
 from sdrt.ggml.driver import Driver
-from sdrt.ggml.library import CPU_VARIANT, cpu_registry, ffi, lib
+from sdrt.ggml.library import CPU_VARIANT, CData, cpu_registry, ffi, lib
 from sdrt.kernels.match import DeviceInfo
+from sdrt.runtime import remote as rpc
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK
 from sdrt.runtime.threads import default_threads
+
+_LOCAL = [kind for kind in gpu_backends.BACKENDS if kind != "rpc"]
+_TRIED = ("sm_90",)  # the cards that our kernels have run on
 
 
 def device(name: str | Device | None = None) -> Device:
@@ -21,10 +25,12 @@ def device(name: str | Device | None = None) -> Device:
     with LOCK:
         if name in (None, "auto"):
             name = (*_gpu_names(), "cpu")[0]
+        if remote := re.fullmatch(r"rpc:([\w.-]+):(\d+)(?:/(\d+))?", str(name).strip()):
+            return _remote(remote[1], int(remote[2]), int(remote[3] or 0))
         parts = re.fullmatch(r"([a-z]+):?(\d*)", str(name).strip().lower())
         if parts and parts[1] == "cpu" and parts[2] in ("", "0"):
             return _cpu()
-        if parts and parts[1] in gpu_backends.BACKENDS:
+        if parts and parts[1] in _LOCAL:
             return _gpu(parts[1], int(parts[2] or 0))
         raise DeviceError(f"there is no device {name!r}; this machine has {', '.join(['cpu', *_gpu_names()])}")
 
@@ -37,7 +43,7 @@ def devices() -> list[Device]:
 @functools.cache
 def _gpu_names() -> list[str]:
     names = []
-    for kind in filter(gpu_backends.is_built, gpu_backends.BACKENDS):
+    for kind in filter(gpu_backends.is_built, _LOCAL):
         try:
             count = lib.ggml_backend_reg_dev_count(gpu_backends.registry(kind))
         except DeviceError as error:
@@ -57,18 +63,29 @@ def _cpu() -> Device:
 
 @functools.cache
 def _gpu(kind: str, index: int) -> Device:
-    registry = gpu_backends.registry(kind)
+    name, names = f"{kind}:{index}", gpu_backends.BACKENDS[kind].driver
+    backend = _backend(gpu_backends.registry(kind), index, name)
+    if not names:
+        return Device(name, DeviceInfo(kind, kind, 0), backend)
+    driver = Driver(names, index)
+    card = Device(name, describe_card(kind, driver), backend, driver, gpu_backends.stream_of(kind, backend))
+    card._is_untried = card.info.architecture not in _TRIED
+    return card
+
+
+@functools.cache
+def _remote(host: str, port: int, index: int) -> Device:
+    name = f"rpc:{host}:{port}" + f"/{index}" * (index > 0)
+    return Device(name, DeviceInfo("rpc", "rpc", 0), _backend(rpc.server(host, port), index, name))
+
+
+def _backend(registry: CData, index: int, name: str) -> CData:
     if index >= (count := lib.ggml_backend_reg_dev_count(registry)):
-        raise DeviceError(f"there is no device {kind}:{index}; the driver reports {count} cards. See `sdrt devices`.")
-    backend = lib.ggml_backend_dev_init(lib.ggml_backend_reg_dev_get(registry, index), ffi.NULL)
-    if not backend:
-        raise DeviceError(f"ggml could not open {kind}:{index}. Check the driver, or use the CPU.")
-    driver = Driver(gpu_backends.BACKENDS[kind].driver, index)
-    return Device(
-        f"{kind}:{index}", describe_card(kind, driver), backend, driver, gpu_backends.stream_of(kind, backend)
-    )
+        raise DeviceError(f"there is no device {name}; the driver reports {count} cards. See `sdrt devices`.")
+    if not (backend := lib.ggml_backend_dev_init(lib.ggml_backend_reg_dev_get(registry, index), ffi.NULL)):
+        raise DeviceError(f"ggml could not open {name}. Check the driver, or use the CPU.")
+    return backend
 
 
 def describe_card(kind: str, driver: Driver) -> DeviceInfo:
-    major, minor, processors, shared = map(driver.attribute, ("major", "minor", "processors", "shared_memory"))
-    return DeviceInfo(kind, f"sm_{major}{minor}", processors, shared)
+    return DeviceInfo(kind, driver.architecture(), driver.attribute("processors"), driver.attribute("shared_memory"))

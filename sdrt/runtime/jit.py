@@ -2,7 +2,8 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from sdrt.errors import GraphError, SettingError
 from sdrt.graph import module
-from sdrt.graph.dtypes import BF16, F16, F32, DType, Shape, as_dtype, as_host_array
+from sdrt.graph.dtypes import BF16, F16, F32, DType, Shape, activation_type, as_dtype, as_host_array
 from sdrt.graph.graph import Graph
 from sdrt.graph.ops import checks
 from sdrt.graph.tensor import Tensor, key_of
@@ -22,8 +23,11 @@ from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK, collector_paused
 from sdrt.runtime.lru import Lru
 from sdrt.runtime.options import ATTENTIONS, Options
-from sdrt.runtime.plan import Argument, Plan
+from sdrt.runtime.plan import Argument
 from sdrt.runtime.report import PlanReport, StepReport
+from sdrt.runtime.store import Key
+from sdrt.runtime.streaming import Streaming
+from sdrt.runtime.traced import Parcels, Shares, Traced
 from sdrt.runtime.trees import frozen, map_leaves
 
 
@@ -43,28 +47,6 @@ class _Fixed:
     value: Any = field(compare=False)
 
 
-@dataclass(frozen=True)
-class _Traced:
-    graph: Graph
-    results: Any  # what the function returned
-    plans: list[Plan]
-
-    def run(self, arguments: Sequence[Argument], visit: Callable[[Plan, list[Argument]], None] | None = None) -> Any:
-        values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))
-        returned: dict[Hashable, Argument] = {}
-        last_use = {key_of(tensor): plan for plan in self.plans for tensor in plan.graph.inputs}
-        for plan in self.plans:
-            given = [values[key_of(tensor)] for tensor in plan.graph.inputs]
-            for tensor, result in zip(plan.graph.outputs, plan.run(given), strict=True):
-                values[key_of(tensor)] = result
-                if self.graph.is_output(tensor):
-                    returned[key_of(tensor)] = result
-            if visit:
-                visit(plan, given)
-            values = {key: value for key, value in values.items() if last_use.get(key, plan) is not plan}
-        return map_leaves(lambda leaf: returned[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, self.results)
-
-
 class Jitted:
     """What `sdrt.jit` returns."""
 
@@ -73,7 +55,11 @@ class Jitted:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._device, self._options, self._cut = function, device, options, cut
-        self._traced: Lru[_Traced] = Lru(max_plans)
+        self._traced: Lru[Traced] = Lru(max_plans)
+        self._shares: Shares = ()  # over which a cut function is spread
+        self._streaming: dict[Device, Streaming] = {}
+        self._parcels: Parcels = {}
+        self._ticketed: weakref.WeakSet[Traced] = weakref.WeakSet()
         self._revisions: tuple[int, int] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +67,7 @@ class Jitted:
             return self._function(*args, **kwargs)  # called while another function is traced
         with LOCK:
             traced, arrays = self._prepare(args, kwargs)
-            return traced.run(arrays)
+            return self._run(traced, arrays)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -89,24 +75,37 @@ class Jitted:
     def explain(self, *args: Any, **kwargs: Any) -> PlanReport:
         """The plan for these arguments: its kernels, refusals, fallbacks and workspace. Nothing is allocated or run."""
         with LOCK:
-            reports = [plan.report() for plan in self._prepare(args, kwargs)[0].plans]
-        return PlanReport(
-            reports[0].device,
-            tuple(step for report in reports for step in report.steps),
-            tuple(refusal for report in reports for refusal in report.refusals),
-            max(report.workspace_bytes for report in reports),
-            sum(report.splits for report in reports),
-        )
+            return self._prepare(args, kwargs)[0].report
 
     def profile(self, *args: Any, **kwargs: Any) -> list[tuple[StepReport, float]]:
         """Each step with its seconds, timed apart from the others after one ordinary run."""
         timings: list[tuple[StepReport, float]] = []
         with LOCK:
             traced, arrays = self._prepare(args, kwargs)
-            traced.run(arrays, lambda plan, given: timings.extend(plan.profile(given)))
+            self._run(traced, arrays, lambda plan, given: timings.extend(plan.profile(given)))
         return timings
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Traced, list[Argument]]:
+    def _traced_for(self, args: tuple[Any, ...]) -> Traced:
+        """Arrays are not read."""
+        return self._prepare(args, {}, shapes_only=True)[0]
+
+    def _stream(self, wanted: dict[Device, Streaming]) -> None:
+        if wanted != self._streaming:
+            self._streaming, known, self._parcels = wanted, self._parcels, {}
+            for traced in self._traced.values():
+                traced.stream({}, {})
+            self._ticketed.clear()
+            self._parcels = {key: x for key, x in known.items() if _is_wanted(key, wanted)}
+
+    def _run(self, traced: Traced, arrays: list[Argument], visit: Any = None) -> Any:
+        if self._streaming and traced not in self._ticketed:
+            self._parcels |= traced.stream(self._streaming, self._parcels)
+            self._ticketed.add(traced)
+        return traced.run(arrays, visit)
+
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes_only: bool = False
+    ) -> tuple[Traced, list[Argument]]:
         name = getattr(self._function, "__name__", type(self._function).__name__)
         on_device = (leaf.device for leaf in _leaves((args, kwargs)) if isinstance(leaf, DeviceArray))
         device = discovery.device(self._device or next(on_device, None))
@@ -115,12 +114,14 @@ class Jitted:
         def describe(leaf: Any) -> _Array | _Fixed:
             if isinstance(leaf, Weight) or not hasattr(leaf, "__array__"):
                 return _fixed(name, leaf)
-            here = isinstance(leaf, DeviceArray) and leaf.device is device
-            arrays.append(array := leaf if here else as_host_array(leaf, name))
-            return _Array(checks.check_shape(name, array.shape), as_dtype(array.dtype))
+            as_it_is = shapes_only or (isinstance(leaf, DeviceArray) and leaf.device is device)
+            arrays.append(array := leaf if as_it_is else as_host_array(leaf, name))
+            return _Array(checks.check_shape(name, array.shape), activation_type(as_dtype(array.dtype)))
 
         call = map_leaves(describe, (args, kwargs))
-        if self._revisions != (revisions := (registry.revision(device.kind, "cpu"), module.revision())):
+        if self._revisions != (
+            revisions := (registry.revision(device.kind, "cpu", *(x.kind for x, _ in self._shares)), module.revision())
+        ):
             self._traced.clear()
             self._revisions = revisions
         key = (frozen(call), device, discovery.device("cpu").info)  # kernels are prepared for a number of threads
@@ -129,7 +130,7 @@ class Jitted:
                 traced = self._traced.put(key, self._trace(name, call, device))
         return traced, arrays
 
-    def _trace(self, name: str, call: Any, device: Device) -> _Traced:
+    def _trace(self, name: str, call: Any, device: Device) -> Traced:
         if self._options.disable:
             known = {label for item in registry.registered_kernels() for label in (item.name, item.full_name)}
             if unknown := self._options.disable - known:
@@ -151,8 +152,13 @@ class Jitted:
                 f"{name} must return tensors, alone or in tuples, lists or dicts; it returned {returned!r:.80}"
             )
         graph = Graph(inputs, list(outputs.values()))
-        pieces = graph.cut_at_blocks() if self._cut else [graph]
-        return _Traced(graph, results, [Plan(piece, device, self._options) for piece in pieces])
+        return Traced(graph, results, self._shares or ((device, 1),), self._options, self._cut)
+
+
+def _is_wanted(parcel: tuple[Device, bool, frozenset[Key]], wanted: dict[Device, Streaming]) -> bool:
+    device, staged, keys = parcel
+    streaming = wanted.get(device, Streaming())
+    return streaming.staged == staged and all(weight in streaming.weights for weight, _ in keys)
 
 
 def _leaves(tree: Any) -> Iterator[Any]:

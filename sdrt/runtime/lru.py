@@ -30,5 +30,8 @@ class Lru(Generic[T]):
     def pop(self, key: Hashable) -> T | None:
         return self._items.pop(key, None)
 
+    def values(self) -> list[T]:
+        return list(self._items.values())
+
     def clear(self) -> None:
         self._items.clear()

@@ -37,10 +37,7 @@ def borrow_host(array: NDArray[Any]) -> Span:
     address = array.ctypes.data
     start = address - address % 64  # ggml wants the buffer aligned, though not what is in it
     buffer = lib.ggml_backend_cpu_buffer_from_ptr(ffi.cast("void *", start), array.nbytes + address - start)
-    return _owning(Span(buffer, address, array.nbytes, array))
-
-
-def _owning(span: Span) -> Span:
+    span = Span(buffer, address, array.nbytes, array)
     LOCK.free_with(span, functools.partial(lib.ggml_backend_buffer_free, span.buffer))
     return span
 
@@ -48,25 +45,33 @@ def _owning(span: Span) -> Span:
 class Allocator:
     """Allocates on one device. Small results are recycled, because a GPU's free waits for all its work."""
 
-    def __init__(self, ggml_device: CData) -> None:
-        self._device = ggml_device
-        self.buffer_type = lib.ggml_backend_dev_buffer_type(ggml_device)
+    def __init__(self, ggml_device: CData, granule: int = 0, buffer_type: CData = None) -> None:
+        """The driver hands out memory of over half a `granule` in whole ones."""
+        self._device, self._granule = ggml_device, granule
+        self.buffer_type = buffer_type or lib.ggml_backend_dev_buffer_type(ggml_device)
         self._pool: dict[int, list[Span]] = defaultdict(list)
-        self._pooled = 0
+        self._pooled = self.allocated = self.peak = 0
         self.total = self.free_and_total()[1]
+
+    def rounded(self, nbytes: int) -> int:
+        """What an allocation takes."""
+        return nbytes + -nbytes % self._granule if 0 < self._granule < 2 * nbytes else nbytes
 
     def free_and_total(self) -> tuple[int, int]:
         sizes = ffi.new("size_t[2]")
         lib.ggml_backend_dev_memory(self._device, sizes, sizes + 1)
         return sizes[0], sizes[1]
 
-    def allocate(self, nbytes: int, purpose: str, padding: int = 0) -> Span:
+    def allocate(self, nbytes: int, purpose: str) -> Span:
+        LOCK.collect()
         for _ in range(2):
             # The host would grant more than it has, and end the process on first use.
-            if nbytes <= self.total and (
-                buffer := lib.ggml_backend_buft_alloc_buffer(self.buffer_type, nbytes + padding)
-            ):
-                return _owning(Span(buffer, address_of(lib.ggml_backend_buffer_get_base(buffer)), nbytes))
+            if nbytes <= self.total and (buffer := lib.ggml_backend_buft_alloc_buffer(self.buffer_type, nbytes)):
+                self.allocated += self.rounded(nbytes)
+                self.peak = max(self.peak, self.allocated)
+                span = Span(buffer, address_of(lib.ggml_backend_buffer_get_base(buffer)), nbytes)
+                LOCK.free_with(span, functools.partial(self._free, buffer, nbytes))
+                return span
             self.empty_pool()
         raise OutOfMemoryError(
             f"{text(lib.ggml_backend_dev_name(self._device))} cannot spare {nbytes / 2**20:,.0f} MiB for {purpose}; "
@@ -75,6 +80,7 @@ class Allocator:
 
     def recycled(self, nbytes: int) -> Span:
         """Memory that is safe to use in the order of the device's stream."""
+        LOCK.collect()
         if self._pool.get(nbytes):
             self._pooled -= nbytes
             held = self._pool[nbytes].pop()
@@ -89,6 +95,10 @@ class Allocator:
         self._pool.clear()
         self._pooled = 0
         LOCK.collect()
+
+    def _free(self, buffer: CData, nbytes: int) -> None:
+        self.allocated -= self.rounded(nbytes)
+        lib.ggml_backend_buffer_free(buffer)
 
     def _take_back(self, span: Span) -> None:
         if self._pooled + span.nbytes > _POOL_LIMIT:

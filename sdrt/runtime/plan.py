@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,11 +19,14 @@ from sdrt.runtime.array import DeviceArray
 from sdrt.runtime.assemble import assemble
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK, collector_paused
+from sdrt.runtime.memory import Span
 from sdrt.runtime.options import Options
 from sdrt.runtime.program import KernelStep
 from sdrt.runtime.report import PlanReport, StepReport
 from sdrt.runtime.rewrite import rewrite
 from sdrt.runtime.schedule import Measurement, Schedule, measure
+from sdrt.runtime.store import Key
+from sdrt.runtime.streaming import Ticket
 from sdrt.runtime.views import VIEW_OPS
 
 Argument = NDArray[Any] | DeviceArray
@@ -42,8 +45,8 @@ class Plan:
 
     def __init__(self, graph: Graph, device: Device, options: Options) -> None:
         self.graph, self.device = graph, device
-        self._devices = list(dict.fromkeys([device, discovery.device("cpu")]))
-        infos = [item.info for item in self._devices]
+        self.devices = list(dict.fromkeys([device, discovery.device("cpu")]))
+        infos = [item.info for item in self.devices]
         rewritten = rewrite(graph, infos, options)
         self._refusals, self._program = rewritten.refusals, assemble(rewritten, infos)
         self._tables = _tables_indexed_by_inputs(graph)
@@ -51,6 +54,18 @@ class Plan:
         self._measurement: Measurement = device._measurements.get(self._signature) or self._measure()
         self._schedule: Schedule | None = None
         self._captures: _Captures | None = None
+        self._ticket: Ticket | None = None
+        self.weights, self.workspaces = self._program.weights, self._measurement.workspaces
+        for each in self.devices:
+            each._plans.add(self)
+
+    def unload(self) -> None:
+        """Let go of all memory until the next run."""
+        self._schedule = None
+
+    def stream(self, ticket: Ticket | None) -> None:
+        if ticket or self._ticket:
+            self._ticket, self._schedule = ticket, None
 
     def run(self, arguments: Sequence[Argument]) -> list[DeviceArray]:
         schedule = self._load(arguments)
@@ -89,7 +104,7 @@ class Plan:
         return PlanReport(self.device.name, tuple(steps), tuple(self._refusals), workspace, splits)
 
     def _measure(self) -> Measurement:
-        measurement = measure(self._program, self._devices)
+        measurement = measure(self._program, self.devices)
         self.device._measured += 1
         self.device._measurements.put(self._signature, measurement)
         return measurement
@@ -101,11 +116,12 @@ class Plan:
             if isinstance(ids := arguments[position], np.ndarray):
                 check_ids(ids, table)
         self.device._activate()
+        streamed = self._bring_weights()
         if not self._schedule or not self._schedule.is_current:
             self._schedule = None
             kernels = [step.prepared for step in self._program.steps if isinstance(step, KernelStep)]
             with compiling_ahead(kernels), collector_paused():
-                self._schedule = Schedule(self._program, self._devices, self._measurement)
+                self._schedule = Schedule(self._program, self.devices, self._measurement, streamed())
             if self._capture and not self._captures:
                 self._adopt_captures()
         for position, span in self._schedule.inputs.items():
@@ -115,6 +131,17 @@ class Plan:
                 self.device._upload(span, argument)
         return self._schedule
 
+    def _bring_weights(self) -> Callable[[], dict[Key, Span]]:
+        """Those that are streamed. The function that it returns says where they are."""
+        if not (ticket := self._ticket):
+            return dict
+        conveyor = self.device._conveyor
+        if not conveyor.fits(ticket.streaming):
+            self.device._unload_plans()
+            conveyor.reserve(ticket.streaming)
+        conveyor.fetch(ticket.parcel, ticket.slot)
+        return lambda: ticket.parcel.places(conveyor.span(ticket.slot))
+
     def _adopt_captures(self) -> None:
         """Take up those of an equal plan that is gone. The bridge drops any that moved or are not replay-reusable."""
         LOCK.collect()
@@ -123,11 +150,18 @@ class Plan:
         LOCK.free_with(self, functools.partial(parked.put, self._signature, self._captures))
 
     def _compute(self, schedule: Schedule, *arguments: CData) -> None:
-        Plan._running = True
+        conveyor, ticket = self.device._conveyor, self._ticket
         try:
+            Plan._running = True
+            if ticket:
+                conveyor.before_use(ticket.slot)
             schedule.compute(*arguments)
         finally:
             Plan._running = False
+            if ticket:
+                conveyor.after_use(ticket.slot)
+        if ticket and ticket.streaming.slots > 1:
+            conveyor.fetch(*ticket.following)
 
 
 def _tables_indexed_by_inputs(graph: Graph) -> list[tuple[int, Tensor]]:

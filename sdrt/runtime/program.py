@@ -19,6 +19,10 @@ class HeldWeight:
     layout: Format | Layout
     on_cpu: bool  # for a kernel that falls back to the CPU
 
+    @property
+    def key(self) -> tuple[int, Format | Layout]:
+        return id(self.weight), self.layout
+
 
 @dataclass(frozen=True)
 class StockStep:

@@ -1,16 +1,18 @@
 """An emitted graph in a ggml scheduler of its own: one that is reused keeps stale offsets."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sdrt.errors import DeviceError, OutOfMemoryError
 from sdrt.ggml.library import CData, ffi, lib, text
 from sdrt.runtime.device import Device
 from sdrt.runtime.emit import Emitted
+from sdrt.runtime.interrupts import raise_if_interrupted
 from sdrt.runtime.lock import LOCK
-from sdrt.runtime.memory import span_of
-from sdrt.runtime.program import Program
+from sdrt.runtime.memory import Span, span_of
+from sdrt.runtime.program import HeldWeight, Program
+from sdrt.runtime.store import Key
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,24 @@ class _Scheduler:
         self.emitted, self.devices = emitted, devices
         backends = [device._backend for device in devices]
         self.sched = lib.ggml_backend_sched_new(backends, buffer_types, len(devices), emitted.size, False, False)
-        LOCK.free_with(self, functools.partial(lib.ggml_backend_sched_free, self.sched))
+        loans: list[CData] = []
+        LOCK.free_with(self, functools.partial(_free, self.sched, loans))
         for tensor, device in emitted.pins:
             lib.ggml_backend_sched_set_tensor_backend(self.sched, tensor, device._backend)
-        if not lib.ggml_backend_sched_alloc_graph(self.sched, emitted.graph):
+        allocated = lib.ggml_backend_sched_alloc_graph(self.sched, emitted.graph)
+        loans += filter(None, map(lib.sdrt_arena_confirm_loan, buffer_types))
+        if not allocated:
             raise OutOfMemoryError(f"a plan outgrew the workspace measured for it on {devices[0].name}")
 
     def device_of(self, tensor: CData) -> Device:
         backend = lib.ggml_backend_sched_get_tensor_backend(self.sched, tensor)
         return next(device for device in self.devices if device._backend == backend)
+
+
+def _free(sched: CData, loans: list[CData]) -> None:
+    for loan in loans:
+        lib.sdrt_arena_end_loan(loan)
+    lib.ggml_backend_sched_free(sched)
 
 
 def measure(program: Program, devices: Sequence[Device]) -> Measurement:
@@ -51,10 +62,18 @@ def measure(program: Program, devices: Sequence[Device]) -> Measurement:
 class Schedule(_Scheduler):
     """Ready to run, until an arena that it works in moves."""
 
-    def __init__(self, program: Program, devices: Sequence[Device], measurement: Measurement) -> None:
+    def __init__(
+        self, program: Program, devices: Sequence[Device], measurement: Measurement, streamed: Mapping[Key, Span]
+    ) -> None:
         for device, nbytes in zip(devices, measurement.workspaces, strict=True):
             device._arena.reserve(nbytes)
-        emitted = Emitted(program, devices, lambda x: devices[-1 if x.on_cpu else 0]._weights.get(x.weight, x.layout))
+
+        def locate(held: HeldWeight) -> Span:
+            if held.key in streamed and not held.on_cpu:
+                return streamed[held.key]
+            return devices[-1 if held.on_cpu else 0]._weights.get(held.weight, held.layout)
+
+        emitted = Emitted(program, devices, locate)
         super().__init__(emitted, devices, [device._arena.buffer_type for device in devices])
         used = (device for device, nbytes in zip(devices, measurement.workspaces, strict=True) if nbytes)
         self._generations = [(device._arena, device._arena.generation) for device in used]
@@ -70,6 +89,7 @@ class Schedule(_Scheduler):
         for device in self.devices:
             lib.sdrt_begin_run(device._backend, captures, profile)
         if status := lib.ggml_backend_sched_graph_compute_async(self.sched, self.emitted.graph):
+            raise_if_interrupted()
             for kernel in self.emitted.kernels:
                 kernel.raise_if_failed()
             raise DeviceError(f"{self.devices[0].name} failed to compute: {text(lib.ggml_status_to_string(status))}")

@@ -1,10 +1,12 @@
 """A GPU made of the CPU: sdrt's wrapper, driver table, capture and Triton kernels all run on it unchanged."""
 
 import ctypes
+import dataclasses
 import subprocess
 from pathlib import Path
 
-from sdrt.ggml.driver import CUDA, Driver, DriverNames
+from sdrt.ggml import vendors
+from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import FOLDER, address_of, cpu_registry, ffi, lib
 from sdrt.runtime.device import Device
 from sdrt.runtime.discovery import describe_card
@@ -27,7 +29,7 @@ def open_device(folder):
     setter = lib.ggml_backend_reg_get_proc_address(cpu_registry, b"ggml_backend_set_n_threads")
     ffi.cast("ggml_backend_set_n_threads_t", setter)(cpu, 1)
     backend = ffi.cast("ggml_backend_t", library.standin_backend(ctypes.c_void_p(address_of(cpu))))
-    driver = Driver(DriverNames(str(path), CUDA.functions, CUDA.attributes, CUDA.dynamic_shared_memory), 0)
+    driver = Driver(dataclasses.replace(vendors.CUDA, libraries=(str(path),)), 0)
     device = Device("standin", describe_card("cuda", driver), backend, driver, library.standin_stream())
     device.library = library
     return device

@@ -48,6 +48,29 @@ ggml_status compute(ggml_backend_t, ggml_cgraph * graph) {
     return GGML_STATUS_SUCCESS;
 }
 
+// A second stream, for copies. Each is made as late as it may be: when something waits for it.
+ggml_backend copier;
+tasks        copies;
+size_t       copied;
+
+void copy_until(size_t count) {
+    while (copied < count) copies[copied++]();
+}
+
+void add_copier() {
+    copier                        = backend;
+    copier.iface.set_tensor_async = [](ggml_backend_t, ggml_tensor * to, const void * from, size_t offset, size_t size) {
+        copies.push_back([=, start = (char *) to->data] { return memcpy(start + offset, from, size), 0; });
+    };
+    copier.iface.synchronize   = [](ggml_backend_t) { copy_until(copies.size()); };
+    copier.iface.event_record  = [](ggml_backend_t, ggml_backend_event_t event) { event->context = (void *) copies.size(); };
+    copier.iface.event_wait    = [](ggml_backend_t, ggml_backend_event_t) {};  // the first stream is never behind
+    backend.iface.event_record = [](ggml_backend_t, ggml_backend_event_t) {};
+    backend.iface.event_wait   = [](ggml_backend_t, ggml_backend_event_t event) { copy_until((size_t) event->context); };
+    device.iface.init_backend  = [](ggml_backend_dev_t, const char *) { return &copier; };
+    device.iface.event_new     = [](ggml_backend_dev_t owner) { return new ggml_backend_event{ owner, nullptr }; };
+}
+
 // What a test passes as a compiled module.
 struct module {
     int (*run)(const unsigned * grid, const uint64_t * arguments);
@@ -79,10 +102,12 @@ ggml_backend_t standin_backend(ggml_backend_t real) {
     backend                     = *real;
     backend.device              = &device;
     backend.iface.graph_compute = compute;
+    add_copier();
     return &backend;
 }
 
 void * standin_stream() { return &recording; }
+int    standin_queued_copies() { return copies.size(); }
 void   standin_refuse(int op) { refused_op = op; }
 
 // A kernel: out[i] = 3 * x[i], for the arguments (x, out, count).

@@ -42,6 +42,11 @@ typedef struct sdrt_kernel_node {
 struct ggml_tensor * sdrt_custom_node(struct ggml_context * context, enum ggml_type type, int64_t count,
                                       struct ggml_tensor ** sources, int n_sources, sdrt_kernel_node * kernel);
 
+// Called between nodes on the CPU, by the thread that started the run, at most 20 times a second. Non-zero ends the run.
+typedef int (*sdrt_poll_fn)(void);
+
+void sdrt_set_poll(sdrt_poll_fn poll);
+
 // captures.cpp: a plan's recorded work, one graph for each split
 
 // CUDA, HIP and MUSA agree on these signatures.
@@ -52,6 +57,7 @@ typedef struct sdrt_capture_calls {
     int (*launch_graph)(void * executable, void * stream);
     int (*destroy_graph)(void * graph);
     int (*destroy_executable)(void * executable);
+    bool pool_stays;  // ggml's pool never frees a block, so a capture may point into it
 } sdrt_capture_calls;
 
 typedef struct sdrt_captures sdrt_captures;
@@ -83,6 +89,11 @@ ggml_backend_buffer_type_t sdrt_arena_new(ggml_backend_buffer_type_t real);
 
 // Without a buffer the type grants any size and backs it with nothing, which serves to measure a graph.
 void sdrt_arena_set_buffer(ggml_backend_buffer_type_t arena, ggml_backend_buffer_t buffer);
+
+// Backends know their own buffers by the function that frees them. So once a scheduler has allocated, its loan (null
+// if it took none) gets that function, and must lose it again before the scheduler is freed.
+ggml_backend_buffer_t sdrt_arena_confirm_loan(ggml_backend_buffer_type_t arena);
+void                  sdrt_arena_end_loan(ggml_backend_buffer_t loan);
 
 #ifdef __cplusplus
 }

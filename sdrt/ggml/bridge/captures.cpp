@@ -15,6 +15,15 @@ void check(int status, const char * what) {
     }
 }
 
+bool may_use_pool(const ggml_tensor * node) {
+    for (ggml_op op : { GGML_OP_ADD, GGML_OP_SUB, GGML_OP_MUL, GGML_OP_DIV, GGML_OP_SCALE, GGML_OP_UNARY, GGML_OP_SIN,
+                        GGML_OP_COS, GGML_OP_CPY, GGML_OP_CONT, GGML_OP_CONCAT, GGML_OP_REPEAT, GGML_OP_GET_ROWS,
+                        GGML_OP_PAD, GGML_OP_UPSCALE }) {
+        if (node->op == op) return false;
+    }
+    return !ggml_op_is_empty(node->op);
+}
+
 }  // namespace
 
 sdrt::recording::~recording() {
@@ -44,19 +53,20 @@ void sdrt::recording::launch() const {
     check(driver->launch_graph(executable, stream), "a replay");
 }
 
-bool sdrt::is_capture_safe(const ggml_tensor * node) {
+bool sdrt::is_capture_safe(const ggml_tensor * node, const sdrt_capture_calls * driver) {
     if (const auto * kernel = kernel_of(node)) return kernel->capture_safe;
+    if (!driver->pool_stays) return is_scratch(node) || !may_use_pool(node);
     // These stock ops may synchronise with the host.
     return node->op != GGML_OP_MUL_MAT_ID && node->op != GGML_OP_ARGSORT && node->op != GGML_OP_TOP_K;
 }
 
-void sdrt::split_state::adopt(const ggml_cgraph * graph) {
+void sdrt::split_state::adopt(const ggml_cgraph * graph, const sdrt_capture_calls * driver) {
     if (graph->uid != 0 && graph->uid == uid) return;
     std::vector<const void *> now;
     safe = reusable = true;
     for (int i = 0; i < graph->n_nodes; i++) {
         const ggml_tensor * node = graph->nodes[i];
-        safe &= is_capture_safe(node);
+        safe &= is_capture_safe(node, driver);
         now.push_back(node->data);
         for (const ggml_tensor * source : node->src) {
             if (source) now.push_back(source->data);

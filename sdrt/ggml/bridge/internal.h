@@ -25,7 +25,8 @@ sdrt_kernel_node * kernel_of(const ggml_tensor * node);  // null for stock nodes
 bool               is_scratch(const ggml_tensor * node);
 void               resolve_addresses(const ggml_tensor * node);
 bool               run_on_stream(ggml_tensor * node, void * stream);
-bool               pool_kernel_failed(void *);
+bool               should_stop(void *);  // ggml's abort callback
+bool               pool_failure();
 void               clear_pool_failure();
 
 using work = std::function<ggml_status()>;
@@ -46,7 +47,7 @@ class recording {
     void *                     executable = nullptr;
 };
 
-bool is_capture_safe(const ggml_tensor * node);
+bool is_capture_safe(const ggml_tensor * node, const sdrt_capture_calls * driver);
 
 struct split_state {
     uint64_t                   uid      = 0;
@@ -57,7 +58,7 @@ struct split_state {
     std::unique_ptr<recording> recorded;
 
     // Follow `graph`, keeping the recording only if it still holds.
-    void adopt(const ggml_cgraph * graph);
+    void adopt(const ggml_cgraph * graph, const sdrt_capture_calls * driver);
 };
 
 }  // namespace sdrt

@@ -1,5 +1,6 @@
 // Kernels as custom nodes: the trampoline that ggml's CPU pool calls, and the direct call made on a stream.
 #include <atomic>
+#include <chrono>
 #include <thread>
 
 #include "internal.h"
@@ -7,6 +8,7 @@
 namespace {
 
 std::atomic<bool> pool_failed{ false };
+sdrt_poll_fn      poll;
 
 void barrier(const sdrt_call * call) {
     if (call->threads == 1) return;
@@ -76,7 +78,21 @@ bool sdrt::run_on_stream(ggml_tensor * node, void * stream) {
     return call_kernel(node, stream, 0, 1);
 }
 
-bool sdrt::pool_kernel_failed(void *) {
+void sdrt_set_poll(sdrt_poll_fn function) {
+    poll = function;
+}
+
+bool sdrt::pool_failure() {
+    return pool_failed;
+}
+
+bool sdrt::should_stop(void *) {
+    using clock = std::chrono::steady_clock;
+    static clock::time_point due;
+    if (poll && !pool_failed && clock::now() >= due) {
+        if (poll()) pool_failed = true;
+        due = clock::now() + std::chrono::milliseconds(50);
+    }
     return pool_failed;
 }
 

@@ -34,7 +34,7 @@ struct wrapper : ggml_backend {
         }
         throwing_scope    scope(!is_cpu);
         const ggml_status status = inner->iface.graph_compute(inner, &view);
-        return pool_kernel_failed(nullptr) ? GGML_STATUS_FAILED : status;
+        return pool_failure() ? GGML_STATUS_FAILED : status;
     }
 
     ggml_status run(const ggml_cgraph * graph, int begin, int end) {
@@ -54,7 +54,7 @@ struct wrapper : ggml_backend {
     // Eager on the first run, captured on the second, replayed from then on.
     ggml_status run_split(const ggml_cgraph * graph, split_state & split) {
         const auto all = [&] { return run(graph, 0, graph->n_nodes); };
-        split.adopt(graph);
+        split.adopt(graph, driver);
         if (!split.safe || !split.warm) {
             counters->eager++;
             const ggml_status status = all();
@@ -86,7 +86,7 @@ struct wrapper : ggml_backend {
         constexpr int repeats = 32;
         double        seconds;
         ggml_status   status = timed([&] { return run(graph, i, i + 1); }, seconds);
-        if (!status && driver && is_capture_safe(graph->nodes[i]) && seconds < 1e-3) {
+        if (!status && driver && is_capture_safe(graph->nodes[i], driver) && seconds < 1e-3) {
             recording many(driver, stream);
             status = many.record([&] {
                 for (int n = 0; n < repeats; n++) {
@@ -126,7 +126,7 @@ ggml_backend_t sdrt_wrap(ggml_backend_t inner, void * stream, const sdrt_capture
                          sdrt_counters * counters) {
     ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(inner->device);
     if (void * address = ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_abort_callback")) {
-        reinterpret_cast<ggml_backend_set_abort_callback_t>(address)(inner, pool_kernel_failed, nullptr);
+        reinterpret_cast<ggml_backend_set_abort_callback_t>(address)(inner, should_stop, nullptr);
     }
     const bool is_cpu = !driver && ggml_backend_dev_type(inner->device) == GGML_BACKEND_DEVICE_TYPE_CPU;
     auto *     self   = new wrapper{ *inner, inner, stream, driver, counters, is_cpu };

@@ -1,12 +1,13 @@
 """The layout of weights that product.h multiplies by."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sdrt.graph.dtypes import BF16, F16, F32, DType
+from sdrt.graph.dtypes import BF16, F16, F32, DType, Shape
 from sdrt.graph.tensor import Tensor
 from sdrt.kernels.cpu.native import library
 from sdrt.kernels.formats import Layout
@@ -23,6 +24,10 @@ def _pack(dtype: DType, weight: NDArray[Any]) -> NDArray[Any]:
     return flat.reshape(-1, PANEL_WIDTH, *flat.shape[1:]).transpose(0, 3, 2, 1)
 
 
+def _size(shape: Shape) -> int:
+    return (shape[0] + -shape[0] % PANEL_WIDTH) * math.prod(shape[1:])
+
+
 def panels(weight: Tensor) -> Layout:
     dtype = weight.dtype if weight.dtype in WEIGHT_TYPES else F32
-    return Layout(f"panels of {PANEL_WIDTH}", dtype, functools.partial(_pack, dtype))
+    return Layout(f"panels of {PANEL_WIDTH}", dtype, functools.partial(_pack, dtype), _size)

@@ -1,0 +1,29 @@
+"""How a family's networks are run, as far as the family needs to know."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from sdrt.graph.module import Module
+
+
+class Runnable(Protocol):
+    """A generation is rehearsed before it is run. Calls then cost nothing, and return zeros."""
+
+    @property
+    def rehearsing(self) -> bool: ...
+
+    def __call__(self, *arguments: Any) -> Any: ...
+
+    def fits(self, *arguments: Any, streamed: bool = False) -> bool:
+        """Whether there is memory for this call with all its weights in place, or with some `streamed`."""
+
+    def holding(self, host_bytes: int) -> AbstractContextManager[None]:
+        """Count host memory that the caller keeps during its calls."""
+
+
+class Compile(Protocol):
+    def __call__(
+        self, role: str, network: Module, function: Callable[..., Any], wide: bool = False, label: str = ""
+    ) -> Runnable:
+        """Make a function of one network runnable. `role` is diffusion, te or vae; `wide` says that F16 overflows."""

@@ -1,0 +1,1 @@
+"""Making a model's networks fit the memory that there is."""

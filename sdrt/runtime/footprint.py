@@ -1,0 +1,61 @@
+"""The memory that a traced call needs, known before any of it is allocated."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sdrt.graph.dtypes import activation_type
+from sdrt.graph.tensor import key_of
+from sdrt.runtime.device import Device
+from sdrt.runtime.plan import Plan
+from sdrt.runtime.store import Key, size_of
+
+
+@dataclass
+class Footprint:
+    """On one device."""
+
+    weights: dict[Key, int] = field(default_factory=dict)
+    blocks: list[dict[Key, int]] = field(default_factory=list)  # the weights that only one plan uses, for each plan
+    workspace: int = 0
+    arrays: Counter[int] = field(default_factory=Counter)  # for each size, the most results that are alive at once
+
+    @property
+    def working(self) -> int:
+        """All but the weights. Results are recycled by size."""
+        return self.workspace + sum(size * count for size, count in self.arrays.items())
+
+
+def footprints(plans: Sequence[Plan]) -> dict[Device, Footprint]:
+    """Of plans that run in turn."""
+    found = {device: Footprint() for plan in plans for device in plan.devices}
+    users = Counter(weight for plan in plans for weight in {id(held.weight) for held in plan.weights})
+    last_use = {key_of(tensor): plan for plan in plans for tensor in plan.graph.inputs}
+    alive: dict[Hashable, tuple[Device, int]] = {}
+    for plan in plans:
+        for device, workspace in zip(plan.devices, plan.workspaces, strict=True):
+            found[device].workspace = max(found[device].workspace, device._allocator.rounded(workspace))
+        own = {}
+        for held in plan.weights:
+            size = found[plan.devices[-1 if held.on_cpu else 0]].weights[held.key] = size_of(held.weight, held.layout)
+            if users[id(held.weight)] == 1 and not held.on_cpu:
+                own[held.key] = size
+        found[plan.device].blocks += [own] if own else []
+        for tensor in plan.graph.outputs:
+            nbytes = activation_type(tensor.dtype).nbytes(tensor.shape)
+            alive[key_of(tensor)] = plan.device, plan.device._allocator.rounded(nbytes)
+        found[plan.device].arrays |= Counter(size for device, size in alive.values() if device is plan.device)
+        alive = {key: value for key, value in alive.items() if last_use.get(key) is not plan}
+    return found
+
+
+def joined(calls: Iterable[dict[Device, Footprint]]) -> dict[Device, Footprint]:
+    """What lets each of these calls run in turn, with all their weights in place."""
+    found: dict[Device, Footprint] = {}
+    for device, each in (pair for call in calls for pair in call.items()):
+        total = found.setdefault(device, Footprint())
+        total.weights |= each.weights
+        total.blocks += each.blocks
+        total.workspace = max(total.workspace, each.workspace)
+        total.arrays |= each.arrays
+    return found

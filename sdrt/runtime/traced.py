@@ -1,0 +1,98 @@
+"""One trace of a function: its plans, the devices that they are on, and running them in turn."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from sdrt.graph.graph import Graph
+from sdrt.graph.tensor import Tensor, key_of
+from sdrt.graph.weight import Weight
+from sdrt.runtime.array import DeviceArray
+from sdrt.runtime.device import Device
+from sdrt.runtime.footprint import Footprint, footprints
+from sdrt.runtime.options import Options
+from sdrt.runtime.plan import Argument, Plan
+from sdrt.runtime.report import PlanReport
+from sdrt.runtime.store import Key
+from sdrt.runtime.streaming import Parcel, Streaming, Ticket
+from sdrt.runtime.trees import map_leaves
+
+Shares: TypeAlias = tuple[tuple[Device, int], ...]  # devices, each with its share of the weights
+Parcels: TypeAlias = dict[tuple[Device, bool, frozenset[Key]], Parcel]
+
+
+class Traced:
+    def __init__(self, graph: Graph, results: Any, shares: Shares, options: Options, cut: bool) -> None:
+        """`results` is what the function returned."""
+        self.graph, self.results = graph, results
+        pieces = graph.cut_at_blocks() if cut else [graph]
+        self.plans = [Plan(*pair, options) for pair in zip(pieces, _spread(pieces, shares), strict=True)]
+        self._last_use = {key_of(tensor): plan for plan in self.plans for tensor in plan.graph.inputs}
+
+    @functools.cached_property
+    def footprints(self) -> dict[Device, Footprint]:
+        return footprints(self.plans)
+
+    def run(self, arguments: Sequence[Argument], visit: Callable[[Plan, list[Argument]], None] | None = None) -> Any:
+        values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))
+        returned: dict[Hashable, Argument] = {}
+        for plan in self.plans:
+            keys = [key_of(tensor) for tensor in plan.graph.inputs]
+            values |= {key: _for_device(values[key], plan.device) for key in keys}
+            for tensor, result in zip(plan.graph.outputs, plan.run([values[key] for key in keys]), strict=True):
+                values[key_of(tensor)] = result
+                if self.graph.is_output(tensor):
+                    returned[key_of(tensor)] = result
+            if visit:
+                visit(plan, [values[key] for key in keys])
+            values = {key: value for key, value in values.items() if self._last_use.get(key, plan) is not plan}
+        return map_leaves(lambda leaf: returned[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, self.results)
+
+    @functools.cached_property
+    def report(self) -> PlanReport:
+        reports = [plan.report() for plan in self.plans]
+        return PlanReport(
+            reports[0].device,
+            tuple(step for report in reports for step in report.steps),
+            tuple(refusal for report in reports for refusal in report.refusals),
+            max(report.workspace_bytes for report in reports),
+            sum(report.splits for report in reports),
+        )
+
+    def labels(self, device: Device) -> list[str]:
+        """Of the kernels on this device, and then "ggml" if it runs stock ops too."""
+        kernels = {step.kernel for step in self.report.steps if step.device == device.name}
+        return [*sorted(filter(None, kernels)), *["ggml"] * (None in kernels)]
+
+    def stream(self, wanted: Mapping[Device, Streaming], known: Parcels) -> Parcels:
+        """Give each plan its ticket, or none. Returns the parcels in use, which are those `known` where possible."""
+        used, tickets = Parcels(), {}
+        for device, streaming in wanted.items():
+            parcels, staging = {}, device._conveyor.staging if streaming.staged else None
+            for plan in (plan for plan in self.plans if plan.device is device):
+                if weights := [x for x in plan.weights if id(x.weight) in streaming.weights and not x.on_cpu]:
+                    key = device, streaming.staged, frozenset(held.key for held in weights)
+                    parcels[plan] = used[key] = known.get(key) or Parcel(weights, staging)
+            turns = [(parcel, turn % streaming.slots) for turn, parcel in enumerate(parcels.values())]
+            for plan, turn, following in zip(parcels, turns, turns[1:] + turns[:1], strict=True):
+                tickets[plan] = Ticket(streaming, *turn, following)
+        for plan in self.plans:
+            plan.stream(tickets.get(plan))
+        return used
+
+
+def _for_device(value: Argument, device: Device) -> Argument:
+    return value.numpy() if isinstance(value, DeviceArray) and value.device is not device else value
+
+
+def _spread(pieces: Sequence[Graph], shares: Shares) -> list[Device]:
+    """Each device takes a run of pieces."""
+    if len(shares) == 1:
+        return [shares[0][0]] * len(pieces)
+    weights = ({id(x): x for node in piece.nodes for x in node.inputs if isinstance(x, Weight)} for piece in pieces)
+    ends = [0, *itertools.accumulate(sum(x.dtype.nbytes(x.shape) for x in each.values()) for each in weights)]
+    *bounds, total = itertools.accumulate(share for _, share in shares)
+    middles = ((start + end) / 2 / max(ends[-1], 1) for start, end in itertools.pairwise(ends))
+    return [shares[bisect.bisect(bounds, middle * total)][0] for middle in middles]
