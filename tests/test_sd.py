@@ -212,18 +212,23 @@ def test_closing_frees_the_weights_without_waiting_for_the_collector(sd, cpu):
         gc.enable()
 
 
-def test_two_hundred_generations_leak_nothing(sd, tmp_path):
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_two_hundred_generations_leak_nothing(kind, sd, tmp_path, request):
     from test_lora import kohya_lora, save
 
     save(tmp_path / "a.safetensors", kohya_lora(sd("sd1").pipeline, only="mid_block.attentions.0.proj_in"))
-    pipeline, cpu, levels = sdrt.load(sd("sd1").folder, "cpu", lora_model_dir=tmp_path), sdrt.device("cpu"), []
+    device = request.getfixturevalue(kind)
+    pipeline, levels = sdrt.load(sd("sd1").folder, device, lora_model_dir=tmp_path), []
     for i in range(200):
         prompt = "word " * (i % 3 * 40) + f"<lora:a:{i // 10 / 100}>" * (i // 10 % 2)
         pipeline.generate(prompt, steps=1, width=8 + i % 5 * 8, height=8, seed=i)
         if i in (79, 199):
             gc.collect()
             resident = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()  # noqa: SIM115
-            levels.append((resident, cpu.stats().weight_bytes, len(os.listdir("/proc/self/fd")), len(gc.get_objects())))
+            used = 0 if kind == "cpu" else -device.memory()[0]
+            levels.append(
+                (resident + used, device.stats().weight_bytes, len(os.listdir("/proc/self/fd")), len(gc.get_objects()))
+            )
     memory, weights, files, objects = np.subtract(levels[1], levels[0])
     assert (weights, files) == (0, 0)
     assert objects < 5000

@@ -4,9 +4,11 @@ import argparse
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sdrt import catalogue
+from sdrt.atomic import written_atomically
 from sdrt.cli import common
 from sdrt.errors import SettingError
 from sdrt.memory.report import size_text
@@ -26,6 +28,7 @@ def add_to(commands: common.Commands) -> None:
     add("--repeats", type=int, default=9, help="timed steps, after the warm-up (default: %(default)s)")
     add("--profile", action="store_true", help="list the time by kernel")
     add("--explain", action="store_true", help="print the plan: kernels, refusals and fallbacks")
+    add("--graphviz", metavar="FILE", help="draw the plan into this .dot file")
     common.add_runtime_flags(parser)
 
 
@@ -59,6 +62,9 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.explain:
         print(f"\n{plan}")
+    if arguments.graphviz:
+        with written_atomically(Path(arguments.graphviz)) as partial:
+            partial.write_text(plan.graphviz(), "utf-8")
     if arguments.profile:
         print()
         print_profile(subject.profile())

@@ -14,8 +14,10 @@ from sdrt.families.moss import MossImage
 from sdrt.families.sd import Sd1, Sd2
 from sdrt.families.sdxl import Sdxl
 from sdrt.families.z_image import ZImageFamily
+from sdrt.graph.weight import at_most
 from sdrt.weights.checkpoint import Checkpoint, Part
 
+MAX_WEIGHTS = 50_000
 _ALL = (Ddpm, Sd1, Sd2, Sdxl, MossImage, Flux1, Klein, ZImageFamily)
 FAMILIES: dict[str, type[Family]] = {family.name: family for family in _ALL}
 
@@ -59,7 +61,8 @@ def identify(checkpoint: Checkpoint) -> tuple[type[Family], Checkpoint]:
 def blaming(checkpoint: Checkpoint) -> Iterator[None]:
     """Whatever goes wrong while networks are sized from a file is a fault of that file."""
     try:
-        yield
+        with at_most(MAX_WEIGHTS):
+            yield
     except ModelError as error:
         raise ModelError(f"cannot load {checkpoint.name}: {error}") from None
     except KeyError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdrt.errors import DeviceError
@@ -94,10 +95,16 @@ HIP = DriverNames(
 )
 
 
-def open_library(names: DriverNames) -> ctypes.CDLL:
-    """The one that ggml's backend has loaded, if it has."""
-    for mode in (os.RTLD_NOLOAD, 0):
-        for name in names.libraries:
+def loaded_first(names: Sequence[str], mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL | None:
+    """Of several releases of a library, the one that ggml's backend has loaded, or else the first that opens."""
+    for only_if_loaded in (os.RTLD_NOLOAD, 0):
+        for name in names:
             with contextlib.suppress(OSError):
-                return ctypes.CDLL(name, mode | ctypes.RTLD_GLOBAL)
-    raise DeviceError(f"{names.libraries[0]} was not found. Install the GPU driver, or use the CPU.")
+                return ctypes.CDLL(name, mode | only_if_loaded)
+    return None
+
+
+def open_library(names: DriverNames) -> ctypes.CDLL:
+    if not (library := loaded_first(names.libraries, ctypes.RTLD_GLOBAL)):
+        raise DeviceError(f"{names.libraries[0]} was not found. Install the GPU driver, or use the CPU.")
+    return library

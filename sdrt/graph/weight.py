@@ -1,20 +1,23 @@
 """Tensors whose values are known before a graph runs."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sdrt.errors import GraphError
+from sdrt.errors import GraphError, ModelError
 from sdrt.graph.dtypes import F16, F32, DType, Shape, as_dtype, as_host_array
 from sdrt.graph.tensor import Tensor
 
 Bytes = NDArray[np.uint8]
 
 _VALUES_AT_ONCE = 1 << 18
+_allowance: ContextVar[Iterator[int] | None] = ContextVar("allowance", default=None)
 
 
 class Weight(Tensor):
@@ -136,7 +139,19 @@ def gathered(table: Weight, ids: Iterable[int]) -> NDArray[np.float32]:
 
 def placeholder(*shape: int) -> Weight:
     """A weight with a shape and no values yet, for `Module.load` to replace."""
+    if (left := _allowance.get()) and next(left, None) is None:
+        raise ModelError("its configuration describes far more layers than any model has. Download it again.")
     return Weight.__new__(Weight)._fill("unloaded", tuple(shape), F32, None)
+
+
+@contextlib.contextmanager
+def at_most(placeholders: int) -> Iterator[None]:
+    """For building networks whose sizes come from a file."""
+    token = _allowance.set(iter(range(placeholders)))
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
 
 
 def is_loaded(weight: Weight) -> bool:

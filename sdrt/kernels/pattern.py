@@ -17,9 +17,17 @@ class Pattern:
 
     Operands left out must be absent; with none given, all are bound under the op's own names. Using one Pattern object
     twice makes a branch. An `optional` op may be missing, its first operand standing in its place.
+    `where` is given the op's operands, and can turn it down before any more is matched.
     """
 
-    def __init__(self, op: str, *operands: "str | Pattern", optional: bool = False, label: str | None = None) -> None:
+    def __init__(
+        self,
+        op: str,
+        *operands: "str | Pattern",
+        optional: bool = False,
+        label: str | None = None,
+        where: Callable[..., Any] | None = None,
+    ) -> None:
         import sdrt.ops  # noqa: F401  (declares the built-in ops)
 
         if op not in OPS:
@@ -28,7 +36,7 @@ class Pattern:
             )
         if not all(isinstance(operand, str | Pattern) for operand in operands) or (optional and not operands):
             raise KernelError(f"the operands of the pattern for {op} must be names or patterns, got {operands}")
-        self.op, self.optional, self.label = op, optional, label or op
+        self.op, self.optional, self.label, self.where = op, optional, label or op, where
         self.operands = operands or tuple(name for name in OPS[op].operands if name not in _OPT_IN_OPERANDS)
 
     def __repr__(self) -> str:
@@ -122,7 +130,8 @@ def _tensor(
         return
     if node is not None and node.op.name == pattern.op and node in free and node not in bound.nodes.values():
         operands = pattern.operands or tuple(str(i) for i in range(len(node.inputs)))
-        if all(extra is None for extra in node.inputs[len(operands) :]) and len(operands) <= len(node.inputs):
+        fits = all(extra is None for extra in node.inputs[len(operands) :]) and len(operands) <= len(node.inputs)
+        if fits and (not pattern.where or pattern.where(*node.inputs[: len(operands)])):
             taken = replace(bound, nodes={**bound.nodes, pattern: node})
             for inputs in (node.inputs, node.inputs[::-1])[: 1 + node.op.commutative]:
                 yield from _all(operands, inputs, taken, free)

@@ -1,11 +1,15 @@
 """Compiling a Triton function without PyTorch, and launching it through the driver table."""
 
 import functools
+import json
 import math
 import numbers
+import re
+import struct
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
@@ -18,6 +22,7 @@ _ELEMENT_TYPES |= {"int8": "i8", "fp8": "fp8e4nv", "fp8_e5m2": "fp8e5"}
 _C_TYPES = {"i32": "int32_t *", "i64": "int64_t *", "fp32": "float *"}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _compiling: dict[Any, threading.Lock] = {}
+_recompiling = threading.Lock()
 
 
 class SharedMemoryError(KernelError):
@@ -40,6 +45,11 @@ class Binary:
     threads: int
     shared_memory: int
     scratch_per_program: int = 0
+    has_matrix_instructions: bool = False
+
+
+def wave_size(architecture: str) -> int:
+    return 64 if architecture.startswith("gfx9") else 32
 
 
 @functools.cache
@@ -54,10 +64,39 @@ def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: 
         {item.name: item.value for item in parameters if item.type == "constexpr"},
         {(i,): [["tt.divisibility", 16]] for i, item in enumerate(parameters) if item.multiple_of_16},
     )
-    target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-    compiled = triton.compile(source, target=target, options={"num_warps": warps, "num_stages": stages})
-    facts = compiled.metadata
-    return Binary(compiled.asm["cubin"], facts.name, facts.num_warps * 32, facts.shared, facts.global_scratch_size)
+    if architecture.startswith("gfx"):
+        target = GPUTarget("hip", architecture, wave_size(architecture))
+    else:
+        target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+    compile = functools.partial(triton.compile, source, target, {"num_warps": warps, "num_stages": stages})
+    try:
+        compiled = _whole(compile())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):  # a damaged entry of that cache
+        with _recompiling, triton.knobs.compilation.scope():
+            triton.knobs.compilation.always_compile = True
+            _forget_damaged(triton.knobs.cache.dir)
+            compiled = compile()
+    facts, text = compiled.metadata, compiled.asm["amdgcn" if target.backend == "hip" else "ptx"]
+    scratch, matrices = getattr(facts, "global_scratch_size", 0), bool(re.search(r"v_wmma|v_mfma|mma[._]", text))
+    return Binary(compiled.kernel, facts.name, facts.num_warps * target.warp_size, facts.shared, scratch, matrices)
+
+
+def _whole(compiled: Any) -> Any:
+    """A driver is not told an image's length, and would read past the end of one that is cut short."""
+    magic, *starts = struct.unpack_from("<4s28xQQ", compiled.kernel)
+    entry, entries, section, sections = struct.unpack_from("<4H", compiled.kernel, 54)
+    if magic != b"\x7fELF" or max(starts[0] + entry * entries, starts[1] + section * sections) > len(compiled.kernel):
+        raise ValueError("not a whole ELF file")
+    return compiled
+
+
+def _forget_damaged(cache: str) -> None:
+    """Triton reads an entry's index even when it is told to compile."""
+    for index in Path(cache).glob("*/__grp__*"):
+        try:
+            json.loads(index.read_bytes())
+        except (OSError, ValueError):
+            index.unlink(missing_ok=True)
 
 
 class TritonLaunch:

@@ -29,7 +29,7 @@ class Adapters:
     def __init__(self, networks: Mapping[str, Module], aliases: Aliases) -> None:
         self._networks, self._aliases = networks, aliases
         self._originals: dict[Slot, Weight] = {}
-        self._worn: list[Any] = []
+        self._worn: list[Any] | None = []
 
     def wear(self, loras: Sequence[tuple[Path, float]]) -> None:
         """Exactly these, with their strengths. If one cannot be applied, nothing changes."""
@@ -45,6 +45,7 @@ class Adapters:
         for path, strength in loras:
             for slot, change in _match(path, strength, layers):
                 changes[slot] += [change] * (strength != 0)
+        self._worn = None  # in case this is interrupted
         # Only a handle that no device has seen is kept, so that the copy of the plain weight is freed.
         self._originals |= {slot: alias(getattr(*slot)) for slot in changes if slot not in self._originals}
         for (layer, name), original in self._originals.items():

@@ -1,6 +1,7 @@
 """How many bytes sdrt may allocate on each device."""
 
 import contextlib
+import ctypes
 import math
 import numbers
 import re
@@ -14,7 +15,8 @@ from sdrt.runtime.device import Device
 GIB = 1 << 30
 # What no measurement covers. Under a cap on a GPU that is the driver's context, its libraries' code and ggml's pool.
 # Free memory has the context taken out already. On the host it is plans, tokenizers and picture files.
-DRIVER_RESERVE, FREE_RESERVE, HOST_RESERVE = GIB, 384 << 20, 128 << 20
+DRIVER_RESERVE, FREE_RESERVE, HOST_RESERVE = GIB, 384 << 20, 192 << 20
+_M_MMAP_THRESHOLD = -3
 
 
 class Budget:
@@ -23,6 +25,8 @@ class Budget:
     def __init__(self, max_vram: float | None = None, max_ram: float | None = None) -> None:
         self._vram, self._ram = _in_bytes("max_vram", max_vram), _in_bytes("max_ram", max_ram)
         self._interpreter = max(0, _kibibytes("/proc/self/status", "VmRSS") - discovery.device("cpu")._held())
+        if max_ram:  # left to itself, glibc keeps freed blocks of up to 32 MiB
+            getattr(ctypes.CDLL(None), "mallopt", max)(_M_MMAP_THRESHOLD, 1 << 20)
 
     def cap(self, device: Device) -> float:
         return self._ram if device.kind == "cpu" else self._vram

@@ -64,6 +64,8 @@ def trained_levels(config: Mapping[str, Any]) -> Levels:
     """From the configuration of a diffusers scheduler, with that library's defaults."""
     count, kind = config.get("num_train_timesteps", 1000), config.get("beta_schedule", "linear")
     first, last = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
+    if not isinstance(count, int) or not 1 < count <= 100_000:
+        raise ModelError(f"the scheduler's num_train_timesteps is {count!r:.80}. Mend its configuration.")
     if config.get("trained_betas") is not None:
         betas = np.array(config["trained_betas"], float)
     elif kind == "linear":

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from sdrt.graph.weight import Weight
 from sdrt.weights import gguf_reader, pickle_reader, safetensors_reader
 from sdrt.weights.comfy_quants import with_quantised_layers
 from sdrt.weights.mapped import MappedFile, TensorFile
+
+_MAX_JSON = 100_000_000
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
@@ -25,6 +29,8 @@ def open_tensors(path: Path) -> TensorFile:
 def read_json(path: Path) -> dict[str, Any]:
     """Takes UTF-8, with or without a byte order mark, and UTF-16."""
     try:
+        if not stat.S_ISREG((facts := path.stat()).st_mode) or facts.st_size > _MAX_JSON:
+            raise ModelError(f"{path} is not a file of at most {_MAX_JSON:,} bytes. Download the model again.")
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}. Download the model's folder again.") from None
@@ -61,7 +67,7 @@ def _open_shards(index: Path) -> TensorFile:
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict):
         raise ModelError(f"{index} is not an index of shards. Give the model's folder, or a GGUF or safetensors file.")
-    if strays := [name for name in homes.values() if not isinstance(name, str) or Path(name).name != name]:
+    if strays := [name for name in homes.values() if not isinstance(name, str) or not re.fullmatch(r"[^/\0]+", name)]:
         raise ModelError(f"{index} names a shard outside its folder, {strays[0]!r}. Download the model again.")
     shards = {name: _open_one(index.parent / name).tensors for name in dict.fromkeys(homes.values())}
     if lost := [name for name, shard in homes.items() if name not in shards[shard]]:

@@ -19,14 +19,17 @@ MAGIC = b"GGUF"
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_AXES, _MAX_NESTING = 8, 8
+_MAX_HEADER, _MAX_ITEMS = 100_000_000, 4_000_000  # bytes; and tensors, keys, strings and lists in all
 
 
 class _Header:
     def __init__(self, file: MappedFile) -> None:
-        self.file, self.position = file, len(MAGIC)
+        self.file, self.position, self.items = file, len(MAGIC), 0
 
     def take(self, count: int) -> bytes:
         self.file.require(self.position + count)
+        if self.position + count > _MAX_HEADER:
+            raise self.file.damaged(f"its header is over {_MAX_HEADER:,} bytes")
         self.position += count
         return self.file.data[self.position - count : self.position]
 
@@ -38,6 +41,12 @@ class _Header:
         count: int = self.number("Q")
         self.file.require(self.position + count)
         return count
+
+    def each(self, count: int) -> range:
+        self.items += count
+        if self.items > _MAX_ITEMS:
+            raise self.file.damaged(f"its header has over {_MAX_ITEMS:,} items")
+        return range(count)
 
     def string(self) -> str:
         return self.take(self.count()).decode(errors="surrogateescape")
@@ -53,7 +62,7 @@ class _Header:
         if inner in _NUMBERS:
             dtype = np.dtype("<" + _NUMBERS[inner])
             return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
-        return [self.value(inner, depth + 1) for _ in range(count)]
+        return [self.value(inner, depth + 1) for _ in self.each(count)]
 
     def entry(self) -> Entry:
         name, axes = self.string(), self.number("I")
@@ -73,9 +82,9 @@ def read_gguf(file: MappedFile) -> TensorFile:
     header = _Header(file)
     if (version := header.number("I")) not in (2, 3):
         raise ModelError(f"{file.path} is GGUF version {version}; sdrt reads little-endian 2 and 3. Convert it again.")
-    tensors, pairs = header.count(), header.count()
-    metadata = {header.string(): header.value(header.number("I")) for _ in range(pairs)}
-    entries = [header.entry() for _ in range(tensors)]
+    tensors, pairs = header.each(header.count()), header.each(header.count())
+    metadata = {header.string(): header.value(header.number("I")) for _ in pairs}
+    entries = [header.entry() for _ in tensors]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise file.damaged(f"its alignment is {alignment!r}")

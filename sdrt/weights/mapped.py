@@ -40,6 +40,8 @@ class MappedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
+            if path.exists() and not path.is_file():  # a pipe would wait for ever
+                raise ModelError(f"{path} is not an ordinary file. Save the model as one.")
             with open(path, "rb") as file:
                 if not os.fstat(file.fileno()).st_size:
                     raise ModelError(f"{path} is empty. Download it again.")
@@ -60,6 +62,8 @@ class MappedFile:
 
     def weights(self, entries: list[Entry]) -> dict[str, Weight]:
         self.require(max((entry.end for entry in entries), default=0), exact=True)
+        if huge := [entry.name for entry in entries if max(entry.shape, default=0) >> 40 or len(entry.shape) > 8]:
+            raise self.damaged(f"{huge[0]!r} has an impossible shape")
         if len({entry.name for entry in entries}) < len(entries):
             raise self.damaged("two tensors have one name")
         return {entry.name: self._weight(entry) for entry in entries}

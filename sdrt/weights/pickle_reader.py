@@ -8,6 +8,7 @@ import collections
 import io
 import math
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ _STORAGES = {
     "Int": "i32",
     "Bool": "bool",
 }
-_MAX_NESTING = 4
+_MAX_NESTING, _MAX_PICKLE = 4, 100_000_000
 
 
 class _Inert:
@@ -76,7 +77,7 @@ def read_pickled(file: MappedFile) -> TensorFile:
         with zipfile.ZipFile(file.path) as archive:
             members = {item.filename.partition("/")[2]: item for item in archive.infolist()}
         start, size = _extent(file, members["data.pkl"])
-        root = _Unpickler(io.BytesIO(file.data[start : start + size])).load()
+        root = _Unpickler(io.BytesIO(_checked(file.data[start : start + min(size, _MAX_PICKLE)]))).load()
         views = dict(_flattened(root.get("state_dict", root) if isinstance(root, dict) else root, "", set()))
         tensors = {name: _weight(file, name, view, members[f"data/{view.storage[1]}"]) for name, view in views.items()}
     except ModelError:
@@ -87,6 +88,14 @@ def read_pickled(file: MappedFile) -> TensorFile:
             "Download it again, or get its .safetensors version."
         ) from None
     return TensorFile(file.path, "PyTorch", {}, tensors)
+
+
+def _checked(data: bytes) -> bytes:
+    """The unpickler would allocate whatever a length, or a place in its memo, asks for."""
+    for opcode, argument, _ in pickletools.genops(data):
+        if opcode.name.endswith(("PUT", "FRAME")) and isinstance(argument, int) and argument > len(data):
+            raise ValueError(f"{opcode.name} {argument} is out of bounds")
+    return data
 
 
 def _extent(file: MappedFile, member: zipfile.ZipInfo) -> tuple[int, int]:

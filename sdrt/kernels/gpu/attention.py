@@ -14,7 +14,7 @@ from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Pattern
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.shared_patterns import TOKENS_BEFORE_HEADS, mask_strides, shape_of, token_strides
-from sdrt.kernels.triton_launch import TritonLaunch
+from sdrt.kernels.triton_launch import TritonLaunch, wave_size
 from sdrt.kernels.tuner import Candidate, Race, size_class
 
 _MAX_HEAD_SIZE = 512
@@ -186,6 +186,13 @@ class _Tile(NamedTuple):
     num_stages: int
 
 
+# By the threads of a wave. The first is for heads of up to 128.
+_AMD_TILES = {
+    32: [_Tile(128, 32, 8, 1), _Tile(64, 32, 4, 1), _Tile(32, 16, 2, 1)],
+    64: [_Tile(128, 64, 4, 1), _Tile(64, 32, 4, 1), _Tile(32, 16, 2, 1)],
+}
+
+
 class _Attention:
     def __init__(self, match: Match) -> None:
         self.match, self.attrs = match, match.attrs()
@@ -229,6 +236,8 @@ class _Attention:
         device, value_bytes = self.match.device, self.match.format("q").dtype.block_bytes
         if value_bytes == 4:
             large = []
+        elif device.kind == "rocm":
+            large = _AMD_TILES[wave_size(device.architecture)][self.padded[0] > 128 :]
         elif self.padded[0] > 128:
             large = [_Tile(64, 64, 8, 2), _Tile(64, 32, 8, 2)]
         else:
@@ -255,7 +264,12 @@ class _Attention:
         for tile in tiles:
             yield Candidate("{}x{}/{}w{}s".format(*tile), functools.partial(self.by_triton, tile))
         suits = self.size == self.value_size <= 256 and self.size % 8 == 0 and min(self.queries, self.keys) >= 256
-        if plain and suits and match.format(0).dtype is match.format("q").dtype is not F32 and cudnn.available():
+        if (
+            plain
+            and suits
+            and match.format(0).dtype is match.format("q").dtype is not F32
+            and cudnn.available(match.device)
+        ):
             yield Candidate("cuDNN", functools.partial(self.by_cudnn, match.scratch(cudnn.WORKSPACE)))
 
 

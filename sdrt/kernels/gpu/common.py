@@ -12,23 +12,37 @@ from sdrt.graph.tensor import Tensor
 from sdrt.kernels.formats import Format
 from sdrt.kernels.match import DeviceInfo, Match
 from sdrt.kernels.registry import Test, kernel
+from sdrt.kernels.triton_launch import wave_size
 
 TRITON_TYPES = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16}
 
 
 def capability(device: DeviceInfo) -> int:
-    return int(device.architecture.removeprefix("sm_"))
+    """NVIDIA's; 0 for another vendor's card."""
+    return int(device.architecture.removeprefix("sm_")) if device.kind == "cuda" else 0
 
 
-def gpu_kernel(name: str, op: Any, supports: Test = lambda match: True, **options: Any) -> Any:
-    """Ours need tensor cores of sm_80 or later, index in 32 bits, and keep nothing outside their arguments."""
+def has_matrix_units(device: DeviceInfo) -> bool:
+    """That take BF16 and INT8."""
+    return capability(device) >= 80 or device.architecture.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
+
+
+def gpu_kernel(
+    name: str, op: Any, supports: Test = lambda match: True, kinds: Iterable[str] = ("cuda", "rocm"), **options: Any
+) -> Any:
+    """Ours need matrix units, index in 32 bits, and keep nothing outside their arguments."""
 
     def all_supported(match: Match) -> bool:
         operands = [tensor for tensor in (*match.inputs.values(), *match.outputs) if tensor is not None]
-        return capability(match.device) >= 80 and all(tensor.size < 2**31 for tensor in operands) and supports(match)
+        return has_matrix_units(match.device) and all(tensor.size < 2**31 for tensor in operands) and supports(match)
 
-    options = {"priority": 10, **options}
-    return kernel(f"cuda.{name}", op, device="cuda", supports=all_supported, replay_reusable=True, **options)
+    def register(prepare: Any) -> Any:
+        for kind in kinds:
+            kernel(f"{kind}.{name}", op, device=kind, **facts)(prepare)
+        return prepare
+
+    facts = {"priority": 10, "supports": all_supported, "replay_reusable": True, **options}
+    return register
 
 
 def either(dtypes: Iterable[DType], *orders: tuple[int, ...] | None) -> list[Format]:
@@ -86,15 +100,21 @@ _TILES = [
 ]
 _WIDEST, _PAIRED, _DEEPLY_STAGED = Tile(128, 256, 64, 8, 3, 1), Tile(128, 128, 64, 4, 3, 2), Tile(128, 128, 64, 8, 5, 1)
 _RESIDENT_TILES = {1: [_PAIRED, _WIDEST], 2: [_WIDEST, _DEEPLY_STAGED, _PAIRED]}  # by the bytes of a value
+# AMD's cards have 64 KiB of local memory and no asynchronous copies. Groups are as above, by the threads of a wave.
+_AMD_TILES = {
+    32: [[Tile(128, 128, 32, 8, 2), Tile(128, 64, 32, 4, 2)], [Tile(64, 64, 32, 4, 2), Tile(64, 64, 64, 4, 2)]],
+    64: [[Tile(128, 128, 64, 4, 2), Tile(256, 128, 32, 8, 2)], [Tile(64, 64, 64, 4, 2), Tile(64, 64, 128, 4, 2)]],
+}
 _FEW_ROW_TILES = [Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 4, 3)]
-_ONE_ROW_TILES = [Tile(1, 4, 512, 2, 1)]
+_ONE_ROW_TILES = [Tile(1, 4, 512, 2, 1), Tile(1, 2, 2048, 4, 1), Tile(1, 8, 1024, 8, 1)]
 _F32_TILES = [Tile(64, 64, 64, 4, 3)]
 _SMALLEST = Tile(32, 32, 64, 4, 2)
 
 
-def one_row_tiles(depth: int) -> list[Tile]:
+def one_row_tiles(depth: int, decoding: bool) -> list[Tile]:
     """For a matrix times a vector, which leaves the matrix units out."""
-    return [tile._replace(BK=min(tile.BK, power_of_two(depth))) for tile in _ONE_ROW_TILES]
+    tiles = _ONE_ROW_TILES if decoding else _ONE_ROW_TILES[:1]
+    return list(dict.fromkeys(tile._replace(BK=min(tile.BK, power_of_two(depth))) for tile in tiles))
 
 
 @functools.lru_cache(1024)
@@ -113,7 +133,7 @@ def product_tiles(device: DeviceInfo, shape: Shape, copy_engine: bool = False, l
             width,
             depth,
             tile.num_warps,
-            max(min(tile.num_stages, device.shared_memory // stage), 1),
+            max(min(tile.num_stages, device.shared_memory // stage, 2 if device.kind == "rocm" else 9), 1),
             tile.resident,
         )
 
@@ -123,7 +143,8 @@ def product_tiles(device: DeviceInfo, shape: Shape, copy_engine: bool = False, l
     if shape.value_bytes == 4 or shape.rows <= 16:
         tiles = _F32_TILES if shape.value_bytes == 4 else _FEW_ROW_TILES
     else:
-        tiles = next((group for group in _TILES if busy(group[0])), _TILES[-1])
+        groups = _AMD_TILES[wave_size(device.architecture)] if device.kind == "rocm" else _TILES
+        tiles = next((group for group in groups if busy(group[0])), groups[-1])
         if (
             copy_engine
             and capability(device) >= 90
@@ -138,6 +159,11 @@ def product_tiles(device: DeviceInfo, shape: Shape, copy_engine: bool = False, l
 def power_of_two(size: int) -> int:
     """The least that holds `size` and that a matrix instruction takes."""
     return max(16, 1 << (size - 1).bit_length())
+
+
+@tl.core.builtin
+def on_amd(_semantic: Any = None) -> Any:
+    return tl.constexpr(_semantic.builder.options.backend_name == "hip")
 
 
 @triton.jit
@@ -158,8 +184,8 @@ def tile_of(M: tl.tensor, N: tl.tensor, BM: tl.constexpr, BN: tl.constexpr) -> A
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, COMPUTE: tl.constexpr) -> Any:
-    """Three TF32 products stand in for one in F32, at about its accuracy."""
+    """On NVIDIA's cards three TF32 products stand in for one in F32, at about its accuracy."""
     if COMPUTE == tl.float32:
-        return tl.dot(a.to(COMPUTE), b.to(COMPUTE), total, input_precision="tf32x3")
+        return tl.dot(a.to(COMPUTE), b.to(COMPUTE), total, input_precision="ieee" if on_amd() else "tf32x3")
     else:
         return tl.dot(a.to(COMPUTE), b.to(COMPUTE), total)

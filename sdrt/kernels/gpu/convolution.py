@@ -263,7 +263,7 @@ class _Convolution:
         if narrow and (splits := min(match.device.processors // self.patch(tile)[1], steps // 8, _MAX_SPLITS)) > 1:
             parts = match.scratch(4 * splits * self.pixels * self.width)
             yield Candidate(f"{tile} in parts", functools.partial(self.by_triton, tile, splits, parts))
-        if narrow and not match.has("upsample") and self.width % 8 == 0 and cudnn.available():
+        if narrow and not match.has("upsample") and self.width % 8 == 0 and cudnn.available(match.device):
             in_place = match.format(0).dtype is self.compute
             room = match.pointer(0) if in_place else match.scratch(2 * self.pixels * self.width, self.compute)
             yield Candidate("cuDNN", functools.partial(self.by_cudnn, room, match.scratch(cudnn.WORKSPACE)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sdrt.errors import KernelError
 from sdrt.graph.dtypes import BF16, F16, F32, DType, Shape
 from sdrt.kernels.call import Call
-from sdrt.kernels.match import Pointer
+from sdrt.kernels.match import DeviceInfo, Pointer
 
 WORKSPACE = 16 << 20
 
@@ -21,8 +21,8 @@ class Operand(NamedTuple):
 
 
 @functools.cache
-def available() -> bool:
-    return importlib.util.find_spec("cudnn") is not None
+def available(device: DeviceInfo) -> bool:
+    return device.kind == "cuda" and importlib.util.find_spec("cudnn") is not None
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from sdrt.graph.scaled import INT8, ScaledWeight
 from sdrt.graph.tensor import Tensor
 from sdrt.kernels import grown
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
-from sdrt.kernels.gpu import blocks, common, cublas, expressions, rows
+from sdrt.kernels.gpu import blaslt, blocks, common, expressions, rows
 from sdrt.kernels.gpu.common import Tile, either, unnarrowed
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.registry import Formats
@@ -191,16 +191,16 @@ class _Product:
         }
         return [*self.decoding(), expressions.launch(self.match, "linear", lines, [programs], arguments, **options)]
 
-    def by_cublas(self, rooms: list[Pointer], workspace: Pointer) -> list[Any]:
+    def by_library(self, rooms: list[Pointer], workspace: Pointer) -> list[Any]:
         """The products go to scratch memory in 16 bits, and a second kernel does the ending."""
         steps: list[Any] = list(self.decoding())
         ending_of_its_own = self.direct_ending() or ()
         for weight, room in zip(self.weights, rooms or [_pointer(self.match, 0)], strict=True):
             start = 0
             for x, depth in self.xs:
-                sizes = cublas.Sizes(self.rows, self.width, depth, self.depth, adds=start > 0)
+                sizes = blaslt.Sizes(self.rows, self.width, depth, self.depth, adds=start > 0)
                 part = _moved(weight.at, weight.first * self.depth + start)
-                steps.append(cublas.Product(x, part, room, sizes, workspace, *ending_of_its_own))
+                steps.append(blaslt.Product(x, part, room, sizes, workspace, *ending_of_its_own))
                 start += depth
         if not rooms:
             return steps
@@ -218,7 +218,7 @@ class _Product:
         ]
 
     def direct_ending(self) -> tuple[Pointer | None, bool] | None:
-        """The bias and whether a GELU follows, if cuBLAS can write the result itself."""
+        """The bias and whether a GELU follows, if the vendor's library can write the result itself."""
         inputs = [_pointer(self.match, name) for name in self.expression.inputs]
         if _has_plain_ending(self.match) and all(x.dtype is self.compute for x in (*inputs, _pointer(self.match, 0))):
             return next(iter(inputs), None), self.match.has("gelu_tanh")
@@ -232,15 +232,24 @@ class _Product:
         shape = common.Shape(self.rows, self.width, self.depth, value_bytes, len(self.weights))
         tiles = common.product_tiles(match.device, shape, regular, head_size := self.expression.region.head_size)
         if self.rows == 1 and not self.expression.factors and not head_size:
-            tiles = common.one_row_tiles(self.depth)
+            tiles = common.one_row_tiles(self.depth, any(weight.kind for weight in self.weights))
         ours = [Candidate(str(tile), functools.partial(self.by_triton, tile)) for tile in tiles]
-        if not regular or self.x_scales or self.rows <= rows.FEW_ROWS or self.width % 8 or not cublas.available():
+        if (
+            not regular
+            or self.x_scales
+            or self.rows <= rows.FEW_ROWS
+            or self.width % 8
+            or not blaslt.available(match.device)
+        ):
             return ours
         direct = self.direct_ending() is not None
         rooms = [match.scratch(2 * self.rows * self.width, self.compute) for _ in self.weights if not direct]
-        theirs = Candidate("cuBLASLt", functools.partial(self.by_cublas, rooms, match.scratch(cublas.WORKSPACE)))
+        theirs = Candidate(
+            blaslt.VENDORS[match.device.kind].title,
+            functools.partial(self.by_library, rooms, match.scratch(blaslt.WORKSPACE)),
+        )
         # A race is too short to meet the card's power limit, under which cuBLAS keeps more of its speed.
-        return [theirs, *ours] if direct or self.depth >= _DEEP else [*ours, theirs]
+        return [theirs, *ours] if (direct or self.depth >= _DEEP) and match.device.kind == "cuda" else [*ours, theirs]
 
 
 @common.gpu_kernel("linear", grown.PRODUCT_WITH_EXTRAS, preferred=_preferred, formats=_formats)

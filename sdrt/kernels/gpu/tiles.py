@@ -5,13 +5,17 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from sdrt.kernels.gpu import common
 from sdrt.kernels.gpu.common import multiply_add
 
 
 @triton.jit
 def rough_tanh(x: tl.tensor) -> Any:
-    """One instruction, good to 11 bits."""
-    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    """Good to 11 bits. NVIDIA's cards have an instruction for it."""
+    if common.on_amd():
+        return 2 / (1 + tl.exp(-2 * x)) - 1
+    else:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
