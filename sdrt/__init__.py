@@ -1,6 +1,7 @@
 """Diffusion inference from Python on ggml.
 
-The public API is the names in `__all__`, among them the modules `ops`, `nn` and `ggml`. All else is internal.
+The public API is the names in `__all__`, among them the modules `ops`, `nn`, `extend` and `ggml`.
+All else is internal.
 """
 
 import importlib
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that `import sdrt` loads neither NumPy nor ggml.
-_MODULES = ("ggml", "nn", "ops")
+_MODULES = ("extend", "ggml", "nn", "ops")
 _NAMES_BY_MODULE = {
     "conversion": "convert",
     "errors": "DTypeError DeviceError GgmlError GraphError KernelError ModelError OutOfMemoryError SdrtError "
@@ -18,7 +19,7 @@ _NAMES_BY_MODULE = {
     "graph.ops.custom": "define_op",
     "graph.tensor": "Tensor",
     "graph.weight": "Weight",
-    "kernels.call": "CFunction Call",
+    "kernels.call": "CFunction Call include_folder",
     "kernels.formats": "CHANNELS_LAST INT8_ROWS Format Layout",
     "kernels.match": "Match",
     "kernels.pattern": "Pattern",
@@ -30,6 +31,7 @@ _NAMES_BY_MODULE = {
     "runtime.device": "Device",
     "runtime.discovery": "device devices",
     "runtime.jit": "jit",
+    "selftest.yours": "check_kernel",
     "weights.files": "load_weights",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
@@ -37,7 +39,7 @@ _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in
 __all__ = [*_MODULES, *_HOMES]  # noqa: PLE0604
 
 if TYPE_CHECKING:
-    from sdrt import ggml as ggml, nn as nn, ops as ops
+    from sdrt import extend as extend, ggml as ggml, nn as nn, ops as ops
     from sdrt.conversion import convert as convert
     from sdrt.errors import (
         DTypeError as DTypeError,
@@ -55,7 +57,7 @@ if TYPE_CHECKING:
     from sdrt.graph.ops.custom import define_op as define_op
     from sdrt.graph.tensor import Tensor as Tensor
     from sdrt.graph.weight import Weight as Weight
-    from sdrt.kernels.call import CFunction as CFunction, Call as Call
+    from sdrt.kernels.call import CFunction as CFunction, Call as Call, include_folder as include_folder
     from sdrt.kernels.formats import (
         CHANNELS_LAST as CHANNELS_LAST,
         INT8_ROWS as INT8_ROWS,
@@ -77,6 +79,7 @@ if TYPE_CHECKING:
     from sdrt.runtime.device import Device as Device
     from sdrt.runtime.discovery import device as device, devices as devices
     from sdrt.runtime.jit import jit as jit
+    from sdrt.selftest.yours import check_kernel as check_kernel
     from sdrt.weights.files import load_weights as load_weights
 
 

@@ -26,6 +26,7 @@ ALL_WAYS = (
     "linear and GELU",
     "group norm",
     "attention, few queries",
+    "q8_0 split",
 )
 
 
@@ -126,11 +127,13 @@ def test_sage_is_asked_for_and_says_where_it_is_not_used(standin):
 def test_every_built_in_kernel_is_in_the_harness():
     covered = {
         f"{kind}.{name}"
-        for kind, each in (("cpu", cases.CPU), ("cuda", cases.GPU))
+        for kind, each in (("cpu", cases.CPU), ("cuda", cases.GPU), ("rocm", cases.GPU))
         for x in each.values()
         for name in x.kernels.split()
     }
-    assert {kernel.name for kernel in sdrt.registered_kernels() if "quantise_rows" not in kernel.name} == covered
+    assert {kernel.name for kernel in sdrt.registered_kernels() if "quantise_rows" not in kernel.name} == covered - {
+        "rocm.sage_attention"
+    }
 
 
 def test_selftest_reports_a_wrong_kernel():

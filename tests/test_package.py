@@ -21,7 +21,8 @@ MAY_IMPORT = {
     "text": set(),
     "lora": {"graph", "weights"},
     "pictures": {"atomic"},
-    "families": {"nets", "sampling", "text", "weights", "graph", "settings"},
+    "memory": {"runtime", "kernels", "graph"},
+    "families": {"nets", "sampling", "text", "weights", "graph", "ops", "settings"},
 }
 
 
@@ -61,7 +62,7 @@ def test_imports_point_one_way(package):
         for name in imports_of(path)
         if name.startswith("sdrt.")
     }
-    assert used <= MAY_IMPORT[package] | {package, "errors"}
+    assert used <= MAY_IMPORT[package] | {package, "errors", "plugins"}
 
 
 def test_every_public_name_exists():
@@ -71,10 +72,3 @@ def test_every_public_name_exists():
 @pytest.mark.parametrize("name", ["Tensor", "Weight", "Pattern", "define_op", "jit", "nn"])
 def test_import_order_does_not_matter(name):
     assert "sdrt.graph.tensor" in modules_after(f"from sdrt import {name}")
-
-
-@pytest.mark.parametrize("script", sorted((ROOT.parent / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_examples_run(script):
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout

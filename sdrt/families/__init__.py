@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sdrt import plugins
 from sdrt.errors import ModelError, SettingError
 from sdrt.families.base import Family
 from sdrt.families.ddpm import Ddpm
@@ -33,9 +34,17 @@ _NOT_MODELS = {
 }
 
 
+def register_family(family: type[Family]) -> type[Family]:
+    """A class decorator. Such families are asked before sdrt's own whether they know a checkpoint."""
+    if FAMILIES.setdefault(family.name, family) is not family:
+        raise ModelError(f"a family named {family.name} exists already; choose another name")
+    return family
+
+
 def identify(checkpoint: Checkpoint) -> tuple[type[Family], Checkpoint]:
     """The checkpoint's family, and the checkpoint in the parts and names that the family uses."""
-    for family in FAMILIES.values():
+    plugins.load("sdrt.families")
+    for family in sorted(FAMILIES.values(), key=_ALL.__contains__):
         with blaming(checkpoint):
             recognised = family.recognise(checkpoint)
         if not recognised:

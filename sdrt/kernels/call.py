@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -44,6 +45,11 @@ class Call:
         view = stored.transpose(np.argsort(form.axes(shape)))
         view.flags.writeable = not isinstance(operand, str)
         return view
+
+
+def include_folder() -> Path:
+    """Where sdrt_kernel.h is, for a compiler's -I."""
+    return Path(__file__).resolve().parents[1] / "ggml/bridge"
 
 
 class CFunction:

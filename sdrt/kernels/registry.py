@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from sdrt import plugins
 from sdrt.errors import KernelError
 from sdrt.kernels.call import Call, Execute, Prepared
 from sdrt.kernels.formats import Format, Layout
@@ -144,6 +145,7 @@ def registered_kernels(device: str | None = None) -> list[Kernel]:
     """The kernels for one kind of device, or for all, highest priority first."""
     for kind in [device] if device else _BUILT_IN:
         _load_built_in(kind)
+    plugins.load("sdrt.kernels")
     chosen = (item for item in _registry.kernels.values() if device in (None, item.device))
     return sorted(chosen, key=lambda item: -item.priority)
 
@@ -152,6 +154,7 @@ def revision(*kinds: str) -> int:
     """Rises with each change to the registry, so that plans made before it are not used again."""
     for kind in kinds:
         _load_built_in(kind)
+    plugins.load("sdrt.kernels")
     return _registry.revision
 
 

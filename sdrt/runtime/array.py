@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdrt.graph.dtypes import DType, Shape, as_dtype, as_host_array
+from sdrt.errors import DeviceError, DTypeError
+from sdrt.graph.dtypes import ACTIVATION_TYPES, DType, Shape, as_dtype, as_host_array
 from sdrt.graph.ops.checks import check_shape
-from sdrt.runtime import discovery
+from sdrt.runtime import discovery, dlpack
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK
+from sdrt.runtime.memory import Span
 
 
 class DeviceArray:
-    """An unchanging array on a device. `np.asarray` waits for it and reads it."""
+    """An unchanging array on a device. `np.asarray` waits for it and reads it, and DLPack shares it."""
 
     def __init__(self, device: Device, shape: Shape, dtype: DType) -> None:
         self.device, self.shape, self._type = device, shape, dtype
@@ -42,6 +44,26 @@ class DeviceArray:
             raise ValueError("reading a DeviceArray always copies")
         return self.numpy().astype(dtype or self.dtype, copy=False)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if self.device.kind not in dlpack.DEVICE_TYPES:
+            raise BufferError(f"DLPack has no name for {self.device.name}; read the array with np.asarray")
+        return dlpack.DEVICE_TYPES[self.device.kind], int(self.device.name.partition(":")[2] or 0)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        """Waits for the values, and lends their memory."""
+        here, versioned = self.__dlpack_device__(), max_version is not None and max_version[0] >= 1
+        if tuple(dl_device or here) != here:
+            raise BufferError(f"the array is on {self.device.name}; move it with np.asarray or sdrt.to_device")
+        with LOCK:
+            lent = DeviceArray(self.device, self.shape, self._type) if copy else self
+            if copy:
+                self.device._activate()
+                self.device._copy(lent._span, self._span)
+            self.device.synchronize()
+        return dlpack.exported(lent, lent._span.address, self.shape, self._type, here, versioned)
+
     def __float__(self) -> float:
         return float(self.numpy().item())
 
@@ -49,9 +71,31 @@ class DeviceArray:
         return f"DeviceArray({self.shape}, {self._type}, {self.device.name})"
 
 
+def native(value: Any) -> Any:
+    """Another library's array as NumPy's, or if it is on a GPU, copied there to a DeviceArray. Else `value`."""
+    if isinstance(value, np.ndarray | DeviceArray) or not hasattr(value, "__dlpack_device__"):
+        return value
+    code, index = value.__dlpack_device__()
+    if code in dlpack.HOST_TYPES:
+        return dlpack.imported(value).view()
+    if not (kind := next((kind for kind, known in dlpack.DEVICE_TYPES.items() if known == code), None)):
+        raise DeviceError(f"sdrt cannot reach DLPack's devices of type {int(code)}; move the array to the host")
+    device = discovery.device(f"{kind}:{index}")
+    theirs = dlpack.imported(value, device._stream)
+    if theirs.dtype not in ACTIVATION_TYPES or not theirs.view().flags.c_contiguous:
+        raise DTypeError(f"an array on a GPU must be contiguous, and f32, f16, bf16 or i32; this one is {theirs.dtype}")
+    with LOCK:
+        device._activate()
+        result = DeviceArray(device, check_shape("to_device", theirs.shape), theirs.dtype)
+        device._copy(result._span, Span(None, theirs.address, result._span.nbytes))
+        device.synchronize()  # before its owner may free it
+    return result
+
+
 def to_device(values: Any, device: str | Device | None = None) -> DeviceArray:
     """Copy an array to a device. F64 becomes F32, and integers become I32."""
-    target = discovery.device(device)
+    values = native(values)
+    target = discovery.device(device or (values.device if isinstance(values, DeviceArray) else None))
     if isinstance(values, DeviceArray) and values.device is target:
         return values
     array = as_host_array(values, "to_device")

@@ -29,8 +29,11 @@ def assemble(rewritten: Rewritten, devices: Sequence[DeviceInfo]) -> Program:
             assembler.add_kernel(unit)
         elif unit.op.name in VIEW_OPS:
             assembler.add_view(unit)
+            continue
         else:
             assembler.add_stock(unit)
+        nodes = unit.nodes if isinstance(unit, Choice) else [unit]
+        assembler.program.step_of |= dict.fromkeys(nodes, len(assembler.program.steps) - 1)
     for tensor in rewritten.graph.outputs:
         assembler.program.outputs.append(assembler.read(tensor, Format(activation_type(tensor.dtype))))
     return assembler.program

@@ -3,7 +3,7 @@
 import ctypes
 import dataclasses
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,7 @@ class Device:
         self._plans: weakref.WeakSet[Any] = weakref.WeakSet()
         self._measurements: Lru[Any] = Lru(1024)
         self._measured = 0
-        self._is_untried = False  # so each of our kernels is checked before its first use
+        self._vet: Callable[[Any], bool] | None = None  # whether a kernel is sound here, where that is not known
         self._parked_captures: Lru[Any] = Lru(16)  # of plans that are gone, for equal plans to take up
 
     @property

@@ -1,6 +1,7 @@
 """Finding devices by name."""
 
 import functools
+import importlib
 import logging
 import re
 
@@ -69,7 +70,8 @@ def _gpu(kind: str, index: int) -> Device:
         return Device(name, DeviceInfo(kind, kind, 0), backend)
     driver = Driver(names, index)
     card = Device(name, describe_card(kind, driver), backend, driver, gpu_backends.stream_of(kind, backend))
-    card._is_untried = card.info.architecture not in _TRIED
+    if card.info.architecture not in _TRIED:  # the self-test stands on the runtime, so it is found by name
+        card._vet = lambda kernel: importlib.import_module("sdrt.selftest.vetting").is_sound(card, kernel)
     return card
 
 

@@ -3,7 +3,7 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -18,7 +18,7 @@ from sdrt.graph.tensor import Tensor, key_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels import registry
 from sdrt.runtime import discovery
-from sdrt.runtime.array import DeviceArray
+from sdrt.runtime.array import DeviceArray, native
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK, collector_paused
 from sdrt.runtime.lru import Lru
@@ -28,7 +28,7 @@ from sdrt.runtime.report import PlanReport, StepReport
 from sdrt.runtime.store import Key
 from sdrt.runtime.streaming import Streaming
 from sdrt.runtime.traced import Parcels, Shares, Traced
-from sdrt.runtime.trees import frozen, map_leaves
+from sdrt.runtime.trees import frozen, leaves, map_leaves
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Jitted:
         self._revisions: tuple[int, int] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(leaf, Tensor) and not isinstance(leaf, Weight) for leaf in _leaves((args, kwargs))):
+        if any(isinstance(leaf, Tensor) and not isinstance(leaf, Weight) for leaf in leaves((args, kwargs))):
             return self._function(*args, **kwargs)  # called while another function is traced
         with LOCK:
             traced, arrays = self._prepare(args, kwargs)
@@ -107,7 +107,8 @@ class Jitted:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes_only: bool = False
     ) -> tuple[Traced, list[Argument]]:
         name = getattr(self._function, "__name__", type(self._function).__name__)
-        on_device = (leaf.device for leaf in _leaves((args, kwargs)) if isinstance(leaf, DeviceArray))
+        args, kwargs = map_leaves(native, (args, kwargs))
+        on_device = (leaf.device for leaf in leaves((args, kwargs)) if isinstance(leaf, DeviceArray))
         device = discovery.device(self._device or next(on_device, None))
         arrays: list[Argument] = []
 
@@ -146,7 +147,7 @@ class Jitted:
         args, kwargs = map_leaves(stand_in, call)
         returned = self._function(*args, **kwargs)
         results = map_leaves(lambda leaf: checks.tensor(name, leaf) if isinstance(leaf, np.ndarray) else leaf, returned)
-        outputs = {key_of(leaf): leaf for leaf in _leaves(results) if isinstance(leaf, Tensor)}
+        outputs = {key_of(leaf): leaf for leaf in leaves(results) if isinstance(leaf, Tensor)}
         if not outputs:
             raise GraphError(
                 f"{name} must return tensors, alone or in tuples, lists or dicts; it returned {returned!r:.80}"
@@ -159,14 +160,6 @@ def _is_wanted(parcel: tuple[Device, bool, frozenset[Key]], wanted: dict[Device,
     device, staged, keys = parcel
     streaming = wanted.get(device, Streaming())
     return streaming.staged == staged and all(weight in streaming.weights for weight, _ in keys)
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | tuple | list):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from _leaves(item)
-    else:
-        yield tree
 
 
 def _fixed(name: str, value: Any) -> _Fixed:

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -47,7 +48,7 @@ class Plan:
         self.graph, self.device = graph, device
         self.devices = list(dict.fromkeys([device, discovery.device("cpu")]))
         infos = [item.info for item in self.devices]
-        rewritten = rewrite(graph, infos, options)
+        rewritten = rewrite(graph, infos, options, device._vet)
         self._refusals, self._program = rewritten.refusals, assemble(rewritten, infos)
         self._tables = _tables_indexed_by_inputs(graph)
         self._signature, self._capture = self._program.signature(), options.capture and device._driver is not None
@@ -91,17 +92,20 @@ class Plan:
         return [(step, seconds[number]) for number, step in enumerate(self.report().steps)]
 
     def report(self) -> PlanReport:
-        steps = []
+        steps, makers = [], dict[int, int]()
         for number, step in enumerate(self._program.steps):
             device = "cpu" if number in self._measurement.steps_on_cpu else self.device.name
             shapes = tuple(value.shape for value in step.outputs)
+            reads = tuple(dict.fromkeys(makers[x.storage] for x in step.inputs if x and x.storage in makers))
+            makers |= dict.fromkeys((value.storage for value in step.outputs), number)
             if isinstance(step, KernelStep):
                 ops = tuple(node.op.name for node in step.choice.nodes)
-                steps.append(StepReport(ops, step.choice.kernel.full_name, device, shapes))
+                steps.append(StepReport(ops, step.choice.kernel.full_name, device, shapes, reads))
             else:
-                steps.append(StepReport(("convert" if step.converts else step.op,), None, device, shapes))
+                steps.append(StepReport(("convert" if step.converts else step.op,), None, device, shapes, reads))
         workspace, splits = self._measurement.workspaces[0], self._measurement.splits
-        return PlanReport(self.device.name, tuple(steps), tuple(self._refusals), workspace, splits)
+        refusals = tuple(replace(x, step=self._program.step_of.get(node)) for node, x in self._refusals)
+        return PlanReport(self.device.name, tuple(steps), refusals, workspace, splits)
 
     def _measure(self) -> Measurement:
         measurement = measure(self._program, self.devices)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from sdrt.graph.node import Node
 from sdrt.graph.weight import Weight
 from sdrt.kernels.call import Prepared
 from sdrt.kernels.formats import Format, Layout
@@ -56,6 +57,7 @@ class Program:
     weights: list[HeldWeight] = field(default_factory=list)
     steps: list[StockStep | KernelStep] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    step_of: dict[Node, int] = field(default_factory=dict, repr=False)
 
     def signature(self) -> bytes:
         """Covers edges, shapes, formats, placement and kernels, and not which weights are used."""

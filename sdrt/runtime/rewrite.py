@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sdrt.errors import KernelError
@@ -19,6 +19,7 @@ from sdrt.runtime.report import Refusal
 
 MAX_SOURCES = 8  # of a custom node, beside its scratch
 _MAX_EXPANSIONS = 32
+Vet = Callable[[Kernel], bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,23 +33,23 @@ class Choice:
 class Rewritten:
     graph: Graph
     units: list[Choice | Node]  # in running order; a bare node goes to stock ggml
-    refusals: list[Refusal]
+    refusals: list[tuple[Node, Refusal]]
 
 
 def describe(node: Node) -> str:
     return f"{node.op.name}({', '.join(f'{x.dtype}{list(x.shape)}' for x in node.present_inputs)})"
 
 
-def rewrite(graph: Graph, devices: Sequence[DeviceInfo], options: Options) -> Rewritten:
+def rewrite(graph: Graph, devices: Sequence[DeviceInfo], options: Options, is_sound: Vet | None = None) -> Rewritten:
     """`devices` is the plan's device, then the CPU if that is another."""
-    refusals: list[Refusal] = []
+    refusals: list[tuple[Node, Refusal]] = []
     for _ in range(_MAX_EXPANSIONS):
-        cover = _Cover(graph, devices[0], options)
+        cover = _Cover(graph, devices[0], options, is_sound)
         cover.offer(devices[0], last_resort=False)
         composites = {node for node in cover.free if node.op.reference and not cover.is_stock(node)}
         if not composites:
             break
-        refusals += [item for node in graph.nodes if node in composites for item in cover.refusals[node]]
+        refusals += [(node, item) for node in graph.nodes if node in composites for item in cover.refusals[node]]
         graph = graph.expanded(composites)
     else:
         raise KernelError(f"the reference of {describe(composites.pop())} calls itself without end")
@@ -59,13 +60,13 @@ def rewrite(graph: Graph, devices: Sequence[DeviceInfo], options: Options) -> Re
         if not cover.is_stock(node):
             tried = "".join(f"; {item.kernel}: {item.reason}" for item in dict.fromkeys(cover.refusals[node]))
             raise KernelError(f"nothing can run {describe(node)}: register a kernel or give the op a reference{tried}")
-    refusals += [item for node in graph.nodes for item in dict.fromkeys(cover.refusals[node])]
+    refusals += [(node, item) for node in graph.nodes for item in dict.fromkeys(cover.refusals[node])]
     return Rewritten(graph, cover.in_order(), refusals)
 
 
 class _Cover:
-    def __init__(self, graph: Graph, device: DeviceInfo, options: Options) -> None:
-        self.graph, self.device, self.options = graph, device, options
+    def __init__(self, graph: Graph, device: DeviceInfo, options: Options, is_sound: Vet | None) -> None:
+        self.graph, self.device, self.options, self.is_sound = graph, device, options, is_sound
         self.free = dict.fromkeys(graph.nodes)
         self.chosen: dict[Node, Choice] = {}
         self.refusals: dict[Node, list[Refusal]] = defaultdict(list)
@@ -116,6 +117,8 @@ class _Cover:
             return "not supported"
         if kernel.preferred and not last_resort and not kernel.preferred(match):
             return "not preferred"
+        if self.is_sound and not moved and not self.is_sound(kernel):
+            return "it gave wrong results on this device"
         return None
 
     def _is_computed(self, tensor: Tensor) -> bool:

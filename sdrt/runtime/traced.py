@@ -14,7 +14,7 @@ from sdrt.runtime.device import Device
 from sdrt.runtime.footprint import Footprint, footprints
 from sdrt.runtime.options import Options
 from sdrt.runtime.plan import Argument, Plan
-from sdrt.runtime.report import PlanReport
+from sdrt.runtime.report import PlanReport, in_sequence
 from sdrt.runtime.store import Key
 from sdrt.runtime.streaming import Parcel, Streaming, Ticket
 from sdrt.runtime.trees import map_leaves
@@ -52,14 +52,7 @@ class Traced:
 
     @functools.cached_property
     def report(self) -> PlanReport:
-        reports = [plan.report() for plan in self.plans]
-        return PlanReport(
-            reports[0].device,
-            tuple(step for report in reports for step in report.steps),
-            tuple(refusal for report in reports for refusal in report.refusals),
-            max(report.workspace_bytes for report in reports),
-            sum(report.splits for report in reports),
-        )
+        return in_sequence([plan.report() for plan in self.plans])
 
     def labels(self, device: Device) -> list[str]:
         """Of the kernels on this device, and then "ggml" if it runs stock ops too."""

@@ -1,6 +1,6 @@
 """Arguments and results nested in tuples, lists and dicts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -18,3 +18,11 @@ def frozen(tree: Any) -> Any:
     if isinstance(tree, dict):
         return dict, tuple((key, frozen(item)) for key, item in tree.items())
     return (type(tree), tuple(map(frozen, tree))) if isinstance(tree, tuple | list) else tree
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | tuple | list):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item)
+    else:
+        yield tree

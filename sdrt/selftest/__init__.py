@@ -10,11 +10,11 @@ import numpy as np
 from sdrt.errors import KernelError
 from sdrt.ggml.library import lib
 from sdrt.graph.tensor import Tensor
-from sdrt.graph.weight import Weight
+from sdrt.graph.weight import Weight, reshaped
 from sdrt.kernels import tuner
 from sdrt.runtime.device import Device
 from sdrt.runtime.jit import jit
-from sdrt.selftest.cases import Case
+from sdrt.selftest.case import Case, Shape
 from sdrt.selftest.reference import evaluate
 from sdrt.weights.retype import retyped, storage_type
 
@@ -37,24 +37,43 @@ class Outcome:
         return self.result is not None and not self.error <= self.limit
 
 
+class NotUsedError(KernelError):
+    """The plan did not take the kernels that a case is about."""
+
+
+def poison(device: Device) -> None:
+    """Fill the workspace with NaN."""
+    device.synchronize()
+    assert device._arena._span
+    lib.ggml_backend_buffer_clear(device._arena._span.buffer, 0xFF)
+
+
+def _weight(random: np.random.Generator, shape: Shape, kind: str, vector_kind: str) -> Weight:
+    values = Weight(random.standard_normal(shape) / np.sqrt(np.prod(shape[1:])))
+    if len(shape) == 1:
+        return Weight(values.numpy().astype(storage_type(vector_kind).numpy))
+    matrix = reshaped(values, (shape[0] * shape[1], shape[2])) if len(shape) == 3 else values
+    return reshaped(retyped("layers.0.weight", matrix, storage_type(kind)), shape)
+
+
 def prepared(case: Case, stored: str) -> tuple[Callable[..., Tensor], list[Any]]:
     """The function with its weights bound, and its inputs."""
     random = np.random.default_rng(zlib.crc32(repr(case.inputs).encode()))
     inputs = [random.standard_normal(shape, np.float32) + np.float32(case.offset) for shape in case.inputs]
-    weights = []
-    for i, shape in enumerate(case.weights):
-        values = Weight(random.standard_normal(shape) / np.sqrt(np.prod(shape[1:])))
-        kind = case.stored if case.stored and i < case.packed else stored
-        weights.append(
-            retyped("layers.0.weight", values, storage_type(kind))
-            if len(shape) > 1
-            else Weight(values.numpy().astype(storage_type(stored).numpy))
-        )
+    weights = [
+        _weight(random, shape, case.stored if case.stored and i < case.packed else stored, stored)
+        for i, shape in enumerate(case.weights)
+    ]
     return lambda *given: case.function(*given, *weights), inputs
 
 
-def check(case: Case, device: Device, precision: str, stored: str | None = None) -> Iterator[Outcome]:
-    """An outcome for each way that the kernels have. The workspace holds NaN before the run that counts."""
+def check(
+    case: Case, device: Device, precision: str, stored: str | None = None, alone: bool = False
+) -> Iterator[Outcome]:
+    """An outcome for each way that the kernels have. The workspace holds NaN before the run that counts.
+
+    With `alone`, stock ggml may do the work of the kernels that come before the case's subject.
+    """
     function, inputs = prepared(case, stored or precision)
     quantises = case.quantises and (precision != "f32" or device.kind == "cpu")
     want, way, ways = evaluate(function, inputs, quantises).ravel(), 0, 1
@@ -62,14 +81,12 @@ def check(case: Case, device: Device, precision: str, stored: str | None = None)
     while way < ways:
         run = jit(function, device, precision=precision, attention=case.attention, capture=False)
         used = [step.kernel.split(".")[1] for step in run.explain(*inputs).steps if step.kernel]
-        if used[-len(wanted := case.kernels.split()) :] != wanted:
-            raise KernelError(f"it ran on {used or 'stock ggml'} instead of {wanted}")
+        if used[-len(wanted := [case.subject] if alone else case.kernels.split()) :] != wanted:
+            raise NotUsedError(f"it ran on {used or 'stock ggml'} instead of {wanted}")
         with tuner.forcing(way) as forced:
             try:
                 run(*inputs)
-                device.synchronize()
-                assert device._arena._span
-                lib.ggml_backend_buffer_clear(device._arena._span.buffer, 0xFF)
+                poison(device)
                 outcome: tuple[Any, ...] = _judged(case, limit, np.asarray(run(*inputs)), want)
             except KernelError as error:
                 if not forced or forced[-1][1] == 1:

@@ -1,7 +1,7 @@
 """What each kernel is tried on: ragged sizes, views, and every ending. Large cases reach the tiles of a real card."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,8 @@ import numpy as np
 from sdrt import ops
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.blocks import situ, swiglu
-
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Case:
-    kernels: str  # those that must do all the work, in order
-    function: Callable[..., Tensor]  # of the inputs, and then the weights
-    inputs: list[Shape]
-    weights: list[Shape] = field(default_factory=list)
-    stored: str | None = None  # the type of the first so many matrices; by default, that of the products
-    packed: int = 9
-    quantises: bool = False
-    offset: float = 0  # added to the inputs
-    attention: str = "exact"
+from sdrt.selftest import q8_cases
+from sdrt.selftest.case import Case, Shape
 
 
 def _convolution(x: Shape, weight: Shape, addend: Shape = (), upsample: bool = False, **options: Any) -> Case:
@@ -189,6 +176,7 @@ GPU = SHARED | {
     "attention capped": _attention((1, 20, 2, 72), 33, mask=(20, 33), by_head=True, cap=2),
     "attention, few queries": _attention((1, 3, 1, 128), 700, by_head=True),
     **{mode: _sage(mode, (1, 70, 2, 64), 200, shared=1) for mode in _SAGE_MODES},
+    **q8_cases.CASES,
 }
 LARGE = {
     "large conv": _convolution((2, 320, 64, 61), (320, 320, 3, 3), (2, 320, 64, 61)),

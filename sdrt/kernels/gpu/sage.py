@@ -206,7 +206,9 @@ def _supports(match: Match) -> bool:
     )
 
 
-@common.gpu_kernel("sage_attention", "attention", priority=20, supports=_supports, formats=attention.formats)
+@common.gpu_kernel(
+    "sage_attention", "attention", kinds=["cuda"], priority=20, supports=_supports, formats=attention.formats
+)
 def sage(match: Match) -> Race:
     (batch, heads, queries, size), (_, shared, keys, _), mode = match["q"].shape, match["k"].shape, _mode(match)
     pairs, padded, value_type = (

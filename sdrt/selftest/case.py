@@ -1,0 +1,26 @@
+"""One thing for kernels to be tried on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from sdrt.graph.tensor import Tensor
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    kernels: str  # those that must do all the work, in order
+    function: Callable[..., Tensor]  # of the inputs, and then the weights
+    inputs: list[Shape]
+    weights: list[Shape] = field(default_factory=list)
+    stored: str | None = None  # the type of the first so many matrices; by default, that of the products
+    packed: int = 9
+    quantises: bool = False
+    offset: float = 0  # added to the inputs
+    attention: str = "exact"
+
+    @property
+    def subject(self) -> str:
+        """The kernel that it is about."""
+        return self.kernels.split()[-1]

@@ -1,0 +1,140 @@
+"""ROCm and MUSA, as far as they can be tested without a card."""
+
+import ctypes
+import logging
+import pkgutil
+import re
+
+import numpy as np
+import pytest
+import standin as standin_card
+from helpers import drawer, error, kernels_of
+from test_kernels import passed
+
+import sdrt
+from sdrt import ops, selftest
+from sdrt.ggml import vendors
+from sdrt.kernels import triton_launch, tuner
+from sdrt.kernels.gpu import blaslt
+from sdrt.kernels.match import DeviceInfo
+from sdrt.selftest import cases, vetting
+
+X = drawer(0)(5, 64)
+HEAD_SIZES = (40, 52, 64, 72, 80, 96, 112, 120, 128, 160, 192, 256, 320, 384, 512)
+
+
+@pytest.fixture(scope="session")
+def hip_device(tmp_path_factory):
+    return standin_card.open_device(tmp_path_factory.mktemp("hip"), "rocm")
+
+
+@pytest.fixture
+def hip(hip_device, standin):
+    return hip_device
+
+
+def test_the_table_has_the_signatures_of_hips_header():
+    header = re.sub(r"/\*.*?\*/", "", (standin_card.hip_headers() / "hip/hip_runtime_api.h").read_text(), flags=re.S)
+    kinds = {r".*\*.*|hip(Stream|Graph|GraphExec|Module|Function|Deviceptr)_t .*|uintptr_t": "address"}
+    kinds |= {"(size_t|unsigned long long).*": "64 bits", "unsigned char.*": "8 bits", ".*": "32 bits"}
+    passed_as = lambda text: [
+        next(kind for form, kind in kinds.items() if re.fullmatch(form, x.strip(), re.S)) for x in text.split(",")
+    ]
+    for role, name in vendors.HIP.functions.items():
+        declared = re.search(rf"hipError_t {name.removesuffix('R0600')}\((.*?)\);", header, re.S)[1]
+        assert passed_as(declared) == passed_as(vendors.SIGNATURES[role]), name
+
+
+def test_hip_runs_captures_and_replays_our_kernels(hip):
+    assert hip.info == DeviceInfo("rocm", "gfx1100", 4, 65536)
+    assert hip.library.standin_properties_bytes() == vendors.HIP_PROPERTIES_BYTES
+    run, before = sdrt.jit(ops.rms_norm, hip), hip.stats()
+    assert kernels_of(run.explain(X)) == ["rocm.rows.v1"]
+    for x in (X, X + 1, X + 2):
+        assert error(run(x), sdrt.jit(ops.rms_norm, "cpu")(x)) < 1e-5
+    assert hip.stats().replays - before.replays == 2
+
+
+def test_what_may_point_into_hips_pool_is_never_captured(hip):
+    for function, replays in ((lambda x: ops.linear(x, x), 0), (lambda x: x + x, 2)):
+        run, before = sdrt.jit(function, hip, stock=True), hip.stats()
+        run(X), run(X), run(X)
+        assert hip.stats().replays - before.replays == replays
+
+
+@pytest.mark.parametrize("name", ["attention grouped", "INT8 and SiTU", "q8_0 pair", "conv 3x3"])
+def test_amds_tiles_give_the_right_results(name, hip):
+    passed([next(selftest.check(cases.GPU[name], hip, "bf16"))])
+
+
+@pytest.mark.parametrize("name", ["linear and GELU", "linear of a join"])
+def test_hipblaslt_joins_the_race(name, hip, monkeypatch):
+    library = blaslt._Library(blaslt.VENDORS["rocm"], hip.library)
+    monkeypatch.setattr(blaslt, "_library", lambda kind: library)
+    monkeypatch.setattr(blaslt, "available", lambda device: True)
+    function, inputs = selftest.prepared(cases.GPU[name], "f16")
+    with tuner.forcing(99) as taken:
+        got = sdrt.jit(function, hip, precision="f16")(*inputs)
+    assert taken[-1][0] == "hipBLASLt"
+    assert error(got, sdrt.jit(function, "cpu")(*inputs)) < 3e-3
+
+
+def compiled_for(architecture, case, hip, monkeypatch):
+    """The last kernel of the default way. Compiling fails if it takes more local memory than the card has."""
+    monkeypatch.setattr(hip, "info", DeviceInfo("rocm", architecture, 4, 65536))
+    races = []
+    monkeypatch.setattr(tuner.Race, "__init__", lambda self, match, shape, candidates, **_: races.append(candidates))
+    function, inputs = selftest.prepared(case, "bf16")
+    report = sdrt.jit(function, hip, precision="bf16").explain(*inputs)
+    assert kernels_of(report)[-1] == f"rocm.{case.subject}.v1"
+    binary = races[-1][0].make()[-1]._binary
+    assert binary.shared_memory <= 65536 and binary.threads % triton_launch.wave_size(architecture) == 0
+    return binary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["gfx1100", "gfx1201", "gfx942"])
+@pytest.mark.parametrize(
+    "name",
+    [*HEAD_SIZES, "large INT8 and SiTU", "large INT8 and heads", "q8_0", "q8_0 gate and up, raw", "modulation"],
+)
+def test_kernels_compile_for_amd(name, architecture, hip, monkeypatch):
+    attention = name in HEAD_SIZES
+    case = cases._attention((1, 300, 4, name), 300, shared=2) if attention else (cases.GPU | cases.LARGE)[name]
+    assert compiled_for(architecture, case, hip, monkeypatch).has_matrix_instructions == (name != "modulation")
+
+
+def test_musa_runs_stock_ggml_and_c_functions_on_its_stream(tmp_path):
+    musa, seen = standin_card.open_device(tmp_path, "musa"), []
+    assert (musa.info.architecture, sdrt.registered_kernels("musa")) == ("mp_90", [])
+
+    @sdrt.ggml.ffi.callback("sdrt_kernel_fn")
+    def copy(call):
+        seen.append(int(sdrt.ggml.ffi.cast("uintptr_t", call.stream)))
+        addresses = (ctypes.c_void_p(int(sdrt.ggml.ffi.cast("uintptr_t", x[0]))) for x in (call.outputs, call.inputs))
+        return musa.library.muMemcpyDtoDAsync_v2(*addresses, ctypes.c_size_t(X.nbytes), None)
+
+    sdrt.kernel("mine", "abs", device="musa", capture_safe=True)(lambda match: sdrt.CFunction(copy))
+    run = sdrt.jit(lambda x: abs(x) + x, musa)
+    for x in (X, X + 1, X + 2):
+        assert np.array_equal(run(x), 2 * x)
+    assert seen == [musa.library.standin_stream()] * 2  # the third run is a replay
+
+
+def test_on_an_untried_card_a_wrong_kernel_is_dropped(hip, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cases, "GPU", {name: cases.GPU[name] for name in ("glu", "matmul")})
+    monkeypatch.setattr(hip, "_vet", lambda kernel: vetting.is_sound(hip, kernel))
+    monkeypatch.setattr(vetting, "_verdicts", {})
+    monkeypatch.setitem(pkgutil.resolve_name("sdrt.kernels.gpu.expressions._FORMULAS"), "silu", "{0}")
+    caplog.set_level(logging.INFO, "sdrt")
+    function = lambda x: ops.silu(x) @ x.T
+    run = sdrt.jit(function, hip)
+    assert error(run(X), sdrt.jit(function, "cpu")(X)) < 1e-5
+    assert kernels_of(run.explain(X)) == ["rocm.matmul.v1"]
+    assert "wrong results on this device" in str(run.explain(X)) and "rocm.rows is not used" in caplog.text
+
+    caplog.clear()
+    vetting._verdicts.clear()
+    sdrt.jit(function, hip).explain(X)
+    assert "checking rocm.rows" in caplog.text and "checking rocm.matmul" not in caplog.text
