@@ -5,14 +5,14 @@ BIN    := $(VENV)/bin
 # Passed to build_ggml.py, as in `make setup BUILD_FLAGS="--backend cpu"`.
 BUILD_FLAGS ?=
 
-.PHONY: setup demo test lint clean
+.PHONY: setup demo test test-slow lint clean
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdrt needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $(BIN)/python; exit 1; }
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable . setuptools
+	$(BIN)/python -m pip install --quiet --editable '.[serve]' setuptools
 	@command -v cmake >/dev/null || $(BIN)/python -m pip install --quiet cmake ninja
 	@touch $@
 
@@ -36,9 +36,9 @@ demo: out/ddpm-cifar10-f16.gguf
 	$(BIN)/sdrt generate -m $< --batch-count 32 --sheet -o out/demo.png
 
 # The tests never start a GPU build. Those that need a card run if `make setup` has built for one.
-test: BUILD_FLAGS = --backend rpc
-test: setup $(VENV)/.installed-test $(VENV)/.oracles
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+test test-slow: BUILD_FLAGS = --backend rpc
+test test-slow: setup $(VENV)/.installed-test $(VENV)/.oracles
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(if $(filter test,$@),not )slow'
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ def check_writable(path: Path) -> None:
     """Make the folder, and fail now rather than after the work."""
     if path.is_dir():
         raise SdrtError(f"cannot write {path}: it is a folder. Give a file name.")
-    with _explained(path):
+    with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
 
@@ -25,7 +25,7 @@ def written_atomically(path: Path) -> Iterator[Path]:
     check_writable(path)
     partial = path.with_name(f".sdrt-{secrets.token_hex(8)}.partial")
     try:
-        with _explained(path):
+        with explained(path):
             yield partial
             with open(partial, "rb") as file:
                 os.fsync(file.fileno())
@@ -35,7 +35,7 @@ def written_atomically(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

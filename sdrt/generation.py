@@ -83,7 +83,7 @@ def make_batch(
         _finite("denoiser", [latents], f" at step {done}")
         report(done, len(steps))
     [pixels] = _finite("VAE", [model.decode(latents)])
-    return [_to_picture(values) for values in pixels]
+    return [to_picture(values) for values in pixels]
 
 
 def _finite(part: str, arrays: T, when: str = "") -> T:
@@ -95,6 +95,6 @@ def _finite(part: str, arrays: T, when: str = "") -> T:
     return arrays
 
 
-def _to_picture(values: Array) -> Image.Image:
+def to_picture(values: Array) -> Image.Image:
     pixels = np.round(np.clip(values / 2 + 0.5, 0, 1) * 255).astype(np.uint8)
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))

@@ -1,5 +1,6 @@
 """Loading a model, and making pictures with it."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -23,13 +24,16 @@ from sdrt.memory.report import MemoryPlan, shortage
 from sdrt.pictures import metadata
 from sdrt.pictures.reading import PictureSource
 from sdrt.placement import Compiler, Devices, devices_by_role
+from sdrt.previews import fitted_preview, sample_latents
 from sdrt.request import Request, read_request
+from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.named_files import Embeddings
 from sdrt.weights.retype import retyped, storage_type
 
 Progress: TypeAlias = Callable[[int, int], None]
+Preview: TypeAlias = Callable[[Image.Image], None]
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _OPTIONS_RECORDED = ("prediction", "type", "attention", "lora_model_dir", "embd_dir")
@@ -106,6 +110,7 @@ class Pipeline:
         self._defaults = {**self._parts.model.defaults, **checkpoint.defaults}
         self._lock = threading.RLock()  # a request's LoRAs and plan must hold while its networks run
         self._planned_for: object = None
+        self._previewer: Callable[[Array], Image.Image] | None = None
 
     def generate(self, prompt: str = "", **settings: Any) -> list[Image.Image]:
         """Make `batch_count` pictures. Each has its seed in `info["seed"]`, and `sdrt.save` keeps its settings.
@@ -113,7 +118,8 @@ class Pipeline:
         Settings: negative_prompt, width, height, steps, cfg_scale, seed, batch_count, sampling_method, scheduler,
         clip_skip, guidance, flow_shift, rng and sampler_rng; and init_img, strength and mask, where a picture is a
         path or a PIL image.
-        `progress` is called after each step, with the steps done and the steps of all pictures.
+        `progress` is called after each step, with the steps done and the steps of all pictures. `preview` is
+        called with a small, rough picture of where sampling is heading.
         """
         return list(self.stream(prompt, **settings))
 
@@ -124,10 +130,11 @@ class Pipeline:
         init_img: "PictureSource | None" = None,
         mask: "PictureSource | None" = None,
         progress: Progress | None = None,
+        preview: Preview | None = None,
         **settings: Any,
     ) -> Iterator[Image.Image]:
         """As `generate`, but yields each picture as soon as it is finished."""
-        return self._pictures(self._request({"prompt": prompt, **settings}, init_img, mask), progress)
+        return self._pictures(self._request({"prompt": prompt, **settings}, init_img, mask), progress, preview)
 
     def plan(
         self,
@@ -195,7 +202,16 @@ class Pipeline:
         source = encode_source(model, request.settings, request.pixels, request.mask)
         return model.denoiser(request.settings, self._embeddings), source
 
-    def _pictures(self, request: Request, progress: Progress | None) -> Iterator[Image.Image]:
+    def _watcher(self, request: Request, preview: Preview) -> Callable[[Array], None]:
+        if not self._previewer:
+            model, self._planned_for = self._open(), None
+            latents = sample_latents(model.latent_shape(request.settings)[0])
+            self._loaded().planner.plan(lambda: model.decode(latents), 0)
+            self._previewer = fitted_preview(model, latents)
+        previewer = self._previewer
+        return lambda clean: preview(previewer(clean[0]))
+
+    def _pictures(self, request: Request, progress: Progress | None, preview: Preview | None) -> Iterator[Image.Image]:
         settings = request.settings
 
         def report(first: int, count: int, done: int, total: int) -> None:
@@ -203,16 +219,21 @@ class Pipeline:
                 progress(first * total + done * count, settings.batch_count * total)
 
         with self._lock:
+            watch = preview and self._watcher(request, preview)
             self._plan(request)
             self._planned_for = token = object()
-            begun, limit = self._begin(self._open(), request), self._open().batch_limit(settings)
+            (denoise, source), limit = self._begin(self._open(), request), self._open().batch_limit(settings)
         for first in range(0, settings.batch_count, limit):
             seeds = settings.seeds[first : first + limit]
             with self._lock:
                 if self._planned_for is not token:  # another request came between
-                    self._plan(request, begun)
+                    self._plan(request, (denoise, source))
                     self._planned_for = token
-                batch = make_batch(self._open(), settings, seeds, *begun, functools.partial(report, first, len(seeds)))
+                watched, reporting = (
+                    dataclasses.replace(denoise, watch=watch),
+                    functools.partial(report, first, len(seeds)),
+                )
+                batch = make_batch(self._open(), settings, seeds, watched, source, reporting)
             for seed, picture in zip(seeds, batch, strict=True):
                 metadata.record(picture, self.name, {**self._loaded_with, **request.recorded, "seed": seed})
                 yield picture

@@ -65,28 +65,27 @@ _RANGES: dict[str, tuple[float, float]] = {
     "clip_skip": (-1000, 1000),
     "strength": (0, 1),
 }
-_TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
+TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
 
 
 def check(asked: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given, as plain Python values. None counts as not given."""
-    if unknown := set(asked) - set(_TYPES):
-        raise SettingError(f"there is no setting {', '.join(sorted(unknown))}; the settings are {', '.join(_TYPES)}")
+    if unknown := set(asked) - set(TYPES):
+        raise SettingError(f"there is no setting {', '.join(sorted(unknown))}; the settings are {', '.join(TYPES)}")
     return {name: _checked(name, value) for name, value in asked.items() if value is not None}
 
 
 def _checked(name: str, value: Any) -> Any:
     if name in _RANGES:
-        (least, most), whole = _RANGES[name], _TYPES[name] is int
+        (least, most), whole = _RANGES[name], TYPES[name] is int
         if (
-            not isinstance(value, numbers.Integral if whole else numbers.Real)
-            or not least <= _TYPES[name](value) <= most
+            not isinstance(value, numbers.Integral if whole else numbers.Real) or not least <= value <= most  # type: ignore[operator]
         ):
-            raise SettingError(f"{name} must be a {'whole ' * whole}number from {least} to {most}, got {value!r}")
-        return _TYPES[name](value)
+            raise SettingError(f"{name} must be a {'whole ' * whole}number from {least} to {most}, got {value!r:.80}")
+        return TYPES[name](value)
     if not isinstance(value, str) or value not in _CHOICES.get(name, [value]):
         wanted = f"one of {', '.join(_CHOICES[name])}" if name in _CHOICES else "a string"
-        raise SettingError(f"{name} must be {wanted}; got {value!r}")
+        raise SettingError(f"{name} must be {wanted}; got {value!r:.80}")
     if len(value) > MAX_PROMPT:
         raise SettingError(f"{name} has {len(value):,} characters, and the limit is {MAX_PROMPT:,}; shorten it")
     return _LONE_SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)  # from bytes on the command line that are no UTF-8
@@ -94,7 +93,7 @@ def _checked(name: str, value: Any) -> Any:
 
 def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple: int) -> Settings:
     """What was asked for, then the model's defaults, then ours."""
-    usual, given = check({name: value for name, value in defaults.items() if name in _TYPES}), check(asked)
+    usual, given = check({name: value for name, value in defaults.items() if name in TYPES}), check(asked)
     if given.get("clip_skip", 1) < 1:
         del given["clip_skip"]
     values = usual | given

@@ -79,8 +79,9 @@ def test_a_plan_is_listed_and_drawn(cut):
 
     report = sdrt.jit(function, "cpu", cut=cut).explain(X)
     lines = [line.strip() for line in report.listing().splitlines()]
-    assert lines[:3] == [
+    assert lines[:4] == [
         "0  ggml rms_norm on cpu: rms_norm -> [4, 6]",
+        "cpu.rows.v1 refused at rms_norm(f32[4, 6]): not preferred",
         "1  ggml softmax on cpu: softmax -> [4, 6]",
         'odd "name\\.v1 refused at softmax(f32[4, 6]): not supported',
     ]

@@ -183,3 +183,9 @@ def test_a_configuration_that_cannot_run_is_refused(change, words, tiny_ddpm, tm
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(sdrt.ModelError, match=words):
         sdrt.load(tmp_path / "m")
+
+
+def test_the_preview_of_a_model_on_pixels_is_its_estimate(tiny_ddpm):
+    seen = []
+    [made] = sdrt.load(tiny_ddpm, "cpu").generate(steps=3, sampling_method="euler", preview=seen.append)
+    assert len(seen) == 3 and psnr(seen[-1], made) > 45 > psnr(seen[0], made)

@@ -15,6 +15,7 @@ import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fuzz_files
 import numpy as np
@@ -143,16 +144,16 @@ def test_a_pipeline_works_after_an_interruption(place, call, sd, lora, tmp_path,
 
 @pytest.mark.parametrize(("fault", "status"), [(OSError(errno.ENOSPC, "No space left"), 1), (KeyboardInterrupt(), 130)])
 def test_a_save_that_fails_keeps_what_is_written(fault, status, tiny_ddpm, tmp_path, monkeypatch):
-    real, calls = Image.Image.save, itertools.count()
+    real, calls = Path.write_bytes, itertools.count()
 
-    def save(picture, path, *arguments, **options):
+    def write(path, content):
         if next(calls) == 2:
-            path.write_bytes(b"half")
+            real(path, content[:40])
             raise fault
-        real(picture, path, *arguments, **options)
+        real(path, content)
 
     (tmp_path / "2.png").write_bytes(b"older")
-    monkeypatch.setattr(Image.Image, "save", save)
+    monkeypatch.setattr(Path, "write_bytes", write)
     got, out, _ = run_cli("-m", tiny_ddpm, "--steps", 1, "-b", 4, "-o", tmp_path / "%d.png")
     assert (got, sorted(os.listdir(tmp_path)), out.count("seed")) == (status, ["0.png", "1.png", "2.png"], 2)
     assert Image.open(tmp_path / "1.png").load() and (tmp_path / "2.png").read_bytes() == b"older"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from sdrt import catalogue
 from sdrt.atomic import written_atomically
-from sdrt.cli import common
+from sdrt.cli import common, flags
 from sdrt.errors import SettingError
 from sdrt.memory.report import size_text
 
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
 def add_to(commands: common.Commands) -> None:
     parser = common.add_command(commands, "bench", "time one denoising step", run)
     add = parser.add_argument
-    add("model", metavar="MODEL", help=common.MODEL_HELP)
+    add("model", metavar="MODEL", help=flags.MODEL_HELP)
     add("--real-weights", action="store_true", help="download a catalogue model, instead of drawing random weights")
-    common.add_size_flags(add)
+    flags.add_size_flags(add)
     add("-b", "--batch-count", type=int, help="pictures in the step (default: as many as generate makes at once)")
     add("--cfg-scale", type=float, help="1 times a single pass (default: the model's)")
     add("--repeats", type=int, default=9, help="timed steps, after the warm-up (default: %(default)s)")
     add("--profile", action="store_true", help="list the time by kernel")
     add("--explain", action="store_true", help="print the plan: kernels, refusals and fallbacks")
     add("--graphviz", metavar="FILE", help="draw the plan into this .dot file")
-    common.add_runtime_flags(parser)
+    flags.add_runtime_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.repeats < 1:
         raise SettingError(f"--repeats must be at least 1, got {arguments.repeats}")
-    options = common.runtime_options(arguments)
+    options = flags.runtime_options(arguments)
     card = None if arguments.real_weights or os.path.exists(arguments.model) else catalogue.find_card(arguments.model)
     subject = bench.StepBench(
         random_checkpoint(card, arguments.type) if card else open_checkpoint(arguments.model), **options

@@ -6,7 +6,7 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
-from sdrt.cli import common
+from sdrt.cli import common, flags
 from sdrt.errors import ModelError, SdrtError
 from sdrt.memory.report import size_text
 
@@ -22,7 +22,7 @@ def add_to(commands: common.Commands) -> None:
     add = common.add_command(
         commands, "inspect", "say what a model holds, or print the command that made a picture", run
     ).add_argument
-    add("model", metavar="MODEL|PICTURE", help=f"a picture, or {common.MODEL_HELP}")
+    add("model", metavar="MODEL|PICTURE", help=f"a picture, or {flags.MODEL_HELP}")
     add("--tensors", action="store_true", help="list every tensor")
 
 

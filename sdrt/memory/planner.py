@@ -71,7 +71,7 @@ class Planner:
         finally:
             self._rehearsal = None
         ways = {runner: self._way(runner, each, 0) for runner, each in calls.items()}
-        spare = self._rooms[cpu := discovery.device("cpu")] - max(way.need(cpu) for way in ways.values())
+        spare = self._rooms[cpu := discovery.device("cpu")] - max((way.need(cpu) for way in ways.values()), default=0)
         self._staged = 0
         for runner in (runner for runner in ways if runner.repeats):
             ways[runner] = self._way(runner, calls[runner], spare - self._staged)

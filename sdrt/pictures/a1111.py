@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_SAMPLERS = {
+SAMPLERS = {
     "euler": "Euler",
     "euler_a": "Euler a",
     "heun": "Heun",
@@ -17,7 +17,7 @@ _SAMPLERS = {
     "lcm": "LCM",
     "ddim_trailing": "DDIM",
 }
-_SCHEDULES = {
+SCHEDULES = {
     "discrete": "Uniform",
     "karras": "Karras",
     "exponential": "Exponential",
@@ -39,8 +39,8 @@ _NEGATIVE = "Negative prompt:"
 def parameters_text(settings: Mapping[str, Any], model: str, version: str) -> str:
     pairs = {
         "Steps": settings["steps"],
-        "Sampler": _SAMPLERS[settings["sampling_method"]],
-        "Schedule type": _SCHEDULES.get(settings["scheduler"], settings["scheduler"]),
+        "Sampler": SAMPLERS[settings["sampling_method"]],
+        "Schedule type": SCHEDULES.get(settings["scheduler"], settings["scheduler"]),
         **{label: settings[name] for name, label in _PLAIN.items() if name in settings},
         "Size": f"{settings['width']}x{settings['height']}",
         "Model": model,
@@ -70,13 +70,22 @@ def parse_parameters(text: str) -> dict[str, Any]:
     found |= {name: pairs.get(label) for name, label in _PLAIN.items()}
     found["width"], _, found["height"] = pairs.get("Size", "").partition("x")
 
-    sampler, schedule = pairs.get("Sampler", ""), pairs.get("Schedule type", "")
-    start, _, end = sampler.rpartition(" ")
-    if end.lower() in (*_SCHEDULES, "lcm") and start:  # as in "DPM++ 2M Karras"
-        sampler, schedule = start, end
-    found["sampling_method"] = _ours(sampler, _SAMPLERS)
-    found["scheduler"] = None if schedule == "Automatic" else _ours(schedule, _SCHEDULES)
+    found |= sampling(pairs.get("Sampler"), pairs.get("Schedule type"))
     found["rng"] = _ours(pairs.get("RNG", "").replace("GPU", "NV"), _GENERATORS)
+    return {name: value for name, value in found.items() if value}
+
+
+def sampling(sampler: Any, schedule: Any) -> dict[str, str]:
+    """Our sampling_method and scheduler, where these say. Names that are not A1111's are passed on."""
+    sampler, schedule = str(sampler or ""), str(schedule or "")
+    start, _, end = sampler.rpartition(" ")
+    if end.lower() in (*SCHEDULES, "lcm") and start:  # as in "DPM++ 2M Karras"
+        sampler, schedule = start, end
+    usual = schedule.lower() in ("automatic", "normal", "default")
+    found = {
+        "sampling_method": _ours(sampler, SAMPLERS),
+        "scheduler": "" if usual else _ours(schedule, SCHEDULES).lower(),
+    }
     return {name: value for name, value in found.items() if value}
 
 

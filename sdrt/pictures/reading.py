@@ -13,15 +13,17 @@ PictureSource: TypeAlias = "str | os.PathLike[str] | Image.Image"
 
 
 def open_picture(source: PictureSource) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
     try:
+        if isinstance(source, Image.Image):
+            source.load()
+            return source
         with Image.open(os.path.expanduser(source)) as picture:
             picture.load()
             return picture
     except (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise SdrtError(f"cannot read the picture {source}: {cause}. Give a PNG, JPEG or WebP file.") from None
+        name = "given" if isinstance(source, Image.Image) else source
+        raise SdrtError(f"cannot read the picture {name}: {cause}. Give a PNG, JPEG or WebP file.") from None
 
 
 def read_picture(source: PictureSource, background: str) -> Image.Image:

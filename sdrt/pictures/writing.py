@@ -1,5 +1,6 @@
 """Naming, arranging and saving pictures."""
 
+import io
 import logging
 import math
 import os
@@ -13,7 +14,7 @@ from sdrt.atomic import written_atomically
 from sdrt.errors import SettingError
 from sdrt.pictures.metadata import save_options
 
-_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _JPEG_EXIF_LIMIT = 65533
 _COUNTER = re.compile(r"%(0\d)?d")
 
@@ -28,19 +29,24 @@ def output_paths(pattern: str, count: int) -> list[Path]:
 
 def save(picture: Image.Image, path: str | os.PathLike[str], metadata: bool = True) -> None:
     """Write a PNG, JPEG or WebP file atomically, with the settings of a generated picture inside it."""
-    kind = _format_of(Path(path))
+    content = encoded(picture, _format_of(Path(path)), metadata)
+    with written_atomically(Path(path)) as partial:
+        partial.write_bytes(content)
+
+
+def encoded(picture: Image.Image, kind: str, metadata: bool = True) -> bytes:
     options = save_options(picture, kind) if metadata else {}
     if kind == "JPEG" and len(options.get("exif", "")) > _JPEG_EXIF_LIMIT:
         logging.getLogger("sdrt").warning("the prompt is too long to record in a JPEG; a PNG would keep it")
         options = {}
-    with written_atomically(Path(path)) as partial:
-        (picture.convert("RGB") if kind == "JPEG" else picture).save(partial, kind, quality=95, **options)
+    (picture.convert("RGB") if kind == "JPEG" else picture).save(file := io.BytesIO(), kind, quality=95, **options)
+    return file.getvalue()
 
 
 def _format_of(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise SettingError(f"the output {str(path)!r} must end in one of {', '.join(_FORMATS)}")
-    return _FORMATS[path.suffix.lower()]
+    if path.suffix.lower() not in FORMATS:
+        raise SettingError(f"the output {str(path)!r} must end in one of {', '.join(FORMATS)}")
+    return FORMATS[path.suffix.lower()]
 
 
 def sheet(pictures: Sequence[Image.Image]) -> Image.Image:

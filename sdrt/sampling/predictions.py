@@ -41,12 +41,16 @@ class Denoiser:
     limit: float | None = None  # how large a clean value can be, for models that say so
     extra: Array | None = None  # channels that the network takes after the sample's, unscaled
     known: tuple[Array, Array] | None = None  # a clean sample, and a mask that is 0 where it is to be kept
+    watch: Callable[[Array], None] | None = None  # is shown each estimate
 
     def __call__(self, x: Array, sigma: float) -> Array:
         scaled = x if (deviation := self.levels.deviation(sigma)) == 1 else x / deviation
         given = scaled if self.extra is None else np.concatenate([scaled, self.extra], 1)
         clean = PREDICTIONS[self.prediction](x, self.network(given, self.levels.timestep(sigma)), sigma)
-        return self.with_known(clean)
+        clean = self.with_known(clean)
+        if self.watch:
+            self.watch(clean)
+        return clean
 
     def with_known(self, clean: Array) -> Array:
         return clean if self.known is None else np.where(self.known[1], clean, self.known[0])

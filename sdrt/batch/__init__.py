@@ -1,0 +1,1 @@
+"""`sdrt batch`: a file of prompts to a folder of pictures."""

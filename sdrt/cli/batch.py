@@ -1,0 +1,90 @@
+"""sdrt batch"""
+
+import argparse
+import contextlib
+import copy
+import functools
+import logging
+import os
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sdrt.cli import common, flags
+from sdrt.errors import SdrtError, SettingError
+
+if TYPE_CHECKING:
+    from sdrt.batch.tasks import Task
+    from sdrt.pipeline import Pipeline
+
+
+def add_to(commands: common.Commands) -> None:
+    parser = common.add_command(commands, "batch", "make the pictures of a file of prompts that a folder lacks", run)
+    add = parser.add_argument
+    add("prompts", metavar="PROMPTS", type=Path, help="text with one on each line, or CSV or JSON Lines with settings")
+    add("-o", "--output", metavar="DIR", type=Path, required=True, help="for the pictures and their manifest")
+    add("--format", choices=["png", "jpg", "webp"], default="png", help="(default: %(default)s)")
+    add("--ray", nargs="?", const="", metavar="ADDRESS", help="run on Ray (default: $RAY_ADDRESS, or a local cluster)")
+    add("--workers", type=int, help="on Ray (default: one for each GPU, or else for each machine)")
+    flags.add_model_flags(parser)
+    flags.add_setting_flags(parser, "for rows that do not say (the defaults are the model's)")
+    flags.add_runtime_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from sdrt import settings
+    from sdrt.batch import manifest, prompts, tasks
+
+    shared = settings.check({name: getattr(arguments, name, None) for name in settings.TYPES})
+    if arguments.workers is not None and (arguments.workers < 1 or arguments.ray is None):
+        raise SettingError("--workers must be at least 1, and needs --ray")
+    if arguments.ray is not None:
+        common.require_extra("ray", "ray")
+    rows = prompts.read_rows(source := arguments.prompts.expanduser())
+    pipeline = flags.load(arguments if arguments.ray is None else _changed(arguments, device="cpu"))
+    wanted, failed = tasks.plan_tasks(source, rows, shared, pipeline, f".{arguments.format}"), 0
+    with manifest.opened(arguments.output.expanduser()) as record, common.progress_bar("pictures") as progress:
+        missing = [task for task in wanted if not record.has(task)]
+        on_ray = arguments.ray is not None and missing
+        with contextlib.closing(_on_ray(arguments, missing) if on_ray else _here(pipeline, missing)) as results:
+            for done, (task, result) in enumerate(results, start=1):
+                if isinstance(result, SdrtError):
+                    logging.getLogger("sdrt").error("line %d: %s", task.line, result)
+                    failed += 1
+                else:
+                    record.add(task, result)
+                progress(done, len(missing))
+    print(f"{len(missing) - failed} made, {len(wanted) - len(missing)} there already")
+    if failed:
+        raise SdrtError(f"{failed} could not be made, as printed above. Running this again tries only those.")
+
+
+def _here(pipeline: "Pipeline", missing: Iterable["Task"]) -> Generator[tuple["Task", Any], None, None]:
+    from sdrt.batch.tasks import make
+
+    for task in missing:
+        try:
+            yield task, make(pipeline, task)
+        except SdrtError as error:
+            yield task, error
+
+
+def _on_ray(arguments: argparse.Namespace, missing: list["Task"]) -> Generator[tuple["Task", Any], None, None]:
+    from sdrt.batch.cluster import on_ray
+
+    address = arguments.ray or os.environ.get("RAY_ADDRESS") or "local"
+    load = functools.partial(_load_in_worker, arguments, os.getcwd())
+    yield from on_ray(address, arguments.workers, arguments.device.lower() != "cpu", load, missing)
+
+
+def _load_in_worker(arguments: argparse.Namespace, folder: str, threads: int | None) -> "Pipeline":
+    from sdrt.runtime.threads import default_threads
+
+    with contextlib.suppress(OSError):  # where there is no such folder, only relative paths fail
+        os.chdir(folder)
+    return flags.load(_changed(arguments, threads=arguments.threads or min(threads or 512, default_threads())))
+
+
+def _changed(arguments: argparse.Namespace, **changes: Any) -> argparse.Namespace:
+    vars(result := copy.copy(arguments)).update(changes)
+    return result

@@ -1,0 +1,59 @@
+"""sdrt serve"""
+
+import argparse
+import os
+from pathlib import Path
+
+from sdrt.cli import common, flags
+from sdrt.errors import SettingError
+
+
+def add_to(commands: common.Commands) -> None:
+    parser = common.add_command(commands, "serve", "keep a model loaded behind the OpenAI and A1111 routes", run)
+    flags.add_model_flags(parser)
+    add = parser.add_argument_group("server").add_argument
+    add(
+        "--host",
+        "--listen-ip",
+        "-l",
+        default="127.0.0.1",
+        help="any but loopback needs --api-key (default: %(default)s)",
+    )
+    add("--port", "--listen-port", type=int, default=1234, help="0 takes a free one (default: %(default)s)")
+    add("--api-key", help="what clients must send (default: $SDRT_API_KEY, which other users cannot see)")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="a name by which clients reach this machine")
+    add("--allow-origin", action="append", default=[], metavar="URL", help="a site whose pages may call the server")
+    add("--models-dir", help="further models that clients may switch to")
+    add("--max-queue", type=int, default=16, metavar="N", help="jobs that may wait (default: %(default)s)")
+    add("--max-side", type=int, default=4096, metavar="PIXELS", help="of a picture (default: %(default)s)")
+    add("--max-batch", type=int, default=16, metavar="N", help="pictures in a request (default: %(default)s)")
+    flags.add_runtime_flags(parser)
+    flags.add_idle_flags(parser.add_argument_group("from stable-diffusion.cpp").add_argument)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    common.require_extra("serve", "fastapi", "uvicorn", "python_multipart")
+    from sdrt.server import app, guard, jobs, library, service
+
+    key = arguments.api_key or os.environ.get("SDRT_API_KEY")
+    if not key and not guard.is_loopback(arguments.host):
+        raise SettingError(f"anyone who can reach {arguments.host!r} could use this machine; give an --api-key")
+    if min(arguments.max_queue + 1, arguments.max_side, arguments.max_batch) < 1:
+        raise SettingError("--max-side and --max-batch must be at least 1, and --max-queue at least 0")
+    model, folder = flags.chosen_model(arguments), arguments.models_dir and Path(arguments.models_dir).expanduser()
+    with app.listen(arguments.host, arguments.port) as listener:
+        options = flags.folder_options(arguments) | flags.runtime_options(arguments)
+        worker = jobs.Worker(
+            library.Library(model, flags.part_options(arguments), folder, options), arguments.max_queue
+        )
+        served = service.Service(worker, arguments.max_side, arguments.max_batch)
+        guarded = app.make_app(served, key, [arguments.host, *arguments.allow_host], arguments.allow_origin)
+        host, port = listener.getsockname()[:2]
+        print(
+            f"serving {common.printable(worker.selected)} at http://{f'[{host}]' if ':' in host else host}:{port}",
+            flush=True,
+        )
+        try:
+            app.Server(guarded, served).run([listener])
+        finally:
+            worker.close()

@@ -1,0 +1,94 @@
+"""Who may talk to the server, and how much they may send."""
+
+import base64
+import contextlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sdrt.server.refusal import RefusalError, failure
+
+MAX_BODY = 32 << 20
+PAGE = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+_ALWAYS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+    "Vary": "Origin",
+}
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+@dataclass(frozen=True)
+class Guard:
+    app: ASGIApp
+    api_key: str | None
+    hosts: Collection[str]  # names beside localhost and the address that was connected to
+    origins: Collection[str]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        headers, received = Headers(scope=scope), 0
+        allowed = headers.get("origin", "").lower() in self.origins
+
+        async def limited() -> Message:
+            nonlocal received
+            received += len((message := await receive()).get("body", b""))
+            _check_size(received)
+            return message
+
+        async def labelled(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                shared = {"Access-Control-Allow-Origin": headers["origin"]} if allowed else {}
+                MutableHeaders(scope=message).update(_ALWAYS | shared)
+            await send(message)
+
+        try:
+            self._check(scope, headers)
+        except RefusalError as error:
+            return await failure(error)(scope, receive, labelled)
+        if scope["method"] != "OPTIONS":
+            return await self.app(scope, limited, labelled)
+        wanted = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": "*, Authorization"}
+        return await Response(status_code=204, headers=wanted)(scope, receive, labelled)
+
+    def _check(self, scope: Scope, headers: Headers) -> None:
+        """A name that is not ours may be one that a web page has pointed at this machine."""
+        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+        name = re.sub(r":\d*$", "", host).strip("[]")
+        if not (is_loopback(name) or name in (*self.hosts, (scope.get("server") or [None])[0])):
+            raise RefusalError(
+                403, f"this server does not answer to {name!r}; start it with --allow-host for that name"
+            )
+        if origin and origin not in (*self.origins, f"http://{host}", f"https://{host}"):
+            raise RefusalError(403, f"pages from {origin!r} may not call this server; start it with --allow-origin")
+        public = scope["method"] == "OPTIONS" or scope["path"] in PAGE
+        if self.api_key and not public and not self._is_known(headers.get("authorization", "")):
+            raise RefusalError(401, "this server needs its API key, as a Bearer token or as the password of Basic")
+        if (length := headers.get("content-length", "")).isdecimal():
+            _check_size(int(length))
+
+    def _is_known(self, authorization: str) -> bool:
+        scheme, _, token = authorization.encode("latin-1").partition(b" ")
+        offered = [token.strip()] if scheme.lower() == b"bearer" else []
+        if scheme.lower() == b"basic":
+            with contextlib.suppress(ValueError):
+                offered = [pair := base64.b64decode(token), pair.partition(b":")[2]]
+        return any(hmac.compare_digest(each, (self.api_key or "").encode(errors="replace")) for each in offered)
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_BODY:
+        raise RefusalError(413, f"a request may have {MAX_BODY >> 20} MiB; send a smaller picture")

@@ -1,0 +1,130 @@
+"""The queue, and the one thread that holds the model and works through it."""
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from sdrt.errors import SdrtError
+from sdrt.pictures.writing import encoded
+from sdrt.pipeline import Pipeline
+from sdrt.runtime.interrupts import checking
+from sdrt.server.library import Library
+from sdrt.server.refusal import RefusalError
+
+
+class Picture(NamedTuple):
+    content: bytes
+    info: dict[str, Any]  # as `metadata.record` leaves it
+
+
+class _StoppedError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Job:
+    """Without `settings`, it selects its model for the jobs that name none."""
+
+    settings: dict[str, Any] | None
+    model: str | None = None
+    format: str = "PNG"
+    ticket: str = ""  # by which a client may ask for its own job's progress
+    result: Future[list[Picture]] = field(default_factory=Future)
+    stopped: bool = False
+    started: float = 0
+    steps: tuple[int, int] = (0, 0)  # done, and in all
+    preview: Image.Image | None = None
+
+
+class Worker:
+    def __init__(self, library: Library, limit: int) -> None:
+        """`limit` jobs may wait."""
+        self.library, self.selected, self._limit = library, library.first, limit
+        self._loaded: tuple[str, Pipeline] = library.first, library.load(library.first)
+        self.defaults = self._loaded[1]._defaults  # of the selected model
+        self._jobs, self._changed = deque[Job](), threading.Condition()  # the first is running
+        self._closed = False
+        self._thread = threading.Thread(target=self._work, name="sdrt worker", daemon=True)
+        self._thread.start()
+
+    def jobs(self) -> list[Job]:
+        with self._changed:
+            return list(self._jobs)
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if self._closed:
+                raise RefusalError(503, "the server is stopping")
+            if len(self._jobs) > self._limit:
+                raise RefusalError(429, f"{self._limit} jobs are waiting already; try again later")
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def stop(self, job: Job) -> None:
+        """It ends with the pictures that it has finished."""
+        with self._changed:
+            job.stopped = True
+            if job in self._jobs and job is not self._jobs[0]:
+                self._jobs.remove(job)
+                job.result.set_result([])
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for job in self.jobs():
+                self.stop(job)
+            self._changed.notify()
+        self._thread.join()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._closed)
+                if not self._jobs:
+                    return
+            self._finish(self._jobs[0])
+
+    def _finish(self, job: Job) -> None:
+        pictures: list[Picture] = []
+        failure: BaseException | None = None
+        try:
+            self._run(job, pictures)
+        except _StoppedError:
+            pass
+        except (SdrtError, MemoryError) as error:
+            failure = error.with_traceback(None)  # its frames hold the job's pictures
+        except BaseException as error:  # the queue must outlive any job
+            failure = error
+        with self._changed:
+            self._jobs.popleft()
+        job.result.set_exception(failure) if failure else job.result.set_result(pictures)
+
+    def _run(self, job: Job, pictures: list[Picture]) -> None:
+        def check() -> None:
+            if job.stopped:
+                raise _StoppedError
+
+        def progress(done: int, total: int) -> None:
+            job.steps = done, total
+            check()
+
+        def preview(picture: Image.Image) -> None:
+            job.preview = picture
+
+        check()
+        job.started = time.monotonic()
+        if (name := job.model or self.selected) != self._loaded[0]:
+            pipeline = self.library.load(name)  # which only maps it, so the old one stays if this fails
+            self._loaded[1].close()
+            self._loaded = name, pipeline
+        if job.settings is None:
+            self.selected, self.defaults = name, self._loaded[1]._defaults
+            return
+        with checking(check):
+            for picture in self._loaded[1].stream(**job.settings, progress=progress, preview=preview):
+                pictures.append(Picture(encoded(picture, job.format), picture.info))  # type: ignore[arg-type]

@@ -1,0 +1,79 @@
+"""What the routes of both APIs do with a request: read it, check it, and wait for its job."""
+
+import asyncio
+import base64
+import io
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request
+from PIL import Image
+
+from sdrt import settings
+from sdrt.errors import SettingError
+from sdrt.server.jobs import Job, Picture, Worker
+from sdrt.server.refusal import RefusalError
+
+_MAX_INPUT_PIXELS = 50_000_000
+
+
+@dataclass(frozen=True)
+class Service:
+    worker: Worker
+    max_side: int
+    max_batch: int
+
+    async def generate(self, request: Request, job: Job) -> list[Picture]:
+        """A job's seed is random unless it has one."""
+        asked = {name: value for name, value in (job.settings or {}).items() if value is not None}
+        pictures = {name: asked.pop(name) for name in ("init_img", "mask") if name in asked}
+        asked = {"seed": -1, **settings.check(asked)}
+        own_size = pictures["init_img"].size if "init_img" in pictures else (0, 0)
+        if max(asked.get("width", own_size[0]), asked.get("height", own_size[1])) > self.max_side:
+            raise SettingError(f"this server makes pictures of up to {self.max_side} pixels a side; ask for less")
+        if asked.get("batch_count", 1) > self.max_batch:
+            raise SettingError(f"this server makes up to {self.max_batch} pictures for a request; ask for fewer")
+        await asyncio.to_thread(self.worker.library.check_loras, asked.get("prompt", ""))
+        job.settings = asked | pictures
+        return await self.run(request, job)
+
+    async def run(self, request: Request, job: Job) -> list[Picture]:
+        """The job is stopped if its client leaves. The request's body must have been read."""
+        self.worker.submit(job)
+        done = asyncio.wrap_future(job.result)
+        left: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait([done, left], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            left.cancel()
+            self.worker.stop(job)
+        return await asyncio.shield(done)
+
+
+async def json_object(request: Request) -> dict[str, Any]:
+    try:
+        content = json.loads(await request.body())
+    except (ValueError, RecursionError) as error:
+        raise SettingError(f"the request must be JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise SettingError("the request must be a JSON object")
+    return content
+
+
+def read_picture(content: Any, name: str) -> Image.Image:
+    """From bytes, base 64 or a data URL. It is checked here, and decoded when its job runs."""
+    try:
+        raw = content if isinstance(content, bytes) else base64.b64decode(content.rpartition(",")[2])
+        picture = Image.open(io.BytesIO(raw), formats=["PNG", "JPEG", "WEBP"])
+    except Image.DecompressionBombError:
+        picture = None
+    except (AttributeError, OSError, SyntaxError, ValueError):
+        raise SettingError(f"{name} must be a PNG, JPEG or WebP picture") from None
+    if not picture or picture.width * picture.height > _MAX_INPUT_PIXELS:
+        raise RefusalError(413, f"{name} has over {_MAX_INPUT_PIXELS:,} pixels; make it smaller")
+    return picture
+
+
+def base64_of(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -1,0 +1,48 @@
+"""The wheel, in a clean environment outside the checkout. It has two of the four CPU variants, to save time."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import psnr
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86's variants")]
+
+
+def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path):
+    options = ["-Ccmake.define.SDRT_BACKEND=cpu", "-Ccmake.define.SDRT_CPU_VARIANTS=x64,haswell"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", *options, "-w", tmp_path, ROOT], check=True
+    )
+    [wheel] = tmp_path.glob("sdrt-*-py3-none-*.whl")
+    names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
+    assert {"LICENSE", "NOTICE", "clip-merges.LICENSE", "index.html", "sdrt_kernel.h", "sd-1.5.toml"} <= names
+    assert wheel.stat().st_size < 30e6
+
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    python, model = tmp_path / "env/bin/python", shutil.copy(ROOT / "tests/data/format-1.gguf", tmp_path)
+    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", wheel], check=True)
+
+    def run(*words, before=(), path=""):
+        environment = {**os.environ, "PATH": path, "PYTHONPATH": ""}
+        command = [*before, python, "-m", "sdrt", *words]
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    run("generate", "-m", model, "--steps", "2", "-o", "native.png")
+    for processor, variant in {"Nehalem": "x64", "Haswell": "haswell"}.items() if shutil.which("qemu-x86_64") else ():
+        emulator = [shutil.which("qemu-x86_64"), "-cpu", processor]
+        assert f" {variant} " in run("devices", before=emulator)
+        run("generate", "-m", model, "--steps", "2", "-o", "emulated.png", before=emulator)
+        assert psnr(Image.open(tmp_path / "emulated.png"), Image.open(tmp_path / "native.png")) > 45
+
+    assert "Built rpc" in run("add-backend", "rpc", path=os.environ["PATH"])
+    assert list(tmp_path.glob("env/lib/*/site-packages/sdrt/_native/libggml-rpc.so"))
