@@ -26,6 +26,10 @@ FORMS = {
     "unmarked.csv": CSV.encode("utf-16-le"),
     "german.csv": 'sep=;\n Prompt ;SEED;CFG Scale;Notes;\n;;;;\n"a ""red"", café; kite";7;1,5;x;\n\na boat\n'.encode(),
     "unicode.tsv": 'Our list\n\nPROMPT\tSeed\tcfg\na "red", café; kite\t7.0\t1.5\na boat\t\t\n'.encode("utf-16"),
+    "pasted.csv": f"```csv\n{CSV}```".replace("boat", "boat\0")
+    .replace("a b", "a\xa0b")
+    .replace("1.5", "15E-1")
+    .encode(),
     "rows.jsonl": f'{json.dumps(WANTED[0])}\r\n\r\n"a boat"'.encode("utf-8-sig"),
     "array.json": json.dumps(WANTED, indent=2).replace("prompt", "Prompt").encode("utf-16"),
 }

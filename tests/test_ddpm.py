@@ -173,7 +173,7 @@ def test_values_that_are_not_finite_stop_the_run(tmp_path):
     [
         ({"act_fn": "mish"}, "act_fn to 'mish'"),
         ({"block_out_channels": [16, 48]}, "has shape"),
-        ({"block_out_channels": None}, "configuration .* is not valid"),
+        ({"block_out_channels": None}, "cannot have None as block_out_channels"),
         ({"down_block_types": ["SkipDownBlock2D"] * 2}, "SkipDownBlock2D"),
         ({"_class_name": "Other"}, "not of a family"),
     ],

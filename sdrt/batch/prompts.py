@@ -43,23 +43,23 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def _decoded(path: Path) -> str:
-    """With plain line ends."""
+    """With plain line ends and spaces."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise SdrtError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    unmarked = (
-        "utf-8-sig" if b"\0" not in raw else "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"
-    )
+    zeros = {"utf-16-be": raw[::2].count(0), "utf-16-le": raw[1::2].count(0), "utf-8-sig": len(raw) / 4}
+    unmarked = max(zeros, key=zeros.__getitem__)
     encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), unmarked)
     try:
         text = raw.decode(encoding)
     except UnicodeError:
         text = raw.decode("cp1252", errors="replace")
         _log.warning("%s is not Unicode, and is read as Windows-1252; save it as UTF-8 if that is wrong", path)
-    if re.search("[\0-\x08]", text) or raw.startswith(b"PK\3\4"):
+    if re.search("[\x01-\x08]", text):
         raise SettingError(f"{path} is not text. Save it as CSV, JSON Lines or plain text, in UTF-8.")
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", re.sub("[\0\x1a\ufeff]", "", text)).replace("\N{NO-BREAK SPACE}", " ")
+    return re.sub(r"(?m)^```\w*$", "", text)  # as copied from a chat
 
 
 def _numbered(text: str) -> Iterator[tuple[int, str]]:
@@ -140,6 +140,6 @@ def _typed(value: Any, kind: Any) -> Any:
     text = str(value).strip().replace("\N{MINUS SIGN}", "-")
     if kind is int and (whole := re.fullmatch(r"([+-]?\d{1,30})([.,]00?)?", text)):
         return int(whole[1])
-    if kind is float and re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+|\d*,\d\d?|0,\d+)", text):
+    if kind is float and re.fullmatch(r"[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|\d*,\d\d?|0,\d+)", text):
         return float(text.replace(",", "."))
     return value
