@@ -22,6 +22,8 @@ MAY_IMPORT = {
     "lora": {"graph", "weights"},
     "pictures": {"atomic"},
     "memory": {"runtime", "kernels", "graph"},
+    "batch": {"pipeline", "pictures", "settings", "atomic"},
+    "server": {"pipeline", "pictures", "settings", "sampling", "text", "weights", "runtime"},
     "families": {"nets", "sampling", "text", "weights", "graph", "ops", "settings"},
 }
 

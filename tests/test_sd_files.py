@@ -198,9 +198,7 @@ def test_real_layouts(family, card, values, tmp_path):
     shapes = real_layout(family)
     kind, checkpoint = families.identify(open_checkpoint(header_only(tmp_path / "m.safetensors", shapes)))
     assert kind.name == family
-    networks = kind(
-        checkpoint, lambda role, network, function, wide=False: function
-    ).networks  # raises if any is missing
+    networks = kind(checkpoint, lambda role, network, function, *_, **__: function).networks  # raises if any is missing
     used = {weight.name for network in networks.values() for weight in network.named_weights().values()}
     ignored = {
         x.name
@@ -241,7 +239,7 @@ def test_sd2_files_that_predict_v_are_told_by_one_bias(tmp_path):
 def test_every_card_describes_a_model_that_loads(card):
     pipeline = bench.StepBench(random_checkpoint(card), "cpu")
     assert pipeline.family == card.family
-    assert pipeline._resolve({}, {}).steps == card.defaults["steps"]
+    assert pipeline._request({}).settings.steps == card.defaults["steps"]
 
 
 def test_a_card_downloads_its_repository_and_brings_its_defaults(sd, tmp_path, monkeypatch):

@@ -105,7 +105,7 @@ def _unet_config(tensors: Tensors, variant: str, pooled: int) -> dict[str, Any]:
     if variant == "sdxl":
         added = tensors["add_embedding.linear_1.weight"].shape[1]
         config["addition_embed_type"], config["projection_class_embeddings_input_dim"] = "text_time", added
-        config["addition_time_embed_dim"] = (added - pooled) // 6
+        config["addition_time_embed_dim"] = max(added - pooled, 0) // 6  # a mismatch is reported later
     return config
 
 
