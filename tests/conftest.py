@@ -68,7 +68,7 @@ def device(request):
 def forget_test_kernels():
     yield
     for kernel in list(registry._registry.kernels.values()):
-        if not kernel.prepare.__module__.startswith("sdrt.kernels."):
+        if not registry.is_built_in(kernel.prepare):
             kernel.unregister()
 
 

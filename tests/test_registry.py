@@ -24,6 +24,11 @@ def reasons(report):
     return {refusal.kernel: refusal.reason for refusal in report.refusals if refusal.kernel != "cpu.rows.v1"}
 
 
+def test_a_function_of_no_module_can_be_a_kernel():
+    sdrt.numpy_kernel("made.by.eval", "relu")(eval("lambda x: x + 1", {}))
+    assert np.array_equal(sdrt.jit(ops.relu, "cpu")(X), X + 1)
+
+
 def test_priority_supports_preferred_and_switches():
     jitted = sdrt.jit(ops.relu, "cpu")
     assert np.array_equal(jitted(X), np.maximum(X, 0))

@@ -55,6 +55,11 @@ class Kernel:
             _registry.revision = next(_changes)
 
 
+def is_built_in(prepare: Callable[..., object]) -> bool:
+    """A function that `exec` has made may belong to no module."""
+    return (getattr(prepare, "__module__", None) or "").startswith("sdrt.kernels.")
+
+
 @dataclass
 class _Registry:
     kernels: dict[str, Kernel] = field(default_factory=dict)
@@ -94,7 +99,7 @@ def kernel(
         raise KernelError(f"kernel {name}: it needs an op or pattern, and a whole number as its priority")
 
     def register(prepare: Callable[[Match], Prepared]) -> Kernel:
-        if not prepare.__module__.startswith("sdrt.kernels.") and name.startswith(f"{device}."):
+        if not is_built_in(prepare) and name.startswith(f"{device}."):
             _load_built_in(device)  # so that a clash with one of ours is reported here
         flags = capture_safe or replay_reusable, replay_reusable
         new = Kernel(

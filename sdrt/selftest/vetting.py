@@ -7,7 +7,7 @@ import logging
 import sdrt
 from sdrt.atomic import written_atomically
 from sdrt.errors import KernelError, SdrtError
-from sdrt.kernels.registry import Kernel
+from sdrt.kernels.registry import Kernel, is_built_in
 from sdrt.kernels.tuner import cache_folder
 from sdrt.runtime.device import Device
 from sdrt.selftest import NotUsedError, cases, check
@@ -20,7 +20,7 @@ _log = logging.getLogger("sdrt")
 
 def is_sound(device: Device, kernel: Kernel) -> bool:
     """A pass is remembered on disk. The tuner holds a kernel's other ways against the one that is checked here."""
-    if not kernel.prepare.__module__.startswith("sdrt.kernels."):
+    if not is_built_in(kernel.prepare):
         return True
     if (key := (device, kernel)) not in _verdicts:
         _verdicts[key] = True  # so that its cases use it
