@@ -31,7 +31,9 @@ def random_checkpoint(card: Card, type: str | None = None) -> Checkpoint:
         parts[encoder.replace("text_encoder", "tokenizer")] = Part(_letters())
     checkpoint = Checkpoint(card.name, parts, card.defaults)
     for part, network in family.build(checkpoint).items():
-        parts[part].tensors.update({name: _weight(name, x.shape, dtype) for name, x in network.named_weights().items()})
+        parts[part].tensors.update(
+            {name: random_weight(name, x.shape, dtype) for name, x in network.named_weights().items()}
+        )
     return checkpoint
 
 
@@ -50,7 +52,7 @@ def _draw(name: str, shape: Shape) -> NDArray[np.uint8]:
     return values.view(np.uint8)
 
 
-def _weight(name: str, shape: Shape, dtype: DType) -> Weight:
+def random_weight(name: str, shape: Shape, dtype: DType) -> Weight:
     whole = retyped(name, lazy_weight(name, shape, F32, functools.partial(_draw, name, shape)), dtype)
     if math.prod(shape) < _LARGE:
         return whole

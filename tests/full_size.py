@@ -20,6 +20,7 @@ from sdrt import catalogue
 
 card, size = catalogue.find_card(sys.argv[1]), {"width": 264, "height": 200}
 path = Path(sys.argv[2]) / f"{card.name}.safetensors"
+path.parent.mkdir(parents=True, exist_ok=True)
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
 blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}

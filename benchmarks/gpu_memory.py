@@ -1,0 +1,82 @@
+"""Whole pictures under a cap on a GPU's memory, against the uncapped run.
+
+    python benchmarks/gpu_memory.py flux1-dev:q8_0 --caps 8 4
+    python benchmarks/gpu_memory.py sdxl --caps 4 --side 2048
+
+Each run is a process of its own, and its peak is the largest fall in the card's free memory, so nothing else may use
+the card. Weights are random, and T5 and language models have four layers. A streamed step is held against the larger
+of the uncapped step and the time that its streamed bytes take from pinned memory.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+import sdrt
+from sdrt import bench, catalogue
+from sdrt.ggml import ffi, lib
+from sdrt.random_models import random_checkpoint
+
+STEPS, PROMPT, GIB = 8, "a red kite", 2**30
+
+
+class Run(NamedTuple):
+    picture: np.ndarray
+    step: float
+    streamed: int  # bytes for each step
+    plan: str
+
+
+def generate(model: str, device: str, side: int | None, cap: float | None) -> Run:
+    name, _, kind = model.partition(":")
+    pipeline = sdrt.Pipeline(random_checkpoint(catalogue.find_card(name), kind or None), device, max_vram=cap)
+    settings, times = {"steps": STEPS, "width": side, "height": side}, []
+    plan = pipeline.plan(PROMPT, **settings)
+    [picture] = pipeline.generate(PROMPT, progress=lambda *_: times.append(time.perf_counter()), **settings)
+    streamed = sum(part.streamed_bytes for part in plan.parts if part.name == "denoiser")
+    return Run(np.asarray(picture, float), statistics.median(np.diff(times[bench.WARM_UPS :])), streamed, str(plan))
+
+
+def watched(device: sdrt.Device, model: str, side: int | None, cap: float | None) -> tuple[Run, int]:
+    before = lowest = device.memory()[0]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        future = pool.submit(generate, model, device.name, side, cap)
+        while not future.done():
+            lowest = min(lowest, device.memory()[0])
+            time.sleep(0.002)
+    return future.result(), before - lowest
+
+
+def pinned_bandwidth(device: sdrt.Device) -> float:
+    source, target = device._conveyor.staging.allocate(GIB, "a copy"), device._allocator.allocate(GIB, "a copy")
+    arguments = target.tensor, ffi.cast("void *", source.address), 0, GIB
+    return GIB / bench.median_seconds([lambda: lib.ggml_backend_tensor_set(*arguments)], 5)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", metavar="MODEL[:TYPE]")
+    parser.add_argument("--caps", type=float, nargs="+", required=True, metavar="GIB")
+    parser.add_argument("--side", type=int, help="in pixels (default: the model's)")
+    parser.add_argument("--device", default="cuda:0")
+    arguments = parser.parse_args()
+    bandwidth = pinned_bandwidth(device := sdrt.device(arguments.device))
+    print(f"{device.description}; {bandwidth / 1e9:.1f} GB/s from pinned memory")
+    free, peak = watched(device, arguments.model, arguments.side, None)
+    print(f"no cap: peak {peak / GIB:.2f} GiB, step {free.step * 1e3:.1f} ms", flush=True)
+    for cap in arguments.caps:
+        run, peak = watched(device, arguments.model, arguments.side, cap)
+        ratio = run.step / max(free.step, run.streamed / bandwidth)
+        squared = np.mean((run.picture - free.picture) ** 2)
+        likeness = f"{10 * np.log10(255**2 / squared):.1f} dB" if squared else "the same picture"
+        print(f"cap {cap:g}: peak {peak / GIB:.2f} GiB, step {run.step * 1e3:.1f} ms ({ratio:.2f} x), {likeness}")
+        print(run.plan, flush=True)
+
+
+if __name__ == "__main__":
+    main()
