@@ -229,10 +229,8 @@ class Pipeline:
                 if self._planned_for is not token:  # another request came between
                     self._plan(request, (denoise, source))
                     self._planned_for = token
-                watched, reporting = (
-                    dataclasses.replace(denoise, watch=watch),
-                    functools.partial(report, first, len(seeds)),
-                )
+                watched = dataclasses.replace(denoise, watch=watch)
+                reporting = functools.partial(report, first, len(seeds))
                 batch = make_batch(self._open(), settings, seeds, watched, source, reporting)
             for seed, picture in zip(seeds, batch, strict=True):
                 metadata.record(picture, self.name, {**self._loaded_with, **request.recorded, "seed": seed})

@@ -55,9 +55,8 @@ def _shares(nodes: Sequence[dict[str, float]], workers: int | None, use_gpus: bo
     if not (cores := [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]):
         raise SdrtError("the Ray cluster has no processors to spare. Start a worker node with `ray start`.")
     each = -(-(workers or 1) // len(cores))
-    return [{"num_cpus": count // each or int(count / each * 100) / 100} for _ in range(each) for count in cores][
-        :workers
-    ]
+    parts = [count // each or int(count / each * 100) / 100 for count in cores]
+    return [{"num_cpus": part} for part in (parts * each)[:workers]]
 
 
 def _shared_out(
@@ -70,11 +69,8 @@ def _shared_out(
 
     def start(share: dict[str, float]) -> None:
         actor = ray.remote(Worker).options(**share).remote()
-        calls[actor.load.remote(load, None if "num_gpus" in share else max(int(share["num_cpus"]), 1))] = (
-            actor,
-            share,
-            None,
-        )
+        threads = None if "num_gpus" in share else max(int(share["num_cpus"]), 1)
+        calls[actor.load.remote(load, threads)] = actor, share, None
 
     for share in shares:
         start(share)

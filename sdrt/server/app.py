@@ -19,6 +19,8 @@ from sdrt.server.guard import PAGE, Guard
 from sdrt.server.refusal import RefusalError, failure
 from sdrt.server.service import Service
 
+_UNREADABLE = RequestValidationError, ClientDisconnect, MemoryError
+
 
 def make_app(service: Service, api_key: str | None, hosts: Collection[str], origins: Collection[str]) -> Guard:
     app = FastAPI(openapi_url=None)  # its pages of documentation load from elsewhere
@@ -26,7 +28,7 @@ def make_app(service: Service, api_key: str | None, hosts: Collection[str], orig
     app.include_router(a1111_routes.router(service))
     for path in PAGE:
         app.add_api_route(path, _page)
-    for kind in (SdrtError, MemoryError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+    for kind in (SdrtError, HTTPException, *_UNREADABLE, Exception):
         app.add_exception_handler(kind, _explained)
     return Guard(app, api_key, [name.lower() for name in hosts], [name.lower().rstrip("/") for name in origins])
 
@@ -38,9 +40,7 @@ def _page(request: Request) -> Response:
 async def _explained(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = RefusalError(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
-    elif isinstance(error, RequestValidationError | ClientDisconnect | MemoryError) and not isinstance(
-        error, SdrtError
-    ):
+    elif isinstance(error, _UNREADABLE) and not isinstance(error, SdrtError):
         error = RefusalError(400, "the request is not valid, not whole, or too large")
     return failure(error if isinstance(error, SdrtError) else RefusalError(500, "sdrt failed; see the server's log"))
 
