@@ -1,1 +1,1 @@
-"""The steps behind build_ggml.py. Nothing here is installed with sdrt."""
+"""The steps behind build_ggml.py. A wheel carries them only for `sdrt add-backend`."""

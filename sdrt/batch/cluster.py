@@ -23,10 +23,7 @@ class Worker:
         return None
 
     def make(self, task: Task) -> Made | SdrtError:
-        try:
-            return make(self._pipeline, task)
-        except SdrtError as error:
-            return error
+        return make(self._pipeline, task)
 
 
 def on_ray(

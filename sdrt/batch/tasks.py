@@ -30,8 +30,12 @@ class Made(NamedTuple):
     arguments: dict[str, Any]
 
 
-def make(pipeline: Pipeline, task: Task) -> Made:
-    [picture] = pipeline.generate(**task.settings)
+def make(pipeline: Pipeline, task: Task) -> Made | SdrtError:
+    """A failure is returned, so that the batch goes on."""
+    try:
+        [picture] = pipeline.generate(**task.settings)
+    except SdrtError as error:
+        return error
     content = encoded(picture, FORMATS[Path(task.file).suffix.lower()])
     return Made(content, json.loads(picture.info["sdrt"])["arguments"])
 

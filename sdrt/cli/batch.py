@@ -6,7 +6,7 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,8 +45,11 @@ def run(arguments: argparse.Namespace) -> None:
     wanted, failed = tasks.plan_tasks(source, rows, shared, pipeline, f".{arguments.format}"), 0
     with manifest.opened(arguments.output.expanduser()) as record, common.progress_bar("pictures") as progress:
         missing = [task for task in wanted if not record.has(task)]
-        on_ray = arguments.ray is not None and missing
-        with contextlib.closing(_on_ray(arguments, missing) if on_ray else _here(pipeline, missing)) as results:
+        if arguments.ray is not None and missing:
+            results = _on_ray(arguments, missing)
+        else:
+            results = ((task, tasks.make(pipeline, task)) for task in missing)
+        with contextlib.closing(results):
             for done, (task, result) in enumerate(results, start=1):
                 if isinstance(result, SdrtError):
                     logging.getLogger("sdrt").error("line %d: %s", task.line, result)
@@ -57,16 +60,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{len(missing) - failed} made, {len(wanted) - len(missing)} there already")
     if failed:
         raise SdrtError(f"{failed} could not be made, as printed above. Running this again tries only those.")
-
-
-def _here(pipeline: "Pipeline", missing: Iterable["Task"]) -> Generator[tuple["Task", Any], None, None]:
-    from sdrt.batch.tasks import make
-
-    for task in missing:
-        try:
-            yield task, make(pipeline, task)
-        except SdrtError as error:
-            yield task, error
 
 
 def _on_ray(arguments: argparse.Namespace, missing: list["Task"]) -> Generator[tuple["Task", Any], None, None]:

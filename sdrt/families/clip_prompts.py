@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sdrt.errors import ModelError, SettingError
+from sdrt.errors import SettingError
+from sdrt.families.encoder_checks import check_states, check_vocabulary
 from sdrt.families.running import Compile
 from sdrt.nets.clip import Clip
 from sdrt.sampling.noise import Array
@@ -19,11 +20,7 @@ class PromptEncoder:
     def __init__(self, name: str, clip: Clip, vocabulary: Mapping[str, Any], compile: Compile) -> None:
         """`name` is clip_l or clip_g."""
         self._name, self._config, self._tokenizer = name, clip.config, ClipTokenizer(vocabulary)
-        if self._tokenizer.size > clip.config.vocab_size:
-            raise ModelError(
-                f"its tokenizer has {self._tokenizer.size} tokens, but {name} knows {clip.config.vocab_size}; "
-                "give the model's own with --tokenizer"
-            )
+        check_vocabulary(name, self._tokenizer.size, clip.config.vocab_size)
         self._clip = compile("te", clip, clip, label=name)
 
     def pooled(self, prompt: str, embeddings: Embeddings) -> Array:
@@ -52,10 +49,7 @@ class PromptEncoder:
         )
 
         states = np.asarray(result)
-        if not np.isfinite(states).all():
-            raise ModelError(
-                f"the text encoder {self._name} gave values that are not finite. Its weights may be damaged."
-            )
+        check_states(self._name, states)
         for row, weights in zip(states, rows.weights, strict=True):
             before = row.mean()
             row *= weights[:, None]

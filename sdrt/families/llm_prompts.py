@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sdrt.errors import ModelError
+from sdrt.families.encoder_checks import check_states, check_vocabulary
 from sdrt.families.running import Compile
 from sdrt.graph.weight import gathered
 from sdrt.nets.decoder import Decoder
@@ -22,19 +22,12 @@ class _Encoder:
         self, flag: str, kind: str, network: T5 | Decoder, vocabulary: Mapping[str, Any], compile: Compile
     ) -> None:
         self.tokenizer, self._flag, self._network = SubwordTokenizer(vocabulary, kind), flag, network
-        if self.tokenizer.size > network.config.vocab_size:
-            raise ModelError(
-                f"its tokenizer has {self.tokenizer.size} tokens, but {flag} knows {network.config.vocab_size}; "
-                "give the model's own with --tokenizer"
-            )
+        check_vocabulary(flag, self.tokenizer.size, network.config.vocab_size)
         self._run = compile("te", network, network, wide=True, label=flag)
 
     def _states(self, ids: Sequence[int], weights: Sequence[float], *arguments: Any) -> Array:
         states = np.asarray(self._run(gathered(self._network.embed_tokens.weight, ids), *arguments))
-        if not np.isfinite(states).all():
-            raise ModelError(
-                f"the text encoder {self._flag} gave values that are not finite. Its weights may be damaged."
-            )
+        check_states(self._flag, states)
         states[: len(weights)] *= np.array(weights, np.float32)[:, None]
         return states
 

@@ -1,7 +1,13 @@
 """What a generation's plan says about itself."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def size_text(nbytes: int) -> str:
@@ -36,8 +42,7 @@ class MemoryPlan:
         for x in self.parts:
             sizes = (size_text(n) if n else "-" for n in (x.resident_bytes, x.streamed_bytes, x.peak_bytes))
             rows.append((x.name, x.device, *sizes, ", ".join(x.kernels)))  # type: ignore[arg-type]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = table_lines(rows)
         for device, room in self.rooms.items():
             parts = [part for part in self.parts if part.device == device]
             together = sum(x.resident_bytes for x in parts) + max(x.peak_bytes - x.resident_bytes for x in parts)

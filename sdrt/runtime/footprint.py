@@ -1,7 +1,7 @@
 """The memory that a traced call needs, known before any of it is allocated."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sdrt.graph.dtypes import activation_type
@@ -26,11 +26,10 @@ class Footprint:
         return self.workspace + sum(size * count for size, count in self.arrays.items())
 
 
-def footprints(plans: Sequence[Plan]) -> dict[Device, Footprint]:
-    """Of plans that run in turn."""
+def footprints(plans: Sequence[Plan], last_use: Mapping[Hashable, Plan]) -> dict[Device, Footprint]:
+    """Of plans that run in turn. `last_use` has the last that reads each value."""
     found = {device: Footprint() for plan in plans for device in plan.devices}
     users = Counter(weight for plan in plans for weight in {id(held.weight) for held in plan.weights})
-    last_use = {key_of(tensor): plan for plan in plans for tensor in plan.graph.inputs}
     alive: dict[Hashable, tuple[Device, int]] = {}
     for plan in plans:
         for device, workspace in zip(plan.devices, plan.workspaces, strict=True):

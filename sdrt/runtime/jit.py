@@ -91,11 +91,11 @@ class Jitted:
 
     def _stream(self, wanted: dict[Device, Streaming]) -> None:
         if wanted != self._streaming:
-            self._streaming, known, self._parcels = wanted, self._parcels, {}
+            self._streaming = wanted
             for traced in self._traced.values():
                 traced.stream({}, {})
             self._ticketed.clear()
-            self._parcels = {key: x for key, x in known.items() if _is_wanted(key, wanted)}
+            self._parcels = {key: x for key, x in self._parcels.items() if _is_wanted(key, wanted)}
 
     def _run(self, traced: Traced, arrays: list[Argument], visit: Any = None) -> Any:
         if self._streaming and traced not in self._ticketed:

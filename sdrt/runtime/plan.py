@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -20,13 +20,11 @@ from sdrt.runtime.array import DeviceArray
 from sdrt.runtime.assemble import assemble
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK, collector_paused
-from sdrt.runtime.memory import Span
 from sdrt.runtime.options import Options
 from sdrt.runtime.program import KernelStep
 from sdrt.runtime.report import PlanReport, StepReport
 from sdrt.runtime.rewrite import rewrite
 from sdrt.runtime.schedule import Measurement, Schedule, measure
-from sdrt.runtime.store import Key
 from sdrt.runtime.streaming import Ticket
 from sdrt.runtime.views import VIEW_OPS
 
@@ -120,12 +118,14 @@ class Plan:
             if isinstance(ids := arguments[position], np.ndarray):
                 check_ids(ids, table)
         self.device._activate()
-        streamed = self._bring_weights()
+        if ticket := self._ticket:
+            self._bring_weights(ticket)
         if not self._schedule or not self._schedule.is_current:
             self._schedule = None
             kernels = [step.prepared for step in self._program.steps if isinstance(step, KernelStep)]
+            streamed = ticket.parcel.places(self.device._conveyor.span(ticket.slot)) if ticket else {}
             with compiling_ahead(kernels), collector_paused():
-                self._schedule = Schedule(self._program, self.devices, self._measurement, streamed())
+                self._schedule = Schedule(self._program, self.devices, self._measurement, streamed)
             if self._capture and not self._captures:
                 self._adopt_captures()
         for position, span in self._schedule.inputs.items():
@@ -135,16 +135,12 @@ class Plan:
                 self.device._upload(span, argument)
         return self._schedule
 
-    def _bring_weights(self) -> Callable[[], dict[Key, Span]]:
-        """Those that are streamed. The function that it returns says where they are."""
-        if not (ticket := self._ticket):
-            return dict
+    def _bring_weights(self, ticket: Ticket) -> None:
         conveyor = self.device._conveyor
         if not conveyor.fits(ticket.streaming):
             self.device._unload_plans()
             conveyor.reserve(ticket.streaming)
         conveyor.fetch(ticket.parcel, ticket.slot)
-        return lambda: ticket.parcel.places(conveyor.span(ticket.slot))
 
     def _adopt_captures(self) -> None:
         """Take up those of an equal plan that is gone. The bridge drops any that moved or are not replay-reusable."""

@@ -33,7 +33,7 @@ class Traced:
 
     @functools.cached_property
     def footprints(self) -> dict[Device, Footprint]:
-        return footprints(self.plans)
+        return footprints(self.plans, self._last_use)
 
     def run(self, arguments: Sequence[Argument], visit: Callable[[Plan, list[Argument]], None] | None = None) -> Any:
         values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))

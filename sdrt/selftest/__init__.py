@@ -9,12 +9,13 @@ import numpy as np
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import lib
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight, reshaped
 from sdrt.kernels import tuner
 from sdrt.runtime.device import Device
 from sdrt.runtime.jit import jit
-from sdrt.selftest.case import Case, Shape
+from sdrt.selftest.case import Case
 from sdrt.selftest.reference import evaluate
 from sdrt.weights.retype import retyped, storage_type
 

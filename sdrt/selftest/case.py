@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.tensor import Tensor
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from sdrt import ops
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.blocks import situ, swiglu
 from sdrt.selftest import q8_cases
-from sdrt.selftest.case import Case, Shape
+from sdrt.selftest.case import Case
 
 
 def _convolution(x: Shape, weight: Shape, addend: Shape = (), upsample: bool = False, **options: Any) -> Case:

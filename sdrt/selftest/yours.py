@@ -1,13 +1,12 @@
 """Checking and timing a kernel of one's own."""
 
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from sdrt.bench import median_seconds
 from sdrt.errors import KernelError
 from sdrt.kernels.registry import Kernel
 from sdrt.runtime import discovery
@@ -66,13 +65,11 @@ def check_kernel(
         raise KernelError(f"{kernel.full_name} differs from its reference by {error:.1e}, and the tolerance is {limit}")
 
     def seconds(run: Callable[..., Any]) -> float:
-        times = []
-        for _ in range(2 + repeats):
-            start = time.perf_counter()
+        def finished() -> None:
             run(*given)
             target.synchronize()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[2:])
+
+        return median_seconds([finished], repeats)[0]
 
     try:
         without.explain(*given)

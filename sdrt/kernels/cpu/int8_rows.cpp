@@ -1,7 +1,5 @@
 // Conversions between F32 and INT8 with one scale a row.
-#include <cmath>
-
-#include "simd.h"
+#include "int8_rows.h"
 
 namespace {
 
@@ -18,13 +16,8 @@ SDRT_EXPORT int sdrt_quantise_rows(const sdrt_call * call) {
     auto *       scales = reinterpret_cast<float *>(codes + s.scales_offset);
     const share  mine(call, s.rows);
     for (int64_t row = mine.begin; row < mine.end; row++) {
-        const float * x       = static_cast<const float *>(call->inputs[0]) + row * s.width;
-        float         largest = 0;
-        for (int64_t i = 0; i < s.width; i++) {
-            if (std::isnan(x[i]) || std::fabs(x[i]) > largest) largest = std::fabs(x[i]);
-        }
-        scales[row] = std::max(largest / 127, 1e-30f);
-        for (int64_t i = 0; i < s.width; i++) codes[row * s.width + i] = int8_t(std::lrint(x[i] / scales[row]));
+        const float * x = static_cast<const float *>(call->inputs[0]) + row * s.width;
+        scales[row]     = quantise(x, s.width, codes + row * s.width);
     }
     return 0;
 }

@@ -1,6 +1,7 @@
 // Pointwise ops around at most one norm, which may end in ConvRot's rotation and in INT8 with a scale for each row.
 #include <cmath>
 
+#include "int8_rows.h"
 #include "steps.h"
 
 namespace {
@@ -27,21 +28,6 @@ void rotate(float * x, int64_t count, int64_t group) {
     mix<4>(x, count);
     if (group >= 64) mix<16>(x, count);
     if (group >= 256) mix<64>(x, count);
-}
-
-// Returns the scale. Among the bits of magnitudes a NaN is the largest, so it is not lost.
-float quantise(const float * x, int64_t count, int8_t * codes) {
-    int32_t top = 0, bits;
-    for (int64_t i = 0; i < count; i++) memcpy(&bits, x + i, 4), top = std::max(top, bits & 0x7fffffff);
-    float scale;
-    memcpy(&scale, &top, 4);
-    scale = std::max(scale / 127, 1e-30f);
-    for (int64_t i = 0; i < count; i++) {
-        const float shifted = x[i] / scale + 0x1.8p23f;  // the low bits then hold the value, rounded half to even
-        memcpy(&bits, &shifted, 4);
-        codes[i] = int8_t(bits);
-    }
-    return scale;
 }
 
 }  // namespace

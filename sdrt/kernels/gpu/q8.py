@@ -17,6 +17,7 @@ from sdrt.kernels.gpu.common import Tile
 from sdrt.kernels.gpu.rows import FEW_ROWS
 from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Pattern
+from sdrt.kernels.regions import rows_in
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race, size_class
@@ -30,12 +31,8 @@ def _is_q8(weight: Tensor) -> bool:
     return isinstance(weight, Weight) and weight.dtype is _Q8_0
 
 
-def _rows(x: Tensor) -> int:
-    return x.size // x.shape[-1]
-
-
 def _product(weight: str) -> Pattern:
-    return Pattern("linear", "x", weight, label=weight, where=lambda x, w: _is_q8(w) and _rows(x) <= FEW_ROWS)
+    return Pattern("linear", "x", weight, label=weight, where=lambda x, w: _is_q8(w) and rows_in(x) <= FEW_ROWS)
 
 
 def _formats(match: Match) -> Formats:
@@ -62,15 +59,16 @@ def _race(match: Match, rows: int, weight: Tensor, steps: Callable[[Tile, Launch
 
 def _shares(match: Match) -> int:
     """Into how many to cut the rows, so that there is work for the whole card."""
-    (width, depth), rows = match["w"].shape, _rows(match["x"])
+    (width, depth), rows = match["w"].shape, rows_in(match["x"])
     programs_without = triton.cdiv(width, 4 if rows == 1 else 64)
     return min(2 * match.device.processors // programs_without, depth // _LEAST_SHARE)
 
 
 @_kernel("split", _product("w"), 11, preferred=lambda match: _shares(match) > 1)
 def split(match: Match) -> Race:
-    (width, depth), rows, size = match["w"].shape, _rows(match["x"]), match.outputs[0].size
-    shares, parts = max(_shares(match), 1), match.scratch(4 * size * max(_shares(match), 1))
+    (width, depth), rows, size = match["w"].shape, rows_in(match["x"]), match.outputs[0].size
+    shares = max(_shares(match), 1)
+    parts = match.scratch(4 * size * shares)
 
     def steps(tile: Tile, launch: Launch) -> list[TritonLaunch]:
         share = triton.cdiv(depth, shares * tile.BK) * tile.BK
@@ -91,7 +89,7 @@ def _is_plural(match: Match) -> bool:
 
 @_kernel("pair", [_product("a"), _product("b")], 12, supports=_is_plural)
 def pair(match: Match) -> Race:
-    rows, depth, widths = _rows(match["x"]), match["x"].shape[-1], [len(match[name]) for name in "ab"]
+    rows, depth, widths = rows_in(match["x"]), match["x"].shape[-1], [len(match[name]) for name in "ab"]
 
     def steps(tile: Tile, launch: Launch) -> list[TritonLaunch]:
         grid = [sum(triton.cdiv(width, tile.BN) for width in widths)]
@@ -144,7 +142,7 @@ def _are_alike(match: Match) -> bool:
 @_kernel("gate_and_up", _SWIGLU, 15, supports=_are_alike)
 @_kernel("gate_and_up_raw", [_SWIGLU, _GATE, _UP], 14, supports=_are_alike)
 def gate_and_up(match: Match) -> Race:
-    (width, depth), rows = match["gate"].shape, _rows(match["x"])
+    (width, depth), rows = match["gate"].shape, rows_in(match["x"])
     clamps = (match.attrs(label) if match.has(label) else {} for label in ("gate clamp", "up clamp"))
     bounds = [x if math.isfinite(x := each.get(end, math.inf)) else None for each in clamps for end in ("low", "high")]
 

@@ -89,6 +89,14 @@ def _clamped(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> Any:
     return x
 
 
+@triton.jit
+def _all_rows(x: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor, BM: tl.constexpr, BN: tl.constexpr) -> Any:
+    """For a program that has every row and BN columns: x at its rows, its first column, and its tile."""
+    n = tl.program_id(0) * BN
+    rows, columns = tl.arange(0, BM)[:, None], (n + tl.arange(0, BN))[None, :]
+    return x + tl.minimum(rows, M - 1) * K, n, rows, columns, (rows < M) & (columns < N)
+
+
 @triton.jit(do_not_specialize=["M"])
 def gate_and_up(
     x: tl.tensor,
@@ -109,11 +117,9 @@ def gate_and_up(
     BK: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    n = tl.program_id(0) * BN
-    rows, columns = tl.arange(0, BM)[:, None], (n + tl.arange(0, BN))[None, :]
-    x += tl.minimum(rows, M - 1) * K
+    x, n, rows, columns, inside = _all_rows(x, M, N, K, BM, BN)
     gate, up = _sums(x, gate_w, n, N, K, 0, K, BN, BK, COMPUTE), _sums(x, up_w, n, N, K, 0, K, BN, BK, COMPUTE)
-    at, inside = rows * N + columns, (rows < M) & (columns < N)
+    at = rows * N + columns
     _store(raw_gate, at, gate, inside)
     _store(raw_up, at, up, inside)
     gate = _clamped(gate, GATE_LOW, GATE_HIGH)
@@ -140,10 +146,9 @@ def expand(
     COMPUTE: tl.constexpr,
 ) -> None:
     """out[j] = post[j] * (w @ x + addend) + the sum over i of comb[i, j] * residual[i]."""
-    n = tl.program_id(0) * BN
-    rows, columns = tl.arange(0, BM)[:, None], (n + tl.arange(0, BN))[None, :]
-    inside, streams = (rows < M) & (columns < N), tl.minimum(rows, M - 1) * STREAMS
-    branch = _sums(x + tl.minimum(rows, M - 1) * K, w, n, N, K, 0, K, BN, BK, COMPUTE)
+    x, n, rows, columns, inside = _all_rows(x, M, N, K, BM, BN)
+    streams = tl.minimum(rows, M - 1) * STREAMS
+    branch = _sums(x, w, n, N, K, 0, K, BN, BK, COMPUTE)
     _store(raw, rows * N + columns, branch, inside)
     if addend is not None:
         branch += tl.load(addend + rows * N + columns, inside, 0.0)
