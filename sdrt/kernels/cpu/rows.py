@@ -14,11 +14,11 @@ _RUN = 512  # columns at a time, so that all steps stay in the first cache
 
 
 def _preferred(match: Match) -> bool:
-    """Each row costs a dispatch for each step, and stock ggml does a single op as well."""
+    """Each row costs a dispatch for each step, and stock ggml does a single op as well, where it has that op."""
     region = match._detail.region
     if region.root.op.name == "rotate":
         return region.root.attrs["codes"] == "i8"
-    return region.width >= 16 and (len(region.nodes) > 1 or region.whole_rows or match.has("glu"))
+    return region.width >= 16 and (len(region.nodes) > 1 or region.whole_rows or region.root.op.reference is not None)
 
 
 def _formats(match: Match) -> Formats:
