@@ -9,14 +9,14 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import psnr
+from helpers import psnr, run_cli
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86's variants")]
 
 
-def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path):
+def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path, flow):
     options = ["-Ccmake.define.SDRT_BACKEND=cpu", "-Ccmake.define.SDRT_CPU_VARIANTS=x64,haswell"]
     subprocess.run(
         [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", *options, "-w", tmp_path, ROOT], check=True
@@ -43,6 +43,13 @@ def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path):
         assert f" {variant} " in run("devices", before=emulator)
         run("generate", "-m", model, "--steps", "2", "-o", "emulated.png", before=emulator)
         assert psnr(Image.open(tmp_path / "emulated.png"), Image.open(tmp_path / "native.png")) > 45
+
+    # The oracles hold some libraries back, so only here do the tokenizers meet the versions that users get.
+    for family in ("flux1", "z-image"):
+        words = ["generate", "-m", flow(family).folder, "-p", "a red kite", "-W", "64", "-H", "64", "--steps", "2"]
+        run(*words, "-o", "installed.png")
+        run_cli(*words, "-o", tmp_path / "checkout.png")
+        assert psnr(Image.open(tmp_path / "installed.png"), Image.open(tmp_path / "checkout.png")) > 45
 
     assert "Built rpc" in run("add-backend", "rpc", path=os.environ["PATH"])
     assert list(tmp_path.glob("env/lib/*/site-packages/sdrt/_native/libggml-rpc.so"))
