@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from sdrt.errors import ModelError
@@ -28,13 +29,13 @@ class Source:
     masked_latent: tuple[Array, Array] | None = None
 
 
-def encode_source(model: Family, settings: Settings, pixels: Array | None, mask: Array | None) -> Source:
-    """`pixels` is (3, height, width) and `mask` is (height, width), true where to paint."""
+def encode_source(model: Family, settings: Settings, pixels: Array | None, paint: NDArray[np.bool_] | None) -> Source:
+    """`pixels` is (3, height, width) and `paint` is (height, width), true where to paint."""
     size, step = (settings.height, settings.width), settings.height // model.latent_shape(settings)[1]
     latent = None if pixels is None else _finite("VAE", model.encode(pixels[None]))
-    if mask is None and not model.takes_masked_picture:
+    if paint is None and not model.takes_masked_picture:
         return Source(latent)
-    mask = np.ones(size, np.float32) if mask is None else mask.astype(np.float32)
+    mask = np.ones(size, np.float32) if paint is None else paint.astype(np.float32)
     if not (small := mask[None, None, ::step, ::step]).any():
         logging.getLogger("sdrt").warning("the mask has no white at the model's resolution, so nothing is repainted")
     if not model.takes_masked_picture:

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sdrt.errors import SettingError
 from sdrt.pictures.reading import PictureSource, fitted, read_picture
 from sdrt.sampling.noise import Array
@@ -20,7 +23,7 @@ class Request:
     settings: Settings  # without the LoRAs' tags
     loras: list[tuple[Path, float]]
     pixels: Array | None
-    mask: Array | None  # true where to paint
+    mask: NDArray[np.bool_] | None  # true where to paint
     recorded: dict[str, Any]  # the arguments that have a bearing on the picture
 
 
