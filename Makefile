@@ -21,7 +21,7 @@ $(VENV)/.installed-%: $(VENV)/.installed
 	@touch $@
 
 # The tests load a few files of these oracles, which need none of their many dependencies.
-$(VENV)/.oracles: $(VENV)/.installed tests/oracles.txt
+$(VENV)/.oracles: $(VENV)/.installed-test tests/oracles.txt
 	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/oracles.txt
 	@touch $@
 
@@ -37,7 +37,7 @@ demo: out/ddpm-cifar10-f16.gguf
 
 # The tests never start a GPU build. Those that need a card run if `make setup` has built for one.
 test test-slow: BUILD_FLAGS = --backend rpc
-test test-slow: setup $(VENV)/.installed-test $(VENV)/.oracles
+test test-slow: setup $(VENV)/.oracles
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(if $(filter test,$@),not )slow'
 
 lint: $(VENV)/.installed-lint
