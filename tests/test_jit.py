@@ -9,6 +9,8 @@ from helpers import drawer, error
 
 import sdrt
 from sdrt import nn, ops
+from sdrt.graph.tensor import producer
+from sdrt.weights.retype import retyped, storage_type
 
 draw = drawer("jit")
 
@@ -168,8 +170,33 @@ def test_a_plan_is_cut_at_blocks_and_equal_blocks_are_measured_once(cpu):
     stack.load(weights := weights_for(stack))
     before = cpu.stats()
     assert error(sdrt.jit(stack, cpu, cut=True)(x), stack_oracle(weights, x)) < 1e-5
-    assert cpu.stats().eager_runs - before.eager_runs == 7  # before, five blocks, after
-    assert cpu.stats().measurements - before.measurements == 3
+    assert cpu.stats().eager_runs - before.eager_runs == 5  # what follows the last block is fused into it
+    assert cpu.stats().measurements - before.measurements == 2
+
+
+def test_cutting_changes_no_kernel_format_or_byte(gpu):
+    """Between these blocks, values are in 16 bits and channels-last, or INT8 rows."""
+    first, second = (sdrt.Weight(draw(16, 16, 3, 3) / 12) for _ in range(2))
+    matrix = retyped("layers.0.weight", sdrt.Weight(draw(32, 256) / 16), storage_type("int8"))
+    gain = sdrt.Weight(draw(16))
+
+    def pictures(x):
+        for weight in (first, second):
+            with sdrt.block():
+                x = ops.conv2d(ops.silu(ops.group_norm(x, 4, gain, gain)), weight, padding=1)
+        return x
+
+    def rows(x):
+        with sdrt.block():
+            product = ops.linear(x, matrix)
+        producer(product).block = None  # which leaves the quantising in a block of its own
+        return product
+
+    for function, x in ((pictures, draw(1, 16, 5, 6)), (rows, draw(20, 256))):
+        whole, cut = (sdrt.jit(function, gpu, precision="f16", cut=cut) for cut in (False, True))
+        assert np.array_equal(whole(x), cut(x))
+        assert [step.ops for step in whole.explain(x).steps] == [step.ops for step in cut.explain(x).steps]
+        assert cut.explain(x).splits == 2
 
 
 def test_a_cut_plan_returns_inputs_and_values_from_inside_blocks(device):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from sdrt.errors import GraphError, ShapeError
 from sdrt.graph.node import Node, inside
@@ -42,12 +42,16 @@ class Graph:
         return [moved.get(key_of(tensor), tensor) for tensor in self.outputs]
 
     def cut_at_blocks(self) -> list["Graph"]:
-        """Graphs that, run in turn, do this one's work: one for each block and each stretch between blocks.
+        """Into each block and each stretch between blocks."""
+        return self.cut(stretch for _, stretch in itertools.groupby(self.nodes, lambda node: node.block))
+
+    def cut(self, stretches: Iterable[Iterable[Node]]) -> list["Graph"]:
+        """Graphs that, run in turn, do this one's work: one for each stretch, then one for results that no node makes.
 
         Each takes this graph's inputs and earlier pieces' outputs, matched by `key_of`.
         """
         pieces = []
-        for _, stretch in itertools.groupby(self.nodes, lambda node: node.block):
+        for stretch in stretches:
             nodes = dict.fromkeys(stretch)
             inputs = {
                 key_of(tensor): tensor

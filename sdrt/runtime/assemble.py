@@ -1,7 +1,7 @@
 """Turning the rewrite's choices into a program: giving each value a format, and converting where readers differ."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sdrt.errors import KernelError
@@ -17,26 +17,23 @@ from sdrt.runtime import lowering
 from sdrt.runtime.negotiation import Negotiator, offers_of
 from sdrt.runtime.options import Options
 from sdrt.runtime.program import HeldWeight, KernelStep, Program, StockStep
-from sdrt.runtime.rewrite import Choice, Rewritten, rewrite
+from sdrt.runtime.rewrite import Choice, Rewritten, nodes_of, rewrite
 from sdrt.runtime.value import Value
 from sdrt.runtime.views import VIEW_OPS, reshaped, viewed
 
 
-def assemble(rewritten: Rewritten, devices: Sequence[DeviceInfo]) -> Program:
-    assembler = _Assembler(rewritten, devices)
-    for unit in rewritten.units:
-        if isinstance(unit, Choice):
-            assembler.add_kernel(unit)
-        elif unit.op.name in VIEW_OPS:
-            assembler.add_view(unit)
-            continue
-        else:
-            assembler.add_stock(unit)
-        nodes = unit.nodes if isinstance(unit, Choice) else [unit]
-        assembler.program.step_of |= dict.fromkeys(nodes, len(assembler.program.steps) - 1)
-    for tensor in rewritten.graph.outputs:
-        assembler.program.outputs.append(assembler.read(tensor, Format(activation_type(tensor.dtype))))
-    return assembler.program
+def assemble(whole: Rewritten, pieces: Sequence[Rewritten], devices: Sequence[DeviceInfo]) -> Iterator[Program]:
+    """Values pass from piece to piece in the formats that they have in the whole, so cutting changes no result."""
+    negotiator, carried = Negotiator(whole), dict[Hashable, Format]()
+    for piece in pieces:
+        assembler = _Assembler(negotiator, devices)
+        for tensor in piece.graph.inputs:
+            assembler.add_input(tensor, carried.get(key_of(tensor)) or Format(tensor.dtype))
+        for unit in piece.units:
+            assembler.add_unit(unit)
+        for tensor in piece.graph.outputs:
+            carried[key_of(tensor)] = assembler.add_output(tensor, is_result=whole.graph.is_output(tensor))
+        yield assembler.program
 
 
 def _as_stored(value: Value) -> Value:
@@ -46,15 +43,29 @@ def _as_stored(value: Value) -> Value:
 
 
 class _Assembler:
-    def __init__(self, rewritten: Rewritten, devices: Sequence[DeviceInfo]) -> None:
-        self.program, self._devices = Program(), devices
-        self._negotiator = Negotiator(rewritten)
+    def __init__(self, negotiator: Negotiator, devices: Sequence[DeviceInfo]) -> None:
+        self.program, self._negotiator, self._devices = Program(), negotiator, devices
         self._storages = itertools.count()
         self._values: dict[Hashable, Value] = {}
         self._made: dict[Hashable, Value] = {}  # conversions and weight layouts, each made once
-        for tensor in rewritten.graph.inputs:
-            self.program.inputs.append(self._new(tensor.shape, Format(tensor.dtype)))
-            self._values[key_of(tensor)] = self.program.inputs[-1]
+
+    def add_input(self, tensor: Tensor, form: Format) -> None:
+        self._values[key_of(tensor)] = value = self._new(tensor.shape, form)
+        self.program.inputs.append(value)
+
+    def add_unit(self, unit: Choice | Node) -> None:
+        if isinstance(unit, Choice):
+            self.add_kernel(unit)
+        elif unit.op.name in VIEW_OPS:
+            return self.add_view(unit)
+        else:
+            self.add_stock(unit)
+        self.program.step_of |= dict.fromkeys(nodes_of(unit), len(self.program.steps) - 1)
+
+    def add_output(self, tensor: Tensor, is_result: bool) -> Format:
+        value = self.read(tensor, Format(activation_type(tensor.dtype))) if is_result else self._current(tensor)
+        self.program.outputs.append(value)
+        return value.format
 
     def read(self, tensor: Tensor, form: Format | Layout, on_cpu: bool = False) -> Value:
         if isinstance(tensor, Weight):

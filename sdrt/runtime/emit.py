@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from sdrt.ggml.library import CData, ffi, lib
-from sdrt.graph.dtypes import I8, DType, Shape
+from sdrt.graph.dtypes import I8, DType
 from sdrt.kernels.formats import aligned
 from sdrt.runtime.device import Device
 from sdrt.runtime.kernel_node import KernelNode
@@ -14,12 +14,6 @@ from sdrt.runtime.memory import Span
 from sdrt.runtime.program import HeldWeight, KernelStep, Program, StockStep
 from sdrt.runtime.rewrite import MAX_SOURCES
 from sdrt.runtime.value import Value
-
-
-def _storage_type(value: Value) -> tuple[DType, Shape]:
-    if value.format.has_scales:
-        return I8, (value.format.nbytes(value.shape),)
-    return value.format.dtype, value.format.stored_shape(value.shape)
 
 
 class Emitted:
@@ -64,7 +58,7 @@ class Emitted:
                 self.pins.append((node, devices[0 if lib.ggml_backend_supports_op(devices[0]._backend, node) else -1]))
 
     def _leaf(self, value: Value) -> CData:
-        self._tensors[value.storage] = self._context.leaf(*_storage_type(value))
+        self._tensors[value.storage] = self._context.leaf(*value.stored)
         return self._tensors[value.storage]
 
     def _output(self, value: Value) -> CData:
@@ -105,7 +99,7 @@ class Emitted:
         sizes = [value.format.nbytes(value.shape) for value in step.outputs]
         offsets = [0, *itertools.accumulate(map(aligned, sizes[:-1]))]
         self.kernels.append(KernelNode(step, device, operands, offsets, len(sources) - 1 if step.workspace else -1))
-        dtype = _storage_type(step.outputs[0])[0] if len(sizes) == 1 else I8
+        dtype = step.outputs[0].stored[0] if len(sizes) == 1 else I8
         node = self._custom(device, dtype, offsets[-1] + sizes[-1], sources, self.kernels[-1].record)
         for value, offset, nbytes in zip(step.outputs, offsets, sizes, strict=True):
             self._tensors[value.storage] = (

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sdrt.graph.dtypes import activation_type
 from sdrt.graph.tensor import key_of
 from sdrt.runtime.device import Device
 from sdrt.runtime.plan import Plan
@@ -40,8 +39,8 @@ def footprints(plans: Sequence[Plan], last_use: Mapping[Hashable, Plan]) -> dict
             if users[id(held.weight)] == 1 and not held.on_cpu:
                 own[held.key] = size
         found[plan.device].blocks += [own] if own else []
-        for tensor in plan.graph.outputs:
-            nbytes = activation_type(tensor.dtype).nbytes(tensor.shape)
+        for tensor, value in zip(plan.graph.outputs, plan.outputs, strict=True):
+            nbytes = value.format.nbytes(value.shape)
             alive[key_of(tensor)] = plan.device, plan.device._allocator.rounded(nbytes)
         found[plan.device].arrays |= Counter(size for device, size in alive.values() if device is plan.device)
         alive = {key: value for key, value in alive.items() if last_use.get(key) is not plan}

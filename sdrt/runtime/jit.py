@@ -19,6 +19,7 @@ from sdrt.graph.weight import Weight
 from sdrt.kernels import registry
 from sdrt.runtime import discovery
 from sdrt.runtime.array import DeviceArray, native
+from sdrt.runtime.cutting import Shares
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK, collector_paused
 from sdrt.runtime.lru import Lru
@@ -27,7 +28,7 @@ from sdrt.runtime.plan import Argument
 from sdrt.runtime.report import PlanReport, StepReport
 from sdrt.runtime.store import Key
 from sdrt.runtime.streaming import Streaming
-from sdrt.runtime.traced import Parcels, Shares, Traced
+from sdrt.runtime.traced import Parcels, Traced
 from sdrt.runtime.trees import frozen, leaves, map_leaves
 
 

@@ -12,23 +12,26 @@ from numpy.typing import NDArray
 from sdrt.errors import GraphError
 from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.graph import Graph
+from sdrt.graph.node import Node
 from sdrt.graph.ops.indexing import EMBEDDING, check_ids
 from sdrt.graph.tensor import Tensor, key_of, producer
 from sdrt.kernels.tuner import compiling_ahead
 from sdrt.runtime import discovery
 from sdrt.runtime.array import DeviceArray
-from sdrt.runtime.assemble import assemble
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK, collector_paused
 from sdrt.runtime.options import Options
-from sdrt.runtime.program import KernelStep
-from sdrt.runtime.report import PlanReport, StepReport
-from sdrt.runtime.rewrite import rewrite
+from sdrt.runtime.program import KernelStep, Program
+from sdrt.runtime.report import PlanReport, Refusal, StepReport
 from sdrt.runtime.schedule import Measurement, Schedule, measure
 from sdrt.runtime.streaming import Ticket
 from sdrt.runtime.views import VIEW_OPS
 
 Argument = NDArray[Any] | DeviceArray
+
+
+def with_cpu(device: Device) -> list[Device]:
+    return list(dict.fromkeys([device, discovery.device("cpu")]))
 
 
 class _Captures:
@@ -42,12 +45,11 @@ class Plan:
 
     _running: ClassVar[bool] = False
 
-    def __init__(self, graph: Graph, device: Device, options: Options) -> None:
-        self.graph, self.device = graph, device
-        self.devices = list(dict.fromkeys([device, discovery.device("cpu")]))
-        infos = [item.info for item in self.devices]
-        rewritten = rewrite(graph, infos, options, device._vet)
-        self._refusals, self._program = rewritten.refusals, assemble(rewritten, infos)
+    def __init__(
+        self, graph: Graph, program: Program, refusals: Sequence[tuple[Node, Refusal]], device: Device, options: Options
+    ) -> None:
+        self.graph, self._program, self._refusals, self.device = graph, program, refusals, device
+        self.devices = with_cpu(device)
         self._tables = _tables_indexed_by_inputs(graph)
         self._signature, self._capture = self._program.signature(), options.capture and device._driver is not None
         self._measurement: Measurement = device._measurements.get(self._signature) or self._measure()
@@ -55,6 +57,8 @@ class Plan:
         self._captures: _Captures | None = None
         self._ticket: Ticket | None = None
         self.weights, self.workspaces = self._program.weights, self._measurement.workspaces
+        self.outputs = program.outputs
+        self.kernels = [step.prepared for step in program.steps if isinstance(step, KernelStep)]
         for each in self.devices:
             each._plans.add(self)
 
@@ -71,7 +75,8 @@ class Plan:
         self._compute(schedule, self._captures.handle if self._captures else ffi.NULL)
         results = []
         for value, (span, holder) in zip(self._program.outputs, schedule.outputs, strict=True):
-            results.append(result := DeviceArray(self.device, value.shape, value.format.dtype))
+            dtype, shape = value.stored
+            results.append(result := DeviceArray(self.device, shape, dtype))
             if holder is self.device:
                 self.device._copy(result._span, span)
             else:
@@ -122,9 +127,8 @@ class Plan:
             self._bring_weights(ticket)
         if not self._schedule or not self._schedule.is_current:
             self._schedule = None
-            kernels = [step.prepared for step in self._program.steps if isinstance(step, KernelStep)]
             streamed = ticket.parcel.places(self.device._conveyor.span(ticket.slot)) if ticket else {}
-            with compiling_ahead(kernels), collector_paused():
+            with compiling_ahead(self.kernels), collector_paused():
                 self._schedule = Schedule(self._program, self.devices, self._measurement, streamed)
             if self._capture and not self._captures:
                 self._adopt_captures()

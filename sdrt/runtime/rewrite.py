@@ -1,6 +1,7 @@
 """Choosing a kernel, or stock ggml, for every node of a graph."""
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,20 @@ class Rewritten:
     graph: Graph
     units: list[Choice | Node]  # in running order; a bare node goes to stock ggml
     refusals: list[tuple[Node, Refusal]]
+
+    def cut_at_blocks(self) -> list["Rewritten"]:
+        """With the same choices. A kernel belongs to the block of its last node."""
+        runs = [list(run) for _, run in itertools.groupby(self.units, lambda unit: nodes_of(unit)[-1].block)]
+        graphs = self.graph.cut([node for unit in run for node in nodes_of(unit)] for run in runs)
+        pieces = [Rewritten(graph, run, []) for graph, run in zip(graphs, [*runs, []], strict=False)]
+        piece_of = {node: piece for piece in pieces for node in piece.graph.nodes}
+        for node, refusal in self.refusals:
+            piece_of.get(node, pieces[0]).refusals.append((node, refusal))
+        return pieces
+
+
+def nodes_of(unit: Choice | Node) -> tuple[Node, ...]:
+    return unit.nodes if isinstance(unit, Choice) else (unit,)
 
 
 def describe(node: Node) -> str:
@@ -126,7 +141,7 @@ class _Cover:
         return node in self.free or node in self.chosen
 
     def _needs(self, unit: Choice | Node) -> Iterator[Choice | Node]:
-        nodes = unit.nodes if isinstance(unit, Choice) else (unit,)
+        nodes = nodes_of(unit)
         for node in (producer(tensor) for member in nodes for tensor in member.present_inputs):
             if node is not None and node not in nodes and (node in self.free or node in self.chosen):
                 yield self.chosen.get(node, node)

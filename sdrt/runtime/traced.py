@@ -1,15 +1,14 @@
 """One trace of a function: its plans, the devices that they are on, and running them in turn."""
 
-import bisect
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Tensor, key_of
-from sdrt.graph.weight import Weight
+from sdrt.kernels.tuner import compiling_ahead
 from sdrt.runtime.array import DeviceArray
+from sdrt.runtime.cutting import Shares, make_plans
 from sdrt.runtime.device import Device
 from sdrt.runtime.footprint import Footprint, footprints
 from sdrt.runtime.options import Options
@@ -19,16 +18,16 @@ from sdrt.runtime.store import Key
 from sdrt.runtime.streaming import Parcel, Streaming, Ticket
 from sdrt.runtime.trees import map_leaves
 
-Shares: TypeAlias = tuple[tuple[Device, int], ...]  # devices, each with its share of the weights
 Parcels: TypeAlias = dict[tuple[Device, bool, frozenset[Key]], Parcel]
 
 
 class Traced:
     def __init__(self, graph: Graph, results: Any, shares: Shares, options: Options, cut: bool) -> None:
         """`results` is what the function returned."""
-        self.graph, self.results = graph, results
-        pieces = graph.cut_at_blocks() if cut else [graph]
-        self.plans = [Plan(*pair, options) for pair in zip(pieces, _spread(pieces, shares), strict=True)]
+        self.graph, self.plans = make_plans(graph, shares, options, cut)
+        moved = dict(zip(map(key_of, graph.outputs), self.graph.outputs, strict=True))
+        self.results = map_leaves(lambda leaf: moved[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, results)
+        self._uncompiled = [kernel for plan in self.plans[1:] for kernel in plan.kernels]
         self._last_use = {key_of(tensor): plan for plan in self.plans for tensor in plan.graph.inputs}
 
     @functools.cached_property
@@ -38,6 +37,9 @@ class Traced:
     def run(self, arguments: Sequence[Argument], visit: Callable[[Plan, list[Argument]], None] | None = None) -> Any:
         values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))
         returned: dict[Hashable, Argument] = {}
+        if self._uncompiled:  # a block by itself has too few kernels to keep the cores busy
+            with compiling_ahead(self._uncompiled):
+                self._uncompiled = []
         for plan in self.plans:
             keys = [key_of(tensor) for tensor in plan.graph.inputs]
             values |= {key: _for_device(values[key], plan.device) for key in keys}
@@ -78,14 +80,3 @@ class Traced:
 
 def _for_device(value: Argument, device: Device) -> Argument:
     return value.numpy() if isinstance(value, DeviceArray) and value.device is not device else value
-
-
-def _spread(pieces: Sequence[Graph], shares: Shares) -> list[Device]:
-    """Each device takes a run of pieces."""
-    if len(shares) == 1:
-        return [shares[0][0]] * len(pieces)
-    weights = ({id(x): x for node in piece.nodes for x in node.inputs if isinstance(x, Weight)} for piece in pieces)
-    ends = [0, *itertools.accumulate(sum(x.dtype.nbytes(x.shape) for x in each.values()) for each in weights)]
-    *bounds, total = itertools.accumulate(share for _, share in shares)
-    middles = ((start + end) / 2 / max(ends[-1], 1) for start, end in itertools.pairwise(ends))
-    return [shares[bisect.bisect(bounds, middle * total)][0] for middle in middles]
