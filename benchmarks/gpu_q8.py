@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("chains", nargs="*", metavar="CHAIN", help="by default all")
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=64)
     arguments = parser.parse_args()
     device = sdrt.device(arguments.device)
     source, target = (sdrt.to_device(np.ones(1 << 28, np.float32), device)._span for _ in range(2))

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from sdrt.graph.dtypes import BF16, F16
 from sdrt.kernels.expression import Expression, Load, Step
-from sdrt.kernels.gpu import blocks, common, matrices, tiles
+from sdrt.kernels.gpu import blocks, common, matrices, q8_vector, tiles
 from sdrt.kernels.triton_launch import TritonLaunch
 
 _FORMULAS = {
@@ -109,8 +109,8 @@ def generated(name: str, parameters: tuple[str, ...], constants: tuple[str, ...]
     source = [f"def {name}({declared}):\n", *(f"    {line}\n" for line in body)]
     path = f"<sdrt {name} {hashlib.sha256(''.join(source).encode()).hexdigest()[:16]}>"
     linecache.cache[path] = (sum(map(len, source)), None, source, path)
-    modules = {"tl": tl, "blocks": blocks, "common": common, "matrices": matrices, "tiles": tiles}
-    scope: dict[str, Any] = {"__name__": __name__, **modules}
+    modules = {module.__name__.rpartition(".")[2]: module for module in (blocks, common, matrices, q8_vector, tiles)}
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **modules}
     exec(compile("".join(source), path, "exec"), scope)
     return triton.jit(scope[name], do_not_specialize=["M"])
 

@@ -17,7 +17,7 @@ from sdrt.graph.scaled import INT8, ScaledWeight
 from sdrt.graph.tensor import Tensor
 from sdrt.kernels import grown
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
-from sdrt.kernels.gpu import blaslt, blocks, common, expressions, rows
+from sdrt.kernels.gpu import blaslt, blocks, common, expressions, q8_vector, rows
 from sdrt.kernels.gpu.common import Tile, either, unnarrowed
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.registry import Formats
@@ -141,6 +141,9 @@ class _Product:
         store = "tl.store(out + rows * N + columns, result.to(out.dtype.element_ty), (rows < M) & (columns < N))"
         return [*lines, *source.lines, store], arguments
 
+    def is_q8_vector(self) -> bool:
+        return all(weight.kind == "q8_0" for weight in self.weights) and q8_vector.takes(*(x[1] for x in self.xs))
+
     def constants(self) -> dict[str, Any]:
         return {"COMPUTE": common.TRITON_TYPES[self.compute], "ROUGH": self.compute is not F32}
 
@@ -156,6 +159,13 @@ class _Product:
             body.append(f"total{i} = tl.zeros((BM, BN), {total})")
         for j, (x, depth) in enumerate(self.xs):
             arguments |= {f"x{j}": x, f"K{j}": depth}
+            if tile.BM == 1 and self.is_q8_vector():
+                rest = f"K, {'K0, K' if j else '0, K0'}, BN, BK"
+                body += [
+                    f"total{i} += q8_vector.sums(x{j}, w{i}, first{i} + n, height{i}, {rest})"
+                    for i in range(len(self.weights))
+                ]
+                continue
             head.append(f"a{j} = matrices.opened(x{j}, M, K{j}, BM, BK, TMA)")
             body += [
                 f"for k{j} in range(0, K{j}, BK):",
@@ -232,7 +242,8 @@ class _Product:
         shape = common.Shape(self.rows, self.width, self.depth, value_bytes, len(self.weights))
         tiles = common.product_tiles(match.device, shape, regular, head_size := self.expression.region.head_size)
         if self.rows == 1 and not self.expression.factors and not head_size:
-            tiles = common.one_row_tiles(self.depth, any(weight.kind for weight in self.weights))
+            decoding = any(weight.kind for weight in self.weights)
+            tiles = q8_vector.tiles(self.depth) if self.is_q8_vector() else common.one_row_tiles(self.depth, decoding)
         ours = [Candidate(str(tile), functools.partial(self.by_triton, tile)) for tile in tiles]
         if (
             not regular

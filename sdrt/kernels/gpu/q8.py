@@ -11,7 +11,7 @@ from sdrt.graph.dtypes import as_dtype
 from sdrt.graph.tensor import Tensor, producer
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format
-from sdrt.kernels.gpu import blocks, common
+from sdrt.kernels.gpu import blocks, common, q8_vector
 from sdrt.kernels.gpu import q8_programs as programs
 from sdrt.kernels.gpu.common import Tile
 from sdrt.kernels.gpu.rows import FEW_ROWS
@@ -47,7 +47,9 @@ def _kernel(name: str, patterns: Any, priority: int, **options: Any) -> Any:
 def _race(match: Match, rows: int, weight: Tensor, steps: Callable[[Tile, Launch], list[TritonLaunch]]) -> Race:
     compute, (width, depth) = match.product_type("x"), weight.shape[-2:]
     shape = common.Shape(min(rows, FEW_ROWS), width, depth, compute.block_bytes)
-    tiles = common.one_row_tiles(depth, True) if rows == 1 else common.product_tiles(match.device, shape)
+    tiles = (
+        q8_vector.tiles(depth) if rows == 1 and q8_vector.takes(depth) else common.product_tiles(match.device, shape)
+    )
 
     def way(tile: Tile) -> list[TritonLaunch]:
         options = {**tile.options(), "COMPUTE": common.TRITON_TYPES[compute]}

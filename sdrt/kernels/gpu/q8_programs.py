@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import blocks, matrices, tiles
+from sdrt.kernels.gpu import blocks, matrices, q8_vector, tiles
 
 
 @triton.jit
@@ -22,11 +22,14 @@ def _sums(
     COMPUTE: tl.constexpr,
 ) -> Any:
     """Of the rows that `x` points at, (BM, 1), and BN of the weight's, over the columns from `start` to `end`."""
-    total = tl.zeros((x.shape[0], BN), tl.float32)
-    for k in range(start, end, BK):
-        at = (k + tl.arange(0, BK))[None, :]
-        values = matrices.fetch(w, first, k, height, K, BN, BK, False, False, "q8_0")
-        total = matrices.accumulate(tl.load(x + at, at < end, 0.0), values, total, COMPUTE)
+    if x.shape[0] == 1:
+        total = q8_vector.sums(tl.reshape(x, (1,)) + start, w, first, height, K, start, end, BN, BK)
+    else:
+        total = tl.zeros((x.shape[0], BN), tl.float32)
+        for k in range(start, end, BK):
+            at = (k + tl.arange(0, BK))[None, :]
+            values = matrices.fetch(w, first, k, height, K, BN, BK, False, False, "q8_0")
+            total = matrices.accumulate(tl.load(x + at, at < end, 0.0), values, total, COMPUTE)
     return total
 
 
