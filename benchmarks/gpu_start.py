@@ -1,0 +1,74 @@
+"""How long a new process takes to finish its first denoising step, beyond reading the weights.
+
+    python benchmarks/gpu_start.py flux1-dev:int8 [--cold]
+
+Run it twice for warm caches; --cold uses empty ones. Weights are random, and T5 and language models have four layers.
+The time that goes into drawing weights and copying them to the card is left out.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from typing import Any
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.last, self.phases = time.perf_counter(), dict[str, float]()
+
+    def lap(self, phase: str) -> None:
+        before, self.last = self.last, time.perf_counter()
+        self.phases[phase] = self.phases.get(phase, 0) + self.last - before
+
+
+def start(model: str, device_name: str) -> dict[str, float]:
+    clock = Clock()
+    import sdrt
+    from sdrt import catalogue
+    from sdrt.random_models import random_checkpoint
+
+    clock.lap("importing")
+    device, (name, _, kind) = sdrt.device(device_name), model.partition(":")
+    clock.lap("opening the card")
+    make = device._weights._make
+
+    def timed(*arguments: Any) -> Any:
+        clock.lap("first runs")
+        copy = make(*arguments)
+        clock.lap("weights")
+        return copy
+
+    device._weights._make = timed
+    checkpoint = random_checkpoint(catalogue.find_card(name), kind or None)
+    clock.lap("weights")
+    pipeline = sdrt.Pipeline(checkpoint, device)
+    clock.lap("building the model")
+    pipeline.plan("a red kite", steps=1)
+    clock.lap("tracing and planning")
+    phases: dict[str, float] = {}
+
+    def stepped(*_: int) -> None:
+        clock.lap("first runs")
+        phases.update(clock.phases)
+
+    pipeline.generate("a red kite", steps=1, progress=stepped)
+    return phases
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", metavar="MODEL[:TYPE]")
+    parser.add_argument("--cold", action="store_true")
+    parser.add_argument("--device", default="cuda:0")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as empty:
+        if arguments.cold:
+            os.environ |= dict.fromkeys(["XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], empty)
+        phases = start(arguments.model, arguments.device)
+    weights, listed = phases.pop("weights"), ", ".join(f"{name} {x:.2f}" for name, x in phases.items())
+    print(f"{arguments.model}: {sum(phases.values()):.2f} s beyond {weights:.1f} s of weights ({listed})")
+
+
+if __name__ == "__main__":
+    main()
