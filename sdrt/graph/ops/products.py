@@ -3,17 +3,24 @@
 from typing import Any
 
 from sdrt.errors import GraphError, ShapeError
-from sdrt.graph.node import declare
+from sdrt.graph.node import Node, declare
 from sdrt.graph.ops import checks
 from sdrt.graph.ops.rotation import rotate
 from sdrt.graph.ops.shapes import expand_dims, reshape, squeeze
 from sdrt.graph.scaled import ScaledWeight
-from sdrt.graph.tensor import Tensor
+from sdrt.graph.tensor import Tensor, outputs_of, producer
+
+
+def _low_rank_term(x: Tensor, down: Tensor, up: Tensor | None) -> Tensor:
+    """It gets a join or a slice of its own, since a kernel reads one in place only if nothing else needs it."""
+    if (node := producer(x)) and node.op.name in ("concat", "slice"):
+        [x] = outputs_of(Node(node.op, node.inputs, node.attrs, node.results))
+    return linear(linear(x, down), up)
 
 
 def _in_parts(x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor | None, up: Tensor | None) -> Tensor:
     if down is not None:
-        return linear(x, weight, bias) + linear(linear(x, down), up)
+        return linear(x, weight, bias) + _low_rank_term(x, down, up)
     assert isinstance(weight, ScaledWeight)
     product = linear(x, weight.codes_for_ggml()) * weight.scales()
     return product if bias is None else product + bias
@@ -47,7 +54,7 @@ def linear(x: Any, weight: Any, bias: Any = None, low_rank: tuple[Any, Any] | No
     shape = (*x.shape[:-1], len(weight))
     if isinstance(weight, ScaledWeight):
         product = checks.apply(_LINEAR, [rotate(x, weight), weight.in_rotated_basis(), bias, None, None], shape)
-        return product if down is None else product + linear(linear(x, down), up)
+        return product if down is None else product + _low_rank_term(x, down, up)
     return checks.apply(_LINEAR, [x, weight, bias, down, up], shape)
 
 
