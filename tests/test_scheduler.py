@@ -216,3 +216,24 @@ def test_a_profile_has_a_time_for_each_step_and_leaves_the_plan_working(device):
     assert [step.label for step, _ in timings] == ["ggml affine", "ggml tanh", "ggml add"]
     assert all(seconds > 0 for _, seconds in timings)
     assert error(jitted(x), np.tanh(x * 2) + x) < 1e-5
+
+
+@pytest.mark.parametrize(("rows", "axis", "in_place"), [((4, 12), 0, True), ((3, 12), 0, False), ((12, 12), 1, False)])
+def test_kernels_write_a_join_of_rows_in_place(rows, axis, in_place, gpu):
+    """Three rows of 16 leave the second part unaligned."""
+    weight = drawer(0)(16, 16) / 4
+
+    def function(a, b, weight, repeats):
+        for _ in range(repeats):
+            first = ops.linear(a, weight)
+            joined = ops.concat([first, ops.linear(b, weight)], axis)
+            a = ops.softmax(joined)[: len(a), :16] + first
+        return joined, a
+
+    a, b, weight = drawer(1)(rows[0], 16), drawer(2)(rows[1], 16), sdrt.Weight(weight)
+    jitted, wanted = sdrt.jit(function, gpu), sdrt.jit(function, "cpu", stock=True)(a, b, weight, 3)
+    for _ in range(3):
+        assert all(error(*pair) < 1e-5 for pair in zip(jitted(a, b, weight, 3), wanted, strict=True))
+    few, many = (jitted.explain(a, b, weight, repeats) for repeats in (3, 30))
+    assert any("concat" in step.ops for step in few.steps) != in_place
+    assert many.workspace_bytes < 2 * few.workspace_bytes

@@ -1,6 +1,7 @@
 """Turning the rewrite's choices into a program: giving each value a format, and converting where readers differ."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ from sdrt.graph.node import Node, Op
 from sdrt.graph.tensor import Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.call import CFunction
-from sdrt.kernels.formats import DEQUANTISE_ROWS, QUANTISE_ROWS, Format, Layout, long_axes, plain, same_bytes
+from sdrt.kernels.formats import ALIGNMENT, DEQUANTISE_ROWS, QUANTISE_ROWS, Format, Layout, long_axes, plain, same_bytes
 from sdrt.kernels.match import DeviceInfo
+from sdrt.kernels.registry import is_built_in
 from sdrt.runtime import lowering
 from sdrt.runtime.negotiation import Negotiator, offers_of
 from sdrt.runtime.options import Options
-from sdrt.runtime.program import HeldWeight, KernelStep, Program, StockStep
+from sdrt.runtime.program import HeldWeight, Join, KernelStep, Program, StockStep
 from sdrt.runtime.rewrite import Choice, Rewritten, nodes_of, rewrite
 from sdrt.runtime.value import Value
 from sdrt.runtime.views import VIEW_OPS, reshaped, viewed
@@ -48,16 +50,20 @@ class _Assembler:
         self._storages = itertools.count()
         self._values: dict[Hashable, Value] = {}
         self._made: dict[Hashable, Value] = {}  # conversions and weight layouts, each made once
+        self._movable: set[int] = set()  # storages that a kernel fills, and could fill as part of a join
 
     def add_input(self, tensor: Tensor, form: Format) -> None:
         self._values[key_of(tensor)] = value = self._new(tensor.shape, form)
         self.program.inputs.append(value)
 
     def add_unit(self, unit: Choice | Node) -> None:
+        if isinstance(unit, Choice) and self._join_in_place(unit):
+            return
         if isinstance(unit, Choice):
             self.add_kernel(unit)
         elif unit.op.name in VIEW_OPS:
-            return self.add_view(unit)
+            self.add_view(unit)
+            return
         else:
             self.add_stock(unit)
         self.program.step_of |= dict.fromkeys(nodes_of(unit), len(self.program.steps) - 1)
@@ -107,6 +113,27 @@ class _Assembler:
         for number, tensor in enumerate(match.outputs):
             match._formats[number] = self._negotiator.best(tensor, [x for x in offers[number] if isinstance(x, Format)])
         self._values.update(zip(map(key_of, match.outputs), self._kernel(choice, inputs), strict=True))
+
+    def _join_in_place(self, choice: Choice) -> bool:
+        """Whether the kernel would only copy other kernels' results one after another, and so is left out."""
+        node, result = choice.nodes[-1], choice.match.outputs[0]
+        if choice.nodes[1:] or node.op.name != "concat" or not is_built_in(choice.kernel.prepare):
+            return False
+        parts = [self._values[key_of(x)] for x in node.present_inputs if not isinstance(x, Weight)]
+        storages = {part.storage for part in parts} & self._movable
+        form = self._negotiator.best(result, [x for x in self._negotiator.offers[choice][0] if isinstance(x, Format)])
+        if (
+            len(storages) != len(node.inputs)
+            or math.prod(result.shape[: node.attrs["axis"]]) > 1
+            or form.order
+            or form.has_scales
+            or any(part.format != form or form.nbytes(part.shape) % ALIGNMENT for part in parts)
+        ):
+            return False
+        self._movable -= storages
+        self._values[key_of(result)] = whole = self._new(result.shape, form)
+        self.program.joins.append(Join(tuple(parts), whole))
+        return True
 
     def _new(self, shape: Shape, form: Format) -> Value:
         return Value(next(self._storages), shape, form)
@@ -203,6 +230,8 @@ class _Assembler:
         wiring = match._detail and (match._detail.steps, [first for _, first in match._detail.totals])
         identity = repr((kernel._serial, ops, wiring, given, match.device, match._precision, match._attention))
         on_cpu = match.device != self._devices[0]
+        if len(outputs) == 1 and not on_cpu:
+            self._movable.add(outputs[0].storage)
         self.program.steps.append(
             KernelStep(choice, prepared, identity, tuple(inputs), outputs, match._workspace, on_cpu)
         )

@@ -11,7 +11,7 @@ from sdrt.runtime.kernel_node import KernelNode
 from sdrt.runtime.lowering import LOWERINGS
 from sdrt.runtime.lowering.context import Context, Dense
 from sdrt.runtime.memory import Span
-from sdrt.runtime.program import HeldWeight, KernelStep, Program, StockStep
+from sdrt.runtime.program import HeldWeight, Join, KernelStep, Program, StockStep
 from sdrt.runtime.rewrite import MAX_SOURCES
 from sdrt.runtime.value import Value
 
@@ -24,6 +24,8 @@ class Emitted:
         self._tensors: dict[int, CData] = {}
         self._spans = [locate(held) for held in program.weights]
         self._weights = {held.value.storage for held in program.weights}
+        self._joins = {part.storage: join for join in program.joins for part in join.parts}
+        self._rooms: dict[Join, CData] = {}
         self.pins: list[tuple[CData, Device]] = []
         self.kernels: list[KernelNode] = []
 
@@ -105,7 +107,21 @@ class Emitted:
             self._tensors[value.storage] = (
                 node if len(sizes) == 1 else self._part(node, value.format.dtype, offset, nbytes)
             )
-        return [node]
+        join = self._joins.get(step.outputs[0].storage)
+        return [self._place(step.outputs[0].storage, join), node] if join else [node]
+
+    def _place(self, storage: int, join: Join) -> CData:
+        """Makes a kernel's node a view of the join's room, which is returned."""
+        dtype, sizes = join.whole.format.dtype, [part.format.nbytes(part.shape) for part in join.parts]
+        if join not in self._rooms:
+            self._rooms[join] = self._custom(self._devices[0], dtype, sum(sizes), [], ffi.NULL)
+        room, node, storages = self._rooms[join], self._tensors[storage], [part.storage for part in join.parts]
+        node.view_src, node.view_offs = room, sum(sizes[: storages.index(storage)])
+        if all(each in self._tensors for each in storages):
+            self._tensors[join.whole.storage] = whole = self._context.view_1d(room, room.ne[0], 0)
+            for number, each in enumerate(storages, start=1):  # the allocator frees a view only after a use
+                whole.src[number] = self._tensors[each]
+        return room
 
     def _custom(self, device: Device, dtype: DType, nbytes: int, sources: list[CData], record: CData) -> CData:
         count, room = nbytes // dtype.block_bytes, self._context.room()

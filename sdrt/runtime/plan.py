@@ -96,10 +96,12 @@ class Plan:
 
     def report(self) -> PlanReport:
         steps, makers = [], dict[int, int]()
+        parts = {join.whole.storage: join.parts for join in self._program.joins}
         for number, step in enumerate(self._program.steps):
             device = "cpu" if number in self._measurement.steps_on_cpu else self.device.name
             shapes = tuple(value.shape for value in step.outputs)
-            reads = tuple(dict.fromkeys(makers[x.storage] for x in step.inputs if x and x.storage in makers))
+            read = (part.storage for x in step.inputs if x for part in parts.get(x.storage, [x]))
+            reads = tuple(dict.fromkeys(makers[storage] for storage in read if storage in makers))
             makers |= dict.fromkeys((value.storage for value in step.outputs), number)
             if isinstance(step, KernelStep):
                 ops = tuple(node.op.name for node in step.choice.nodes)

@@ -51,11 +51,20 @@ class KernelStep:
     on_cpu: bool
 
 
+@dataclass(frozen=True)
+class Join:
+    """Results that their kernels write side by side, so that joining them moves nothing."""
+
+    parts: tuple[Value, ...]
+    whole: Value
+
+
 @dataclass
 class Program:
     inputs: list[Value] = field(default_factory=list)
     weights: list[HeldWeight] = field(default_factory=list)
     steps: list[StockStep | KernelStep] = field(default_factory=list)
+    joins: list[Join] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     step_of: dict[Node, int] = field(default_factory=dict, repr=False)
 
