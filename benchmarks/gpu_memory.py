@@ -28,6 +28,7 @@ STEPS, PROMPT, GIB = 8, "a red kite", 2**30
 class Run(NamedTuple):
     picture: np.ndarray
     step: float
+    decoding: float  # with loading the decoder
     streamed: int  # bytes for each step
     plan: str
 
@@ -38,8 +39,9 @@ def generate(model: str, device: str, side: int | None, cap: float | None) -> Ru
     settings, times = {"steps": STEPS, "width": side, "height": side}, []
     plan = pipeline.plan(PROMPT, **settings)
     [picture] = pipeline.generate(PROMPT, progress=lambda *_: times.append(time.perf_counter()), **settings)
+    decoding, step = time.perf_counter() - times[-1], statistics.median(np.diff(times[bench.WARM_UPS :]))
     streamed = sum(part.streamed_bytes for part in plan.parts if part.name == "denoiser")
-    return Run(np.asarray(picture, float), statistics.median(np.diff(times[bench.WARM_UPS :])), streamed, str(plan))
+    return Run(np.asarray(picture, float), step, decoding, streamed, str(plan))
 
 
 def watched(device: sdrt.Device, model: str, side: int | None, cap: float | None) -> tuple[Run, int]:
@@ -68,13 +70,16 @@ def main() -> None:
     bandwidth = pinned_bandwidth(device := sdrt.device(arguments.device))
     print(f"{device.description}; {bandwidth / 1e9:.1f} GB/s from pinned memory")
     free, peak = watched(device, arguments.model, arguments.side, None)
-    print(f"no cap: peak {peak / GIB:.2f} GiB, step {free.step * 1e3:.1f} ms", flush=True)
+    print(
+        f"no cap: peak {peak / GIB:.2f} GiB, step {free.step * 1e3:.1f} ms, decoding {free.decoding:.1f} s", flush=True
+    )
     for cap in arguments.caps:
         run, peak = watched(device, arguments.model, arguments.side, cap)
         ratio = run.step / max(free.step, run.streamed / bandwidth)
         squared = np.mean((run.picture - free.picture) ** 2)
         likeness = f"{10 * np.log10(255**2 / squared):.1f} dB" if squared else "the same picture"
-        print(f"cap {cap:g}: peak {peak / GIB:.2f} GiB, step {run.step * 1e3:.1f} ms ({ratio:.2f} x), {likeness}")
+        times = f"step {run.step * 1e3:.1f} ms ({ratio:.2f} x), decoding {run.decoding:.1f} s"
+        print(f"cap {cap:g}: peak {peak / GIB:.2f} GiB, {times}, {likeness}")
         print(run.plan, flush=True)
 
 
