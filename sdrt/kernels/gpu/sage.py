@@ -25,6 +25,7 @@ _TILES = {  # queries, keys, warps and stages
     "sage2": [(64, 128, 4, 3), (64, 64, 4, 3)],
     "sage2++": [(64, 64, 4, 3), (128, 64, 8, 3)],
 }
+_DESCRIPTOR_BYTES = 2 * 128  # for each program
 
 
 @triton.jit(do_not_specialize=["heads", "keys"])
@@ -70,6 +71,20 @@ def _channel_facts(facts: tl.tensor, pair: tl.tensor, D: tl.constexpr, CHUNKS: t
     return tl.sum(tl.load(at), 0), tl.max(tl.load(at + D), 0) + 1e-30
 
 
+@triton.jit
+def _in_operand_order(x: tl.tensor) -> Any:
+    """Of 16 columns, a thread gets two pairs from a product and gives a run of four to an 8-bit one.
+
+    With the keys stored in the opposite order, each thread's weights stay in its registers between the two.
+    """
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 16, 2, 4, 2)), (0, 1, 3, 2, 4)), x.shape)
+
+
+@triton.jit
+def _place_of(token: tl.tensor) -> Any:
+    return token & -15 | (token & 2) << 2 | (token & 12) >> 1
+
+
 @triton.jit(do_not_specialize=["heads", "keys"])
 def quantise(
     k: tl.tensor,
@@ -99,7 +114,8 @@ def quantise(
     at, inside = tokens[:, None], (tokens < keys)[:, None]
     key = tl.load(k + pair // heads * k_batch + pair % heads * k_head + at * k_token + d, inside).to(tl.float32)
     codes, scales = _to_int8(tl.where(inside, key - (sums / keys)[None, :], 0.0), GROUP)
-    tl.store(k_codes + (pair * padded + at) * D + d, codes)
+    place = at if v_codes.dtype.element_ty == tl.float16 else _place_of(at)
+    tl.store(k_codes + (pair * padded + place) * D + d, codes)
     tl.store(k_scales + pair * padded + tokens, scales)
     value = tl.load(v + pair // heads * v_batch + pair % heads * v_head + at * v_token + d, inside, 0.0).to(tl.float32)
     tl.store(
@@ -120,11 +136,15 @@ def _step(
     padded: tl.tensor,
     NARROW_SUMS: tl.constexpr,
     EDGE: tl.constexpr,
+    TMA: tl.constexpr,
     BN: tl.constexpr,
 ) -> Any:
     top, weight, total = state
-    key = matrices.fetch(k, start, 0, padded, query.shape[1], BN, query.shape[1], False, True, None)
+    key = matrices.fetch(k, start, 0, padded, query.shape[1], BN, query.shape[1], TMA, True, None)
+    value = matrices.fetch(v, 0, start, query.shape[1], padded, query.shape[1], BN, TMA, True, None).T
     scores, row_scales = tl.dot(query, key.T, out_dtype=tl.int32), row_scales * tl.load(k_scales + start)
+    if value.dtype != tl.float16:
+        scores = _in_operand_order(scores)
     if EDGE:
         scores = tl.where((start + tl.arange(0, BN) < keys)[None, :], scores, -(2**30))
     new_top = tl.maximum(top, tl.max(scores, 1).to(tl.float32) * row_scales)
@@ -132,7 +152,6 @@ def _step(
     if EDGE:
         p = tl.where((start + tl.arange(0, BN) < keys)[None, :], p, 0.0)
     fade = tl.exp2(top - new_top)
-    value = matrices.fetch(v, 0, start, query.shape[1], padded, query.shape[1], BN, False, True, None).T
     if NARROW_SUMS:
         total = total * fade[:, None] + tl.dot(p.to(value.dtype), value, out_dtype=tl.float16).to(tl.float32)
     else:
@@ -164,6 +183,7 @@ def attend(
     D: tl.constexpr,
     LARGEST: tl.constexpr,
     CHUNKS: tl.constexpr,
+    TMA: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
@@ -175,11 +195,14 @@ def attend(
     query, row_scales = _to_int8(wide.to(tl.float32), 1)
     row_scales *= scale * 1.4426950408889634
     k, k_scales, v = k + shared * padded * D, k_scales + shared * padded, v + shared * padded * D
+    k, v = matrices.opened(k, padded, D, BN, D, TMA), matrices.opened(v, D, padded, D, BN, TMA)
     state = (tl.full((BM,), -3e38, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, D), tl.float32))
     for start in range(0, keys // BN * BN, BN):
-        state = _step(state, query, row_scales, k, k_scales, v, start, keys, padded, NARROW_SUMS, False, BN)
+        state = _step(state, query, row_scales, k, k_scales, v, start, keys, padded, NARROW_SUMS, False, TMA, BN)
     if keys % BN:
-        state = _step(state, query, row_scales, k, k_scales, v, keys // BN * BN, keys, padded, NARROW_SUMS, True, BN)
+        state = _step(
+            state, query, row_scales, k, k_scales, v, keys // BN * BN, keys, padded, NARROW_SUMS, True, TMA, BN
+        )
     _, weight, total = state
     result = total * (_channel_facts(facts, shared, D, CHUNKS)[1] / LARGEST)[None, :] / weight[:, None]
     out += batch * out_batch + head * out_head + rows[:, None] * out_token + d[None, :]
@@ -222,6 +245,8 @@ def sage(match: Match) -> Race:
         match.scratch(pairs * padded * 4, F32),
         match.scratch(pairs * padded * size * (1 + (mode == "sage1")), value_type),
     )
+    copy_engine = common.capability(match.device) == 90
+    descriptors = match.scratch(_DESCRIPTOR_BYTES * batch * heads * triton.cdiv(queries, 64))
     sources, strides = (match.pointer("k"), match.pointer("v"), facts), token_strides(match, "k", "v")
     constants, sizes = (size, _LARGEST_VALUE[mode], _CHUNKS), (shared, keys, padded, *strides)
     operands = (match.pointer("q"), facts, *copies, match.pointer(0), match.attrs()["scale"])
@@ -240,10 +265,12 @@ def sage(match: Match) -> Race:
                 *operands,
                 *layout,
                 *constants,
+                copy_engine,
                 height,
                 width,
                 num_warps=warps,
                 num_stages=stages,
+                scratch=descriptors,
             ),
         ]
 
