@@ -172,6 +172,7 @@ GPU = SHARED | {
     "FP8": _in_8_bits(_residual(40, 56, 160), "fp8"),
     "FP8, few rows": replace(_gelu(2, 40, 48), stored="fp8"),
     "q8_0 with a LoRA": _low_rank(40, 48, 96, "q8_0"),
+    "q8_0, one row with a LoRA": _low_rank(1, 46, 128, "q8_0"),
     "q4_K, few rows": replace(_gelu(1, 40, 512), stored="q4_K"),
     **{kind: Case("linear", ops.linear, [(20, 512)], [(19, 512)], kind) for kind in _BLOCK_TYPES},
     "attention capped": _attention((1, 20, 2, 72), 33, mask=(20, 33), by_head=True, cap=2),

@@ -16,8 +16,9 @@ from sdrt.graph.dtypes import F32, I8, DType
 from sdrt.graph.scaled import INT8, ScaledWeight
 from sdrt.graph.tensor import Tensor
 from sdrt.kernels import grown
+from sdrt.kernels.call import Call
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
-from sdrt.kernels.gpu import blaslt, blocks, common, expressions, q8_vector, rows
+from sdrt.kernels.gpu import blaslt, blocks, common, expressions, product_loops, q8_vector, rows
 from sdrt.kernels.gpu.common import Tile, either, unnarrowed
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.registry import Formats
@@ -148,32 +149,31 @@ class _Product:
         return {"COMPUTE": common.TRITON_TYPES[self.compute], "ROUGH": self.compute is not F32}
 
     def by_triton(self, tile: Tile) -> list[Any]:
+        parts, sums = len(self.xs), "tl.int32" if self.xs[0][0].dtype is I8 else "tl.float32"
+        if tile.BM == 1 and self.is_q8_vector():
+            return [self.launch(tile, product_loops.q8_row(parts, len(self.weights)))]
+        loop = product_loops.apart(parts, [weight.kind for weight in self.weights], sums)
+        starts = [_moved(weight.at, weight.first * self.depth) for weight in self.weights]
+        if not tile.resident or len(starts) == 1 or starts[0].dtype is not starts[1].dtype:
+            return [*self.decoding(), self.launch(tile, loop)]
+        near = self.launch(tile, product_loops.stacked(parts, sums))
+        far = functools.cache(lambda: self.launch(tile, loop))
+
+        def run(call: Call) -> None:
+            gap = abs(call.address(starts[0]) - call.address(starts[1]))
+            (near if 0 < gap < product_loops.MAX_STRIDE else far())(call)
+
+        return [*self.decoding(), run]
+
+    def launch(self, tile: Tile, loop: product_loops.Loop) -> TritonLaunch:
         """With the copy engine, each program stays on its multiprocessor and takes tile after tile."""
         ending, arguments = self.ending()
-        total = "tl.int32" if self.xs[0][0].dtype is I8 else "tl.float32"
-        head, body = [], ["m, n = common.corner_of(tile, M, N, BM, BN)"]
+        head, body = loop.head, ["m, n = common.corner_of(tile, M, N, BM, BN)", *loop.body]
         arguments["K"] = self.depth
         for i, weight in enumerate(self.weights):
             arguments |= {f"w{i}": weight.at, f"height{i}": weight.height, f"first{i}": weight.first}
-            head.append(f"b{i} = matrices.opened(w{i}, height{i}, K, BN, BK, TMA)")
-            body.append(f"total{i} = tl.zeros((BM, BN), {total})")
         for j, (x, depth) in enumerate(self.xs):
             arguments |= {f"x{j}": x, f"K{j}": depth}
-            if tile.BM == 1 and self.is_q8_vector():
-                rest = f"K, {'K0, K' if j else '0, K0'}, BN, BK"
-                body += [
-                    f"total{i} += q8_vector.sums(x{j}, w{i}, first{i} + n, height{i}, {rest})"
-                    for i in range(len(self.weights))
-                ]
-                continue
-            head.append(f"a{j} = matrices.opened(x{j}, M, K{j}, BM, BK, TMA)")
-            body += [
-                f"for k{j} in range(0, K{j}, BK):",
-                f"    a = matrices.fetch(a{j}, m, k{j}, M, K{j}, BM, BK, TMA, EVEN, None)",
-            ]
-            for i, weight in enumerate(self.weights):
-                where = f"b{i}, first{i} + n, {'K0 + ' * j}k{j}, height{i}, K, BN, BK, TMA, EVEN, {weight.kind!r}"
-                body.append(f"    total{i} = matrices.accumulate(a, matrices.fetch({where}), total{i}, COMPUTE)")
         place = "rows, columns = (m + tl.arange(0, BM))[:, None], (n + {} + tl.arange(0, BN))[None, :]"
         if tile.BN == 256:  # in halves, which take fewer registers, and less shared memory on their way out
             body += ["sides = matrices.halves(total0)", "for side in tl.static_range(2):"]
@@ -187,8 +187,8 @@ class _Product:
         if tile.resident:
             arguments["step"] = programs = min(programs, tile.resident * self.match.device.processors)
             tiles = "tl.program_id(0), tl.cdiv(M, BM) * tl.cdiv(N, BN), step"
-            loop = f"for tile in tl.range({tiles}, flatten={tile.resident == 1}):"
-            lines = [*head, loop, *(f"    {line}" for line in body)]
+            turns = f"for tile in tl.range({tiles}, flatten={tile.resident == 1}):"
+            lines = [*head, turns, *(f"    {line}" for line in body)]
         else:
             lines = [*head, "tile = tl.program_id(0)", *body]
         even = all(depth % tile.BK == 0 for depth in (self.depth, *(depth for _, depth in self.xs)))
@@ -199,7 +199,7 @@ class _Product:
             "EVEN": even,
             "scratch": self.scratch,
         }
-        return [*self.decoding(), expressions.launch(self.match, "linear", lines, [programs], arguments, **options)]
+        return expressions.launch(self.match, "linear", lines, [programs], arguments, **options)
 
     def by_library(self, rooms: list[Pointer], workspace: Pointer) -> list[Any]:
         """The products go to scratch memory in 16 bits, and a second kernel does the ending."""
@@ -241,7 +241,7 @@ class _Product:
         value_bytes = operands[0].dtype.block_bytes if alike else self.compute.block_bytes
         shape = common.Shape(self.rows, self.width, self.depth, value_bytes, len(self.weights))
         tiles = common.product_tiles(match.device, shape, regular, head_size := self.expression.region.head_size)
-        if self.rows == 1 and not self.expression.factors and not head_size:
+        if self.rows == 1 and not head_size:
             decoding = any(weight.kind for weight in self.weights)
             tiles = q8_vector.tiles(self.depth) if self.is_q8_vector() else common.one_row_tiles(self.depth, decoding)
         ours = [Candidate(str(tile), functools.partial(self.by_triton, tile)) for tile in tiles]

@@ -21,6 +21,14 @@ def opened(
 
 
 @triton.jit
+def stacked(p: tl.tensor, q: tl.tensor, height: tl.tensor, width: tl.tensor, B: tl.constexpr, BK: tl.constexpr) -> Any:
+    """Two matrices as planes of one for the copy engine, in the order of their addresses; and whether p is first."""
+    gap = (q.to(tl.int64) - p.to(tl.int64)) // (p.dtype.element_ty.primitive_bitwidth // 8)
+    first = tl.where(gap > 0, p, q)
+    return tl.make_tensor_descriptor(first, [2, height, width], [tl.abs(gap), width, 1], [2, B, BK]), gap > 0
+
+
+@triton.jit
 def fetch(
     source: tl.tensor,
     first: tl.tensor,

@@ -114,5 +114,8 @@ def plus_low_rank(
         at = start + tl.arange(0, 32)
         a = tl.load(x + rows * RANK + at[None, :], (rows < M) & (at < RANK)[None, :], 0.0)
         b = tl.load(up + columns * RANK + at[:, None], (columns < N) & (at < RANK)[:, None], 0.0)
-        total = multiply_add(a, b, total, COMPUTE)
+        if total.shape[0] == 1:
+            total += tl.sum(a.T.to(tl.float32) * b.to(tl.float32), 0)[None, :]
+        else:
+            total = multiply_add(a, b, total, COMPUTE)
     return total
