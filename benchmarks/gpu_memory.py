@@ -12,8 +12,9 @@ import argparse
 import multiprocessing
 import statistics
 import time
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,9 +39,16 @@ def generate(model: str, device: str, side: int | None, cap: float | None) -> Ru
     pipeline = sdrt.Pipeline(random_checkpoint(catalogue.find_card(name), kind or None), device, max_vram=cap)
     settings, times = {"steps": STEPS, "width": side, "height": side}, []
     plan = pipeline.plan(PROMPT, **settings)
-    [picture] = pipeline.generate(PROMPT, progress=lambda *_: times.append(time.perf_counter()), **settings)
+    calls: deque[Any] = deque()  # of networks, from the second step on
+
+    def stepped(*_: int) -> None:
+        times.append(time.perf_counter())
+        pipeline._loaded().planner.calls = calls if len(times) < STEPS else deque(maxlen=0)
+
+    [picture] = pipeline.generate(PROMPT, progress=stepped, **settings)
     decoding, step = time.perf_counter() - times[-1], statistics.median(np.diff(times[bench.WARM_UPS :]))
-    streamed = sum(part.streamed_bytes for part in plan.parts if part.name == "denoiser")
+    passes = len(calls) // (STEPS - 1)
+    streamed = passes * sum(part.streamed_bytes for part in plan.parts if part.name == "denoiser")
     return Run(np.asarray(picture, float), step, decoding, streamed, str(plan))
 
 

@@ -16,7 +16,7 @@ from sdrt.graph.weight import Weight, derived_weight, lazy_weight, stored_bytes
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.retype import retyped, storage_type
 
-_LARGE = 1 << 22  # a matrix of this many values repeats rows from a pool, which is drawn and quantised once
+_LARGE = 1 << 20  # a matrix of this many values repeats rows from a pool, which is drawn and quantised once
 _POOL_ROWS = 509
 _SHALLOW = {"layers": 4, "num_layers": 1}  # the depth of T5 and of language models has no bearing on a step
 _SPECIAL = ("<pad>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>")

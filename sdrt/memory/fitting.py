@@ -1,10 +1,12 @@
 """Choosing which of a function's blocks to stream."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdrt.kernels.formats import aligned
 from sdrt.runtime.device import Device
-from sdrt.runtime.footprint import Footprint
+from sdrt.runtime.footprint import Block, Footprint
 from sdrt.runtime.store import Key
 from sdrt.runtime.streaming import Streaming
 
@@ -45,16 +47,29 @@ def streamed(footprint: Footprint, device: Device, room: int, staging_room: int)
 
 
 def _fewest_blocks(footprint: Footprint, device: Device, room: int, slots: int, staged: bool) -> Fit:
-    """Blocks join in an order that keeps them evenly spaced, so that those which stay hide the copying."""
     best = whole = resident(footprint, device)
-    blocks = list(dict.fromkeys(frozenset(weight for weight, _ in block) for block in footprint.blocks))
     chosen = frozenset[int]()
-    for _, block in sorted(enumerate(blocks), key=lambda pair: pair[0] * _GOLDEN % 1):
+    for block in _in_order_of_streaming(footprint.blocks):
         if best.nbytes <= room:
             break
         chosen |= block
-        slot = max(sum(aligned(size) for key, size in each.items() if key[0] in chosen) for each in footprint.blocks)
+        slot = max(sum(aligned(size) for key, size in x.weights.items() if key[0] in chosen) for x in footprint.blocks)
         staying = {key: size for key, size in whole.resident.items() if key[0] not in chosen}
         fit = Fit(staying, footprint, Streaming(chosen, slots, slot, staged), slots * device._allocator.rounded(slot))
         best = min(best, fit, key=lambda each: each.nbytes)
     return best
+
+
+def _in_order_of_streaming(blocks: Sequence[Block]) -> list[frozenset[int]]:
+    """Their weights, in an order that hides the copying.
+
+    Blocks with larger results compute longer for each weight, and go first. Equal ones stay evenly spaced, so that
+    those which remain work during a copy. Tiny ones go last: they would take a slot's turn and save next to nothing.
+    """
+    distinct = {frozenset(weight for weight, _ in block.weights): block for block in blocks}
+    tiny = max((block.nbytes for block in blocks), default=0) // 16
+    ranks = {
+        weights: (block.nbytes < tiny, -round(math.log2(block.values)), number * _GOLDEN % 1)
+        for number, (weights, block) in enumerate(distinct.items())
+    }
+    return sorted(ranks, key=ranks.__getitem__)

@@ -3,11 +3,21 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sdrt.graph.tensor import key_of
+from sdrt.graph.tensor import Tensor, key_of
 from sdrt.runtime.device import Device
 from sdrt.runtime.plan import Plan
 from sdrt.runtime.store import Key, size_of
+
+
+class Block(NamedTuple):
+    weights: dict[Key, int]  # that only this plan uses
+    values: int  # in its results
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.weights.values())
 
 
 @dataclass
@@ -15,7 +25,7 @@ class Footprint:
     """On one device."""
 
     weights: dict[Key, int] = field(default_factory=dict)
-    blocks: list[dict[Key, int]] = field(default_factory=list)  # the weights that only one plan uses, for each plan
+    blocks: list[Block] = field(default_factory=list)
     workspace: int = 0
     arrays: Counter[int] = field(default_factory=Counter)  # for each size, the most results that are alive at once
 
@@ -25,11 +35,13 @@ class Footprint:
         return self.workspace + sum(size * count for size, count in self.arrays.items())
 
 
-def footprints(plans: Sequence[Plan], last_use: Mapping[Hashable, Plan]) -> dict[Device, Footprint]:
-    """Of plans that run in turn. `last_use` has the last that reads each value."""
+def footprints(
+    plans: Sequence[Plan], last_use: Mapping[Hashable, Plan], uploaded: Mapping[Hashable, tuple[Tensor, Device]]
+) -> dict[Device, Footprint]:
+    """Of plans that run in turn. `last_use` has the last that reads each value, and `uploaded` arguments are kept."""
     found = {device: Footprint() for plan in plans for device in plan.devices}
     users = Counter(weight for plan in plans for weight in {id(held.weight) for held in plan.weights})
-    alive: dict[Hashable, tuple[Device, int]] = {}
+    alive = {key: (on, on._allocator.rounded(x.dtype.nbytes(x.shape))) for key, (x, on) in uploaded.items()}
     for plan in plans:
         for device, workspace in zip(plan.devices, plan.workspaces, strict=True):
             found[device].workspace = max(found[device].workspace, device._allocator.rounded(workspace))
@@ -38,7 +50,7 @@ def footprints(plans: Sequence[Plan], last_use: Mapping[Hashable, Plan]) -> dict
             size = found[plan.devices[-1 if held.on_cpu else 0]].weights[held.key] = size_of(held.weight, held.layout)
             if users[id(held.weight)] == 1 and not held.on_cpu:
                 own[held.key] = size
-        found[plan.device].blocks += [own] if own else []
+        found[plan.device].blocks += [Block(own, sum(x.size for x in plan.graph.outputs))] if own else []
         for tensor, value in zip(plan.graph.outputs, plan.outputs, strict=True):
             nbytes = value.format.nbytes(value.shape)
             alive[key_of(tensor)] = plan.device, plan.device._allocator.rounded(nbytes)

@@ -1,13 +1,14 @@
 """One trace of a function: its plans, the devices that they are on, and running them in turn."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Tensor, key_of
 from sdrt.kernels.tuner import compiling_ahead
-from sdrt.runtime.array import DeviceArray
+from sdrt.runtime.array import DeviceArray, to_device
 from sdrt.runtime.cutting import Shares, make_plans
 from sdrt.runtime.device import Device
 from sdrt.runtime.footprint import Footprint, footprints
@@ -27,12 +28,13 @@ class Traced:
         self.graph, self.plans = make_plans(graph, shares, options, cut)
         moved = dict(zip(map(key_of, graph.outputs), self.graph.outputs, strict=True))
         self.results = map_leaves(lambda leaf: moved[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, results)
+        self._shared = _shared_arguments(self.graph, self.plans)
         self._uncompiled = [kernel for plan in self.plans[1:] for kernel in plan.kernels]
         self._last_use = {key_of(tensor): plan for plan in self.plans for tensor in plan.graph.inputs}
 
     @functools.cached_property
     def footprints(self) -> dict[Device, Footprint]:
-        return footprints(self.plans, self._last_use)
+        return footprints(self.plans, self._last_use, self._shared)
 
     def run(self, arguments: Sequence[Argument], visit: Callable[[Plan, list[Argument]], None] | None = None) -> Any:
         values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))
@@ -40,6 +42,7 @@ class Traced:
         if self._uncompiled:  # a block by itself has too few kernels to keep the cores busy
             with compiling_ahead(self._uncompiled):
                 self._uncompiled = []
+        values |= {key: to_device(values[key], device) for key, (_, device) in self._shared.items()}
         for plan in self.plans:
             keys = [key_of(tensor) for tensor in plan.graph.inputs]
             values |= {key: _for_device(values[key], plan.device) for key in keys}
@@ -76,6 +79,19 @@ class Traced:
         for plan in self.plans:
             plan.stream(tickets.get(plan))
         return used
+
+
+def _shared_arguments(graph: Graph, plans: Sequence[Plan]) -> dict[Hashable, tuple[Tensor, Device]]:
+    """Those to upload once, as each plan's own upload would queue behind streamed weights. Ids stay, to be checked."""
+    readers = defaultdict(list)
+    for plan in plans:
+        for tensor in plan.graph.inputs:
+            readers[key_of(tensor)].append(plan.device)
+    return {
+        key_of(x): (x, devices[0])
+        for x in graph.inputs
+        if x.dtype.is_float and len(devices := readers[key_of(x)]) > 1 and len(set(devices)) == 1 and devices[0]._driver
+    }
 
 
 def _for_device(value: Argument, device: Device) -> Argument:
