@@ -165,6 +165,15 @@ class _Product:
 
         return [*self.decoding(), run]
 
+    def halving(self, tile: Tile) -> int | None:
+        """The axis along which the ending takes a large tile in halves, to spare registers and shared memory."""
+        if tile.BN == 256:
+            return 1
+        crowded = tile.resident == 2 and tile.BN == tile.BM == 128 and len(self.weights) == 1
+        if crowded and len(self.expression.inputs) > 1:
+            return 0 if self.expression.region.head_size else 1
+        return None
+
     def launch(self, tile: Tile, loop: product_loops.Loop) -> TritonLaunch:
         """With the copy engine, each program stays on its multiprocessor and takes tile after tile."""
         ending, arguments = self.ending()
@@ -174,15 +183,7 @@ class _Product:
             arguments |= {f"w{i}": weight.at, f"height{i}": weight.height, f"first{i}": weight.first}
         for j, (x, depth) in enumerate(self.xs):
             arguments |= {f"x{j}": x, f"K{j}": depth}
-        place = "rows, columns = (m + tl.arange(0, BM))[:, None], (n + {} + tl.arange(0, BN))[None, :]"
-        if tile.BN == 256:  # in halves, which take fewer registers, and less shared memory on their way out
-            body += ["sides = matrices.halves(total0)", "for side in tl.static_range(2):"]
-            body += [
-                f"    {x}".replace("BN", "128") for x in ("half0 = sides[side]", place.format("side * BN"), *ending)
-            ]
-            body[-len(ending) :] = [x.replace("total0", "half0") for x in body[-len(ending) :]]
-        else:
-            body += [place.format(0), *ending]
+        body += product_loops.ended(ending, self.halving(tile))
         programs = tile.programs(self.rows, self.width)
         if tile.resident:
             arguments["step"] = programs = min(programs, tile.resident * self.match.device.processors)

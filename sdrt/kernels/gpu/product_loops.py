@@ -42,7 +42,7 @@ def stacked(parts: int, sums: str) -> Loop:
     loop = _along_depth(parts, ["both = matrices.accumulate(a, b.load([0, n, k]).reshape(2 * BN, BK), both, COMPUTE)"])
     head = "b, in_order = matrices.stacked(w0 + first0 * K, w1 + first1 * K, N, K, BN, BK)"
     sorting = "total0, total1 = tl.where(in_order, left, right), tl.where(in_order, right, left)"
-    body = [f"both = tl.zeros((BM, 2 * BN), {sums})", *loop.body, "left, right = matrices.halves(both)", sorting]
+    body = [f"both = tl.zeros((BM, 2 * BN), {sums})", *loop.body, "left, right = matrices.halves(both, 1)", sorting]
     return Loop([head, *loop.head], body)
 
 
@@ -51,3 +51,15 @@ def q8_row(parts: int, weights: int) -> Loop:
     call = "q8_vector.sums(x{0}, w{1}, first{1} + n, height{1}, K, {2}, BN, BK)"
     sums = (" + ".join(call.format(j, i, ends) for j, ends in enumerate(bounds)) for i in range(weights))
     return Loop([], [f"total{i} = {each}" for i, each in enumerate(sums)])
+
+
+def ended(ending: Sequence[str], axis: int | None) -> list[str]:
+    """The `ending` with its rows and columns: of the whole tile, or of one total's halves along an axis."""
+    place = "rows, columns = (m{} + tl.arange(0, BM))[:, None], (n{} + tl.arange(0, BN))[None, :]"
+    if axis is None:
+        return [place.format("", ""), *ending]
+    size = ("BM", "BN")[axis]
+    place = place.format(*(f" + side * {size}" * (each == axis) for each in range(2)))
+    lines = (x.replace(size, f"({size} // 2)").replace("total0", "half") for x in (place, *ending))
+    start = [f"sides = matrices.halves(total0, {axis})", "for side in tl.static_range(2):", "    half = sides[side]"]
+    return [*start, *(f"    {line}" for line in lines)]

@@ -65,7 +65,8 @@ def _formats(match: Match) -> Formats:
 def _tile(region: regions.Region, processors: int) -> dict[str, int]:
     width = triton.next_power_of_2(region.width if region.whole_rows else min(region.width, 1024))
     height = max(min(_TILE // width, triton.next_power_of_2(triton.cdiv(region.rows, 2 * processors))), 1)
-    return {"BM": height, "BN": width, "num_warps": min(max(height * width // 1024, 2), 16)}
+    most = 8 if region.root.op.name == "rotate" else 16
+    return {"BM": height, "BN": width, "num_warps": min(max(height * width // 1024, 2), most)}
 
 
 def _launch(match: Match) -> list[Any]:
@@ -75,7 +76,7 @@ def _launch(match: Match) -> list[Any]:
     arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **source.numbers}
     body = [*PLACE, *source.lines, "inside = (rows < M) & (columns < N)"]
     if group := expression.group:
-        body.append(f"result = tiles.rotated(tl.where(inside, result, 0.0), {group})")
+        body.append(f"result = tiles.rotated(result, {group})")
         columns = f"tl.max_contiguous(tl.multiple_of(columns ^ {group - 16}, (1, 16)), (1, 16))"
     if match.format(0).has_scales:
         arguments["scales"] = match.pointer(0, aligned(match.outputs[0].size), F32)

@@ -88,8 +88,9 @@ def rotated(x: tl.tensor, GROUP: tl.constexpr) -> Any:
 def store_codes(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, inside: tl.tensor, row_inside: tl.tensor) -> None:
     """INT8 or FP8, with a scale for each row. A NaN makes its row's scale infinite, and so is not lost."""
     LARGEST: tl.constexpr = 127.0 if codes.dtype.element_ty == tl.int8 else 448.0
-    size = tl.where(inside, tl.where(x == x, tl.abs(x), float("inf")), 0.0)
-    scale = tl.maximum(tl.max(size, 1, keep_dims=True) / LARGEST, 1e-30)
+    bits = tl.max(tl.where(inside, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0), 1, keep_dims=True)
+    size = tl.minimum(bits, 0x7F800000).to(tl.float32, bitcast=True)  # as integers, NaNs lie above infinity
+    scale = tl.maximum(size / LARGEST, 1e-30)
     x *= 1 / scale
     if codes.dtype.element_ty == tl.int8:  # adding 1.5 * 2**23 leaves the rounded value in the lowest bits
         tl.store(codes, (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8), inside)
