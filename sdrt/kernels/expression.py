@@ -147,8 +147,9 @@ class Expression:
     def _rope(self, node: Node, place: _Place) -> int:
         (x, *tables), pairs = node.present_inputs, node.present_inputs[1].shape[-1]
         terms = _terms(tables[0].shape[: -2 if self.region.head_size else -1], place.axes, pairs)
+        value = self._value(x, place)  # first, or the tables would wait in registers while it is computed
         loads = [self._step("load", load=Load(self._name(table), terms, 0, "pairs"), pairs=pairs) for table in tables]
-        return self._step("rope", self._value(x, place), *loads, size=2 * pairs, interleaved=node.attrs["interleaved"])
+        return self._step("rope", value, *loads, size=2 * pairs, interleaved=node.attrs["interleaved"])
 
     def _product(self, node: Node, place: _Place) -> int:
         if (node, place.offset) not in self.totals:

@@ -165,14 +165,10 @@ class _Product:
 
         return [*self.decoding(), run]
 
-    def halving(self, tile: Tile) -> int | None:
-        """The axis along which the ending takes a large tile in halves, to spare registers and shared memory."""
-        if tile.BN == 256:
-            return 1
-        crowded = tile.resident == 2 and tile.BN == tile.BM == 128 and len(self.weights) == 1
-        if crowded and len(self.expression.inputs) > 1:
-            return 0 if self.expression.region.head_size else 1
-        return None
+    def ends_in_halves(self, tile: Tile) -> bool:
+        """Those take fewer registers, and less shared memory on their way out."""
+        crowded = tile.resident == 2 and tile.BN == 128 and len(self.expression.inputs) > 1
+        return tile.BN == 256 or (crowded and len(self.weights) == 1 and not self.expression.region.head_size)
 
     def launch(self, tile: Tile, loop: product_loops.Loop) -> TritonLaunch:
         """With the copy engine, each program stays on its multiprocessor and takes tile after tile."""
@@ -183,7 +179,7 @@ class _Product:
             arguments |= {f"w{i}": weight.at, f"height{i}": weight.height, f"first{i}": weight.first}
         for j, (x, depth) in enumerate(self.xs):
             arguments |= {f"x{j}": x, f"K{j}": depth}
-        body += product_loops.ended(ending, self.halving(tile))
+        body += product_loops.ended(ending, self.ends_in_halves(tile))
         programs = tile.programs(self.rows, self.width)
         if tile.resident:
             arguments["step"] = programs = min(programs, tile.resident * self.match.device.processors)

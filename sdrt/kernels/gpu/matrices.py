@@ -68,8 +68,6 @@ def accumulate(x: tl.tensor, w: tl.tensor, total: tl.tensor, COMPUTE: tl.constex
 
 
 @triton.jit
-def halves(total: tl.tensor, AXIS: tl.constexpr) -> Any:
-    if AXIS == 0:
-        return tl.split(tl.permute(tl.reshape(total, (2, total.shape[0] // 2, total.shape[1])), (1, 2, 0)))
-    else:
-        return tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, total.shape[1] // 2)), (0, 2, 1)))
+def halves(total: tl.tensor) -> Any:
+    """Its left and right columns."""
+    return tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, total.shape[1] // 2)), (0, 2, 1)))

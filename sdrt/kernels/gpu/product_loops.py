@@ -1,4 +1,4 @@
-"""The lines of a generated product that leave a tile's sums in total0 (and total1).
+"""The lines of a generated product: loops that leave a tile's sums in total0 (and total1), and what follows them.
 
 They take the input's `parts` x0 (and x1) of depths K0 (and K1), the weights w0 (and w1), and the tile's corner m, n.
 """
@@ -42,7 +42,7 @@ def stacked(parts: int, sums: str) -> Loop:
     loop = _along_depth(parts, ["both = matrices.accumulate(a, b.load([0, n, k]).reshape(2 * BN, BK), both, COMPUTE)"])
     head = "b, in_order = matrices.stacked(w0 + first0 * K, w1 + first1 * K, N, K, BN, BK)"
     sorting = "total0, total1 = tl.where(in_order, left, right), tl.where(in_order, right, left)"
-    body = [f"both = tl.zeros((BM, 2 * BN), {sums})", *loop.body, "left, right = matrices.halves(both, 1)", sorting]
+    body = [f"both = tl.zeros((BM, 2 * BN), {sums})", *loop.body, "left, right = matrices.halves(both)", sorting]
     return Loop([head, *loop.head], body)
 
 
@@ -53,13 +53,11 @@ def q8_row(parts: int, weights: int) -> Loop:
     return Loop([], [f"total{i} = {each}" for i, each in enumerate(sums)])
 
 
-def ended(ending: Sequence[str], axis: int | None) -> list[str]:
-    """The `ending` with its rows and columns: of the whole tile, or of one total's halves along an axis."""
-    place = "rows, columns = (m{} + tl.arange(0, BM))[:, None], (n{} + tl.arange(0, BN))[None, :]"
-    if axis is None:
-        return [place.format("", ""), *ending]
-    size = ("BM", "BN")[axis]
-    place = place.format(*(f" + side * {size}" * (each == axis) for each in range(2)))
-    lines = (x.replace(size, f"({size} // 2)").replace("total0", "half") for x in (place, *ending))
-    start = [f"sides = matrices.halves(total0, {axis})", "for side in tl.static_range(2):", "    half = sides[side]"]
+def ended(ending: Sequence[str], in_halves: bool) -> list[str]:
+    """The `ending` with its rows and columns: of the whole tile, or of the left and right halves of a single total."""
+    place = "rows, columns = (m + tl.arange(0, BM))[:, None], (n + {} + tl.arange(0, BN))[None, :]"
+    if not in_halves:
+        return [place.format(0), *ending]
+    lines = (x.replace("BN", "(BN // 2)").replace("total0", "half") for x in (place.format("side * BN"), *ending))
+    start = ["sides = matrices.halves(total0)", "for side in tl.static_range(2):", "    half = sides[side]"]
     return [*start, *(f"    {line}" for line in lines)]
