@@ -186,6 +186,44 @@ def test_processes_agree_on_the_tuners_winners(tmp_path):
     assert len(os.listdir(tmp_path / "sdrt/tuning")) == 300
 
 
+COMPILING = """
+import subprocess, sys, time, types
+from sdrt import cli
+from sdrt.kernels import tuner
+
+def make():
+    assembler = subprocess.Popen(["sleep", "2"])
+    print("started", flush=True)
+    print("assembler", assembler.wait(), flush=True)
+    time.sleep(600)
+
+def run(_):
+    race = tuner.Race(None, (), [tuner.Candidate("slow", make)])
+    race._key = "key"
+    with tuner.compiling_ahead([race]):
+        try:
+            time.sleep(600)
+        finally:
+            time.sleep(3)  # for the assembler to report
+
+cli._parser = lambda: types.SimpleNamespace(parse_args=lambda _: types.SimpleNamespace(verbose=False, run=run))
+sys.exit(cli.main())
+"""
+
+
+def test_ctrl_c_spares_the_assembler_and_does_not_wait_for_compiling():
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    command = [sys.executable, "-c", COMPILING]
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=restore)
+    try:
+        assert child.stdout.readline() == "started\n"
+        time.sleep(0.2)
+        os.killpg(child.pid, signal.SIGINT)  # as a terminal does
+        assert (child.communicate(timeout=60)[0], child.returncode) == ("assembler 0\n", 130)
+    finally:
+        child.kill()
+
+
 @pytest.mark.parametrize("name", ["*.cubin", "__grp__*", "combine.json"])
 def test_a_damaged_compiled_kernel_is_compiled_again(name, tmp_path, monkeypatch):
     from sdrt.kernels.gpu.attention import combine

@@ -1,10 +1,12 @@
 """The `sdrt` command. Each module adds one subcommand, and imports what it needs only when it runs."""
 
 import argparse
+import contextlib
 import io
 import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 
 import sdrt
@@ -19,6 +21,14 @@ def _parser() -> argparse.ArgumentParser:
     for module in (generate, batch, serve, convert, inspect, listings, selftest, bench, add_backend):
         module.add_to(commands)
     return parser
+
+
+def _abandon_compiling() -> None:
+    """A normal exit would wait for it, which can take seconds. Its cache is written whole or not at all."""
+    if any(thread.name.startswith("sdrt-compiler") for thread in threading.enumerate()):
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(130)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,5 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, SettingError) else 1
     except KeyboardInterrupt:
         print("sdrt: interrupted", file=sys.stderr)
+        if argv is None:
+            _abandon_compiling()
         return 130
     return 0

@@ -9,9 +9,10 @@ import functools
 import hashlib
 import logging
 import os
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -142,13 +143,13 @@ class Race:
 def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
     """Compile on all cores what these kernels will need, while the caller loads weights. Errors recur in the run."""
     races = {} if _forced else {item._key: item for item in prepared if isinstance(item, Race)}
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    # The assembler inherits the blocked signal. If Ctrl-C killed it, Triton would print all of its input.
+    deafen = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGINT])
+    pool = futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), "sdrt-compiler", deafen)
     try:
-        for race in races.values():
-            for candidate in race._contenders():
-                pool.submit(candidate.make)
+        jobs = [pool.submit(candidate.make) for race in races.values() for candidate in race._contenders()]
         yield
-        pool.shutdown()
+        futures.wait(jobs)  # not a join: Python forgets a thread whose join was interrupted, and crashes at exit
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
