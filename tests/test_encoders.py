@@ -13,7 +13,7 @@ import oracles
 import pytest
 import torch
 import transformers
-from helpers import error
+from helpers import error, kernels_of
 
 import sdrt
 from sdrt.families import encoder_files
@@ -23,6 +23,7 @@ from sdrt.locate import open_checkpoint
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.t5 import T5
 from sdrt.text.subwords import SubwordTokenizer
+from sdrt.weights.retype import retyped, storage_type
 from sdrt.weights.vocabularies import embedded_vocabulary, read_vocabulary
 
 TEXT = "A crème brûlée, 猫 and 🦊 — isn't ﬁne?  12345\n\nनमस्ते " + "Far down the road a small red kite is flying. " * 14
@@ -99,6 +100,15 @@ def test_miniatures(family, where, flow, request):
     want = getattr(flow(family).pipeline, name)(torch.tensor([ids]))[0][0]
     part = part_at(flow(family).folder / name, flow)
     assert error(states(T5 if family == "flux1" else Decoder, part, ids, device), want) < 1e-4
+
+
+def test_a_q8_0_language_model_gets_the_q8_0_patterns(flow, gpu):
+    part = encoder_files.decoder_part(part_at(flow("z-image").folder / "text_encoder", flow))
+    network = Decoder(part.config).load({k: retyped(k, x, storage_type("q8_0")) for k, x in part.tensors.items()})
+    arguments = gathered(network.embed_tokens.weight, [5, 9, 7]), None, 1
+    jitted = sdrt.jit(network, gpu, precision="bf16")
+    assert {"cuda.q8_pair.v1", "cuda.q8_gate_and_up.v1"} <= {*kernels_of(jitted.explain(*arguments))}
+    assert error(jitted(*arguments), sdrt.jit(network, "cpu")(*arguments)) < 2e-2
 
 
 def test_the_known_token_ids_of_moss():

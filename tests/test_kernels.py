@@ -4,6 +4,7 @@ import ctypes
 import itertools
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -18,6 +19,7 @@ from sdrt.graph.weight import lazy_weight
 from sdrt.kernels import tuner
 from sdrt.kernels.match import DeviceInfo
 from sdrt.selftest import cases, reference
+from sdrt.weights.retype import retyped, storage_type
 
 # The interpreter is slow, so only these go through all their ways there.
 ALL_WAYS = (
@@ -69,6 +71,29 @@ def test_gpu_kernel_in_other_types(name, precision, gpu):
 @pytest.mark.parametrize("name", cases.LARGE)
 def test_large_tiles(name, cuda):
     passed(selftest.check(cases.LARGE[name], cuda, "bf16"))
+
+
+@pytest.mark.parametrize("reach", [2**62, 0])
+@pytest.mark.parametrize("stored", ["bf16", "int8"])
+def test_two_weights_in_either_order_and_too_far_apart(stored, reach, standin, monkeypatch):
+    """The copy engine takes them as one tensor where it can."""
+    monkeypatch.setattr("sdrt.kernels.gpu.product_loops.MAX_STRIDE", reach)
+    random = np.random.default_rng(0)
+    a, b = (
+        retyped("layers.0.weight", sdrt.Weight(random.normal(0, 0.1, (200, 64))), storage_type(stored)) for _ in "ab"
+    )
+    x = random.standard_normal((250, 64)).astype(ml_dtypes.bfloat16)
+    for gate, up in ((a, b), (b, a)):
+        function = lambda x: ops.silu(ops.linear(x, gate)) * ops.linear(x, up)  # noqa: B023
+        with tuner.forcing(0) as taken:
+            got = sdrt.jit(function, standin, precision="bf16")(x)
+        assert taken[-1][0].endswith("+")
+        assert error(got, sdrt.jit(function, "cpu")(x.astype(np.float32))) < 2e-2
+
+
+def test_a_crowded_tile_ends_in_halves(standin):
+    [outcome] = itertools.islice(selftest.check(cases._in_8_bits(cases._residual(250, 250, 256)), standin, "bf16"), 1)
+    assert outcome.way.endswith("128x128x128/4w3s++") and not outcome.failed and outcome.result is not None
 
 
 def test_int8_sums_are_exact(device):

@@ -10,9 +10,10 @@ import sd_miniatures as mini
 from helpers import drawer, error, psnr, run_cli
 
 import sdrt
-from sdrt.memory import budget
+from sdrt.memory import budget, fitting
 from sdrt.memory.planner import Planner
 from sdrt.placement import Compiler
+from sdrt.runtime.footprint import Block
 
 GIB = 2**30
 
@@ -96,6 +97,25 @@ def test_the_next_block_is_copied_during_this_one_and_blocks_replay(standin):
         assert error(run(x), sdrt.jit(network, "cpu")(x)) < 1e-5
     assert (standin.stats().replays - before.replays, standin.stats().eager_runs) == (9, before.eager_runs)
     assert standin.library.standin_queued_copies() - copies == 7
+
+
+def test_an_argument_of_many_blocks_is_uploaded_once(standin, monkeypatch):
+    def network(x, context):
+        for _ in range(5):
+            with sdrt.block():
+                x = sdrt.ops.softmax(x + context)
+        return x
+
+    x, context, uploads, upload = drawer(0)(4, 8), drawer(1)(8), [], standin._upload
+    monkeypatch.setattr(standin, "_upload", lambda to, array: uploads.append(array.shape) or upload(to, array))
+    got = sdrt.jit(network, standin, cut=True, stock=True)(x, context)
+    assert sorted(uploads) == [(4, 8), (8,)] and error(got, sdrt.jit(network, "cpu")(x, context)) < 1e-6
+
+
+def test_blocks_that_hide_their_copying_are_streamed_first_and_tiny_ones_last():
+    sizes = {"tiny": (1, 4096), "deep": (64, 256), "fine": (16, 4096)}
+    blocks = [Block({(name, None): nbytes}, values) for name, (nbytes, values) in sizes.items()]
+    assert fitting._in_order_of_streaming(blocks) == [{"fine"}, {"deep"}, {"tiny"}]
 
 
 def test_on_the_cpu_blocks_come_from_the_file(flow, cpu):
