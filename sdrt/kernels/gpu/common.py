@@ -113,7 +113,10 @@ _SMALLEST = Tile(32, 32, 64, 4, 2)
 
 def one_row_tiles(depth: int, decoding: bool) -> list[Tile]:
     """For a matrix times a vector, which leaves the matrix units out."""
-    tiles = _ONE_ROW_TILES if decoding else _ONE_ROW_TILES[:1]
+    return no_deeper(_ONE_ROW_TILES if decoding else _ONE_ROW_TILES[:1], depth)
+
+
+def no_deeper(tiles: Iterable[Tile], depth: int) -> list[Tile]:
     return list(dict.fromkeys(tile._replace(BK=min(tile.BK, power_of_two(depth))) for tile in tiles))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu.common import Tile, power_of_two
+from sdrt.kernels.gpu.common import Tile, no_deeper
 
 _TILES = [Tile(1, 4, 1024, 4, 1), Tile(1, 8, 1024, 4, 1), Tile(1, 4, 2048, 8, 1)]
 
@@ -22,7 +22,7 @@ def takes(*depths: int) -> bool:
 
 
 def tiles(depth: int) -> list[Tile]:
-    return list(dict.fromkeys(tile._replace(BK=min(tile.BK, power_of_two(depth))) for tile in _TILES))
+    return no_deeper(_TILES, depth)
 
 
 @triton.jit

@@ -75,13 +75,14 @@ def _channel_facts(facts: tl.tensor, pair: tl.tensor, D: tl.constexpr, CHUNKS: t
 def _in_operand_order(x: tl.tensor) -> Any:
     """Of 16 columns, a thread gets two pairs from a product and gives a run of four to an 8-bit one.
 
-    With the keys stored in the opposite order, each thread's weights stay in its registers between the two.
+    With the keys stored in the inverse order, each thread's weights stay in its registers between the two.
     """
     return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 16, 2, 4, 2)), (0, 1, 3, 2, 4)), x.shape)
 
 
 @triton.jit
 def _place_of(token: tl.tensor) -> Any:
+    """Where a key is stored, so that `_in_operand_order` brings its score back to the token's own column."""
     return token & -15 | (token & 2) << 2 | (token & 12) >> 1
 
 
