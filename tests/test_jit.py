@@ -165,13 +165,17 @@ def test_running_an_unloaded_module_says_so():
         sdrt.jit(Stack(1))(draw(1, 6))
 
 
-def test_a_plan_is_cut_at_blocks_and_equal_blocks_are_measured_once(cpu):
+@pytest.mark.parametrize(
+    ("stock", "runs", "measurements"),
+    [(True, 7, 3), (False, 5, 2)],  # before, five blocks, after; with kernels, the two ends fuse into the last block
+)
+def test_a_plan_is_cut_at_blocks_and_equal_blocks_are_measured_once(stock, runs, measurements, cpu):
     stack, x = Stack(5), draw(13, 6)
     stack.load(weights := weights_for(stack))
     before = cpu.stats()
-    assert error(sdrt.jit(stack, cpu, cut=True)(x), stack_oracle(weights, x)) < 1e-5
-    assert cpu.stats().eager_runs - before.eager_runs == 5  # what follows the last block is fused into it
-    assert cpu.stats().measurements - before.measurements == 2
+    assert error(sdrt.jit(stack, cpu, cut=True, stock=stock)(x), stack_oracle(weights, x)) < 1e-5
+    assert cpu.stats().eager_runs - before.eager_runs == runs
+    assert cpu.stats().measurements - before.measurements == measurements
 
 
 def test_cutting_changes_no_kernel_format_or_byte(gpu):
