@@ -15,7 +15,7 @@ import sdrt
 from sdrt import ops, selftest
 from sdrt.ggml import vendors
 from sdrt.kernels import triton_launch, tuner
-from sdrt.kernels.gpu import blaslt
+from sdrt.kernels.gpu import blaslt, int8_rows
 from sdrt.kernels.match import DeviceInfo
 from sdrt.selftest import cases, vetting
 
@@ -119,6 +119,22 @@ def test_musa_runs_stock_ggml_and_c_functions_on_its_stream(tmp_path):
     for x in (X, X + 1, X + 2):
         assert np.array_equal(run(x), 2 * x)
     assert seen == [musa.library.standin_stream()] * 2  # the third run is a replay
+
+
+@pytest.mark.parametrize("wrong", ["quantise_row", "dequantise_row"])
+def test_on_an_untried_card_a_wrong_conversion_is_left_to_the_cpu(wrong, hip, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(hip, "_vet", lambda kernel: vetting.is_sound(hip, kernel))
+    monkeypatch.setattr(vetting, "_verdicts", {})
+    launch = int8_rows._launch
+
+    def broken(match, function, *operands, **named):
+        return (lambda call: None) if function.__name__ == wrong else launch(match, function, *operands, **named)
+
+    monkeypatch.setattr(int8_rows, "_launch", broken)
+    run = sdrt.jit(cases._through_int8_rows, hip)
+    assert np.array_equal(run(X), sdrt.jit(cases._through_int8_rows, "cpu")(X))
+    assert f"cpu.{wrong}s.v1" in kernels_of(run.explain(X))
 
 
 def test_on_an_untried_card_a_wrong_kernel_is_dropped(hip, monkeypatch, tmp_path, caplog):

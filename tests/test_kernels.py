@@ -156,9 +156,7 @@ def test_every_built_in_kernel_is_in_the_harness():
         for x in each.values()
         for name in x.kernels.split()
     }
-    assert {kernel.name for kernel in sdrt.registered_kernels() if "quantise_rows" not in kernel.name} == covered - {
-        "rocm.sage_attention"
-    }
+    assert {kernel.name for kernel in sdrt.registered_kernels()} == covered - {"rocm.sage_attention"}
 
 
 def test_selftest_reports_a_wrong_kernel():

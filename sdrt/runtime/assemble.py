@@ -19,16 +19,18 @@ from sdrt.runtime import lowering
 from sdrt.runtime.negotiation import Negotiator, offers_of
 from sdrt.runtime.options import Options
 from sdrt.runtime.program import HeldWeight, Join, KernelStep, Program, StockStep
-from sdrt.runtime.rewrite import Choice, Rewritten, nodes_of, rewrite
+from sdrt.runtime.rewrite import Choice, Rewritten, Vet, nodes_of, rewrite
 from sdrt.runtime.value import Value
 from sdrt.runtime.views import VIEW_OPS, reshaped, viewed
 
 
-def assemble(whole: Rewritten, pieces: Sequence[Rewritten], devices: Sequence[DeviceInfo]) -> Iterator[Program]:
+def assemble(
+    whole: Rewritten, pieces: Sequence[Rewritten], devices: Sequence[DeviceInfo], is_sound: Vet | None
+) -> Iterator[Program]:
     """Values pass from piece to piece in the formats that they have in the whole, so cutting changes no result."""
     negotiator, carried = Negotiator(whole), dict[Hashable, Format]()
     for piece in pieces:
-        assembler = _Assembler(negotiator, devices)
+        assembler = _Assembler(negotiator, devices, is_sound)
         for tensor in piece.graph.inputs:
             assembler.add_input(tensor, carried.get(key_of(tensor)) or Format(tensor.dtype))
         for unit in piece.units:
@@ -45,8 +47,8 @@ def _as_stored(value: Value) -> Value:
 
 
 class _Assembler:
-    def __init__(self, negotiator: Negotiator, devices: Sequence[DeviceInfo]) -> None:
-        self.program, self._negotiator, self._devices = Program(), negotiator, devices
+    def __init__(self, negotiator: Negotiator, devices: Sequence[DeviceInfo], is_sound: Vet | None) -> None:
+        self.program, self._negotiator, self._devices, self._is_sound = Program(), negotiator, devices, is_sound
         self._storages = itertools.count()
         self._values: dict[Hashable, Value] = {}
         self._made: dict[Hashable, Value] = {}  # conversions and weight layouts, each made once
@@ -110,8 +112,8 @@ class _Assembler:
                 continue
             match._formats[name] = self._nearest(tensor, offers[name])
             inputs.append(self.read(tensor, match._formats[name], match.device != self._devices[0]))
-        for number, tensor in enumerate(match.outputs):
-            match._formats[number] = self._negotiator.best(tensor, [x for x in offers[number] if isinstance(x, Format)])
+        for number in range(len(match.outputs)):
+            match._formats[number] = self._negotiator.written(choice, number)
         self._values.update(zip(map(key_of, match.outputs), self._kernel(choice, inputs), strict=True))
 
     def _join_in_place(self, choice: Choice) -> bool:
@@ -121,7 +123,7 @@ class _Assembler:
             return False
         parts = [self._values[key_of(x)] for x in node.present_inputs if not isinstance(x, Weight)]
         storages = {part.storage for part in parts} & self._movable
-        form = self._negotiator.best(result, [x for x in self._negotiator.offers[choice][0] if isinstance(x, Format)])
+        form = self._negotiator.written(choice, 0)
         if (
             len(storages) != len(node.inputs)
             or math.prod(result.shape[: node.attrs["axis"]]) > 1
@@ -195,7 +197,7 @@ class _Assembler:
         """A conversion that only a kernel can do."""
         x = Tensor(value.shape, F32)
         graph = Graph([x], outputs_of(Node(op, [x], {}, [(value.shape, F32)])))
-        [choice] = rewrite(graph, self._devices, Options()).units
+        [choice] = rewrite(graph, self._devices, Options(), self._is_sound).units
         assert isinstance(choice, Choice)
         choice.match._formats = {key: offered[0] for key, offered in offers_of(choice).items()}
         return self._kernel(choice, [value])[0]

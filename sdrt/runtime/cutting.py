@@ -30,10 +30,10 @@ def _on_one_device(graph: Graph, device: Device, options: Options, cut: bool) ->
     infos = [each.info for each in with_cpu(device)]
     whole = rewrite(graph, infos, options, device._vet)
     if not cut:
-        [program] = assemble(whole, [whole], infos)
+        [program] = assemble(whole, [whole], infos, device._vet)
         return graph, [Plan(graph, program, whole.refusals, device, options)]
     pieces = whole.cut_at_blocks()
-    pairs = zip(pieces, assemble(whole, pieces, infos), strict=True)
+    pairs = zip(pieces, assemble(whole, pieces, infos, device._vet), strict=True)
     return whole.graph, [Plan(piece.graph, program, piece.refusals, device, options) for piece, program in pairs]
 
 

@@ -56,8 +56,10 @@ class Negotiator:
         self._choice_of = {node: choice for choice in choices for node in choice.nodes}
         self.offers = {choice: offers_of(choice) for choice in choices}
 
-    def best(self, tensor: Tensor, offered: Sequence[Format]) -> Format:
-        """The format to write `tensor` in. Among equals, the writer's first."""
+    def written(self, choice: Choice, number: int) -> Format:
+        """The format to write this output in. Among equals, the kernel's first."""
+        tensor = choice.match.outputs[number]
+        offered = [x for x in self.offers[choice][number] if isinstance(x, Format)]
         if len(offered) == 1:
             return offered[0]
         return min(offered, key=lambda form: self._conversions(tensor, form, _VIEW_DEPTH))

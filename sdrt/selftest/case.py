@@ -18,6 +18,7 @@ class Case:
     quantises: bool = False
     offset: float = 0  # added to the inputs
     attention: str = "exact"
+    partner: str | None = None  # a kernel that can only be checked together with the subject
 
     @property
     def subject(self) -> str:

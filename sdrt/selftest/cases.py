@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from sdrt import ops
-from sdrt.graph.dtypes import Shape
-from sdrt.graph.tensor import Tensor
+from sdrt.graph.dtypes import F32, Shape
+from sdrt.graph.node import Node
+from sdrt.graph.tensor import Tensor, outputs_of
+from sdrt.kernels.formats import QUANTISE_ROWS
 from sdrt.nets.blocks import situ, swiglu
 from sdrt.selftest import q8_cases
 from sdrt.selftest.case import Case
@@ -108,6 +110,15 @@ def _in_8_bits(case: Case, stored: str = "int8", kernels: str = "rows linear") -
     return replace(case, kernels=kernels, stored=stored, quantises=True)
 
 
+def _through_int8_rows(x: Tensor) -> Tensor:
+    """No op asks for this conversion; reading its result takes the one back.
+
+    The case gives it a weight: the result could reuse an input's memory, and so look right without being written.
+    That weight is F32, because BF16 values fall exactly between two codes, where either rounding is right.
+    """
+    return outputs_of(Node(QUANTISE_ROWS, [x], {}, [(x.shape, F32)]))[0]
+
+
 def _every_formula(x: Tensor, y: Tensor) -> Tensor:
     smooth = ops.softplus(x) + ops.gelu(x) * ops.quick_gelu(y) - ops.sin(x) * ops.cos(y) / ops.sqrt(ops.exp(y))
     return smooth + ops.log(abs(ops.clip(x, 0.5))) * ops.leaky_relu(y) + ops.relu(x) * ops.rsqrt(ops.square(y) + 1)
@@ -143,6 +154,9 @@ SHARED = {
     "INT8 and SiTU": _in_8_bits(_gated(50, 72, 1280, situ)),
     "INT8 and residual": _in_8_bits(_residual(150, 264, 192)),
     "INT8 of a join": _in_8_bits(_joined(20, 40, 128, 384), kernels="rows rows rows linear"),
+    "INT8 rows and back": Case(
+        "quantise_rows dequantise_rows", _through_int8_rows, [], [(3, 1100)], "f32", partner="quantise_rows"
+    ),
     "attention": _attention((2, 70, 2, 40), 205),
     "attention grouped": _attention((1, 150, 4, 64), 150, shared=2, causal=True),
     "attention masked": _attention((2, 9, 3, 52), 130, mask=(2, 1, 1, 130)),

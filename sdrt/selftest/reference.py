@@ -60,6 +60,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "softplus": lambda x: np.logaddexp(0, x),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "softmax": _softmax,
+    "quantise_rows": functools.partial(_quantised, codes="i8"),
     "layer_norm": _norm,
     "rms_norm": functools.partial(_norm, centre=False),
     "group_norm": _norm,

@@ -40,7 +40,7 @@ def _passes(device: Device, kernel: Kernel) -> bool:
             return True
     _log.info("checking %s on %s, once", kernel.name, device.description)
     for label, case in cases.GPU.items():
-        if case.subject == name and (fault := _fault(case, device)):
+        if name in (case.subject, case.partner) and (fault := _fault(case, device)):
             _log.warning("%s is not used on %s: in the case %r, %s", kernel.name, device.description, label, fault)
             return False
     with contextlib.suppress(SdrtError), written_atomically(record) as partial:
