@@ -4,7 +4,7 @@
     python benchmarks/gpu_memory.py sdxl --caps 4 --side 2048
 
 Each run is a process of its own, and its peak is the largest fall in the card's free memory, so nothing else may use
-the card. Weights are random, and T5 and language models have four layers. A streamed step is held against the larger
+the card. Weights are random, and the text encoders have all their layers. A streamed step is held against the larger
 of the uncapped step and the time that its streamed bytes take from pinned memory.
 """
 
@@ -36,7 +36,8 @@ class Run(NamedTuple):
 
 def generate(model: str, device: str, side: int | None, cap: float | None) -> Run:
     name, _, kind = model.partition(":")
-    pipeline = sdrt.Pipeline(random_checkpoint(catalogue.find_card(name), kind or None), device, max_vram=cap)
+    checkpoint = random_checkpoint(catalogue.find_card(name), kind or None, shallow=False)
+    pipeline = sdrt.Pipeline(checkpoint, device, max_vram=cap)
     settings, times = {"steps": STEPS, "width": side, "height": side}, []
     plan = pipeline.plan(PROMPT, **settings)
     calls: deque[Any] = deque()  # of networks, from the second step on

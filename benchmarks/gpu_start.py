@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_start.py flux1-dev:int8 [--cold]
 
-Run it twice for warm caches; --cold uses empty ones. Weights are random, and T5 and language models have four layers.
+Run it twice for warm caches; --cold uses empty ones. Weights are random; T5 has one layer, and a language model four.
 The time that goes into drawing weights and copying them to the card is left out.
 """
 

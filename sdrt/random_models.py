@@ -22,12 +22,15 @@ _SHALLOW = {"layers": 4, "num_layers": 1}  # the depth of T5 and of language mod
 _SPECIAL = ("<pad>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>")
 
 
-def random_checkpoint(card: Card, type: str | None = None) -> Checkpoint:
-    """Activations stay of an ordinary size. Without a `type`, weights are stored as the card says."""
+def random_checkpoint(card: Card, type: str | None = None, shallow: bool = True) -> Checkpoint:
+    """Activations stay of an ordinary size. Without a `type`, weights are stored as the card says.
+
+    With `shallow`, T5 has one layer and a language model four.
+    """
     family, dtype = FAMILIES[card.family], storage_type(type or card.stored)
     parts = {name: Part(config) for name, config in card.parts.items()}
     if encoder := getattr(family, "encoder", None):
-        parts[encoder] = Part(parts[encoder].config | _SHALLOW)
+        parts[encoder] = Part(parts[encoder].config | (_SHALLOW if shallow else {}))
         parts[encoder.replace("text_encoder", "tokenizer")] = Part(_letters())
     checkpoint = Checkpoint(card.name, parts, card.defaults)
     for part, network in family.build(checkpoint).items():
