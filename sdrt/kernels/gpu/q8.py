@@ -44,12 +44,14 @@ def _kernel(name: str, patterns: Any, priority: int, **options: Any) -> Any:
     return common.gpu_kernel(f"q8_{name}", patterns, priority=priority, **{"formats": _formats, **options})
 
 
+def _is_vector(rows: int, depth: int) -> bool:
+    return rows == 1 and q8_vector.takes(depth)
+
+
 def _race(match: Match, rows: int, weight: Tensor, steps: Callable[[Tile, Launch], list[TritonLaunch]]) -> Race:
     compute, (width, depth) = match.product_type("x"), weight.shape[-2:]
     shape = common.Shape(min(rows, FEW_ROWS), width, depth, compute.block_bytes)
-    tiles = (
-        q8_vector.tiles(depth) if rows == 1 and q8_vector.takes(depth) else common.product_tiles(match.device, shape)
-    )
+    tiles = q8_vector.tiles(depth) if _is_vector(rows, depth) else common.product_tiles(match.device, shape)
 
     def way(tile: Tile) -> list[TritonLaunch]:
         options = {**tile.options(), "COMPUTE": common.TRITON_TYPES[compute]}
@@ -62,7 +64,7 @@ def _race(match: Match, rows: int, weight: Tensor, steps: Callable[[Tile, Launch
 def _shares(match: Match) -> int:
     """Into how many to cut the rows, so that there is work for the whole card."""
     (width, depth), rows = match["w"].shape, rows_in(match["x"])
-    programs_without = triton.cdiv(width, 4 if rows == 1 else 64)
+    programs_without = triton.cdiv(width, 4 if _is_vector(rows, depth) else 64)
     return min(2 * match.device.processors // programs_without, depth // _LEAST_SHARE)
 
 
