@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -94,20 +94,25 @@ class Plan:
         self._compute(schedule, ffi.NULL, ffi.callback("sdrt_profile_fn", record))
         return [(step, seconds[number]) for number, step in enumerate(self.report().steps)]
 
+    def placements(self) -> Iterator[tuple[str | None, str]]:
+        """The names of each step's kernel, if it has one, and of its device."""
+        for number, step in enumerate(self._program.steps):
+            kernel = step.choice.kernel.full_name if isinstance(step, KernelStep) else None
+            yield kernel, "cpu" if number in self._measurement.steps_on_cpu else self.device.name
+
     def report(self) -> PlanReport:
         steps, makers = [], dict[int, int]()
         parts = {join.whole.storage: join.parts for join in self._program.joins}
-        for number, step in enumerate(self._program.steps):
-            device = "cpu" if number in self._measurement.steps_on_cpu else self.device.name
+        for number, (step, (kernel, device)) in enumerate(zip(self._program.steps, self.placements(), strict=True)):
             shapes = tuple(value.shape for value in step.outputs)
             read = (part.storage for x in step.inputs if x for part in parts.get(x.storage, [x]))
             reads = tuple(dict.fromkeys(makers[storage] for storage in read if storage in makers))
             makers |= dict.fromkeys((value.storage for value in step.outputs), number)
             if isinstance(step, KernelStep):
                 ops = tuple(node.op.name for node in step.choice.nodes)
-                steps.append(StepReport(ops, step.choice.kernel.full_name, device, shapes, reads))
             else:
-                steps.append(StepReport(("convert" if step.converts else step.op,), None, device, shapes, reads))
+                ops = ("convert" if step.converts else step.op,)
+            steps.append(StepReport(ops, kernel, device, shapes, reads))
         workspace, splits = self._measurement.workspaces[0], self._measurement.splits
         refusals = tuple(replace(x, step=self._program.step_of.get(node)) for node, x in self._refusals)
         return PlanReport(self.device.name, tuple(steps), refusals, workspace, splits)

@@ -61,7 +61,7 @@ class Traced:
 
     def labels(self, device: Device) -> list[str]:
         """Of the kernels on this device, and then "ggml" if it runs stock ops too."""
-        kernels = {step.kernel for step in self.report.steps if step.device == device.name}
+        kernels = {kernel for plan in self.plans for kernel, on in plan.placements() if on == device.name}
         return [*sorted(filter(None, kernels)), *["ggml"] * (None in kernels)]
 
     def stream(self, wanted: Mapping[Device, Streaming], known: Parcels) -> Parcels:

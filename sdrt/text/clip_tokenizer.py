@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import itertools
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -27,7 +28,8 @@ def standard_vocabulary() -> dict[str, Any]:
     path = Path(__file__).resolve().parents[1] / "_native/clip-merges.txt.gz"
     if not path.exists():
         raise ModelError("CLIP's vocabulary is not installed. Run `make setup`, or give a folder with --tokenizer.")
-    merges = gzip.decompress(path.read_bytes()).decode().split("\n")[1 : 1 + _MERGES]
+    with gzip.open(path, "rt", encoding="utf-8") as lines:
+        merges = [line.rstrip("\n") for line in itertools.islice(lines, 1, 1 + _MERGES)]
     letters = sorted(ByteLevel.alphabet())
     tokens = [
         *letters,
