@@ -10,9 +10,12 @@ import sd_miniatures as mini
 from helpers import drawer, error, psnr, run_cli
 
 import sdrt
+from sdrt.graph.dtypes import as_dtype
 from sdrt.memory import budget, fitting
 from sdrt.memory.planner import Planner
+from sdrt.nets.t5 import T5
 from sdrt.placement import Compiler
+from sdrt.random_models import random_weight
 from sdrt.runtime.footprint import Block
 
 GIB = 2**30
@@ -97,6 +100,24 @@ def test_the_next_block_is_copied_during_this_one_and_blocks_replay(standin):
         assert error(run(x), sdrt.jit(network, "cpu")(x)) < 1e-5
     assert (standin.stats().replays - before.replays, standin.stats().eager_runs) == (9, before.eager_runs)
     assert standin.library.standin_queued_copies() - copies == 7
+
+
+def test_a_streamed_encoder_gives_the_same_bytes_through_our_kernels(gpu):
+    """It runs once for a prompt, so its blocks are not staged: they go from the file to a single slot."""
+    t5 = T5({"vocab_size": 8, "d_model": 64, "d_ff": 128, "num_heads": 1, "num_layers": 4})
+    t5.load({name: random_weight(name, x.shape, as_dtype("q8_0")) for name, x in t5.named_weights().items()})
+    x = drawer(0)(5, 64)
+
+    def encoded(cap):
+        planner = Planner(budget.Budget(max_vram=cap), [gpu])
+        run = Compiler({"te": [gpu]}, planner, False, False, (), True, "exact")("te", t5, t5)
+        [planned] = planner.plan(lambda: run(x), 0).parts
+        return planned, np.asarray(run(x))
+
+    whole, wanted = encoded(None)
+    cut, got = encoded(1 + (whole.peak_bytes - whole.resident_bytes // 3) / GIB)
+    assert cut.streamed_bytes > whole.resident_bytes // 2 and "cuda.attention.v1" in cut.kernels
+    assert np.isfinite(got).all() and got.tobytes() == wanted.tobytes()
 
 
 def test_an_argument_of_many_blocks_is_uploaded_once(standin, monkeypatch):
