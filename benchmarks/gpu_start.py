@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_start.py flux1-dev:int8 [--cold]
 
-Run it twice for warm caches; --cold uses empty ones. Weights are random; T5 has one layer, and a language model four.
+Run it twice for warm caches; --cold uses empty ones. Weights are random, and text encoders have all their layers.
 The time that goes into drawing weights and copying them to the card is left out.
 """
 
@@ -40,7 +40,7 @@ def start(model: str, device_name: str) -> dict[str, float]:
         return copy
 
     device._weights._make = timed
-    checkpoint = random_checkpoint(catalogue.find_card(name), kind or None)
+    checkpoint = random_checkpoint(catalogue.find_card(name), kind or None, shallow=False)
     clock.lap("weights")
     pipeline = sdrt.Pipeline(checkpoint, device)
     clock.lap("building the model")
