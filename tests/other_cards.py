@@ -1,0 +1,60 @@
+"""Full-size models on cards that are not here: each kernel must have a way that compiles and fits. Too slow for CI.
+
+python tests/other_cards.py [sm_86 gfx1100 ...]
+"""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import standin
+
+import sdrt
+from sdrt import catalogue
+from sdrt.kernels import tuner
+from sdrt.kernels.gpu import blaslt, cudnn
+from sdrt.kernels.match import DeviceInfo
+from sdrt.random_models import random_checkpoint
+
+CARDS = {  # multiprocessors, and shared memory
+    "sm_80": (108, 166912),
+    "sm_86": (82, 101376),
+    "sm_89": (128, 101376),
+    "sm_120": (170, 101376),
+    "gfx1100": (48, 65536),
+    "gfx1201": (32, 65536),
+    "gfx942": (304, 65536),
+}
+MODELS = [
+    *(("flux1-dev", kind) for kind in ("bf16", "int8", "fp8", "q4_K")),
+    ("flux2-klein-4b", "q8_0"),
+    *((name, None) for name in ("moss-image", "z-image-turbo", "sd-1.5", "sdxl")),
+]
+
+
+def races_of(name, kind, device):
+    with mock.patch.object(tuner.Race, "__init__", autospec=True, side_effect=tuner.Race.__init__) as made:
+        sdrt.Pipeline(random_checkpoint(catalogue.find_card(name), kind), device).plan("a red kite")
+    return {race._key: race for race in (call.args[0] for call in made.call_args_list)}
+
+
+def has_a_way(race):
+    with contextlib.suppress(sdrt.KernelError):
+        return bool(race._first_that_compiles())
+    print(f"nothing fits {race._description}")
+    return False
+
+
+blaslt.available = cudnn.available = lambda device: False
+with tempfile.TemporaryDirectory() as folder:
+    card, failures = standin.open_device(Path(folder)), 0
+    card._allocator.free_and_total = lambda: (80 << 30, 80 << 30)
+    for architecture in sys.argv[1:] or CARDS:
+        card.info = DeviceInfo("rocm" if "gfx" in architecture else "cuda", architecture, *CARDS[architecture])
+        races = {key: race for model in MODELS for key, race in races_of(*model, card).items()}
+        fitting = sum(map(has_a_way, races.values()))
+        print(f"{architecture}: {fitting} of {len(races)} shapes fit", flush=True)
+        failures += len(races) - fitting
+sys.exit(bool(failures))
