@@ -5,8 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import common
-from sdrt.kernels.gpu.common import multiply_add
+from sdrt.kernels.gpu import common, matrices
 
 
 @triton.jit
@@ -115,8 +114,5 @@ def plus_low_rank(
         at = start + tl.arange(0, 32)
         a = tl.load(x + rows * RANK + at[None, :], (rows < M) & (at < RANK)[None, :], 0.0)
         b = tl.load(up + columns * RANK + at[:, None], (columns < N) & (at < RANK)[:, None], 0.0)
-        if total.shape[0] == 1:
-            total += tl.sum(a.T.to(tl.float32) * b.to(tl.float32), 0)[None, :]
-        else:
-            total = multiply_add(a, b, total, COMPUTE)
+        total = matrices.accumulate(a, b.T, total, COMPUTE)
     return total
