@@ -59,9 +59,9 @@ class _Assembler:
         self.program.inputs.append(value)
 
     def add_unit(self, unit: Choice | Node) -> None:
-        if isinstance(unit, Choice) and self._join_in_place(unit):
-            return
         if isinstance(unit, Choice):
+            if self._join_in_place(unit):
+                return
             self.add_kernel(unit)
         elif unit.op.name in VIEW_OPS:
             self.add_view(unit)
