@@ -120,6 +120,22 @@ def test_a_streamed_encoder_gives_the_same_bytes_through_our_kernels(gpu):
     assert np.isfinite(got).all() and got.tobytes() == wanted.tobytes()
 
 
+def test_results_of_many_sizes_are_planned_at_what_they_hold(standin, monkeypatch):
+    def network(x):
+        for _ in range(12):
+            with sdrt.block():
+                x = sdrt.ops.softmax(x[1:])
+        return x
+
+    x = drawer(0)(32, 256)
+    monkeypatch.setattr("sdrt.runtime.memory.POOL_LIMIT", 2 * x.nbytes)
+    run, peak = sdrt.jit(network, standin, cut=True, stock=True), watched(standin)
+    planned = run._traced_for((x,)).footprints[standin].working
+    for _ in range(2):
+        run(x)
+    assert planned - 2 * x.nbytes < peak() <= planned
+
+
 def test_an_argument_of_many_blocks_is_uploaded_once(standin, monkeypatch):
     def network(x, context):
         for _ in range(5):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sdrt.graph.tensor import Tensor, key_of
+from sdrt.runtime import memory
 from sdrt.runtime.device import Device
 from sdrt.runtime.plan import Plan
 from sdrt.runtime.store import Key, size_of
@@ -28,11 +29,13 @@ class Footprint:
     blocks: list[Block] = field(default_factory=list)
     workspace: int = 0
     arrays: Counter[int] = field(default_factory=Counter)  # for each size, the most results that are alive at once
+    alive: int = 0  # the most bytes of results at once
 
     @property
     def working(self) -> int:
-        """All but the weights. Results are recycled by size."""
-        return self.workspace + sum(size * count for size, count in self.arrays.items())
+        """All but the weights. Results are recycled by size, through a pool that frees what is over its limit."""
+        never_freed = sum(size * count for size, count in self.arrays.items())
+        return self.workspace + min(never_freed, self.alive + memory.POOL_LIMIT)
 
 
 def footprints(
@@ -54,7 +57,8 @@ def footprints(
         for tensor, value in zip(plan.graph.outputs, plan.outputs, strict=True):
             nbytes = value.format.nbytes(value.shape)
             alive[key_of(tensor)] = plan.device, plan.device._allocator.rounded(nbytes)
-        found[plan.device].arrays |= Counter(size for device, size in alive.values() if device is plan.device)
+        here, sizes = found[plan.device], [size for device, size in alive.values() if device is plan.device]
+        here.arrays, here.alive = here.arrays | Counter(sizes), max(here.alive, sum(sizes))
         alive = {key: value for key, value in alive.items() if last_use.get(key) is not plan}
     return found
 
@@ -67,5 +71,5 @@ def joined(calls: Iterable[dict[Device, Footprint]]) -> dict[Device, Footprint]:
         total.weights |= each.weights
         total.blocks += each.blocks
         total.workspace = max(total.workspace, each.workspace)
-        total.arrays |= each.arrays
+        total.arrays, total.alive = total.arrays | each.arrays, max(total.alive, each.alive)
     return found

@@ -10,7 +10,7 @@ from sdrt.errors import OutOfMemoryError
 from sdrt.ggml.library import CData, address_of, ffi, lib, text
 from sdrt.runtime.lock import LOCK
 
-_POOL_LIMIT = 256 << 20
+POOL_LIMIT = 256 << 20
 
 
 class Span:
@@ -101,10 +101,10 @@ class Allocator:
         lib.ggml_backend_buffer_free(buffer)
 
     def _take_back(self, span: Span) -> None:
-        if self._pooled + span.nbytes > _POOL_LIMIT:
+        if self._pooled + span.nbytes > POOL_LIMIT:
             self._pool.clear()
             self._pooled = 0
-        if span.nbytes <= _POOL_LIMIT:
+        if span.nbytes <= POOL_LIMIT:
             self._pool[span.nbytes].append(span)
             self._pooled += span.nbytes
 
