@@ -1,16 +1,13 @@
 """Timing one denoising step, through the same code as a generation."""
 
-import functools
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from sdrt.families.flow import LlmFlowFamily
+from sdrt.generation import middle_step
 from sdrt.pipeline import Pipeline
 from sdrt.runtime.jit import Jitted
 from sdrt.runtime.report import PlanReport, StepReport
@@ -48,11 +45,7 @@ class StepBench(Pipeline):
         self.settings = request.settings
         self.batch = asked.get("batch_count") or model.batch_limit(self.settings)
         x = noise_source("cpu", range(self.batch), model.latent_shape(self.settings))()
-        denoise = model.denoiser(self.settings, self._embeddings)
-        if model.takes_masked_picture:
-            denoise = replace(denoise, extra=np.concatenate([x[:, :1], x], 1))
-        sigma = float(np.median(denoise.levels.sigmas))
-        return functools.partial(denoise, x * denoise.levels.deviation(sigma), sigma)
+        return middle_step(model, model.denoiser(self.settings, self._embeddings), x)
 
     def explain(self) -> PlanReport:
         return self.last_call[0].explain(*self.last_call[1])

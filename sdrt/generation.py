@@ -1,5 +1,6 @@
 """Making one batch of pictures: where sampling starts, its loop, and the decoding."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -44,12 +45,18 @@ def encode_source(model: Family, settings: Settings, pixels: Array | None, paint
     return Source(latent, small, _finite("VAE", model.encode(masked[None])))
 
 
-def rehearse_batch(model: Family, settings: Settings, count: int, denoise: Denoiser, source: Source) -> None:
+def middle_step(model: Family, denoise: Denoiser, noise: Array) -> Callable[[], Array]:
+    """A step in mid-schedule. For an inpainting model, the noise also stands for the mask and the picture."""
+    if model.takes_masked_picture:
+        denoise = replace(denoise, extra=np.concatenate([noise[:, :1], noise], 1))
+    sigma = float(denoise.levels.sigmas[len(denoise.levels.sigmas) // 2])
+    return functools.partial(denoise, noise * denoise.levels.deviation(sigma), sigma)
+
+
+def rehearse_batch(model: Family, settings: Settings, count: int, denoise: Denoiser) -> None:
     """Make each call of a network that `make_batch` makes, once."""
     x = np.zeros((count, *model.latent_shape(settings)), np.float32)
-    if source.masked_latent:
-        denoise = replace(denoise, extra=np.concatenate([x[:, :1], x], 1))
-    denoise(x, float(np.median(denoise.levels.sigmas)))
+    middle_step(model, denoise, x)()
     model.decode(x)
 
 

@@ -181,16 +181,16 @@ class Pipeline:
         init_img, mask = pictures or (None, None)
         return read_request(asked, init_img, mask, self._defaults, self._open().size_multiple, self._lora_folder)
 
-    def _rehearsed(self, parts: _Parts, request: Request, begun: tuple[Denoiser, Source] | None = None) -> MemoryPlan:
+    def _rehearsed(self, parts: _Parts, request: Request, begun: Denoiser | None = None) -> MemoryPlan:
         parts.adapters.wear(request.loras)
         settings, model = request.settings, parts.model
         count = min(settings.batch_count, model.batch_limit(settings))
         return parts.planner.plan(
-            lambda: rehearse_batch(model, settings, count, *(begun or self._begin(model, request))),
+            lambda: rehearse_batch(model, settings, count, begun or self._begin(model, request)[0]),
             _HOST_BYTES_PER_PIXEL * count * settings.width * settings.height,
         )
 
-    def _plan(self, request: Request, begun: tuple[Denoiser, Source] | None = None) -> MemoryPlan:
+    def _plan(self, request: Request, begun: Denoiser | None = None) -> MemoryPlan:
         self._planned_for = None
         if (plan := self._rehearsed(parts := self._loaded(), request, begun)).too_large:
             smaller = ((name, self._built(parts.checkpoint, storage_type(name))) for name in _SMALLER_TYPES)
@@ -227,7 +227,7 @@ class Pipeline:
             seeds = settings.seeds[first : first + limit]
             with self._lock:
                 if self._planned_for is not token:  # another request came between
-                    self._plan(request, (denoise, source))
+                    self._plan(request, denoise)
                     self._planned_for = token
                 watched = dataclasses.replace(denoise, watch=watch)
                 reporting = functools.partial(report, first, len(seeds))
