@@ -29,6 +29,12 @@ def test_the_bundled_vocabulary_is_clips():
     assert rows_of("A photo of a cat").ids[0, :8].tolist() == [49406, 320, 1125, 539, 320, 2368, 49407, 49407]
 
 
+@pytest.mark.parametrize("merge", ["a", "a b c", "a 猫", "<|startoftext|> <|startoftext|>"])
+def test_merges_that_do_not_fit_the_vocabulary(merge):
+    with pytest.raises(sdrt.ModelError, match="merges do not fit"):
+        ClipTokenizer(standard_vocabulary() | {"merges": [merge]})
+
+
 @pytest.mark.parametrize("pad", ["<|endoftext|>", "!"])
 def test_ids_equal_the_references(pad):
     tokenizer = ClipTokenizer(standard_vocabulary() | {"pad_token": pad})

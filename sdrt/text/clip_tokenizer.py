@@ -60,7 +60,8 @@ class ClipTokenizer:
         self.start, self.end, self.pad = (vocabulary[token] for token in (START, END, pad))
         self.size = max(vocabulary.values()) + 1
         merges = [tuple(pair.split(" ")) for pair in config["merges"]]
-        if not all(len(pair) == 2 and {*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
+        known = (a in vocabulary and b in vocabulary and a + b in vocabulary for a, b in merges)
+        if set(map(len, merges)) - {2} or not all(known):  # the library can panic on these
             raise ModelError("the tokenizer's merges do not fit its vocabulary. Download it again.")
         self._tokenizer = Tokenizer(models.BPE(vocabulary, merges, end_of_word_suffix="</w>", unk_token=END))
         self._tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
