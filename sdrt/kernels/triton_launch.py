@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import ffi
+from sdrt.kernels import triton_start
 from sdrt.kernels.call import Call
 from sdrt.kernels.match import Match, Pointer
 
@@ -58,6 +59,7 @@ def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: 
     import triton
     from triton.backends.compiler import GPUTarget
 
+    triton_start.hash_library()
     source = triton.compiler.ASTSource(
         function,
         {item.name: item.type for item in parameters},

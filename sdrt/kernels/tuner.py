@@ -143,11 +143,12 @@ class Race:
 def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
     """Compile on all cores what these kernels will need, while the caller loads weights. Errors recur in the run."""
     races = {} if _forced else {item._key: item for item in prepared if isinstance(item, Race)}
+    wanted = [candidate for race in races.values() for candidate in race._contenders()]
     # The assembler inherits the blocked signal. If Ctrl-C killed it, Triton would print all of its input.
     deafen = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGINT])
     pool = futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), "sdrt-compiler", deafen)
     try:
-        jobs = [pool.submit(candidate.make) for race in races.values() for candidate in race._contenders()]
+        jobs = [pool.submit(candidate.make) for candidate in wanted]
         yield
         futures.wait(jobs)  # not a join: Python forgets a thread whose join was interrupted, and crashes at exit
     finally:

@@ -9,6 +9,7 @@ from sdrt.errors import DeviceError
 from sdrt.ggml import gpu_backends
 from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import CPU_VARIANT, CData, cpu_registry, ffi, lib
+from sdrt.kernels import triton_start
 from sdrt.kernels.match import DeviceInfo
 from sdrt.runtime import remote as rpc
 from sdrt.runtime.device import Device
@@ -16,6 +17,7 @@ from sdrt.runtime.lock import LOCK
 from sdrt.runtime.threads import default_threads
 
 _LOCAL = [kind for kind in gpu_backends.BACKENDS if kind != "rpc"]
+_WITH_TRITON = ("cuda", "rocm")
 _TRIED = ("sm_90",)  # the cards that our kernels have run on
 
 
@@ -24,16 +26,10 @@ def device(name: str | Device | None = None) -> Device:
     if isinstance(name, Device):
         return name
     with LOCK:
-        if name in (None, "auto"):
-            name = (*_gpu_names(), "cpu")[0]
-        if remote := re.fullmatch(r"rpc:([\w.-]+):(\d+)(?:/(\d+))?", str(name).strip()):
-            return _remote(remote[1], int(remote[2]), int(remote[3] or 0))
-        parts = re.fullmatch(r"([a-z]+):?(\d*)", str(name).strip().lower())
-        if parts and parts[1] == "cpu" and parts[2] in ("", "0"):
-            return _cpu()
-        if parts and parts[1] in _LOCAL:
-            return _gpu(parts[1], int(parts[2] or 0))
-        raise DeviceError(f"there is no device {name!r}; this machine has {', '.join(['cpu', *_gpu_names()])}")
+        try:
+            return _named(name)
+        finally:
+            triton_start.wait_for_import()
 
 
 def devices() -> list[Device]:
@@ -41,12 +37,31 @@ def devices() -> list[Device]:
     return [device(name) for name in ("cpu", *_gpu_names())]
 
 
+def _named(name: str | None) -> Device:
+    if name in (None, "auto"):
+        name = (*_gpu_names(), "cpu")[0]
+    if remote := re.fullmatch(r"rpc:([\w.-]+):(\d+)(?:/(\d+))?", str(name).strip()):
+        return _remote(remote[1], int(remote[2]), int(remote[3] or 0))
+    parts = re.fullmatch(r"([a-z]+):?(\d*)", str(name).strip().lower())
+    if parts and parts[1] == "cpu" and parts[2] in ("", "0"):
+        return _cpu()
+    if parts and parts[1] in _LOCAL:
+        return _gpu(parts[1], int(parts[2] or 0))
+    raise DeviceError(f"there is no device {name!r}; this machine has {', '.join(['cpu', *_gpu_names()])}")
+
+
+def _registry(kind: str) -> CData:
+    if kind in _WITH_TRITON and gpu_backends.is_built(kind):
+        triton_start.begin()
+    return gpu_backends.registry(kind)
+
+
 @functools.cache
 def _gpu_names() -> list[str]:
     names = []
     for kind in filter(gpu_backends.is_built, _LOCAL):
         try:
-            count = lib.ggml_backend_reg_dev_count(gpu_backends.registry(kind))
+            count = lib.ggml_backend_reg_dev_count(_registry(kind))
         except DeviceError as error:
             logging.getLogger("sdrt").warning("%s is not available: %s", kind, error)
         else:
@@ -65,7 +80,7 @@ def _cpu() -> Device:
 @functools.cache
 def _gpu(kind: str, index: int) -> Device:
     name, names = f"{kind}:{index}", gpu_backends.BACKENDS[kind].driver
-    backend = _backend(gpu_backends.registry(kind), index, name)
+    backend = _backend(_registry(kind), index, name)
     if not names:
         return Device(name, DeviceInfo(kind, kind, 0), backend)
     driver = Driver(names, index)

@@ -1,0 +1,28 @@
+"""Triton's start, which takes over half a second, made while a card's driver takes as long over its own."""
+
+import importlib
+import threading
+from concurrent import futures
+
+_imports: list[futures.Future[object]] = []
+_hashing = threading.Lock()
+
+
+def begin() -> None:
+    """Errors, such as Triton's absence, recur where it is used."""
+    if not _imports:
+        pool = futures.ThreadPoolExecutor(1, "sdrt-compiler")
+        _imports.append(pool.submit(importlib.import_module, "triton"))
+        pool.submit(hash_library)
+        pool.shutdown(wait=False)
+
+
+def wait_for_import() -> None:
+    """Before other code runs: if it imported a part of Triton, it could find that half made."""
+    futures.wait(_imports)
+
+
+def hash_library() -> None:
+    """The keys of its cache hold a hash of its 400 MB library, which threads that came together would each compute."""
+    with _hashing:
+        importlib.import_module("triton.runtime.cache").triton_key()
