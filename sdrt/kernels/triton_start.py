@@ -1,4 +1,4 @@
-"""Triton's start, which takes over half a second, made while a card's driver takes as long over its own."""
+"""Importing Triton and hashing its library in a thread, while the caller waits for a card's driver."""
 
 import importlib
 import threading
