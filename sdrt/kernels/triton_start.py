@@ -4,6 +4,8 @@ import importlib
 import threading
 from concurrent import futures
 
+TRITON_KINDS = ("cuda", "rocm")  # the devices that it compiles for
+
 _imports: list[futures.Future[object]] = []
 _hashing = threading.Lock()
 

@@ -17,7 +17,6 @@ from sdrt.runtime.lock import LOCK
 from sdrt.runtime.threads import default_threads
 
 _LOCAL = [kind for kind in gpu_backends.BACKENDS if kind != "rpc"]
-_WITH_TRITON = ("cuda", "rocm")
 _TRIED = ("sm_90",)  # the cards that our kernels have run on
 
 
@@ -51,7 +50,7 @@ def _named(name: str | None) -> Device:
 
 
 def _registry(kind: str) -> CData:
-    if kind in _WITH_TRITON and gpu_backends.is_built(kind):
+    if kind in triton_start.TRITON_KINDS and gpu_backends.is_built(kind):
         triton_start.begin()
     return gpu_backends.registry(kind)
 

@@ -13,6 +13,7 @@ from sdrt.kernels.formats import Format
 from sdrt.kernels.match import DeviceInfo, Match
 from sdrt.kernels.registry import Test, kernel
 from sdrt.kernels.triton_launch import wave_size
+from sdrt.kernels.triton_start import TRITON_KINDS
 
 TRITON_TYPES = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16}
 
@@ -28,7 +29,7 @@ def has_matrix_units(device: DeviceInfo) -> bool:
 
 
 def gpu_kernel(
-    name: str, op: Any, supports: Test = lambda match: True, kinds: Iterable[str] = ("cuda", "rocm"), **options: Any
+    name: str, op: Any, supports: Test = lambda match: True, kinds: Iterable[str] = TRITON_KINDS, **options: Any
 ) -> Any:
     """Ours need matrix units, index in 32 bits, and keep nothing outside their arguments."""
 
