@@ -20,7 +20,8 @@ if(SKBUILD)
   install(FILES build_ggml.py CMakeLists.txt DESTINATION sdrt/_build)
   install(DIRECTORY builder DESTINATION sdrt/_build FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)
   install(DIRECTORY sdrt/ggml/bridge DESTINATION sdrt/_build/sdrt/ggml)
-  install(FILES vendor/CMakeLists.txt vendor/libraries.cmake vendor/ggml.toml DESTINATION sdrt/_build/vendor)
+  install(FILES vendor/CMakeLists.txt vendor/libraries.cmake vendor/ggml.toml vendor/left_out.cpp vendor/left_out.h
+          DESTINATION sdrt/_build/vendor)
   return()
 endif()
 

@@ -2,6 +2,7 @@
 """Fetch and build the pinned ggml, then sdrt's bridge and CPU kernels, and put them where sdrt loads them from."""
 
 import argparse
+import dataclasses
 import os
 import re
 import sys
@@ -25,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     backends = ["auto", "cpu", *VENDORS, *PORTABLE]
     add("--backend", choices=backends, default="auto", help="beside the CPU's; auto adds CUDA where a card answers")
     add("--arch", help="GPU architectures, as in 86,90 or gfx1100 (default: those of the cards present)")
+    add("--lean", action="store_true", help="leave out ggml's CUDA kernels that sdrt's replace: three times as quick")
     add("--backend-only", action="store_true", help="add the backend to an --output that has the rest already")
     add("--cpu-variants", default="native", help=f"native (default), all, or a list of {','.join(X86_VARIANTS)}")
     add("--source", type=Path, help="a local ggml tree to use in place of the pinned download")
@@ -75,6 +77,8 @@ def build(arguments: argparse.Namespace) -> None:
         return
     compiler("CC", "cc"), compiler("CXX", "c++"), cmake()
     backend = chosen_backend(arguments.backend, arguments.arch, cache)
+    if backend and arguments.lean:
+        backend = dataclasses.replace(backend, options={**backend.options, "SDRT_LEAN": "ON"})
     source = local_source(arguments.source) if arguments.source else pinned_source("ggml", cache)
     ggml, variants = GgmlBuilder(source, cache, arguments.jobs), cpu_variants(arguments.cpu_variants)
 
