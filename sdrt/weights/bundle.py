@@ -1,4 +1,4 @@
-"""sdrt's own GGUF: every part of a model and its configuration, in one file. docs/models.md gives the format."""
+"""sdrt's own GGUF: every part of a model and its configuration, in one file. docs/converting.md gives the format."""
 
 import functools
 import json
