@@ -52,15 +52,15 @@ def _read_file(path: Path) -> Checkpoint:
     """Unless it is one of ours, all its tensors count as the denoiser's until a family sorts them."""
     file, config = open_tensors(path), path.with_name("config.json")
     if bundle.is_bundle(file):
-        return bundle.read_bundle(file)
+        return replace(bundle.read_bundle(file), path=path)
     if "conv_in.weight" not in file.tensors or not config.exists():
-        return Checkpoint(path.stem, {"unet": Part({}, file.tensors)})
+        return Checkpoint(path.stem, {"unet": Part({}, file.tensors, file.metadata)}, path=path)
     # A network of diffusers', with its configuration where that library puts it.
     parts = {"unet": Part(read_json(config), file.tensors)}
     for folder in (path.parent, path.absolute().parent.parent / "scheduler"):
         if (folder / "scheduler_config.json").exists():
             parts.setdefault("scheduler", read_part("scheduler", folder))
-    return Checkpoint(path.stem, parts)
+    return Checkpoint(path.stem, parts, path=path)
 
 
 def _read_replacement(flag: str, path: Path) -> Part:

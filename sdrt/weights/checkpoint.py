@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from sdrt.graph.weight import Weight
@@ -11,7 +12,7 @@ from sdrt.graph.weight import Weight
 class Part:
     config: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Weight] = field(default_factory=dict)
-    metadata: dict[str, Any] = field(default_factory=dict)  # of the file, for a part that was given apart
+    metadata: dict[str, Any] = field(default_factory=dict)  # the header of the single file that it came from
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Checkpoint:
     defaults: dict[str, Any] = field(default_factory=dict)  # settings that suit this model better than its family's
     replacements: dict[str, Part] = field(default_factory=dict)  # parts given apart, by their flag
     prediction: str | None = None  # in place of what the scheduler says
+    path: Path | None = None  # the file or folder that it was read from, as it was named
+    index: dict[str, Any] = field(default_factory=dict)  # a folder's model_index.json
 
     def map_weights(self, change: Callable[[str, Weight], Weight]) -> "Checkpoint":
         parts = {

@@ -45,13 +45,12 @@ def files_to_fetch(paths: Iterable[str], variant: str = "") -> list[str]:
 def read_folder(folder: Path, name: str) -> Checkpoint:
     if not (folder / INDEX).exists():
         raise ModelError(f"{folder} is not a diffusers folder: it has no {INDEX}. Give that folder, or a model file.")
-    listed = [
-        key for key, x in read_json(folder / INDEX).items() if _PARTS.fullmatch(key) and isinstance(x, list) and any(x)
-    ]
+    index = read_json(folder / INDEX)
+    listed = [key for key, x in index.items() if _PARTS.fullmatch(key) and isinstance(x, list) and any(x)]
     if not any((folder / key).is_dir() for key in listed):  # the oldest pipelines keep their parts side by side
-        return Checkpoint(name, {key: read_part(key, folder) for key in listed})
+        return Checkpoint(name, {key: read_part(key, folder) for key in listed}, path=folder, index=index)
     present = [key for key in listed if key == "scheduler" or (folder / key).is_dir()]
-    return Checkpoint(name, {key: read_part(key, folder / key) for key in present})
+    return Checkpoint(name, {key: read_part(key, folder / key) for key in present}, path=folder, index=index)
 
 
 def read_part(name: str, folder: Path) -> Part:
