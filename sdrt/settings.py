@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sdrt import spellings
 from sdrt.errors import SettingError
 from sdrt.sampling.noise import GENERATORS
 from sdrt.sampling.schedules import SCHEDULES
@@ -66,12 +67,24 @@ _RANGES: dict[str, tuple[float, float]] = {
     "strength": (0, 1),
 }
 TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
+PICTURES = ("init_img", "mask")
+
+
+def refuse_misspelt(name: str, known: Collection[str]) -> None:
+    """Raise if `name` is not among the `known`, but is a slip for one or another tool's name for a setting.
+
+    The error says what to write. A name that is like no setting passes, for the caller to ignore or refuse.
+    """
+    if name not in known and (advice := spellings.advice(name, known)):
+        raise SettingError(f"there is no setting {name!r:.80}. {advice}")
 
 
 def check(asked: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given, as plain Python values. None counts as not given."""
-    if unknown := set(asked) - set(TYPES):
-        raise SettingError(f"there is no setting {', '.join(sorted(unknown))}; the settings are {', '.join(TYPES)}")
+    for name in asked:
+        if name not in TYPES:
+            refuse_misspelt(name, [*TYPES, *PICTURES, "progress", "preview"])
+            raise SettingError(f"there is no setting {name!r:.80}; the settings are {', '.join(TYPES)}")
     return {name: _checked(name, value) for name, value in asked.items() if value is not None}
 
 
@@ -97,6 +110,8 @@ def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple
     if given.get("clip_skip", 1) < 1:
         del given["clip_skip"]
     values = usual | given
+    if values.get("cfg_scale") == 0:  # how diffusers, and so the makers of Turbo models, say "no guidance"
+        values["cfg_scale"] = 1.0
     if "scheduler" not in given:
         values["scheduler"] = SOLVERS[values["sampling_method"]].schedule or usual.get("scheduler", "discrete")
     values.setdefault("sampler_rng", values.get("rng", Settings.rng))
