@@ -13,8 +13,11 @@ from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.files import open_tensors, read_json
 from sdrt.weights.folders import read_folder, read_part
 from sdrt.weights.named_files import SUFFIXES
+from sdrt.weights.opened import recording_opened_files
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_IN_CACHE = re.compile(r"/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/(snapshots|blobs)/(?P<commit>[^/]+)")
+_GENERIC_NAME = re.compile(r"(diffusion_pytorch_model|pytorch_model|model)([.-].*)?")
 _PREDICTIONS = {"eps": "epsilon", "v": "v_prediction"}
 
 
@@ -26,8 +29,10 @@ def open_checkpoint(
     """`parts` are files or folders given apart, by their flag."""
     if prediction not in (None, *_PREDICTIONS):
         raise SettingError(f"prediction must be {' or '.join(_PREDICTIONS)}; got {prediction!r}")
-    given = {flag: _read_replacement(flag, Path(os.path.expanduser(x))) for flag, x in (parts or {}).items() if x}
-    return replace(_open_model(model), replacements=given, prediction=_PREDICTIONS.get(prediction or ""))
+    with recording_opened_files() as files:
+        given = {flag: _read_replacement(flag, Path(os.path.expanduser(x))) for flag, x in (parts or {}).items() if x}
+        checkpoint = _open_model(model)
+    return replace(checkpoint, replacements=given, prediction=_PREDICTIONS.get(prediction or ""), files=tuple(files))
 
 
 def _open_model(model: str | os.PathLike[str]) -> Checkpoint:
@@ -35,17 +40,28 @@ def _open_model(model: str | os.PathLike[str]) -> Checkpoint:
     name = os.fspath(model)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
-        return read_folder(path, path.resolve().name)
+        return _named_for_repository(read_folder(path, path.resolve().name), path)
     if name and os.path.lexists(path):
-        return _read_file(path)
+        return _named_for_repository(_read_file(path), path)
     if card := catalogue.find_card(name):
-        return replace(read_folder(hub.fetch(card.repository, card.variant), card.name), defaults=card.defaults)
+        checkpoint = read_folder(hub.fetch(card.repository, card.variant), card.name)
+        return replace(checkpoint, defaults=card.defaults, repository=card.repository)
     if isinstance(model, str) and _REPOSITORY.fullmatch(name) and not name.lower().endswith((*SUFFIXES, ".json")):
-        return read_folder(hub.fetch(name), name.rpartition("/")[2])
+        return replace(read_folder(hub.fetch(name), name.rpartition("/")[2]), repository=name)
     raise ModelError(
         f"there is no model {name!r}. Give a GGUF or safetensors file, a diffusers folder, a hub repository as "
         f"owner/name, or one of: {', '.join(card.name for card in catalogue.cards())}."
     )
+
+
+def _named_for_repository(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    """In the hub's cache, a folder is named by a commit and a part's file by its format, which tell nothing."""
+    for spelling in (os.path.abspath(path), os.path.realpath(path)):
+        if found := _IN_CACHE.search(Path(spelling).as_posix()):
+            nameless = checkpoint.name == found["commit"] or _GENERIC_NAME.fullmatch(checkpoint.name)
+            name = found["name"] if nameless else checkpoint.name
+            return replace(checkpoint, name=name, repository=f"{found['owner']}/{found['name']}")
+    return checkpoint
 
 
 def _read_file(path: Path) -> Checkpoint:

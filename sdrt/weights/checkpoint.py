@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sdrt.graph.weight import Weight
+from sdrt.weights.opened import OpenedFile
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,13 @@ class Checkpoint:
     prediction: str | None = None  # in place of what the scheduler says
     path: Path | None = None  # the file or folder that it was read from, as it was named
     index: dict[str, Any] = field(default_factory=dict)  # a folder's model_index.json
+    repository: str = ""  # as owner/name, if it came from the hub or lies in the hub's cache
+    files: tuple[OpenedFile, ...] = ()  # all that were opened for it and its replacements
+
+    def check_unchanged(self) -> None:
+        """Raise ModelError if a file that its weights are read from has changed since it was opened."""
+        for file in self.files:
+            file.check_unchanged()
 
     def map_weights(self, change: Callable[[str, Weight], Weight]) -> "Checkpoint":
         parts = {

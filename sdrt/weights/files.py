@@ -12,8 +12,9 @@ from sdrt.graph.weight import Weight
 from sdrt.weights import gguf_reader, pickle_reader, safetensors_reader
 from sdrt.weights.comfy_quants import with_quantised_layers
 from sdrt.weights.mapped import MappedFile, TensorFile
+from sdrt.weights.opened import note_opened
 
-_MAX_JSON = 100_000_000
+_MAX_TEXT = 100_000_000
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
@@ -22,18 +23,26 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
 
 
 def open_tensors(path: Path) -> TensorFile:
-    file = _open_shards(path) if path.name.lower().endswith(".json") else _open_one(path)
+    file = _open_shards(path) if path.name.lower().endswith(".json") else read_tensors(MappedFile(path))
     return with_quantised_layers(file) if file.format.endswith("safetensors") else file
+
+
+def read_small_file(path: Path) -> bytes:
+    """Read a configuration or a vocabulary whole, and count it among the model's files."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_TEXT:
+            raise ModelError(f"{path} is not a file of at most {_MAX_TEXT:,} bytes. Download the model again.")
+        note_opened(path, status, mapped=False)
+        return path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}. Download the model's folder again.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Takes UTF-8, with or without a byte order mark, and UTF-16."""
     try:
-        if not stat.S_ISREG((facts := path.stat()).st_mode) or facts.st_size > _MAX_JSON:
-            raise ModelError(f"{path} is not a file of at most {_MAX_JSON:,} bytes. Download the model again.")
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}. Download the model's folder again.") from None
+        content = json.loads(read_small_file(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from None
     if not isinstance(content, dict):
@@ -41,8 +50,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _open_one(path: Path) -> TensorFile:
-    file = MappedFile(path)
+def read_tensors(file: MappedFile) -> TensorFile:
+    """Read one file's tensors as they are stored, telling its format from its first bytes."""
+    path = file.path
     start = file.data[:256]
     if start.startswith(gguf_reader.MAGIC) or gguf_reader.MAGIC.startswith(start):
         return gguf_reader.read_gguf(file)
@@ -69,7 +79,7 @@ def _open_shards(index: Path) -> TensorFile:
         raise ModelError(f"{index} is not an index of shards. Give the model's folder, or a GGUF or safetensors file.")
     if strays := [name for name in homes.values() if not isinstance(name, str) or not re.fullmatch(r"[^/\0]+", name)]:
         raise ModelError(f"{index} names a shard outside its folder, {strays[0]!r}. Download the model again.")
-    shards = {name: _open_one(index.parent / name).tensors for name in dict.fromkeys(homes.values())}
+    shards = {name: read_tensors(MappedFile(index.parent / name)).tensors for name in dict.fromkeys(homes.values())}
     if lost := [name for name, shard in homes.items() if name not in shards[shard]]:
         raise ModelError(
             f"{index.parent / homes[lost[0]]} lacks {lost[0]!r}, which its index promises. Download it again."

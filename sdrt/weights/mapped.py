@@ -12,6 +12,7 @@ import numpy as np
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import DType, Shape
 from sdrt.graph.weight import Bytes, Weight, lazy_weight
+from sdrt.weights.opened import note_opened
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,18 @@ class Entry:
 class MappedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.entries: list[Entry] = []  # of the weights made so far
         try:
             if path.exists() and not path.is_file():  # a pipe would wait for ever
                 raise ModelError(f"{path} is not an ordinary file. Save the model as one.")
             with open(path, "rb") as file:
-                if not os.fstat(file.fileno()).st_size:
+                status = os.fstat(file.fileno())
+                if not status.st_size:
                     raise ModelError(f"{path} is empty. Download it again.")
                 self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+        note_opened(path, status, mapped=True)
 
     def require(self, size: int, exact: bool = False) -> None:
         """Reading a mapping past the file's end would end the process."""
@@ -66,6 +70,7 @@ class MappedFile:
             raise self.damaged(f"{huge[0]!r} has an impossible shape")
         if len({entry.name for entry in entries}) < len(entries):
             raise self.damaged("two tensors have one name")
+        self.entries += entries
         return {entry.name: self._weight(entry) for entry in entries}
 
     def _weight(self, entry: Entry) -> Weight:

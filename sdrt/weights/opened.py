@@ -1,0 +1,60 @@
+"""Which files were opened for a model, and whether they are still what they were."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+from sdrt.errors import ModelError
+
+
+@dataclass(frozen=True)
+class OpenedFile:
+    """A file as it was when it was opened."""
+
+    path: Path  # absolute, with links resolved
+    size: int
+    modified_ns: int
+    identity: tuple[int, int]  # the device and the inode, which all names of one file share
+    mapped: bool  # weights are read from it for as long as the model lives; any other file was read once, whole
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result, mapped: bool) -> "OpenedFile":
+        return cls(path.resolve(), status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino), mapped)
+
+    def check_unchanged(self) -> None:
+        """Raise ModelError if a mapped file has been rewritten, cut or replaced."""
+        if not self.mapped:
+            return
+        try:
+            status = self.path.stat()
+        except OSError:  # a mapping outlives its file's name
+            return
+        if OpenedFile.of(self.path, status, self.mapped) != self:
+            raise ModelError(
+                f"{self.path.name} has changed since it was loaded. Wait until it is written, and load the model again."
+            )
+
+
+_recorders: ContextVar[tuple[list[OpenedFile], ...]] = ContextVar("recorders", default=())
+
+
+@contextlib.contextmanager
+def recording_opened_files() -> Iterator[list[OpenedFile]]:
+    """Yield a list that gains each file that the readers open within the block."""
+    files: list[OpenedFile] = []
+    token = _recorders.set((*_recorders.get(), files))
+    try:
+        yield files
+    finally:
+        _recorders.reset(token)
+
+
+def note_opened(path: Path, status: os.stat_result, mapped: bool) -> None:
+    """Add a file to every list that is recording."""
+    opened = OpenedFile.of(path, status, mapped)
+    for files in _recorders.get():
+        if opened not in files:
+            files.append(opened)
