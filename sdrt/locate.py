@@ -35,6 +35,15 @@ def open_checkpoint(
     return replace(checkpoint, replacements=given, prediction=_PREDICTIONS.get(prediction or ""), files=tuple(files))
 
 
+def open_part(folder: Path) -> Checkpoint:
+    """Open one network's own folder, such as model/text_encoder. As with a single file, its part is "unet"."""
+    with recording_opened_files() as files:
+        part = read_part("unet", folder)
+    if not part.tensors:
+        raise ModelError(f"{folder} holds no weights. Give a model's folder, one of its parts' folders, or a file.")
+    return Checkpoint(folder.resolve().name, {"unet": part}, path=folder, files=tuple(files))
+
+
 def _open_model(model: str | os.PathLike[str]) -> Checkpoint:
     """A file, a diffusers folder, a name from the catalogue or a hub repository, tried in that order."""
     name = os.fspath(model)

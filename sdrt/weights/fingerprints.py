@@ -38,7 +38,8 @@ def checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
     """Return 64 hex digits for all the files of a checkpoint and of the parts given apart."""
     checkpoint.check_unchanged()
     fingerprints = [file_fingerprint(file.path, file.mapped) for file in checkpoint.files]
-    return hashlib.sha256(" ".join([*checkpoint.replacements, *fingerprints]).encode()).hexdigest()
+    distinct = dict.fromkeys(fingerprints)  # the hub's cache keeps equal files as one
+    return hashlib.sha256(" ".join([*checkpoint.replacements, *distinct]).encode()).hexdigest()
 
 
 def _sampled_ranges(path: Path) -> Iterator[tuple[int, int]]:
