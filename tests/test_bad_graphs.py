@@ -77,7 +77,8 @@ def test_computed_ids_are_clamped(device):
 
 def test_a_tensor_kept_from_another_trace_is_refused():
     kept = []
-    sdrt.jit(lambda x: kept.append(x) or x)(ones(2))
+    with pytest.raises(sdrt.GraphError, match="keeps the traced value"):
+        sdrt.jit(lambda x: kept.append(x) or x)(ones(2))
     with pytest.raises(sdrt.GraphError, match="another traced call"):
         sdrt.jit(lambda x: x + kept[0])(ones(2))
 

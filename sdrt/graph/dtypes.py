@@ -134,7 +134,7 @@ def as_host_array(value: Any, what: str) -> NDArray[Any]:
     try:
         array = np.asarray(value)
         dtype = as_dtype(array.dtype)
-    except (DTypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError):
         raise DTypeError(f"{what}: expected an array of real numbers, got {value!r:.80}") from None
     if dtype == "bool":
         raise DTypeError(f"{what}: got booleans; convert them, a mask with np.where(mask, 0, -np.inf)")

@@ -13,7 +13,7 @@ from sdrt.graph.weight import Weight
 class Graph:
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)
-        self.nodes = self._reach()
+        self.nodes = reachable_nodes(self.inputs, self.outputs)
         self._output_keys = {key_of(tensor) for tensor in self.outputs}
         self._users: dict[Hashable, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -70,23 +70,22 @@ class Graph:
             pieces.append(Graph([tensor for tensor in passed if not isinstance(tensor, Weight)], passed))
         return pieces
 
-    def _reach(self) -> list[Node]:
-        """The nodes that the outputs depend on, in the order of tracing."""
-        given = {key_of(tensor) for tensor in self.inputs}
-        found: set[Node] = set()
-        pending = list(self.outputs)
-        while pending:
-            tensor = pending.pop()
-            node = producer(tensor)
-            if key_of(tensor) in given or isinstance(tensor, Weight) or node in found:
-                continue
-            if node is None:
-                raise GraphError(
-                    f"{tensor} belongs to another traced call; pass it as an argument instead of keeping it"
-                )
-            found.add(node)
-            pending += node.present_inputs
-        return sorted(found, key=lambda node: node.serial)
+
+def reachable_nodes(inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> list[Node]:
+    """The nodes that the outputs depend on, in the order of tracing."""
+    given = {key_of(tensor) for tensor in inputs}
+    found: set[Node] = set()
+    pending = list(outputs)
+    while pending:
+        tensor = pending.pop()
+        node = producer(tensor)
+        if key_of(tensor) in given or isinstance(tensor, Weight) or node in found:
+            continue
+        if node is None:
+            raise GraphError(f"{tensor} belongs to another traced call; pass it as an argument instead of keeping it")
+        found.add(node)
+        pending += node.present_inputs
+    return sorted(found, key=lambda node: node.serial)
 
 
 def _trace_reference(node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:

@@ -68,4 +68,8 @@ class Node:
     present_inputs: list["Tensor"] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.present_inputs = [tensor for tensor in self.inputs if tensor is not None]
+        self.set_inputs(self.inputs)
+
+    def set_inputs(self, inputs: Sequence["Tensor | None"]) -> None:
+        self.inputs = inputs
+        self.present_inputs = [tensor for tensor in inputs if tensor is not None]

@@ -1,13 +1,17 @@
 """The symbolic value that traced functions compute with."""
 
 import math
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import sdrt  # ops build Tensors, so the operators reach `sdrt.ops` only when they are called
 from sdrt.errors import GraphError, ShapeError
 from sdrt.graph.dtypes import DType, Shape
 from sdrt.graph.node import Node
+
+made_while_tracing: ContextVar[list["weakref.ref[Tensor]"] | None] = ContextVar("made", default=None)
 
 
 class Tensor:
@@ -18,6 +22,8 @@ class Tensor:
 
     def __init__(self, shape: Shape, dtype: DType, _node: Node | None = None, _index: int = 0) -> None:
         self.shape, self.dtype, self._node, self._index = shape, dtype, _node, _index
+        if _node is not None and (made := made_while_tracing.get()) is not None:
+            made.append(weakref.ref(self))
 
     @property
     def ndim(self) -> int:
@@ -131,6 +137,11 @@ def producer(tensor: Tensor) -> Node | None:
 def outputs_of(node: Node) -> list[Tensor]:
     """Fresh handles: a node does not hold its tensors, so that graphs have no cycles. Compare them by `key_of`."""
     return [Tensor(shape, dtype, node, index) for index, (shape, dtype) in enumerate(node.results)]
+
+
+def another_handle(tensor: Tensor) -> Tensor:
+    """On a value that a node makes."""
+    return Tensor(tensor.shape, tensor.dtype, tensor._node, tensor._index)
 
 
 def key_of(tensor: Tensor) -> Hashable:

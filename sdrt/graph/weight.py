@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.errors import GraphError, ModelError
+from sdrt.graph import dlpack
 from sdrt.graph.dtypes import F16, F32, DType, Shape, as_dtype, as_host_array
 from sdrt.graph.tensor import Tensor
 
@@ -27,7 +28,7 @@ class Weight(Tensor):
 
     def __init__(self, values: Any, name: str = "weight") -> None:
         """Takes a copy of `values`."""
-        array = as_host_array(values, name).copy()
+        array = as_host_array(dlpack.host_view(values), name).copy()
         raw = array.reshape(-1).view(np.uint8)
         self._fill(name, array.shape, as_dtype(array.dtype), lambda: raw)
 

@@ -27,6 +27,7 @@ class Call:
     workspace: int
     stream: int
     driver: "Driver | None"
+    _owners: object = None  # of the memory at those addresses
 
     def address(self, pointer: Pointer) -> int:
         if pointer.target is None:
@@ -35,12 +36,16 @@ class Call:
         return base + pointer.offset
 
     def array(self, operand: str | int) -> NDArray[Any]:
-        """On the CPU, a view of an input (by name, read-only) or an output (by number)."""
+        """On the CPU, a view of an input (by name, read-only) or an output (by number).
+
+        A view that is kept stays readable, but later runs write over it: copy the values that you need.
+        """
         form = self.match.format(operand)
         if self.driver or not isinstance(form, Format) or form.dtype.quantised or form.has_scales:
             raise KernelError(f"{operand!r} is on a GPU or in {form}, which NumPy cannot view; use its address")
         shape = (self.match[operand] if isinstance(operand, str) else self.match.outputs[operand]).shape
         memory = (ctypes.c_char * form.nbytes(shape)).from_address(self.address(Pointer(operand, form.dtype)))
+        vars(memory)["owners"] = self._owners
         stored = np.frombuffer(memoryview(memory), form.dtype.numpy).reshape(form.stored_shape(shape))
         view = stored.transpose(np.argsort(form.axes(shape)))
         view.flags.writeable = not isinstance(operand, str)

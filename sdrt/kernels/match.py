@@ -10,7 +10,7 @@ from sdrt.graph.node import Node
 from sdrt.graph.tensor import Tensor, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format, Layout, aligned
-from sdrt.kernels.pattern import Binding
+from sdrt.kernels.pattern import Binding, unrequested_attributes
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,14 @@ class Match:
     def attrs(self, label: str | None = None) -> Mapping[str, Any]:
         """The attributes of one op, by default the one that the match ends in."""
         return (self._node(label) if label else self._binding.roots[0]).attrs
+
+    def attribute_names(self) -> set[str]:
+        """Of all the ops of the match."""
+        return {name for node in self._binding.nodes.values() for name in node.attrs}
+
+    def unrequested_attributes(self) -> set[str]:
+        """Those that a kernel must ask for, and that the pattern did not."""
+        return unrequested_attributes(self._binding)
 
     def result(self, label: str) -> Tensor:
         """What one op of the match would give by itself."""

@@ -10,6 +10,7 @@ from sdrt.graph.node import OPS, Node
 from sdrt.graph.tensor import Tensor, key_of, producer
 
 _OPT_IN_OPERANDS = ("down", "up", "slopes", "sinks")  # a kernel that ignored these would be wrong in silence
+_OPT_IN_ATTRIBUTES = {"attention": ("cap",)}  # likewise
 
 
 class Pattern:
@@ -18,6 +19,7 @@ class Pattern:
     Operands left out must be absent; with none given, all are bound under the op's own names. Using one Pattern object
     twice makes a branch. An `optional` op may be missing, its first operand standing in its place.
     `where` is given the op's operands, and can turn it down before any more is matched.
+    `takes` names the attributes that only some calls of the op have, and that the kernel obeys: attention's "cap".
     """
 
     def __init__(
@@ -27,6 +29,7 @@ class Pattern:
         optional: bool = False,
         label: str | None = None,
         where: Callable[..., Any] | None = None,
+        takes: Collection[str] = (),
     ) -> None:
         import sdrt.ops  # noqa: F401  (declares the built-in ops)
 
@@ -38,6 +41,7 @@ class Pattern:
             raise KernelError(f"the operands of the pattern for {op} must be names or patterns, got {operands}")
         self.op, self.optional, self.label, self.where = op, optional, label or op, where
         self.operands = operands or tuple(name for name in OPS[op].operands if name not in _OPT_IN_OPERANDS)
+        self.takes = {takes} if isinstance(takes, str) else set(takes)
 
     def __repr__(self) -> str:
         inner = ", ".join(map(repr, (item for item in self.operands if isinstance(item, Pattern))))
@@ -71,6 +75,16 @@ class Binding:
     nodes: Mapping["Pattern | _Part", Node] = field(default_factory=dict)
     roots: tuple[Node, ...] = ()
     detail: Any = None
+
+
+def unrequested_attributes(binding: Binding) -> set[str]:
+    """The opt-in attributes of the matched ops that their patterns do not take."""
+    return {
+        name
+        for pattern, node in binding.nodes.items()
+        for name in _OPT_IN_ATTRIBUTES.get(node.op.name, ())
+        if name in node.attrs and name not in getattr(pattern, "takes", ())
+    }
 
 
 def operand_names(patterns: Sequence["str | Pattern"]) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -48,6 +49,17 @@ class Kernel:
     @property
     def full_name(self) -> str:
         return f"{self.name}.v{self.version}"
+
+    def untaken_attributes(self, match: Match) -> set[str]:
+        """The attributes of the matched ops that this kernel would ignore, or that its function cannot be given."""
+        if not (function := getattr(self.prepare, "numpy_function", None)):
+            return match.unrequested_attributes()
+        try:
+            parameters = inspect.signature(function).parameters
+        except ValueError:  # some functions written in C do not say
+            return match.attribute_names()
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return (match.unrequested_attributes() if takes_any else match.attribute_names()) - parameters.keys()
 
     def unregister(self) -> None:
         if _registry.kernels.get(self.full_name) is self:
@@ -118,7 +130,7 @@ def numpy_kernel(name: str, op: Any, **options: Any) -> Callable[[Callable[..., 
     """Register a NumPy function as a CPU kernel. `options` are those of `sdrt.kernel`.
 
     The function takes the inputs in order (None for an absent one) and the matched ops' attributes by name, and
-    returns an array for each output.
+    returns an array for each output. It is not used where an op has an attribute that it has no parameter for.
     """
     if options.get("device", "cpu") != "cpu" or options.get("capture_safe") or options.get("replay_reusable"):
         raise KernelError(
@@ -131,6 +143,7 @@ def numpy_kernel(name: str, op: Any, **options: Any) -> Callable[[Callable[..., 
             attrs = {key: value for node in match._binding.nodes.values() for key, value in node.attrs.items()}
             return functools.partial(_run_numpy, name, function, attrs)
 
+        vars(prepare)["numpy_function"] = function
         return kernel(name, op, **options)(prepare)
 
     return register

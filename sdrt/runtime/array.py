@@ -1,22 +1,45 @@
 """Arrays that stay on a device between calls."""
 
 import math
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.errors import DeviceError, DTypeError
+from sdrt.graph import dlpack
 from sdrt.graph.dtypes import ACTIVATION_TYPES, DType, Shape, as_dtype, as_host_array
 from sdrt.graph.ops.checks import check_shape
-from sdrt.runtime import discovery, dlpack
+from sdrt.runtime import discovery
 from sdrt.runtime.device import Device
 from sdrt.runtime.lock import LOCK
 from sdrt.runtime.memory import Span
 
 
+def _on_values(operation: Callable[..., Any]) -> Any:
+    """A method that reads the array, and answers as NumPy does."""
+    return lambda self, *others: operation(self.numpy(), *others)
+
+
 class DeviceArray:
-    """An unchanging array on a device. `np.asarray` waits for it and reads it, and DLPack shares it."""
+    """An unchanging array on a device. `np.asarray` waits for it and reads it, and DLPack shares it.
+
+    Comparing, indexing and converting it read it too, and give what NumPy would.
+    """
+
+    __eq__ = _on_values(operator.eq)
+    __ne__ = _on_values(operator.ne)
+    __lt__ = _on_values(operator.lt)
+    __le__ = _on_values(operator.le)
+    __gt__ = _on_values(operator.gt)
+    __ge__ = _on_values(operator.ge)
+    __bool__ = _on_values(bool)
+    __index__ = _on_values(operator.index)
+    __getitem__ = _on_values(operator.getitem)
+    __contains__ = _on_values(operator.contains)
+    __hash__ = object.__hash__
 
     def __init__(self, device: Device, shape: Shape, dtype: DType) -> None:
         self.device, self.shape, self._type = device, shape, dtype
@@ -66,6 +89,17 @@ class DeviceArray:
 
     def __float__(self) -> float:
         return float(self.numpy().item())
+
+    def __int__(self) -> int:
+        return int(self.numpy().item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.numpy())
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.shape}, {self._type}, {self.device.name})"

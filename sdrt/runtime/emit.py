@@ -100,7 +100,8 @@ class Emitted:
 
         sizes = [value.format.nbytes(value.shape) for value in step.outputs]
         offsets = [0, *itertools.accumulate(map(aligned, sizes[:-1]))]
-        self.kernels.append(KernelNode(step, device, operands, offsets, len(sources) - 1 if step.workspace else -1))
+        workspace_source = len(sources) - 1 if step.workspace else -1
+        self.kernels.append(KernelNode(step, device, operands, offsets, workspace_source, self._spans))
         dtype = step.outputs[0].stored[0] if len(sizes) == 1 else I8
         node = self._custom(device, dtype, offsets[-1] + sizes[-1], sources, self.kernels[-1].record)
         for value, offset, nbytes in zip(step.outputs, offsets, sizes, strict=True):

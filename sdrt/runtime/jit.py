@@ -4,17 +4,13 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, overload
-
-import numpy as np
 
 from sdrt.errors import GraphError, SettingError
 from sdrt.graph import module
-from sdrt.graph.dtypes import BF16, F16, F32, DType, Shape, activation_type, as_dtype, as_host_array
-from sdrt.graph.graph import Graph
+from sdrt.graph.dtypes import BF16, F16, F32, activation_type, as_dtype, as_host_array
 from sdrt.graph.ops import checks
-from sdrt.graph.tensor import Tensor, key_of
+from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight
 from sdrt.kernels import registry
 from sdrt.runtime import discovery
@@ -29,23 +25,8 @@ from sdrt.runtime.report import PlanReport, StepReport
 from sdrt.runtime.store import Key
 from sdrt.runtime.streaming import Streaming
 from sdrt.runtime.traced import Parcels, Traced
+from sdrt.runtime.tracing import ArrayArgument, FixedArgument, trace
 from sdrt.runtime.trees import frozen, leaves, map_leaves
-
-
-@dataclass(frozen=True)
-class _Array:
-    """Stands for an array argument in a call's signature."""
-
-    shape: Shape
-    dtype: DType
-
-
-@dataclass(frozen=True)
-class _Fixed:
-    """Any other argument. It is part of the signature, so a new value traces again."""
-
-    key: Hashable
-    value: Any = field(compare=False)
 
 
 class Jitted:
@@ -113,12 +94,12 @@ class Jitted:
         device = discovery.device(self._device or next(on_device, None))
         arrays: list[Argument] = []
 
-        def describe(leaf: Any) -> _Array | _Fixed:
+        def describe(leaf: Any) -> ArrayArgument | FixedArgument:
             if isinstance(leaf, Weight) or not hasattr(leaf, "__array__"):
                 return _fixed(name, leaf)
             as_it_is = shapes_only or (isinstance(leaf, DeviceArray) and leaf.device is device)
             arrays.append(array := leaf if as_it_is else as_host_array(leaf, name))
-            return _Array(checks.check_shape(name, array.shape), activation_type(as_dtype(array.dtype)))
+            return ArrayArgument(checks.check_shape(name, array.shape), activation_type(as_dtype(array.dtype)))
 
         call = map_leaves(describe, (args, kwargs))
         if self._revisions != (
@@ -137,23 +118,7 @@ class Jitted:
             known = {label for item in registry.registered_kernels() for label in (item.name, item.full_name)}
             if unknown := self._options.disable - known:
                 raise SettingError(f"cannot disable {', '.join(sorted(unknown))}: `sdrt kernels` lists the kernels")
-        inputs: list[Tensor] = []
-
-        def stand_in(leaf: _Array | _Fixed) -> Any:
-            if isinstance(leaf, _Fixed):
-                return leaf.value
-            inputs.append(Tensor(leaf.shape, leaf.dtype))
-            return inputs[-1]
-
-        args, kwargs = map_leaves(stand_in, call)
-        returned = self._function(*args, **kwargs)
-        results = map_leaves(lambda leaf: checks.tensor(name, leaf) if isinstance(leaf, np.ndarray) else leaf, returned)
-        outputs = {key_of(leaf): leaf for leaf in leaves(results) if isinstance(leaf, Tensor)}
-        if not outputs:
-            raise GraphError(
-                f"{name} must return tensors, alone or in tuples, lists or dicts; it returned {returned!r:.80}"
-            )
-        graph = Graph(inputs, list(outputs.values()))
+        graph, results = trace(name, self._function, call)
         return Traced(graph, results, self._shares or ((device, 1),), self._options, self._cut)
 
 
@@ -163,12 +128,12 @@ def _is_wanted(parcel: tuple[Device, bool, frozenset[Key]], wanted: dict[Device,
     return streaming.staged == staged and all(weight in streaming.weights for weight, _ in keys)
 
 
-def _fixed(name: str, value: Any) -> _Fixed:
+def _fixed(name: str, value: Any) -> FixedArgument:
     if isinstance(value, Weight):
-        return _Fixed((Weight, id(value)), value)
+        return FixedArgument((Weight, id(value)), value)
     if not isinstance(value, Hashable):
         raise GraphError(f"{name}: an argument must be an array or hashable, got {type(value).__name__}")
-    return _Fixed((type(value), value.hex() if isinstance(value, float) else value), value)
+    return FixedArgument((type(value), value.hex() if isinstance(value, float) else value), value)
 
 
 @overload

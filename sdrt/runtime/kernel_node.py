@@ -7,19 +7,23 @@ from sdrt.errors import KernelError
 from sdrt.ggml.library import CData, address_of, ffi
 from sdrt.kernels.call import Call, CFunction
 from sdrt.runtime.device import Device
+from sdrt.runtime.memory import Span
 from sdrt.runtime.program import KernelStep
 
 
 class _PythonKernel:
-    def __init__(self, step: KernelStep, device: Device) -> None:
+    def __init__(self, step: KernelStep, device: Device, weights: Sequence[Span]) -> None:
         assert not isinstance(step.prepared, CFunction)
         self.executes = step.prepared if isinstance(step.prepared, Sequence) else [step.prepared]
         self.match, self.driver = step.choice.match, device._driver
+        self.arena = device._arena
+        self.weights = weights
 
     def run(self, raw: CData) -> None:
         inputs = {name: address_of(raw.inputs[i]) for i, name in enumerate(self.match.inputs)}
         outputs = [address_of(raw.outputs[i]) for i in range(len(self.match.outputs))]
-        call = Call(self.match, inputs, outputs, address_of(raw.workspace), address_of(raw.stream), self.driver)
+        owners = (self.arena.span, self.weights)
+        call = Call(self.match, inputs, outputs, address_of(raw.workspace), address_of(raw.stream), self.driver, owners)
         for execute in self.executes:
             execute(call)
 
@@ -47,12 +51,13 @@ class KernelNode:
         operands: list[tuple[int, CData]],
         offsets: list[int],
         workspace_source: int,
+        weights: Sequence[Span],
     ) -> None:
         self._kernel = step.choice.kernel
         if isinstance(step.prepared, CFunction):
             function, state = step.prepared.address, ffi.new("char[]", step.prepared.state)
         else:
-            function, state = _run_python, ffi.new_handle(_PythonKernel(step, device))
+            function, state = _run_python, ffi.new_handle(_PythonKernel(step, device, weights))
         self._owned = {
             "state": state,
             "inputs": ffi.new("sdrt_operand[]", operands),

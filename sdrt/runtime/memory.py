@@ -114,7 +114,7 @@ class Arena:
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
-        self._span: Span | None = None
+        self.span: Span | None = None
         self.generation = 0  # rises whenever addresses inside the arena stop being valid
         self.allocations = 0
         self.buffer_type = lib.sdrt_arena_new(allocator.buffer_type)
@@ -123,17 +123,17 @@ class Arena:
 
     @property
     def nbytes(self) -> int:
-        return self._span.nbytes if self._span else 0
+        return self.span.nbytes if self.span else 0
 
     def reserve(self, nbytes: int) -> None:
         if nbytes > self.nbytes:
             self.release()
-            self._span = self._allocator.allocate(nbytes, "a plan's workspace")
+            self.span = self._allocator.allocate(nbytes, "a plan's workspace")
             self.allocations += 1
-            lib.sdrt_arena_set_buffer(self.buffer_type, self._span.buffer)
+            lib.sdrt_arena_set_buffer(self.buffer_type, self.span.buffer)
 
     def release(self) -> None:
         lib.sdrt_arena_set_buffer(self.buffer_type, ffi.NULL)
-        self._span = None
+        self.span = None
         self.generation += 1
         LOCK.collect()

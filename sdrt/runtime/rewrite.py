@@ -128,6 +128,8 @@ class _Cover:
         moved = match.device != self.device
         if sum(not isinstance(x, Weight) and (moved or self._is_computed(x)) for x in inputs) > MAX_SOURCES:
             return f"it has more than {MAX_SOURCES} computed inputs"
+        if untaken := kernel.untaken_attributes(match):
+            return f"it does not take the attribute {', '.join(sorted(untaken))}"
         if kernel.supports and not kernel.supports(match):
             return "not supported"
         if kernel.preferred and not last_resort and not kernel.preferred(match):

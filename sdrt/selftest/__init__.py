@@ -45,8 +45,8 @@ class NotUsedError(KernelError):
 def poison(device: Device) -> None:
     """Fill the workspace with NaN."""
     device.synchronize()
-    assert device._arena._span
-    lib.ggml_backend_buffer_clear(device._arena._span.buffer, 0xFF)
+    assert device._arena.span
+    lib.ggml_backend_buffer_clear(device._arena.span.buffer, 0xFF)
 
 
 def _weight(random: np.random.Generator, shape: Shape, kind: str, vector_kind: str) -> Weight:

@@ -4,15 +4,18 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdrt.errors import ShapeError
 from sdrt.graph.dtypes import promote
 from sdrt.graph.node import declare
 from sdrt.graph.ops import checks
-from sdrt.graph.ops.pointwise import cos, sin, tanh
+from sdrt.graph.ops.pointwise import clip, cos, exp, sin, tanh
 from sdrt.graph.ops.reductions import softmax
 from sdrt.graph.ops.shapes import broadcast_to, cast, concat, split, stack
 from sdrt.graph.tensor import Tensor
+
+_LOWEST = -1e38  # three of these still fit in F32
 
 
 def _attention(
@@ -32,13 +35,30 @@ def _attention(
     scores = ((q * scale).reshape(grouped) @ k.swapaxes(2, 3)).reshape(batch, heads, queries, keys)
     if cap is not None:
         scores = cap * tanh(scores / cap)
+    later = np.triu(np.full((queries, keys), -np.inf, np.float32), 1) if causal else None
+    sees_a_key = None
     if mask is not None:
-        scores += mask if slopes is None else mask * slopes[:, None, None]
-    if causal:
-        scores += np.triu(np.full((queries, keys), -np.inf, np.float32), 1)
+        bias, sees_a_key = _finite_mask(mask, slopes, later)
+        scores += bias
+    elif later is not None:
+        scores += later
     if sinks is not None:
         scores = concat([scores, broadcast_to(sinks[:, None, None], (batch, heads, queries, 1))], -1)
-    return (softmax(scores)[..., :keys].reshape(grouped) @ v).reshape(batch, heads, queries, -1)
+    result = (softmax(scores)[..., :keys].reshape(grouped) @ v).reshape(batch, heads, queries, -1)
+    return result if sees_a_key is None else result * sees_a_key
+
+
+def _finite_mask(mask: Tensor, slopes: Tensor | None, later: NDArray[np.float32] | None) -> tuple[Tensor, Tensor]:
+    """The mask with no -inf for softmax to fail on, and for each query 0 if all its keys are hidden, or else 1."""
+    mask = cast(mask, "f32")
+    quarter = mask / 4  # which is above _LOWEST wherever it is finite
+    hidden = quarter - clip(quarter, _LOWEST)  # -inf where the mask is, and 0 elsewhere
+    if later is not None:
+        hidden += later
+    bias = clip(mask, _LOWEST)
+    if slopes is not None:
+        bias = clip(bias * slopes[:, None, None], _LOWEST)
+    return bias + clip(hidden, 2 * _LOWEST), clip(exp(hidden).sum(-1, keepdims=True), high=1)
 
 
 def _rope(x: Tensor, cosine: Tensor, sine: Tensor, *, interleaved: bool) -> Tensor:
@@ -69,6 +89,7 @@ def attention(
     k and v may have fewer heads, each serving a run of query heads. With `causal`, query i sees keys 0 to i.
     With a `cap`, scores are cap * tanh(scores / cap) before the mask. `slopes` multiply the mask, as in ALiBi, and
     `sinks` are scores that add to softmax's denominator only; each has a value for each head.
+    A query whose keys are all masked with -inf gives zeros.
     """
     q, k, v = (checks.floats("attention", x) for x in (q, k, v))
     heads, shared = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k))

@@ -41,8 +41,9 @@ void pack(const sdrt_call * call, const attention & s, int64_t number, float * p
 void hide(const attention & s, const float * mask, int64_t query, int64_t key, int64_t keys, float * scores) {
     for (int64_t i = 0; i < keys * panel_width; i++) {
         const int64_t at = key + i / panel_width, row = std::min(query + i % panel_width, s.queries - 1);
-        if (mask) scores[i] += std::max(mask[row * s.mask[2] + at * s.mask[3]], -1e38f);
-        if (s.causal && at > row) scores[i] = -INFINITY;
+        const float bias = mask ? mask[row * s.mask[2] + at * s.mask[3]] : 0.0f;
+        scores[i] += std::max(bias, -1e38f);
+        if (bias == -INFINITY || (s.causal && at > row)) scores[i] = -INFINITY;
     }
 }
 
@@ -95,7 +96,8 @@ void attend(const sdrt_call * call, const attention & s, int64_t pair, int64_t f
     float * out = static_cast<float *>(call->outputs[0]) + sample * s.out[0] + head * s.out[1] + first * s.out[2];
     for (int64_t i = 0; i < queries; i++) {
         const int64_t p = i / panel_width, lane = i % panel_width;
-        const float   inverse = 1 / state(p)[panel_width + lane];
+        const float   weight  = state(p)[panel_width + lane];
+        const float   inverse = weight == 0 ? 0 : 1 / weight;  // a query that sees no key gives zeros
         for (int64_t e = 0; e < s.value_size; e++) out[i * s.out[2] + e] = totals(p)[e * panel_width + lane] * inverse;
     }
 }

@@ -16,7 +16,6 @@ _EITHER_ORDER = [Format("f32", shared.TOKENS_BEFORE_HEADS), Format()]
     "cpu.attention",
     "attention",
     priority=10,
-    supports=lambda match: "cap" not in match.attrs(),
     formats=dict.fromkeys(["q", "k", "v", 0], _EITHER_ORDER),
 )
 def attention(match: Match) -> CFunction:

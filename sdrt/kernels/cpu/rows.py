@@ -11,6 +11,7 @@ from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats, kernel
 
 _RUN = 512  # columns at a time, so that all steps stay in the first cache
+_SEVERAL_IN_GGML = ("relu", "leaky_relu", "clip")  # it takes further ops to keep NaN
 
 
 def _preferred(match: Match) -> bool:
@@ -18,7 +19,9 @@ def _preferred(match: Match) -> bool:
     region = match._detail.region
     if region.root.op.name == "rotate":
         return region.root.attrs["codes"] == "i8"
-    return region.width >= 16 and (len(region.nodes) > 1 or region.whole_rows or region.root.op.reference is not None)
+    op = region.root.op
+    several_passes = len(region.nodes) > 1 or op.reference is not None or op.name in _SEVERAL_IN_GGML
+    return region.width >= 16 and (several_passes or region.whole_rows)
 
 
 def _formats(match: Match) -> Formats:

@@ -50,7 +50,8 @@ def _step(
     if EDGE or CAP is not None or mask is not None:
         scores = scores * scale if CAP is None else CAP * tiles.tanh(scores * (scale / CAP), False)
         if mask is not None:  # it may hold the most negative float, or infinity
-            scores += tl.maximum(slope * tl.load(mask + at[None, :] * mask_key, (at < keys)[None, :], 0.0), -1e38)
+            bias = tl.load(mask + at[None, :] * mask_key, (at < keys)[None, :], 0.0)
+            scores += tl.where(bias == -float("inf"), bias, tl.maximum(slope * bias, -1e38))
         if EDGE:
             scores = tl.where(
                 (at < keys)[None, :] & (at[None, :] <= rows[:, None] if CAUSAL else True), scores, -float("inf")
@@ -111,7 +112,7 @@ def attend(
     """A program has BM queries of one head, BE channels of its values, and a `share` of the keys.
 
     D is the head size of q and k, and E that of v. With `logs`, each share writes a result of its own, and there the
-    logarithm of its weight.
+    logarithm of its weight. A query that sees no key has no weight, and gives zeros.
     """
     count = tl.cdiv(queries, BM)
     first, pair, part = tl.program_id(0) % count * BM, tl.program_id(0) // count, tl.program_id(2)
@@ -145,7 +146,7 @@ def attend(
 
     top, weight, total = state
     starts = part * out_size + batch * out_batch + head * out_head + rows * out_token
-    result = (total / weight[:, None]).to(out.dtype.element_ty)
+    result = (total / tl.where(weight == 0, 1.0, weight)[:, None]).to(out.dtype.element_ty)
     tl.store(out + starts[:, None] + e[None, :], result, (rows < queries)[:, None] & v_inside)
     if logs is not None:
         tl.store(logs + starts // E, top + tl.log2(weight), rows < queries)
@@ -165,9 +166,10 @@ def combine(
     places, e = tl.arange(0, PARTS) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, BE)
     present = tl.arange(0, PARTS) < count
     sizes = tl.load(logs + places, present, -float("inf"))
-    weights = tl.exp2(sizes - tl.max(sizes))
+    weights = tl.exp2(sizes - tl.maximum(tl.max(sizes), -3e38))
     values = tl.load(parts + places[:, None] * E + e[None, :], present[:, None] & (e < E)[None, :], 0.0)
-    result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    weight = tl.sum(weights)
+    result = tl.sum(values * weights[:, None], 0) / tl.where(weight == 0, 1.0, weight)
     tl.store(out + tl.program_id(0) * E + e, result.to(out.dtype.element_ty), e < E)
 
 
@@ -279,9 +281,10 @@ def _supports(match: Match) -> bool:
     return fits and match.attrs()["scale"] > 0
 
 
-@common.gpu_kernel(
-    "attention", Pattern("attention", "q", "k", "v", "mask", "slopes", "sinks"), supports=_supports, formats=formats
-)
+_PATTERN = Pattern("attention", "q", "k", "v", "mask", "slopes", "sinks", takes=["cap"])
+
+
+@common.gpu_kernel("attention", _PATTERN, supports=_supports, formats=formats)
 def attention(match: Match) -> Race:
     a = _Attention(match)
     sizes = (*map(size_class, (a.batch * a.heads, a.queries, a.keys)), a.size, a.value_size, a.attrs["causal"])

@@ -224,7 +224,7 @@ def _mode(match: Match) -> str:
 
 def _supports(match: Match) -> bool:
     has_mode = _mode(match) == "sage1" or (_mode(match) in _LARGEST_VALUE and common.capability(match.device) >= 89)
-    plain = match.inputs["mask"] is None and not match.attrs()["causal"] and "cap" not in match.attrs()
+    plain = match.inputs["mask"] is None and not match.attrs()["causal"]
     return (
         has_mode and plain and match["q"].shape[-1] == match["v"].shape[-1] in (64, 128) and match.attrs()["scale"] > 0
     )

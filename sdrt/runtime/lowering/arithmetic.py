@@ -10,7 +10,7 @@ from sdrt.runtime.lowering.movement import broadcast, broadcast_runs
 from sdrt.runtime.lowering.rules import Emit, lowers
 from sdrt.runtime.value import Value
 
-_SAME_NAME = "abs exp log sqrt sin cos tanh sigmoid relu silu softplus"
+_SAME_NAME = "abs exp log sqrt sin cos tanh sigmoid silu softplus"
 _POINTWISE = {**{name: name for name in _SAME_NAME.split()}, "square": "sqr", "gelu": "gelu_erf"}
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _OVER_ROWS = {"sum": "sum_rows", "mean": "mean", "softmax": "soft_max"}
@@ -50,14 +50,24 @@ def _affine(c: Context, out: Value, x: Dense, scale: float, shift: float) -> CDa
     return c.scale_bias(c.rows(x), scale, shift)
 
 
+def _keeping_nan(c: Context, x: Dense, result: CData) -> CData:
+    """ggml's comparisons turn NaN into a number. sigmoid(x) * 0 is NaN where x is, and 0 elsewhere, infinities too."""
+    return c.add(result, c.scale(c.sigmoid(c.rows(x)), 0))
+
+
+@lowers("relu", any_order=True)
+def _relu(c: Context, out: Value, x: Dense) -> CData:
+    return _keeping_nan(c, x, c.relu(c.rows(x)))
+
+
 @lowers("clip", any_order=True)
 def _clip(c: Context, out: Value, x: Dense, low: float, high: float) -> CData:
-    return c.clamp(c.rows(x), low, high)
+    return _keeping_nan(c, x, c.clamp(c.rows(x), low, high))
 
 
 @lowers("leaky_relu", any_order=True)
 def _leaky_relu(c: Context, out: Value, x: Dense, slope: float) -> CData:
-    return c.leaky_relu(c.rows(x), slope, False)
+    return _keeping_nan(c, x, c.leaky_relu(c.rows(x), slope, False))
 
 
 def scale_and_shift(c: Context, x: Dense, weight: Dense | None, bias: Dense | None, trailing_axes: int = 0) -> CData:

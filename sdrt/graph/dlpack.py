@@ -78,3 +78,14 @@ def imported(array: Any, stream: int | None = None) -> Imported:
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     return Imported(capsule, tensor.data + tensor.offset, shape, strides or None, dtype)
+
+
+def host_view(value: Any) -> Any:
+    """Another library's array in host memory as NumPy's, whatever its type. Anything else is returned as it is."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return value
+    try:
+        on_host = value.__dlpack_device__()[0] in HOST_TYPES
+    except BufferError:  # DLPack has no name for its device
+        return value
+    return imported(value).view() if on_host else value

@@ -1,0 +1,196 @@
+"""Graph scripts that could give a wrong result in silence."""
+
+import collections
+import gc
+
+import numpy as np
+import pytest
+import torch
+from helpers import drawer, error, kernels_of
+
+import sdrt
+from sdrt import nn, ops
+
+draw = drawer("surprises")
+LOWEST = np.finfo(np.float32).min
+
+
+@pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(5, 7, False), (5, 7, True), (4, 600, False)])
+def test_a_query_that_sees_no_key_gives_zeros(queries, keys, causal, stock, device):
+    q, k, v = draw(2, queries, 16), draw(2, keys, 16), draw(2, keys, 16) + 3
+    mask = draw(queries, keys)
+    mask[0, 0] = mask[1] = -np.inf  # with `causal`, the first query's only key
+    mask[2, : keys - 3] = -np.inf
+    mask[3], mask[3, 1] = LOWEST, -np.inf
+    run = sdrt.jit(lambda *given: ops.attention(*given, causal=causal), device, stock=stock)
+    got = np.asarray(run(q, k, v, mask))
+    joint = mask + np.triu(np.full(mask.shape, -np.inf, np.float32), 1) if causal else mask
+    want = torch.nn.functional.scaled_dot_product_attention(*map(torch.from_numpy, (q, k, v, joint))).numpy()
+    assert not got[:, 1].any()
+    assert error(got, want) < 2e-3
+
+
+POINTWISE = {
+    "relu": (ops.relu, lambda x: np.maximum(x, 0)),
+    "leaky_relu": (lambda x: ops.leaky_relu(x, 0.5), lambda x: np.where(x < 0, x / 2, x)),
+    "clip": (lambda x: ops.clip(x, -1, 2), lambda x: np.clip(x, -1, 2)),
+    "clip from below": (lambda x: ops.clip(x, -1), lambda x: np.clip(x, -1, None)),
+    "abs": (ops.abs, np.abs),
+    "tanh": (ops.tanh, np.tanh),
+    "sigmoid": (ops.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "softplus": (ops.softplus, lambda x: np.logaddexp(0, x)),
+    "exp": (ops.exp, np.exp),
+}
+
+
+@pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.parametrize("shape", [(96,), (24, 4), (1, 6, 4, 4)])
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_nan_and_infinities_pass_as_in_numpy(shape, stock, where, request):
+    x = np.resize(np.array([np.nan, np.inf, -np.inf, -3, 0.5, 3], np.float32), shape)
+    gated = [ops.silu, ops.gelu, ops.quick_gelu, lambda x: ops.gelu(x, "tanh")]
+    run = lambda x: ([ours(x) for ours, _ in POINTWISE.values()], [function(x) for function in gated])
+    results, others = sdrt.jit(run, request.getfixturevalue(where), stock=stock)(x)
+    for got, (name, (_, theirs)) in zip(results, POINTWISE.items(), strict=True):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(got, theirs(x), 1e-3, 1e-6, err_msg=name)
+    assert all(np.isnan(np.asarray(got)[np.isnan(x)]).all() for got in others)
+
+
+def test_a_device_array_compares_and_converts_as_numpy(device):
+    token, row = sdrt.to_device(np.array(2), device), sdrt.to_device(np.array([0.0, 2, 5]), device)
+    assert (token == 2, token != 2, token < 2, token <= 2, 3 > token, token >= 3) == (1, 0, 0, 1, 1, 0)
+    assert not sdrt.to_device(np.array([0.0]), device)
+    assert (int(token), "abc"[token], len(row), row[-1], list(row), 5 in row) == (2, "c", 3, 5, [0, 2, 5], True)
+    assert (row == token).tolist() == (np.array([1, 2, 3]) == row).tolist() == [False, True, False]
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(row)
+    with pytest.raises(TypeError):
+        len(token)
+
+
+class Counter(nn.Module):
+    def __init__(self, start):
+        self.k = start
+
+    def __call__(self, x):
+        self.k = self.k + x
+        return self.k * 2
+
+
+def keeping(place, pick):
+    def function(x):
+        place(pick(x))
+        return x * 2
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Counter(np.zeros(3, np.float32)),
+        lambda: Counter(sdrt.Weight(np.zeros(3))),
+        lambda: Counter(0),
+        lambda: keeping([].append, lambda x: x),
+        lambda: keeping(collections.deque().append, lambda x: {"unused": x + 1}),
+        lambda: keeping([].append, lambda x: ops.split(x, 3)[1]),
+    ],
+)
+def test_keeping_a_traced_value_is_an_error(make):
+    with pytest.raises(sdrt.GraphError, match=r"To keep state.*state = step\(x, state\)"):
+        sdrt.jit(make(), "cpu")(draw(3))
+
+
+def test_values_in_cycles_and_values_made_beforehand_are_not_state():
+    weight = sdrt.Weight(draw(3, 3))
+    transposed = weight.T
+
+    def function(x):
+        cycle = [x + 1]
+        cycle.append(cycle)
+        return cycle[0] @ transposed
+
+    for rows in (1, 2):
+        assert error(sdrt.jit(function, "cpu")(x := draw(rows, 3)), (x + 1) @ weight.numpy().T) < 1e-6
+
+
+class Model(nn.Module):
+    def __init__(self):
+        self.layers = (nn.Linear(4, 4), nn.Linear(4, 4, bias=False))
+        self.head = nn.Linear(4, 4, bias=False)
+        self.head.weight = self.layers[1].weight
+        self.gains = (nn.placeholder(4),)
+        self.offset = np.zeros(4, np.float32)
+        self.table = np.ones(4, np.float32)
+
+    def __call__(self, x):
+        return self.head(self.layers[1](self.layers[0](x))) * self.gains[0] + self.offset + self.table
+
+
+def state(**more):
+    names = {"layers.0.weight": (4, 4), "layers.0.bias": (4,), "head.weight": (4, 4), "gains.0": (4,), "offset": (4,)}
+    return {name: torch.from_numpy(draw(*shape)).bfloat16() for name, shape in (names | more).items()}
+
+
+def test_load_takes_tuples_arrays_tied_weights_and_pytorch_bf16():
+    run, x = sdrt.jit(model := Model(), "cpu"), draw(2, 4)
+    for _ in range(2):
+        model.load(given := state(), strict=True)
+        w = {name: value.float().numpy() for name, value in given.items()}
+        hidden = (x @ w["layers.0.weight"].T + w["layers.0.bias"]) @ w["head.weight"].T
+        assert error(run(x), hidden @ w["head.weight"].T * w["gains.0"] + w["offset"] + 1) < 1e-5
+    assert model.head.weight is model.layers[1].weight
+
+
+def test_load_refuses_what_it_would_drop():
+    for name in ("layers.1.bias", "head.weight_scale"):
+        with pytest.raises(sdrt.ModelError, match=f"{name} has no place"):
+            Model().load(state(**{name: (4,)}))
+    Model().load(state(**{"other.bias": (4,)}))
+    with pytest.raises(sdrt.ModelError, match=r"other\.bias has no place"):
+        Model().load(state(**{"other.bias": (4,)}), strict=True)
+    with pytest.raises(sdrt.SdrtError, match="detach"):
+        nn.Linear(4, 4).load(dict(torch.nn.Linear(4, 4).named_parameters()))
+
+
+def test_an_input_that_a_kernel_kept_outlives_the_workspace_and_the_weights(cpu):
+    kept = []
+    sdrt.numpy_kernel("keeper", "add")(lambda a, b: kept.extend([a, b]) or a + b)
+    weight = sdrt.Weight(np.full(1 << 24, 2, np.float16))  # large enough for freeing it to unmap it
+    sdrt.jit(lambda x: x + weight, cpu)(np.ones(1 << 24, np.float32))  # noqa: F821
+    del weight
+    gc.collect()
+    cpu.release()
+    assert sorted(view.mean() for view in kept) == [1, 2]
+
+
+def attend(q, k, v, mask, scale, causal, cap=None):
+    scores = q @ k.swapaxes(2, 3) * scale
+    weights = np.exp(scores if cap is None else cap * np.tanh(scores / cap))
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def prepare_attention(match):
+    return lambda call: np.copyto(call.array(0), attend(*map(call.array, "qkv"), None, **match.attrs()))
+
+
+@pytest.mark.parametrize(
+    ("register", "untaken"),
+    [
+        (lambda: sdrt.kernel("mine", "attention")(prepare_attention), "cap"),
+        (lambda: sdrt.kernel("mine", sdrt.Pattern("attention", takes=["cap"]))(prepare_attention), None),
+        (lambda: sdrt.numpy_kernel("mine", "attention")(lambda *x, scale, **_: attend(*x, scale, False)), "cap"),
+        (lambda: sdrt.numpy_kernel("mine", "attention")(lambda *x, scale, cap: attend(*x, scale, False)), "causal"),
+        (lambda: sdrt.numpy_kernel("mine", "attention")(attend), None),
+    ],
+)
+def test_a_kernel_is_refused_for_an_attribute_that_it_does_not_take(register, untaken):
+    register()
+    q, k, v = (3 * draw(1, 2, 5, 8) for _ in range(3))
+    run = sdrt.jit(lambda *given: ops.attention(*given, cap=2), "cpu")
+    report = run.explain(q, k, v)
+    assert ("mine.v1" in kernels_of(report)) == (untaken is None)
+    assert untaken is None or f"does not take the attribute {untaken}" in report.listing()
+    assert error(run(q, k, v), attend(q, k, v, None, 8**-0.5, False, 2)) < 1e-5
