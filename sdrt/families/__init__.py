@@ -3,22 +3,24 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from sdrt import plugins
 from sdrt.errors import ModelError, SettingError
 from sdrt.families.base import Family
 from sdrt.families.ddpm import Ddpm
+from sdrt.families.defaults import with_matching_card
 from sdrt.families.flux import Flux1
 from sdrt.families.klein import Klein
 from sdrt.families.moss import MossImage
+from sdrt.families.parts import with_scheduler_keys
 from sdrt.families.sd import Sd1, Sd2
 from sdrt.families.sdxl import Sdxl
 from sdrt.families.z_image import ZImageFamily
 from sdrt.graph.weight import at_most
-from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.checkpoint import Checkpoint
 
 MAX_WEIGHTS = 50_000
+_INDEX_FACTS = ("is_distilled", "force_zeros_for_empty_prompt")  # the keys of model_index.json that sdrt obeys
 _ALL = (Ddpm, Sd1, Sd2, Sdxl, MossImage, Flux1, Klein, ZImageFamily)
 FAMILIES: dict[str, type[Family]] = {family.name: family for family in _ALL}
 
@@ -54,9 +56,10 @@ def identify(checkpoint: Checkpoint) -> tuple[type[Family], Checkpoint]:
                 f"{checkpoint.name} is of the family {family.name}, which has no use for --{min(unused)}"
             )
         if checkpoint.prediction and "scheduler" in recognised.parts:
-            scheduler = Part(recognised.parts["scheduler"].config | {"prediction_type": checkpoint.prediction})
-            recognised = replace(recognised, parts={**recognised.parts, "scheduler": scheduler})
-        return family, recognised
+            recognised = with_scheduler_keys(recognised, {"prediction_type": checkpoint.prediction})
+        if facts := {key: checkpoint.index[key] for key in _INDEX_FACTS if key in checkpoint.index}:
+            recognised = with_scheduler_keys(recognised, facts)
+        return family, with_matching_card(family, recognised)
     names = [name for part in checkpoint.parts.values() if not part.config for name in part.tensors]
     for pattern, verdict in _NOT_MODELS.items():
         if any(re.search(pattern, name) for name in names):

@@ -3,16 +3,18 @@
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from sdrt.catalogue import Match
 from sdrt.errors import ModelError, SettingError
 from sdrt.families.running import Compile
 from sdrt.families.strips import Coding
 from sdrt.graph.module import Module
 from sdrt.nets.vae import Vae
+from sdrt.sampling.defaults import Default
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
 from sdrt.settings import Settings
@@ -26,7 +28,8 @@ class Family(ABC):
     name: ClassVar[str]
     flags: ClassVar[dict[str, str]] = {}  # for each part that can be given apart, its flag
     ignored: ClassVar[re.Pattern[str]] = re.compile("(?!)")  # `part.name` of the tensors that it has no use for
-    defaults: dict[str, Any]  # at least width, height, steps and sampling_method
+    defaults: dict[str, Any]  # the family's usual settings: at least width, height, steps and sampling_method
+    stated_defaults: Mapping[str, Default] = {}  # settings that this model's own files call for
     size_multiple: int
     takes_masked_picture = False  # it was trained to inpaint
 
@@ -62,6 +65,11 @@ class Family(ABC):
     def build(cls, checkpoint: Checkpoint) -> dict[str, Module]:
         """For each part with weights, its network, sized by the configuration and not yet loaded."""
 
+    @classmethod
+    def likely_card(cls, checkpoint: Checkpoint) -> Match | None:
+        """The published model that its configuration suggests, for when its name suggests none."""
+        return None
+
     def mismatches(self) -> Iterable[str]:
         """The ways in which the networks do not fit one another."""
         return ()
@@ -69,6 +77,13 @@ class Family(ABC):
     def aliases(self, part: str, paths: Collection[str]) -> dict[str, list[str]]:
         """What else a LoRA may call these layers. One of its layers may be several of ours, stacked by rows."""
         return {}
+
+    def idle_settings(self, settings: Settings) -> Collection[str]:
+        """The names of the settings that have no effect on this model's picture."""
+        return ()
+
+    def check(self, settings: Settings, embeddings: Embeddings) -> None:  # noqa: B027
+        """Raise what `denoiser` would raise for these settings, without running a network."""
 
     @abstractmethod
     def latent_shape(self, settings: Settings) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Unconditional models that work on pixels, such as google/ddpm-cifar10-32."""
 
-import logging
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from sdrt.families.base import Family
 from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.pixel_unet import PixelUNet
+from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.levels import trained_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser, clip_limit, prediction_type
@@ -49,7 +50,13 @@ class Ddpm(Family):
         self._meaning = trained_levels(schedule), prediction_type(schedule), clip_limit(schedule, by_default=True)
         height, width = np.broadcast_to(self._config.sample_size or 32, 2).tolist()
         self.defaults = {"width": width, "height": height, "steps": 30, "sampling_method": "ddim_trailing"}
+        self.stated_defaults = preferred_sampler(schedule)
+        if schedule.get("_class_name") == "DDPMScheduler":  # of our solvers, only DDIM clips as it does
+            self.stated_defaults = {"sampling_method": Default("ddim_trailing", "the nearest to its DDPMScheduler")}
         self.size_multiple = 2 ** (len(self._config.block_out_channels) - 1)
+
+    def idle_settings(self, settings: Settings) -> Collection[str]:
+        return {"prompt", "negative_prompt", "cfg_scale", "clip_skip", "guidance", "flow_shift"}
 
     def latent_shape(self, settings: Settings) -> tuple[int, ...]:
         return self._config.in_channels, settings.height, settings.width
@@ -58,8 +65,6 @@ class Ddpm(Family):
         return max(1, _PIXELS_AT_ONCE // (settings.width * settings.height))
 
     def denoiser(self, settings: Settings, embeddings: Embeddings) -> Denoiser:
-        if settings.prompt or settings.negative_prompt:
-            logging.getLogger("sdrt").warning("this model takes no prompt, so the prompt is ignored")
         return Denoiser(self._predict, *self._meaning)
 
     def decode(self, latents: Array) -> Array:

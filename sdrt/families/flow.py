@@ -15,6 +15,7 @@ from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.vae import Vae
+from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.levels import flow_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
@@ -40,6 +41,7 @@ class FlowFamily(LatentFamily):
     encoder: ClassVar = "text_encoder"  # the one whose states the transformer reads
     vocabulary_source: ClassVar[tuple[str, str]]  # a repository and a file, for a model that comes without
     vae_overflows = True
+    stated_defaults: dict[str, Default]
 
     @classmethod
     @abstractmethod
@@ -102,6 +104,8 @@ class FlowFamily(LatentFamily):
             "scheduler": "flow",
             "flow_shift": 0,
         }
+        self.scheduler_config = checkpoint.parts.get("scheduler", Part()).config
+        self.stated_defaults = preferred_sampler(self.scheduler_config)
         self.vocabulary = checkpoint.parts[tokenizer].config
         if not self.vocabulary:
             self.vocabulary = read_vocabulary(hub.fetch_tokenizer(*self.vocabulary_source))
@@ -123,6 +127,14 @@ class FlowFamily(LatentFamily):
 
     def aliases(self, part: str, paths: Collection[str]) -> dict[str, list[str]]:
         return self.layouts.aliases(paths) if part == "transformer" else {}
+
+    def idle_settings(self, settings: Settings) -> Collection[str]:
+        idle = {"clip_skip"}
+        if "guidance" not in self.stated_defaults:
+            idle.add("guidance")
+        if settings.cfg_scale == 1:
+            idle.add("negative_prompt")
+        return idle
 
     def denoiser(self, settings: Settings, embeddings: Embeddings) -> Denoiser:
         def embedded(prompt: str) -> Any:

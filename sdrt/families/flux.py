@@ -16,13 +16,16 @@ from sdrt.graph.module import Module
 from sdrt.nets.clip import Clip
 from sdrt.nets.flux import Flux
 from sdrt.nets.t5 import T5
+from sdrt.sampling.defaults import Default
 from sdrt.sampling.noise import Array
+from sdrt.sampling.shifts import constant_shift, dynamic_shift, mu_by_size
 from sdrt.settings import Settings
 from sdrt.weights import names
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.named_files import Embeddings
 
-_TOKENS = 512
+_DEV_TOKENS = 512
+_SCHNELL_TOKENS = 256
 
 
 class Flux1(FlowFamily):
@@ -70,10 +73,15 @@ class Flux1(FlowFamily):
         super().__init__(checkpoint, compile)
         self._encode_clip = PromptEncoder("clip_l", self.clip, checkpoint.parts["tokenizer"].config, compile)
         self._encode_t5 = T5Encoder(self.t5, self.vocabulary, compile)
-        self.defaults |= {
-            "cfg_scale": 1,
-            **({"steps": 28, "guidance": 3.5} if self.transformer.config.guided else {"steps": 4}),
-        }
+        self.defaults |= {"cfg_scale": 1}
+        if self.transformer.config.guided:
+            self._t5_tokens = _DEV_TOKENS
+            source = "since it takes guidance, as dev does"
+            self.stated_defaults |= {"steps": Default(28, source), "guidance": Default(3.5, source)}
+        else:
+            self._t5_tokens = _SCHNELL_TOKENS
+            self.stated_defaults |= {"steps": Default(4, "since it takes no guidance, like schnell")}
+        self.defaults |= {name: each.value for name, each in self.stated_defaults.items()}
 
     @property
     def clip(self) -> Clip:
@@ -97,9 +105,13 @@ class Flux1(FlowFamily):
 
     def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> tuple[Array, ...]:
         pooled = self._encode_clip.pooled(prompt, embeddings)
-        return self._encode_t5(prompt, _TOKENS), pooled, np.array([settings.guidance], np.float32)
+        return self._encode_t5(prompt, self._t5_tokens), pooled, np.array([settings.guidance], np.float32)
 
     def shift(self, settings: Settings, tokens: int) -> float:
         """As in stable-diffusion.cpp, FLUX's setting is the shift's logarithm."""
-        usual = 0.5 + 0.65 * (tokens - 256) / (4096 - 256) if self.transformer.config.guided else 0
-        return math.exp(settings.flow_shift or usual)
+        config = self.scheduler_config
+        if settings.flow_shift:
+            return math.exp(settings.flow_shift)
+        if config.get("use_dynamic_shifting") or (self.transformer.config.guided and not constant_shift(config)):
+            return dynamic_shift(config, mu_by_size(config, tokens))
+        return constant_shift(config) or 1

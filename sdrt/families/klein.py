@@ -3,17 +3,24 @@
 import math
 from typing import Any, ClassVar
 
+from sdrt.catalogue import Match, match_card
 from sdrt.errors import ModelError
 from sdrt.families import flux_files
 from sdrt.families.flow import LlmFlowFamily
 from sdrt.families.llm_prompts import CHAT
 from sdrt.families.running import Compile
 from sdrt.nets.flux import Flux
+from sdrt.sampling.defaults import Default
 from sdrt.sampling.noise import Array
+from sdrt.sampling.shifts import constant_shift, dynamic_shift
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.named_files import Embeddings
 from sdrt.weights.names import Tensors
+
+_DISTILLED = {"steps": 4, "cfg_scale": 1}
+_BASE = {"steps": 50, "cfg_scale": 4}
+_WIDTH_9B = 4096
 
 
 class Klein(LlmFlowFamily):
@@ -32,10 +39,21 @@ class Klein(LlmFlowFamily):
             raise ModelError("it takes guidance as an input, as FLUX.2-dev does, which sdrt does not run. Use klein.")
         return found | {"version": 2, "axes_dims_rope": [found["head_size"] // 4] * 4, "rope_theta": 2000}
 
+    @classmethod
+    def likely_card(cls, checkpoint: Checkpoint) -> Match | None:
+        """The base models' indexes leave is_distilled out."""
+        if checkpoint.index.get("_class_name") != "Flux2KleinPipeline" or checkpoint.index.get("is_distilled"):
+            return None
+        size = "9b" if checkpoint.parts["transformer"].config["width"] == _WIDTH_9B else "4b"
+        return match_card(f"flux2-klein-base-{size}", "its model_index.json")
+
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         super().__init__(checkpoint, compile)
-        base = "base" in checkpoint.name.lower()  # it has the shapes of the distilled one
-        self.defaults |= {"steps": 50, "cfg_scale": 4} if base else {"steps": 4, "cfg_scale": 1}
+        self.defaults |= _DISTILLED
+        if (distilled := self.scheduler_config.get("is_distilled")) is not None:  # both versions have the same shapes
+            source = f"since its model_index.json says that it is {'distilled' if distilled else 'not distilled'}"
+            stated = _DISTILLED if distilled else _BASE
+            self.stated_defaults |= {name: Default(value, source) for name, value in stated.items()}
 
     def depths(self) -> list[int]:
         """After each of the first three quarters of 36 layers. Some files leave the last quarter out."""
@@ -49,4 +67,6 @@ class Klein(LlmFlowFamily):
         """Its makers fitted the logarithm at 200 steps and at 10."""
         many, few = 0.00016927 * tokens + 0.45666666, 8.73809524e-5 * tokens + 1.89833333
         usual = many if tokens > 4300 else few + (many - few) * (settings.steps - 10) / 190
-        return math.exp(settings.flow_shift or usual)
+        if settings.flow_shift:
+            return math.exp(settings.flow_shift)
+        return constant_shift(self.scheduler_config) or dynamic_shift(self.scheduler_config, usual)

@@ -6,6 +6,7 @@ from sdrt.families.flow import LlmFlowFamily
 from sdrt.families.llm_prompts import CHAT
 from sdrt.families.running import Compile
 from sdrt.nets.moss import Moss
+from sdrt.sampling.shifts import constant_shift
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.layouts import Layouts, within
@@ -69,7 +70,7 @@ class MossImage(LlmFlowFamily):
         return [self.llm.config.layers]
 
     def shift(self, settings: Settings, tokens: int) -> float:
-        return settings.flow_shift or 5
+        return settings.flow_shift or constant_shift(self.scheduler_config) or 5
 
     def negative_arguments(self) -> tuple[Any, ...]:
         return (_SKIPPED_BLOCK,)

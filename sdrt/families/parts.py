@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sdrt.text.clip_tokenizer import END, standard_vocabulary
@@ -35,6 +36,12 @@ def sorted_parts(
             kept = {key: x for key, x in parts.get(name, Part()).config.items() if key in _UNSEEN}
             parts[name] = Part(given.config or kept, under(given.tensors, *prefixes.get(name, ()), ""), given.metadata)
     return parts
+
+
+def with_scheduler_keys(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> Checkpoint:
+    """Facts about the whole model go in the scheduler's part: converting keeps it, and no flag replaces it."""
+    scheduler = checkpoint.parts.get("scheduler", Part())
+    return replace(checkpoint, parts={**checkpoint.parts, "scheduler": Part({**scheduler.config, **keys})})
 
 
 def completed(

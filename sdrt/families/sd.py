@@ -14,7 +14,7 @@ from sdrt.graph.module import Module
 from sdrt.nets.clip import Clip
 from sdrt.nets.text_unet import TextUNet
 from sdrt.nets.vae import Vae
-from sdrt.sampling.defaults import sampler_defaults
+from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.levels import trained_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser, clip_limit, prediction_type
@@ -58,15 +58,30 @@ class Sd1(LatentFamily):
             for name, clip in self.networks.items()
             if isinstance(clip, Clip)
         ]
+        self.scheduler_config = schedule
         self._meaning = trained_levels(schedule), prediction_type(schedule), clip_limit(schedule, by_default=False)
         self.size_multiple, self.takes_masked_picture = (
             vae.config.reduction,
             unet.config.in_channels > unet.config.out_channels,
         )
         height, width = (np.broadcast_to(unet.config.sample_size or 64, 2) * self.size_multiple).tolist()
-        self.defaults = {"width": width, "height": height, **self.own_defaults, **sampler_defaults(schedule)}
-        if unet.config.time_cond_proj_dim:
-            self.defaults |= {"sampling_method": "lcm", "steps": 4}
+        self.defaults = {"width": width, "height": height, **self.own_defaults, "sampling_method": "euler_a"}
+        self.stated_defaults = self._sampler_defaults(schedule)
+        if "_diffusers_version" in checkpoint.parts["unet"].config:  # otherwise sdrt filled the size in
+            self.stated_defaults |= {
+                name: Default(self.defaults[name], "from its unet") for name in ("width", "height")
+            }
+        self.defaults |= {name: each.value for name, each in self.stated_defaults.items()}
+
+    def _sampler_defaults(self, schedule: Mapping[str, Any]) -> dict[str, Default]:
+        if self.unet.config.time_cond_proj_dim:
+            source = "since its unet is a latent consistency model"
+            return {"sampling_method": Default("lcm", source), "steps": Default(4, source)}
+        sampler = preferred_sampler(schedule)
+        if sampler and sampler["sampling_method"].value == "lcm":
+            source = sampler["sampling_method"].source
+            return sampler | {"steps": Default(4, source), "cfg_scale": Default(1, source)}
+        return sampler
 
     @property
     def unet(self) -> TextUNet:
@@ -93,6 +108,12 @@ class Sd1(LatentFamily):
         attending = [i for i, kind in enumerate(c.up_block_types) if "Attn" in kind]
         table = {new: old for old, new in unet_table(len(c.block_out_channels), c.layers_per_block, attending).items()}
         return {renamed(path, table): [path] for path in paths}
+
+    def idle_settings(self, settings: Settings) -> Collection[str]:
+        idle = {"guidance", "flow_shift"}
+        if settings.cfg_scale == 1 or self.unet.config.time_cond_proj_dim:
+            idle.add("negative_prompt")
+        return idle
 
     def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> Conditions:
         return {"context": self.encoders[0](prompt, settings.clip_skip, embeddings)[0]}

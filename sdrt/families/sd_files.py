@@ -66,6 +66,8 @@ def as_parts(checkpoint: Checkpoint, variant: str, flags: Mapping[str, str]) -> 
     found["unet"] = parts.completed(found["unet"], _unet_tensors, lambda x: _unet_config(x, variant, pooled))
     if "scheduler" not in found:
         found["scheduler"] = Part(_scheduler_config(found, variant))
+    if variant != "sdxl":  # diffusers' pipelines for these overrule what early exports got wrong
+        found["scheduler"] = Part(found["scheduler"].config | {"steps_offset": 1, "clip_sample": False})
     predicts_v = found["scheduler"].config.get("prediction_type") == "v_prediction"
     if predicts_v and variant == "sd2" and not checkpoint.parts["unet"].config:
         found["unet"].config["sample_size"] = 96
@@ -132,6 +134,7 @@ def _scheduler_config(found: Mapping[str, Part], variant: str) -> dict[str, Any]
         "beta_end": 0.012,
         "beta_schedule": "scaled_linear",
         "set_alpha_to_one": False,
+        "steps_offset": 1,
         "prediction_type": "v_prediction" if predicts_v else "epsilon",
         "rescale_betas_zero_snr": "ztsnr" in markers,
     }

@@ -43,6 +43,6 @@ class Sdxl(Sd1):
         return {"context": context, "pooled": pooled, "sizes": sizes}
 
     def negative_conditions(self, positive: Conditions, settings: Settings, embeddings: Embeddings) -> Conditions:
-        if settings.negative_prompt.strip():
+        if settings.negative_prompt.strip() or not self.scheduler_config.get("force_zeros_for_empty_prompt", True):
             return super().negative_conditions(positive, settings, embeddings)
         return positive | {key: np.zeros_like(positive[key]) for key in ("context", "pooled")}

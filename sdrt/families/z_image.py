@@ -2,15 +2,20 @@
 
 from typing import Any, ClassVar
 
+from sdrt.catalogue import Match, match_card, noted_match
 from sdrt.families.flow import LlmFlowFamily
 from sdrt.families.llm_prompts import CHAT
 from sdrt.families.running import Compile
 from sdrt.nets.z_image import ZImage
+from sdrt.sampling.defaults import Default
+from sdrt.sampling.shifts import constant_shift, dynamic_shift, mu_by_size
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.layouts import Layouts, within
 from sdrt.weights.names import Tensors, count
 
+_TURBO_SHIFT = 3
+_BASE_SHIFT = 6
 _ENDS = {
     **dict.fromkeys(["x_embedder", "all_x_embedder.2-1"], "image_in"),
     "cap_embedder.0": "text_norm",
@@ -60,14 +65,33 @@ class ZImageFamily(LlmFlowFamily):
             "axes_dims": [size * share // 8 for share in (2, 3, 3)],
         }
 
+    @classmethod
+    def likely_card(cls, checkpoint: Checkpoint) -> Match | None:
+        """Turbo has the base model's shapes, but another shift."""
+        if checkpoint.parts.get("scheduler", Part()).config.get("shift") == _TURBO_SHIFT:
+            return match_card("z-image-turbo", "its scheduler's shift")
+        return None
+
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         super().__init__(checkpoint, compile)
-        self._shift = float(checkpoint.parts.get("scheduler", Part()).config.get("shift", 3))
-        turbo = "turbo" in checkpoint.name.lower()  # the two have the same shapes
-        self.defaults |= {"steps": 8, "cfg_scale": 1} if turbo else {"steps": 50, "cfg_scale": 5}
+        self.defaults |= {"steps": 50, "cfg_scale": 5}
+        if not self.scheduler_config.get("use_dynamic_shifting"):
+            self.stated_defaults["shift"] = self._constant_shift()
+
+    def _constant_shift(self) -> Default:
+        if stated := constant_shift(self.scheduler_config):
+            return Default(stated, "from its scheduler")
+        match = noted_match(self.scheduler_config)
+        if match and (published := constant_shift(match.card.parts.get("scheduler", {}))):
+            return Default(published, match.source)
+        return Default(_BASE_SHIFT, f"usual for {self.name}")
 
     def depths(self) -> list[int]:
         return [self.llm.config.layers - 1]
 
     def shift(self, settings: Settings, tokens: int) -> float:
-        return settings.flow_shift or self._shift
+        if settings.flow_shift:
+            return settings.flow_shift
+        if constant := self.stated_defaults.get("shift"):
+            return float(constant.value)
+        return dynamic_shift(self.scheduler_config, mu_by_size(self.scheduler_config, tokens))

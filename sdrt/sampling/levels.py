@@ -15,6 +15,7 @@ from sdrt.errors import ModelError
 class Levels:
     sigmas: NDArray[np.float64]  # one for each timestep, rising
     ddim_end: float = 0  # the noise that DDIM leaves after its last step
+    steps_offset: int = 0  # added to each timestep of a `leading` schedule
 
     def sigma(self, timestep: Any) -> NDArray[np.float64]:
         """Between timesteps, log(sigma) is taken to be linear."""
@@ -86,4 +87,8 @@ def trained_levels(config: Mapping[str, Any]) -> Levels:
         root = np.sqrt(signal)
         signal = np.maximum(((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2, 2.0**-24)  # keeps sigma finite
     sigmas = np.sqrt((1 - signal) / signal)
-    return Levels(sigmas, 0 if config.get("set_alpha_to_one", True) else float(sigmas[0]))
+    ddim_end = 0 if config.get("set_alpha_to_one", True) else float(sigmas[0])
+    offset = config.get("steps_offset", 0)
+    if not isinstance(offset, int) or not 0 <= offset < len(sigmas):
+        raise ModelError(f"the scheduler's steps_offset is {offset!r:.80}. Mend its configuration.")
+    return Levels(sigmas, ddim_end, offset)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdrt.errors import SettingError
 from sdrt.sampling.levels import Levels
@@ -39,10 +40,30 @@ def simple(levels: Levels, count: int) -> list[Step]:
 
 
 def trailing(levels: Levels, count: int) -> list[Step]:
-    """As `simple`, but rounded to the nearest. As in diffusers, DDIM strides by the spacing rounded down."""
+    """As `simple`, but rounded to the nearest."""
     total = len(levels.sigmas)
     timesteps = np.round(np.arange(total, 0, -total / count))[:count].astype(int) - 1
-    aims = [float(levels.sigmas[t]) if t >= 0 else levels.ddim_end for t in timesteps - total // count]
+    return _strided(levels, timesteps, total // count)
+
+
+def leading(levels: Levels, count: int) -> list[Step]:
+    """Whole timesteps, counted up from the first by a spacing that is rounded down."""
+    stride = len(levels.sigmas) // count
+    return _strided(levels, np.arange(count)[::-1] * stride + levels.steps_offset, stride)
+
+
+def leading_dpm(levels: Levels, count: int) -> list[Step]:
+    """`leading` as diffusers' DPM solvers have it: spaced for one step more, and without the lowest timestep."""
+    stride = max(len(levels.sigmas) // (count + 1), 1)
+    return _steps(
+        step.sigma for step in _strided(levels, np.arange(count, 0, -1) * stride + levels.steps_offset, stride)
+    )
+
+
+def _strided(levels: Levels, timesteps: NDArray[np.int_], stride: int) -> list[Step]:
+    """Steps through whole timesteps. As in diffusers, DDIM aims one `stride` below each."""
+    timesteps = np.unique(np.minimum(timesteps, len(levels.sigmas) - 1))[::-1]
+    aims = [float(levels.sigmas[t]) if t >= 0 else levels.ddim_end for t in timesteps - stride]
     return [step._replace(ddim_sigma=aim) for step, aim in zip(_steps(levels.sigmas[timesteps]), aims, strict=True)]
 
 
@@ -72,9 +93,11 @@ def moss(levels: Levels, count: int) -> list[Step]:
     return _steps(dict.fromkeys(np.maximum(sigmas.round(3), 0.001)))
 
 
-_ALL = (discrete, karras, exponential, simple, sgm_uniform, trailing, lcm, flow, moss)
+_ALL = (discrete, karras, exponential, simple, sgm_uniform, trailing, leading, leading_dpm, lcm, flow, moss)
 SCHEDULES: dict[str, Callable[[Levels, int], list[Step]]] = {schedule.__name__: schedule for schedule in _ALL}
 SCHEDULES |= {"flux": flow, "flux2": flow}  # stable-diffusion.cpp's names
+# As in diffusers, these start from what the network sees as pure noise, whatever the solver.
+UNIT_START = ("leading", "leading_dpm")
 
 
 def plan_steps(name: str, levels: Levels, count: int, strength: float = 1) -> list[Step]:

@@ -115,16 +115,18 @@ class Solver(NamedTuple):
     run: Callable[[Denoiser, Array, Sequence[Step], Noise], Iterator[Array]]
     schedule: str | None = None  # the one that it was made for
     unit_start: bool = False  # it starts from what the network sees as pure noise, and not from sigma times that
+    adds_noise: bool = False  # it draws noise as it goes
 
 
 SOLVERS = {
     "euler": Solver(euler),
-    "euler_a": Solver(euler_ancestral),
+    "euler_a": Solver(euler_ancestral, adds_noise=True),
     "heun": Solver(heun),
     "dpm2": Solver(dpm2),
     "dpm++2m": Solver(dpmpp_2m),
-    "dpm++2s_a": Solver(dpmpp_2s_ancestral),
-    "dpm++2m_sde": Solver(dpmpp_2m_sde),
-    "lcm": Solver(lcm, "lcm", unit_start=True),
+    "dpm++2s_a": Solver(dpmpp_2s_ancestral, adds_noise=True),
+    "dpm++2m_sde": Solver(dpmpp_2m_sde, adds_noise=True),
+    "lcm": Solver(lcm, "lcm", unit_start=True, adds_noise=True),
+    "ddim": Solver(ddim, unit_start=True),
     "ddim_trailing": Solver(ddim, "trailing", unit_start=True),
 }

@@ -1,0 +1,34 @@
+"""The shift that a flow model's scheduler states."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from sdrt.errors import ModelError
+
+
+def constant_shift(config: Mapping[str, Any]) -> float | None:
+    """The shift of a diffusers scheduler's configuration; None if it varies with the picture, or nothing is stated."""
+    if config.get("use_dynamic_shifting") or not {"shift", "_class_name"} & config.keys():
+        return None
+    return _checked(config.get("shift", 1))
+
+
+def dynamic_shift(config: Mapping[str, Any], mu: float) -> float:
+    """The shift for a value of mu, which is usually its logarithm."""
+    return _checked(mu if config.get("time_shift_type") == "linear" else math.exp(min(mu, 100)))
+
+
+def mu_by_size(config: Mapping[str, Any], tokens: int) -> float:
+    """FLUX.1's rule: mu grows in a straight line with the picture's tokens."""
+    few = config.get("base_image_seq_len", 256)
+    many = config.get("max_image_seq_len", 4096)
+    low = config.get("base_shift", 0.5)
+    high = config.get("max_shift", 1.15)
+    return float(low + (high - low) * (tokens - few) / (many - few))
+
+
+def _checked(shift: Any) -> float:
+    if not isinstance(shift, int | float) or not 0 < shift < math.inf:
+        raise ModelError(f"its scheduler gives a shift of {shift!r:.40}. Mend scheduler_config.json.")
+    return float(shift)
