@@ -41,6 +41,11 @@ def picture(text):
     return Image.open(io.BytesIO(base64.b64decode(text)))
 
 
+def base64_of(source):
+    """A file's bytes, or a picture as a PNG."""
+    return base64.b64encode(png(source) if isinstance(source, Image.Image) else source.read_bytes()).decode()
+
+
 def png(image):
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
