@@ -18,6 +18,11 @@ SPELLINGS = {
 }
 
 
+def tag(folder, lora):
+    files.save(folder / "l.safetensors", lora)
+    return "<lora:l:1>"
+
+
 def adapted(state, spell, wanted=".", gain=0.1):
     """A LoRA for the matrices whose names match, and `state` with it merged."""
     generator, lora, merged = torch.Generator().manual_seed(1), {}, dict(state)
@@ -37,10 +42,14 @@ def test_split_layers_on_a_fused_file(family, flow, tmp_path, caplog):
     lora, merged = adapted(pipeline.transformer.state_dict(), SPELLINGS["peft"])
     pipeline.transformer.load_state_dict(merged)
     prompt, want = (
-        f"{mini.PROMPT}<lora:{files.save(tmp_path / 'l.safetensors', lora)}:1>",
+        mini.PROMPT + tag(tmp_path, lora),
         mini.picture(family, pipeline),
     )
-    assert psnr(model.ours(prompt, denoiser, parts), want) > CLOSE > psnr(model.reference(), want)
+    assert (
+        psnr(model.ours(prompt, denoiser, parts | {"lora_model_dir": tmp_path}), want)
+        > CLOSE
+        > psnr(model.reference(), want)
+    )
     assert "were applied" not in caplog.text
 
 
@@ -49,7 +58,7 @@ def with_original_lora(model, family, tmp_path, lora, merged, **load):
     _, parts = files.single_files(family, model.pipeline, tmp_path)
     want = model.ours(model=files.save(tmp_path / "merged.safetensors", merged), load=parts)
     assert psnr(model.reference(), want) < CLOSE - 5
-    return model.ours(f"{mini.PROMPT}<lora:{files.save(tmp_path / 'l.safetensors', lora)}:1>", load=load), want
+    return model.ours(mini.PROMPT + tag(tmp_path, lora), load=load | {"lora_model_dir": tmp_path}), want
 
 
 @pytest.mark.parametrize(
@@ -92,5 +101,5 @@ def test_on_text_encoders(family, part, prefix, flow, tmp_path):
     lora, merged = adapted(getattr(pipeline, part).state_dict(), spell, r"Dense|_proj", gain=0.5)
     getattr(pipeline, part).load_state_dict(merged)
     want = mini.picture(family, pipeline)
-    got = model.ours(f"{mini.PROMPT}<lora:{files.save(tmp_path / 'l.safetensors', lora)}:1>")
+    got = model.ours(mini.PROMPT + tag(tmp_path, lora), load={"lora_model_dir": tmp_path})
     assert psnr(got, want) > CLOSE > psnr(np.asarray(model.reference()), want)

@@ -14,6 +14,8 @@ from test_sd import CLOSE, FAMILIES, ours
 import sdrt
 from sdrt import nn
 from sdrt.lora.adapters import Adapters
+from sdrt.lora.matching import Lora
+from sdrt.weights.named_files import NamedFile
 from sdrt.weights.retype import retyped, storage_type
 
 RANK, ALPHA = 4, 2.0
@@ -182,6 +184,14 @@ def kinds():
     }
 
 
+def adapters_of(net):
+    return Adapters({"unet": net}, lambda *_: {}, "toy")
+
+
+def lora(path, strength=1.0):
+    return Lora(NamedFile(path.stem, path), strength, strength)
+
+
 def loaded_net():
     net = Net()
     return net.load({name: draw(*x.shape) for name, x in net.named_weights().items()})
@@ -196,7 +206,7 @@ def test_kinds(kind, tmp_path):
     path = save(
         tmp_path / "a", {f"lora_unet_{name}.{key}": x for key, x in {**tensors, "alpha": 2.0, "diff_b": extra}.items()}
     )
-    Adapters({"unet": net}, lambda *_: {}).wear([(path, 0.5)])
+    adapters_of(net).wear([lora(path, 0.5)])
     assert error(layer.weight.numpy(), weight + 0.5 * change.numpy().reshape(weight.shape)) < 1e-5
     assert error(layer.bias.numpy(), bias + 0.5 * extra) < 1e-6
 
@@ -207,10 +217,10 @@ def test_a_change_below_half_a_quantisation_step_takes_effect(kind, device, tmp_
     net, x = loaded_net(), np.eye(64, dtype=np.float32)
     net.dense.weight = retyped("layers.0.weight", net.dense.weight, storage_type("q4_0"))
     strength = 0.05 / change.abs().max().item()  # a step is about 0.25
-    run, adapters = sdrt.jit(net.dense, device, stock=True), Adapters({"unet": net}, lambda *_: {})
+    run, adapters = sdrt.jit(net.dense, device, stock=True), adapters_of(net)
     plain = np.asarray(run(x))
     adapters.wear(
-        [(save(tmp_path / "a", {f"dense.{key}": x for key, x in {**tensors, "alpha": 2.0}.items()}), strength)]
+        [lora(save(tmp_path / "a", {f"dense.{key}": x for key, x in {**tensors, "alpha": 2.0}.items()}), strength)]
     )
     assert error(run(x) - plain, strength * change.T) < (1e-2 if kind == "lora" else 0.1)
     assert net.dense.weight.dtype.quantised == (kind == "lora")
@@ -241,7 +251,8 @@ PAIR = {
             r"conv_in.*\(32, 2, 1, 1\) and \(3, 4, 3, 3\)",
         ),
         ({"lora_unet_conv_in.lora_up.weight": torch.ones(32, 2)}, "<lora:a:1>", "lacks 'down'"),
-        (PAIR | {"lora_unet_conv_in.dora_scale": torch.ones(32)}, "<lora:a:1>", "is a DoRA"),
+        (PAIR | {"lora_unet_conv_in.dora_scale": torch.ones(31)}, "<lora:a:1>", r"magnitudes of shape \(31,\)"),
+        (PAIR | {"lora_unet_conv_in.oft_blocks": torch.ones(2)}, "<lora:a:1>", "cannot apply.*oft_blocks"),
     ],
 )
 def test_a_lora_that_cannot_apply_is_an_error_and_changes_nothing(tensors, tag, words, sd, tmp_path):

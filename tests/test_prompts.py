@@ -15,13 +15,13 @@ from test_sd import CLOSE, ours
 
 import sdrt
 from sdrt.text.clip_tokenizer import ClipTokenizer, standard_vocabulary
-from sdrt.text.emphasis import parse_emphasis
+from sdrt.text.emphasis import Span, parse_emphasis
 
 UNICODE = "crème brûlée, 猫, 🦊"
 
 
 def rows_of(prompt):
-    return ClipTokenizer(standard_vocabulary()).rows(prompt, 77, [], None)
+    return ClipTokenizer(standard_vocabulary()).rows(parse_emphasis([prompt], "a1111"), 77)
 
 
 def test_the_bundled_vocabulary_is_clips():
@@ -50,8 +50,7 @@ def test_ids_equal_the_references(pad):
     ]
     for text in texts:
         assert (
-            tokenizer.rows(text, 77, [], None).ids.tolist()
-            == mini.tokenizer(pad)([text], padding="max_length").input_ids
+            tokenizer.rows([Span(text)], 77).ids.tolist() == mini.tokenizer(pad)([text], padding="max_length").input_ids
         )
 
 
@@ -69,7 +68,9 @@ def test_ids_equal_the_references(pad):
     ],
 )
 def test_emphasis(prompt, spans):
-    assert [(text, round(weight, 6)) for text, weight in parse_emphasis(prompt)] == [(x, round(w, 6)) for x, w in spans]
+    assert [(text, round(weight, 6)) for text, weight in parse_emphasis([prompt], "a1111")] == [
+        (x, round(w, 6)) for x, w in spans
+    ]
 
 
 @pytest.mark.parametrize(

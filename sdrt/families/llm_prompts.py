@@ -1,55 +1,105 @@
 """Encoding a weighted prompt with T5 or a causal language model."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from sdrt.errors import SettingError
 from sdrt.families.encoder_checks import check_states, check_vocabulary
 from sdrt.families.running import Compile
 from sdrt.graph.weight import gathered
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.t5 import T5
 from sdrt.sampling.noise import Array
-from sdrt.text.subwords import SubwordTokenizer
+from sdrt.settings import Settings
+from sdrt.text.emphasis import Span, has_explicit_weight
+from sdrt.text.subwords import SubwordTokenizer, Tokens
 
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 _BUCKET = 64  # a causal model's input is padded to a multiple of this, so that prompts share plans
+_MAX_TOKENS = {"t5": 2048, "qwen3": 2048, "qwen3_5": 4096}
 
 
 class _Encoder:
-    def __init__(
-        self, flag: str, kind: str, network: T5 | Decoder, vocabulary: Mapping[str, Any], compile: Compile
-    ) -> None:
-        self.tokenizer, self._flag, self._network = SubwordTokenizer(vocabulary, kind), flag, network
-        check_vocabulary(flag, self.tokenizer.size, network.config.vocab_size)
-        self._run = compile("te", network, network, wide=True, label=flag)
+    weighted = True
 
-    def _states(self, ids: Sequence[int], weights: Sequence[float], *arguments: Any) -> Array:
-        states = np.asarray(self._run(gathered(self._network.embed_tokens.weight, ids), *arguments))
-        check_states(self._flag, states)
-        states[: len(weights)] *= np.array(weights, np.float32)[:, None]
+    def __init__(
+        self,
+        name: str,
+        kind: str,
+        template: str,
+        network: T5 | Decoder,
+        vocabulary: Mapping[str, Any],
+        compile: Compile,
+    ) -> None:
+        self.name = name
+        self.width = network.embed_tokens.weight.shape[1]
+        self._kind = kind
+        self._template = template
+        self._network = network
+        self._tokenizer = SubwordTokenizer(vocabulary, kind)
+        check_vocabulary(name, self._tokenizer.size, network.config.vocab_size)
+        self._run = compile("te", network, network, wide=True, label=name)
+
+    def tokens(self, spans: Sequence[Span]) -> Tokens:
+        return self._tokenizer.encode(spans, self._template, self.name, strip=self._kind == "qwen3_5")
+
+    def check(self, spans: Sequence[Span], settings: Settings) -> None:
+        if (count := len(self.tokens(spans).ids)) > (limit := _MAX_TOKENS[self._kind]):
+            raise SettingError(f"the prompt has {count:,} tokens, and this model reads up to {limit:,}. Shorten it.")
+
+    def _states(self, tokens: Tokens, padding: Sequence[int], *arguments: Any) -> Array:
+        vectors = gathered(self._network.embed_tokens.weight, [*tokens.ids, *padding])
+        for position, vector in tokens.learned.items():
+            vectors[position] = vector
+        states = np.asarray(self._run(vectors, *arguments))
+        check_states(self.name, states)
+        states[: len(tokens.weights)] *= np.array(tokens.weights, np.float32)[:, None]
         return states
 
 
 class T5Encoder(_Encoder):
     def __init__(self, network: T5, vocabulary: Mapping[str, Any], compile: Compile) -> None:
-        super().__init__("t5xxl", "t5", network, vocabulary, compile)
-        self._end, self._pad = self.tokenizer.id_of("</s>"), self.tokenizer.id_of("<pad>")
+        super().__init__("t5xxl", "t5", "{}", network, vocabulary, compile)
+        self._end = self._tokenizer.id_of("</s>")
+        self._pad = self._tokenizer.id_of("<pad>")
 
-    def __call__(self, prompt: str, length: int) -> Array:
-        """Padding is attended to like any token."""
-        ids, weights = self.tokenizer.encode(prompt, "{}", length - 1)
-        return self._states([*ids, self._end, *[self._pad] * length][:length], weights)
+    def tokens(self, spans: Sequence[Span]) -> Tokens:
+        ids, weights, learned = super().tokens(spans)
+        return Tokens([*ids, self._end], [*weights, 1], learned)
+
+    def __call__(self, spans: Sequence[Span], length: int) -> Array:
+        """A prompt shorter than `length` is padded to it, and the padding is attended to like any token."""
+        tokens = self.tokens(spans)
+        return self._states(tokens, [self._pad] * (length - len(tokens.ids)))
 
 
 class LlmEncoder(_Encoder):
-    def __init__(self, network: Decoder, vocabulary: Mapping[str, Any], compile: Compile) -> None:
-        super().__init__("llm", network.config.kind, network, vocabulary, compile)
-        self._pad, _ = map(self.tokenizer.id_of, ["<|endoftext|>", "<|im_start|>"])
+    def __init__(
+        self, network: Decoder, vocabulary: Mapping[str, Any], compile: Compile, template: str, weighted: bool = True
+    ) -> None:
+        """The prompt takes the place of {} in `template`. It is not `weighted` if its denoiser norms each state."""
+        super().__init__("llm", network.config.kind, template, network, vocabulary, compile)
+        self.weighted = weighted
+        self._pad = self._tokenizer.id_of("<|endoftext|>")
+        self._tokenizer.id_of("<|im_start|>")  # which a tokenizer that is not for chat lacks
 
-    def __call__(self, ids: Sequence[int], weights: Sequence[float], depths: Sequence[int], length: int = 0) -> Array:
-        """With a `length`, the states of the padding are kept. It sees the prompt, and not itself."""
-        padded = [*ids, *[self._pad] * (length - len(ids) if length else -len(ids) % _BUCKET)]
-        mask = np.where(np.arange(length) < len(ids), 0, -np.inf) if length else None
-        return self._states(padded, weights, mask, *depths)[: length or len(ids)]
+    def __call__(self, spans: Sequence[Span], depths: Sequence[int], length: int = 0) -> Array:
+        """A prompt shorter than `length` is padded to it. The padding sees the prompt, and not itself."""
+        if not self.weighted and _has_weights(spans):
+            logging.getLogger("sdrt").warning("weights such as (words:1.3) have no effect on this model")
+        tokens = self.tokens(spans)
+        count = len(tokens.ids)
+        if count > length:
+            return self._states(tokens, [self._pad] * (-count % _BUCKET), None, *depths)[:count]
+        mask = np.where(np.arange(length) < count, 0, -np.inf)
+        return self._states(tokens, [self._pad] * (length - count), mask, *depths)
+
+
+def _has_weights(spans: Sequence[Span]) -> bool:
+    """Whether any were read, or were left as text."""
+    return any(span.weight != 1 for span in spans) or any(
+        has_explicit_weight(span.text) for span in spans if isinstance(span.text, str)
+    )

@@ -1,95 +1,57 @@
 """Putting LoRAs on a model's networks, and taking them off without trace."""
 
-import itertools
-import logging
-import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from sdrt.errors import ModelError
 from sdrt.graph.dtypes import BF16, F16, F32
-from sdrt.graph.module import Module, layers_of
+from sdrt.graph.module import Module
 from sdrt.graph.weight import Weight, alias, derived_weight
-from sdrt.lora.changes import Change, changes_of
-from sdrt.lora.dialects import read_factors, spellings
-from sdrt.weights.files import open_tensors
-
-Slot = tuple[Module, str]  # a layer, and "weight" or "bias"
-Aliases = Callable[[str, Collection[str]], Mapping[str, Sequence[str]]]  # as `Family.aliases`
+from sdrt.lora.changes import Change
+from sdrt.lora.matching import Aliases, Lora, Matcher, Slot
+from sdrt.weights.named_files import stamp_of
 
 
 class Adapters:
     """A change is merged into a new copy of an unquantised weight, always starting from the file's. On a quantised
     weight, where merging would round it away, a low-rank change runs beside the product."""
 
-    def __init__(self, networks: Mapping[str, Module], aliases: Aliases) -> None:
-        self._networks, self._aliases = networks, aliases
+    def __init__(self, networks: Mapping[str, Module], aliases: Aliases, family: str) -> None:
+        self._family = family
+        self._networks = networks
+        self._aliases = aliases
         self._originals: dict[Slot, Weight] = {}
         self._worn: list[Any] | None = []
 
-    def wear(self, loras: Sequence[tuple[Path, float]]) -> None:
-        """Exactly these, with their strengths. If one cannot be applied, nothing changes."""
-        wanted = [(path, strength, path.stat().st_mtime_ns, path.stat().st_size) for path, strength in loras]
+    def check(self, lora: Lora) -> None:
+        """Raise what `wear` would for this one, and change nothing."""
+        self._matcher().changes(lora)
+
+    def wear(self, loras: Sequence[Lora]) -> None:
+        """Apply exactly these, as their files are now. If one cannot be applied, nothing changes."""
+        wanted = [(lora, stamp_of(lora.file.path)) for lora in loras]
         if wanted == self._worn:
             return
-        layers: dict[str, tuple[str, list[Module]]] = {}
-        for part, network in self._networks.items():
-            own = layers_of(network)
-            for name, paths in {**{path: [path] for path in own}, **self._aliases(part, own)}.items():
-                layers |= dict.fromkeys(spellings(part, name), (" and ".join(paths), [own[path] for path in paths]))
+        matcher = self._matcher()
         changes: dict[Slot, list[Change]] = defaultdict(list)
-        for path, strength in loras:
-            for slot, change in _match(path, strength, layers):
-                changes[slot] += [change] * (strength != 0)
+        for lora in loras:
+            for slot, change in matcher.changes(lora):
+                changes[slot].append(change)
         self._worn = None  # in case this is interrupted
-        # Only a handle that no device has seen is kept, so that the copy of the plain weight is freed.
-        self._originals |= {slot: alias(getattr(*slot)) for slot in changes if slot not in self._originals}
+        self._originals |= {slot: self._original(slot) for slot in changes}
         for (layer, name), original in self._originals.items():
             _change(layer, name, original, changes.get((layer, name), []))
         self._originals = {slot: self._originals[slot] for slot in changes}
         self._worn = wanted
 
+    def _matcher(self) -> Matcher:
+        return Matcher(self._family, self._networks, self._aliases, self._original)
 
-def _match(file: Path, strength: float, layers: Mapping[str, tuple[str, list[Module]]]) -> list[tuple[Slot, Change]]:
-    found, strays = read_factors(open_tensors(file))
-    unmatched, result = [*(name for name in found if name not in layers), *strays], []
-    for name in (name for name in found if name in layers):
-        path, stacked = layers[name]
-        try:
-            changes = changes_of(found[name], strength)
-        except (LookupError, ValueError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ModelError(f"{file} is damaged at {path}: {cause}. Download it again.") from None
-        for attribute, change in changes.items():
-            shapes = [getattr(getattr(layer, attribute, None), "shape", (0,)) for layer in stacked]
-            ends = list(itertools.accumulate(shape[0] for shape in shapes))
-            allowed = ends[-1:] + ends[2:3]  # some leave out what follows q, k and v
-            if (
-                not change.shape
-                or change.shape[0] not in allowed
-                or math.prod(change.shape[1:]) != math.prod(shapes[0][1:])
-            ):
-                raise ModelError(
-                    f"{file} does not fit this model: it changes {path}.{attribute} by shape {change.shape}, but that "
-                    f"has shape {(ends[-1], *shapes[0][1:])}. Use a LoRA made for this family."
-                )
-            spans = itertools.pairwise([0, *(end for end in ends if end <= change.shape[0])])
-            result += [((layer, attribute), change.rows(*span)) for layer, span in zip(stacked, spans, strict=False)]
-    if not result:
-        raise ModelError(
-            f"none of the {len(unmatched)} layers or tensors in {file} is in this model. Use a LoRA made for it."
-        )
-    if unmatched:
-        total = len(found) + len(strays)
-        message = "%s: %d of %d layers were applied; the model lacks %d, such as %r"
-        logging.getLogger("sdrt").warning(
-            message, file.name, total - len(unmatched), total, len(unmatched), unmatched[0]
-        )
-    return result
+    def _original(self, slot: Slot) -> Weight:
+        """A handle that no device has seen, so that keeping it does not keep a copy of the plain weight there."""
+        return self._originals[slot] if slot in self._originals else alias(getattr(*slot))
 
 
 def _change(layer: Any, name: str, original: Weight, changes: Sequence[Change]) -> None:

@@ -42,6 +42,8 @@ class _Reader:
 
     def scale(self, rank: int) -> float:
         alpha = self.values("alpha").item() if "alpha" in self.tensors else self._alpha
+        if not rank or not math.isfinite(alpha or 0):
+            raise ValueError(f"its rank is {rank} and its alpha {alpha}")
         return 1 if alpha is None else alpha / rank
 
     def product(self, left: str, right: str, core: str, left_transposed: bool = False) -> Change:
@@ -62,21 +64,55 @@ class _Reader:
         return Change(shape, lambda: np.matmul(*pair()[::-1]).reshape(shape), pair)
 
 
-def changes_of(factors: Factors, strength: float) -> dict[str, Change]:
-    """By the attribute changed, weight or bias. A KeyError names a factor that is missing."""
+def changes_of(factors: Factors, strength: float, base: Callable[[], Array]) -> dict[str, Change]:
+    """By the attribute changed, weight or bias. `base` reads the weight. A KeyError names a factor that is missing."""
     read = _Reader(factors)
-    found = {"bias": _plain(read, "diff_b")} if "diff_b" in read.tensors else {}
-    roles, scale = " ".join(read.tensors.keys() - {"diff_b", "alpha"}), 1.0
-    if "hada" in roles:
-        found["weight"], scale = _hadamard(read), read.scale(len(read.tensors["hada_w1_b"]))
-    elif "lokr" in roles:
+    found = {}
+    if "diff_b" in read.tensors:
+        found["bias"] = _scaled(_plain(read, "diff_b"), strength)
+        if read.tensors.keys() <= {"diff_b", "alpha"}:
+            return found
+    change, scale = _weight_change(read)
+    if "up_bias" in read.tensors:
+        found["bias"] = _scaled(_plain(read, "up_bias"), strength * scale)
+    if read.tensors.keys() & {"dora_scale", "magnitude"}:
+        found["weight"] = _scaled(_decomposed(read, _scaled(change, scale), base), strength)
+    else:
+        found["weight"] = _scaled(change, strength * scale)
+    return found
+
+
+def _weight_change(read: _Reader) -> tuple[Change, float]:
+    """The change, and the scale that its alpha asks for."""
+    if any(role.startswith("hada") for role in read.tensors):
+        return _hadamard(read), read.scale(len(read.tensors["hada_w1_b"]))
+    if any(role.startswith("lokr") for role in read.tensors):
         inner = read.tensors.get("lokr_w2_b", read.tensors.get("lokr_w1_b"))
-        found["weight"], scale = _kronecker(read), 1 if inner is None else read.scale(len(inner))
-    elif roles == "diff":
-        found["weight"] = _plain(read, "diff")
-    elif roles or not found:
-        found["weight"], scale = read.product("up", "down", "mid"), read.scale(len(read.tensors["down"]))
-    return {name: _scaled(change, strength * (scale if name == "weight" else 1)) for name, change in found.items()}
+        return _kronecker(read), 1 if inner is None else read.scale(len(inner))
+    if "diff" in read.tensors and "up" not in read.tensors:
+        return _plain(read, "diff"), 1
+    return read.product("up", "down", "mid"), read.scale(len(read.tensors["down"]))
+
+
+def _decomposed(read: _Reader, change: Change, base: Callable[[], Array]) -> Change:
+    """DoRA (Liu and others, 2024): W becomes m (W + change) / |W + change|, with an m for each output or each input."""
+    role = "dora_scale" if "dora_scale" in read.tensors else "magnitude"
+    shape = read.tensors[role].shape
+    count = math.prod(shape)
+    peft_filter = role == "magnitude" and len(shape) > 2  # whose shape is (1, outputs, 1, 1)
+    by_output = count == change.shape[0] and (shape[0] == count or peft_filter)
+    if not by_output and (shape[:2] != (1, count) or math.prod(change.shape[1:]) % count):
+        raise ValueError(f"its magnitudes of shape {shape} do not fit a change of shape {change.shape}")
+
+    def whole() -> Array:
+        weight = base()[: change.shape[0]]
+        merged = weight + change.whole().reshape(weight.shape)
+        grouped = merged.reshape((1, count, -1) if by_output else (len(merged), count, -1))
+        norms = np.sqrt(np.square(grouped).sum((0, 2), keepdims=True)) + np.finfo(np.float32).eps
+        scaled: Array = grouped * (read.values(role).reshape(norms.shape) / norms)
+        return (scaled.reshape(weight.shape) - weight).reshape(change.shape)
+
+    return Change(change.shape, whole)
 
 
 def _plain(read: _Reader, role: str) -> Change:

@@ -13,21 +13,44 @@ from sdrt.weights.files import read_json
 from sdrt.weights.mapped import TensorFile
 
 _PAIR = re.compile(r"(.*?)(?:\.lora_|[._]lora\.|\.lora_linear_layer\.)(down|up|mid|A|B)(?:\.[^.]+)?\.weight")
-_OTHER = re.compile(r"(.*)\.(alpha|diff|diff_b|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))")
+_OTHER = re.compile(
+    r"(.*)\.((?:lora_)?alpha|diff|diff_b|[wb]_norm|dora_scale|magnitude"
+    r"|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))"
+)
+_PEFT_EXTRA = re.compile(r"(.*)\.(lora_magnitude_vector|lora_B(?=(?:\.[^.]+)?\.bias$))(?:\.[^.]+){0,2}")
+_ROLES = {
+    "A": "down",
+    "B": "up",
+    "lora_B": "up_bias",
+    "lora_alpha": "alpha",
+    "lora_magnitude_vector": "magnitude",
+    "w_norm": "diff",
+    "b_norm": "diff_b",
+}
+_ALPHA_KEYS = ("lora_alpha", "network_alpha", "alpha")  # kohya's ss_network_alpha outlives the folding in of alpha
 _XLABS_LAYERS = {
     **{f"{x}_lora{i}": f"{stream}_attn.{x}" for x in ("qkv", "proj") for i, stream in ((1, "img"), (2, "txt"))},
     **{"qkv_lora": "linear1", "proj_lora": "linear2"},
 }
 _XLABS = re.compile(rf"\.processor\.({'|'.join(_XLABS_LAYERS)})\.")
-_DORA = ("dora_scale", "lora_magnitude_vector")
 
 # What trainers put before a layer's path, for each part, with dots as underscores.
-_DENOISER = ("lora_unet_", "lycoris_", "base_model_model_", "diffusion_model_", "model_diffusion_model_", "")
+_DENOISER = (
+    "lora_unet_",
+    "lora_unet__",
+    "lycoris_",
+    "base_model_model_",
+    "diffusion_model_",
+    "model_diffusion_model_",
+    "",
+)
+_FIRST_IN_COMFY = tuple(f"text_encoders_{x}_transformer_" for x in ("clip_l", "clip_h", "qwen3_4b", "qwen3_8b"))
+_SECOND_IN_COMFY = tuple(f"text_encoders_{x}_transformer_" for x in ("clip_g", "t5xxl"))
 _PREFIXES = {
     "unet": (*_DENOISER, "unet_"),
     "transformer": (*_DENOISER, "lora_transformer_", "transformer_"),
-    "text_encoder": ("lora_te_", "lora_te1_", "text_encoder_", "te_", "te1_"),
-    "text_encoder_2": ("lora_te2_", "lora_te3_", "text_encoder_2_", "te2_"),
+    "text_encoder": ("lora_te_", "lora_te1_", "text_encoder_", "te_", "te1_", *_FIRST_IN_COMFY),
+    "text_encoder_2": ("lora_te2_", "lora_te3_", "text_encoder_2_", "te2_", *_SECOND_IN_COMFY),
 }
 
 
@@ -37,41 +60,61 @@ class Factors:
 
     tensors: dict[str, Weight] = field(default_factory=dict)
     alpha: float | None = None  # where the file keeps it outside the tensors
+    unknown: list[str] = field(default_factory=list)  # the names of its tensors that have no role
 
 
 def spellings(part: str, path: str) -> list[str]:
     return [prefix + path.replace(".", "_") for prefix in _PREFIXES.get(part, ())]
 
 
+def is_text_layer(name: str) -> bool:
+    return name.startswith(("lora_te", "text_encoder", "te_", "te1_", "te2_", "te3_"))
+
+
 def read_factors(file: TensorFile) -> tuple[dict[str, Factors], list[str]]:
-    """Factors by the layer's name with dots as underscores, and the names of tensors that are no kind of factor."""
-    if any(word in name for name in file.tensors for word in _DORA):
-        raise ModelError(f"{file.path} is a DoRA, which sdrt cannot apply. Use a LoRA, or merge it into the model.")
+    """Factors by the layer's name with dots as underscores, and the names of tensors that belong to no layer."""
     layers: dict[str, Factors] = defaultdict(Factors)
-    strays, settings = [], _peft_settings(file)
+    settings = _peft_settings(file)
+    others = []
     for name, weight in file.tensors.items():
         usual = _XLABS.sub(lambda found: f".{_XLABS_LAYERS[found[1]]}.lora.", name)
-        if not (found := _PAIR.fullmatch(usual) or _OTHER.fullmatch(name)):
-            strays.append(name)
+        if not (found := _PAIR.fullmatch(usual) or _OTHER.fullmatch(name) or _PEFT_EXTRA.fullmatch(name)):
+            others.append(name)
             continue
         # Early diffusers hung the factors on an attention's processor, and its output projection had no index.
         path = re.sub(r"\.to_out$", ".to_out.0", found[1].replace(".processor.", "."))
-        factors, role = layers[path.replace(".", "_")], {"A": "down", "B": "up"}.get(found[2], found[2])
+        factors = layers[path.replace(".", "_")]
+        role = _ROLES.get(found[2], found[2])
+        if role in factors.tensors:  # a second adapter in one file
+            factors.unknown.append(name)
         factors.tensors[role] = weight
-        if role == "down" and weight.ndim:
+        if role in ("down", "hada_w1_b", "lokr_w1_b", "lokr_w2_b") and weight.ndim:
             factors.alpha = _peft_alpha(settings, path, len(weight))
+
+    strays = []
+    for name in others:
+        paths = (name[: dot.start()].replace(".", "_") for dot in re.finditer(r"\.", name))
+        owner = next((layers[path] for path in paths if path in layers), None)
+        (owner.unknown if owner else strays).append(name)
     return dict(layers), strays
 
 
 def _peft_settings(file: TensorFile) -> dict[str, Any]:
-    """diffusers puts them in the header, each under its part's name; PEFT, in a file beside its own."""
+    """PEFT puts them in a file beside its own; diffusers, in one key of the header; others, in a key each."""
     beside = file.path.with_name("adapter_config.json")
     if file.path.stem == "adapter_model" and beside.exists():
         return read_json(beside)
+    header = {key: str(value) for key, value in file.metadata.items()}
+    settings: dict[str, Any] = {"use_rslora": header.get("use_rslora", "").lower() in ("true", "1")}
     try:
-        return dict(json.loads(file.metadata.get("lora_adapter_metadata", "{}")))
+        if alpha := next((header[key] for key in _ALPHA_KEYS if header.get(key, "None") != "None"), None):
+            settings["lora_alpha"] = float(alpha)
+        return settings | dict(json.loads(header.get("lora_adapter_metadata", "{}")))
     except (TypeError, ValueError):
-        raise ModelError(f"{file.path} is damaged: its lora_adapter_metadata is not JSON. Download it again.") from None
+        raise ModelError(
+            f"{file.path} is damaged: the alpha or the lora_adapter_metadata in its header cannot be read. "
+            "Download it again."
+        ) from None
 
 
 def _peft_alpha(settings: Mapping[str, Any], path: str, rank: int) -> float | None:

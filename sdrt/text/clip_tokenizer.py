@@ -3,8 +3,7 @@
 import functools
 import gzip
 import itertools
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.errors import ModelError
-from sdrt.text.emphasis import parse_emphasis
+from sdrt.text.emphasis import Span, spans_for
 
 START, END = "<|startoftext|>", "<|endoftext|>"
 _WORDS = r"'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
@@ -50,6 +49,10 @@ class Rows:
     learned: dict[tuple[int, int], NDArray[Any]]  # vectors that replace the token at a (row, position)
     end: int  # the position of the first row's end mark
 
+    def first(self) -> "Rows":
+        learned = {place: vector for place, vector in self.learned.items() if place[0] == 0}
+        return Rows(self.ids[:1], self.weights[:1], learned, self.end)
+
 
 class ClipTokenizer:
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -74,23 +77,26 @@ class ClipTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text).ids
 
-    def rows(self, prompt: str, length: int, names: Collection[str], vectors: Callable[[str], NDArray[Any]]) -> Rows:
-        """Each of `names` in the prompt, in any letter case, stands for its `vectors`."""
-        longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
-        name_pattern = re.compile(rf"(?<!\w)(?:embedding:)?({longest_first})(?!\w)", re.IGNORECASE)
+    def rows(self, spans: Sequence[Span], length: int, encoder: str = "clip_l") -> Rows:
+        """Embeddings give their vectors for `encoder`, and move whole to the next row if they do not fit."""
+        room = length - 2
         rows: list[list[tuple[Any, float]]] = [[]]
-        for text, weight in parse_emphasis(prompt):
+        for text, weight in spans_for(encoder, spans):
+            groups: list[list[Any]] = []
             if text is None:
                 rows.append([])
-                continue
-            for i, part in enumerate(name_pattern.split(text)):
-                # A learned word moves whole to the next row if it does not fit.
-                for tokens in [list(vectors(part))] if i % 2 else ([token] for token in self.encode(part)):
-                    if len(tokens) > length - 2:
-                        raise ModelError(f"the embedding {part} has {len(tokens)} vectors; a row holds {length - 2}")
-                    if len(rows[-1]) + len(tokens) > length - 2:
-                        rows.append([])
-                    rows[-1] += [(token, weight) for token in tokens]
+            elif isinstance(text, str):
+                groups = [[token] for token in self.encode(text)]
+            elif (count := len(text.vectors[encoder])) > room:
+                raise ModelError(
+                    f"the embedding {text.name!r} has {count} vectors, and CLIP takes {room}. Use another."
+                )
+            else:
+                groups = [list(text.vectors[encoder])]
+            for group in groups:
+                if len(rows[-1]) + len(group) > room:
+                    rows.append([])
+                rows[-1] += [(token, weight) for token in group]
         if len(rows) > 1 and not rows[-1]:
             rows.pop()
 

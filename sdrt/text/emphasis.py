@@ -1,45 +1,146 @@
-"""The prompt syntax of A1111: (more), [less], (weighted:1.3), \\( for a bracket itself, and BREAK."""
+"""Weights in a prompt.
 
+Under the syntax `a1111` they are (more), [less] and (weighted:1.3), with \\( for a bracket itself, and BREAK. Under
+`prose`, only (weighted:1.3) and \\( are read, and under `literal` nothing is.
+"""
+
+import itertools
 import re
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-_PIECES = re.compile(r"\\([][()\\])|:\s*([+-]?(?:\d+\.?\d*|\.\d+))\s*\)|\bBREAK\b|.", re.DOTALL)
+from numpy.typing import NDArray
+
+from sdrt.errors import SettingError
+
+SYNTAXES = ("a1111", "prose", "literal")
+MAX_DEPTH = 64
+MAX_WEIGHT = 1000
+MAX_PROSE_WEIGHT = 2
+NUMBER = r"[+-]?(?:\d++\.?+\d*+|\.\d++)"
+
+_A1111 = re.compile(rf"\\(?P<escaped>[][()\\])|:\s*+(?P<weight>{NUMBER})\s*+\)|\bBREAK\b|\w+|.", re.DOTALL)
+_PROSE = re.compile(r"\\\\|\\(?P<escaped>[][()])|(?<![\s(]):(?P<weight>\d(?:\.\d++)?|\.\d++)\)|\w+|.", re.DOTALL)
+_LAST_NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?$")
 _FACTORS = {"(": 1.1, "[": 1 / 1.1}
 _OPENERS = {")": "(", "]": "["}
 
 
+@dataclass(frozen=True, eq=False)
+class Learned:
+    """A textual inversion, where a prompt names it."""
+
+    name: str
+    vectors: Mapping[str, NDArray[Any]]  # (count, width) for each encoder; one that has none reads the name
+
+
 class Span(NamedTuple):
-    text: str | None  # None for BREAK
-    weight: float
+    text: str | Learned | None  # None for BREAK
+    weight: float = 1.0
 
 
-def parse_emphasis(prompt: str) -> list[Span]:
+def parse_emphasis(pieces: Sequence[str | Learned], syntax: str, weighted: bool = True) -> list[Span]:
+    """Cut a prompt into runs of one weight. Unless it is `weighted`, prose keeps (words:1.3) as text too."""
+    if syntax == "a1111":
+        spans = _read_a1111(pieces)
+    elif syntax == "prose":
+        spans = _read_prose(pieces, weighted)
+    else:
+        spans = [Span(piece) for piece in pieces]
+    if not all(abs(span.weight) <= MAX_WEIGHT for span in spans):
+        raise SettingError(f"a weight in the prompt is beyond {MAX_WEIGHT}. Lower it: most are from 0.5 to 1.5.")
+    return merge_spans(spans)
+
+
+def merge_spans(spans: Sequence[Span]) -> list[Span]:
+    """Join neighbouring text of equal weight."""
+    merged: list[Span] = []
+    filled = (span for span in spans if span.text != "")
+    for (is_text, weight), run in itertools.groupby(filled, lambda span: (isinstance(span.text, str), span.weight)):
+        merged += [Span("".join(str(span.text) for span in run), weight)] if is_text else run
+    return merged
+
+
+def has_explicit_weight(text: str) -> bool:
+    return any(_is_weight(found) for found in _PROSE.finditer(text))
+
+
+def spans_for(encoder: str, spans: Sequence[Span]) -> list[Span]:
+    """An encoder for which an embedding has no vectors reads its name."""
+    return merge_spans(
+        [
+            Span(text.name if isinstance(text, Learned) and encoder not in text.vectors else text, weight)
+            for text, weight in spans
+        ]
+    )
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise SettingError(
+            f"the prompt's brackets are more than {MAX_DEPTH} deep. Close them, write a weight as (words:1.3), "
+            "or use --prompt-syntax literal."
+        )
+
+
+def _read_a1111(pieces: Sequence[str | Learned]) -> list[Span]:
     """A bracket left open runs to the end, and one that closes nothing is text."""
     spans: list[Span] = []
     opened: dict[str, list[int]] = {"(": [], "[": []}
-
-    def close(bracket: str, factor: float) -> None:
-        start = opened[bracket].pop()
-        spans[start:] = [Span(text, weight * factor) for text, weight in spans[start:]]
-
-    for found in _PIECES.finditer(prompt):
-        piece, escaped, number = found[0], found[1], found[2]
-        if piece in opened:
-            opened[piece].append(len(spans))
-        elif number and opened["("]:
-            close("(", float(number))
-        elif piece in _OPENERS and opened[_OPENERS[piece]]:
-            close(_OPENERS[piece], _FACTORS[_OPENERS[piece]])
+    for found in _scan(pieces, _A1111):
+        if isinstance(found, Learned):
+            spans.append(Span(found))
+        elif found[0] in opened:
+            opened[found[0]].append(len(spans))
+            check_depth(len(opened["("]) + len(opened["["]))
+        elif found["weight"] and opened["("]:
+            _scale(spans, opened["("].pop(), float(found["weight"]))
+        elif (opener := _OPENERS.get(found[0])) and opened[opener]:
+            _scale(spans, opened[opener].pop(), _FACTORS[opener])
+        elif found[0] == "BREAK":
+            spans.append(Span(None))
         else:
-            spans.append(Span(None if piece == "BREAK" else escaped or piece, 1.0))
-    for bracket, starts in opened.items():
-        while starts:
-            close(bracket, _FACTORS[bracket])
+            spans.append(Span(found["escaped"] or found[0]))
+    for opener, starts in opened.items():
+        for start in starts:
+            _scale(spans, start, _FACTORS[opener])
+    return spans
 
-    merged: list[Span] = []
-    for span in spans:
-        if merged and merged[-1].text is not None and span.text is not None and merged[-1].weight == span.weight:
-            merged[-1] = Span(merged[-1].text + span.text, span.weight)
+
+def _read_prose(pieces: Sequence[str | Learned], weighted: bool) -> list[Span]:
+    """Brackets are text, unless they turn out to hold a weight."""
+    spans: list[Span] = []
+    opened: list[int] = []
+    for found in _scan(pieces, _PROSE):
+        if isinstance(found, Learned):
+            spans.append(Span(found))
+        elif weighted and opened and _is_weight(found):
+            check_depth(len(opened))
+            start = opened.pop()
+            spans[start] = Span("")
+            _scale(spans, start, float(found["weight"]))
         else:
-            merged.append(span)
-    return merged
+            if found[0] == "(":
+                opened.append(len(spans))
+            elif opened and (found[0] == ")" or found["weight"]):
+                opened.pop()
+            spans.append(Span(found["escaped"] or found[0]))
+    return spans
+
+
+def _is_weight(found: re.Match[str]) -> bool:
+    """Tell (a kite:1.3) and (Boeing 747:1.3) from the ratios in (a 3:2), (1:1.618) and (at 100:1)."""
+    if not found["weight"] or float(found["weight"]) > MAX_PROSE_WEIGHT:
+        return False
+    number = _LAST_NUMBER.search(found.string, max(0, found.start() - 16), found.start())
+    return not number or (number[0].isdigit() and len(number[0]) > 2 and "." in found["weight"])
+
+
+def _scan(pieces: Sequence[str | Learned], pattern: re.Pattern[str]) -> Iterator[re.Match[str] | Learned]:
+    for piece in pieces:
+        yield from pattern.finditer(piece) if isinstance(piece, str) else [piece]
+
+
+def _scale(spans: list[Span], start: int, factor: float) -> None:
+    spans[start:] = merge_spans([Span(text, weight * factor) for text, weight in spans[start:]])

@@ -1,15 +1,15 @@
 """The tokenizers of T5 (unigram) and Qwen (byte pairs), with a weight for each token."""
 
 import base64
-import logging
-from collections.abc import Mapping
-from typing import Any
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.errors import ModelError
-from sdrt.text.emphasis import parse_emphasis
+from sdrt.text.emphasis import Learned, Span, spans_for
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTER]+|\p{N}"
@@ -17,21 +17,10 @@ _QWEN_WORDS = (
 )
 
 
-def plain_text(prompt: str) -> str:
-    """Without its brackets and weights."""
-    return _weighted(prompt)[0]
-
-
-def _weighted(prompt: str) -> tuple[str, NDArray[np.float32]]:
-    """The text, and each character's weight. BREAK means nothing here, and goes with the space around it."""
-    text, weights, after_break = "", list[float](), False
-    for words, weight in parse_emphasis(prompt):
-        if words is None:
-            words, weights = " ", weights[: len(text := text.rstrip())]
-        else:
-            words = words.lstrip() if after_break else words
-        text, weights, after_break = text + words, weights + [weight] * len(words), words == " " or not words
-    return text, np.array(weights, np.float32)
+class Tokens(NamedTuple):
+    ids: list[int]
+    weights: list[float]
+    learned: dict[int, NDArray[Any]]  # vectors that replace the token at a position
 
 
 class SubwordTokenizer:
@@ -50,18 +39,65 @@ class SubwordTokenizer:
             raise ModelError(f"its tokenizer lacks {token}; give the model's own with --tokenizer")
         return int(number)
 
-    def encode(self, prompt: str, template: str, limit: int, strip: bool = False) -> tuple[list[int], list[float]]:
-        """Ids and weights. The text is cut into tokens as a whole, so that brackets never change them."""
-        (before, _, after), (text, weights) = template.partition("{}"), _weighted(prompt)
+    def encode(self, spans: Sequence[Span], template: str = "{}", encoder: str = "", strip: bool = False) -> Tokens:
+        """Put a prompt in its template, and cut it into tokens. Embeddings give their vectors for `encoder`."""
+        before, _, after = template.partition("{}")
+        spans = _without_breaks(spans_for(encoder, spans))
         if strip:
-            weights, text = weights[len(text) - len(text.lstrip()) : len(text.rstrip())], text.strip()
-        encoding, weights = (
-            self._tokenizer.encode(before + text + after),
-            np.pad(weights, (len(before), len(after) + 1), constant_values=1),
-        )
-        if len(encoding.ids) > limit:
-            logging.getLogger("sdrt").warning("the prompt has %d tokens; this model reads %d", len(encoding.ids), limit)
-        return encoding.ids[:limit], [float(weights[max(end - 1, 0)]) for _, end in encoding.offsets[:limit]]
+            spans = _strip_end(_strip_start(spans))
+        tokens = Tokens([], [], {})
+        whole = [Span(before), *spans, Span(after)]
+        for is_text, run in itertools.groupby(whole, lambda span: isinstance(span.text, str)):
+            if is_text:
+                self._add_text(tokens, list(run))
+                continue
+            for learned, weight in run:
+                assert isinstance(learned, Learned)
+                for vector in learned.vectors[encoder]:
+                    tokens.learned[len(tokens.ids)] = vector
+                    tokens.ids.append(0)
+                    tokens.weights.append(weight)
+        return tokens
+
+    def _add_text(self, tokens: Tokens, spans: Sequence[Span]) -> None:
+        """The text is cut as a whole, so that weights never change its tokens. Each has its last character's weight."""
+        texts = [str(span.text) for span in spans]
+        weights = np.repeat([span.weight for span in spans], [len(text) for text in texts])
+        encoding = self._tokenizer.encode("".join(texts))
+        tokens.ids.extend(encoding.ids)
+        tokens.weights.extend(float(weights[max(end - 1, 0)]) for _, end in encoding.offsets)
+
+
+def _without_breaks(spans: Sequence[Span]) -> list[Span]:
+    """BREAK means nothing here, so it and the space around it become one space."""
+    runs: list[list[Span]] = [[]]
+    for span in spans:
+        if span.text is None:
+            runs.append([])
+        else:
+            runs[-1].append(span)
+    result = runs[0]
+    for run in runs[1:]:
+        _strip_end(result)
+        result += [Span(" "), *_strip_start(run)]
+    return result
+
+
+def _strip_start(spans: list[Span]) -> list[Span]:
+    spans = list(itertools.dropwhile(lambda span: isinstance(span.text, str) and span.text.isspace(), spans))
+    if spans and isinstance(text := spans[0].text, str):
+        spans[0] = Span(text.lstrip(), spans[0].weight)
+    return spans
+
+
+def _strip_end(spans: list[Span]) -> list[Span]:
+    """In place."""
+    while spans and isinstance(text := spans[-1].text, str):
+        weight = spans.pop().weight
+        if text.strip():
+            spans.append(Span(text.rstrip(), weight))
+            break
+    return spans
 
 
 def _unigram(vocabulary: Mapping[str, Any]) -> Any:
