@@ -50,7 +50,9 @@ class PromptEncoder:
 
     def pooled(self, spans: Sequence[Span], embeddings: Any = None) -> Array:
         """The pooled vector of the first row's worth of text, without its weights and BREAKs."""
-        plain = merge_spans([Span(" " if span.text is None else span.text) for span in self._read(spans, 1, embeddings)])
+        plain = merge_spans(
+            [Span(" " if span.text is None else span.text) for span in self._read(spans, 1, embeddings)]
+        )
         _, pooled = self._run(self._rows(plain).first(), 1)
         assert pooled is not None
         check_states(self.name, pooled)

@@ -78,7 +78,12 @@ class T5Encoder(_Encoder):
 
 class LlmEncoder(_Encoder):
     def __init__(
-        self, network: Decoder, vocabulary: Mapping[str, Any], compile: Compile, template: str = "", weighted: bool = True
+        self,
+        network: Decoder,
+        vocabulary: Mapping[str, Any],
+        compile: Compile,
+        template: str = "",
+        weighted: bool = True,
     ) -> None:
         """The prompt takes the place of {} in `template`. It is not `weighted` if its denoiser norms each state."""
         super().__init__("llm", network.config.kind, template, network, vocabulary, compile)

@@ -42,7 +42,7 @@ _SIGNS = [
 def origin_of(layers: Mapping[str, Factors]) -> Origin | None:
     for name, factors in layers.items():
         down = factors.tensors.get("down")
-        if re.search(rf"({_UNET}).*attn2_to_[kv]$", name) and down is not None and down.ndim == 2:
-            if down.shape[1] in _BY_TEXT_WIDTH:
-                return _BY_TEXT_WIDTH[down.shape[1]]
+        reads_text = re.search(rf"({_UNET}).*attn2_to_[kv]$", name)
+        if reads_text and down is not None and down.ndim == 2 and down.shape[1] in _BY_TEXT_WIDTH:
+            return _BY_TEXT_WIDTH[down.shape[1]]
     return next((origin for sign, origin in _SIGNS if any(re.search(sign, name) for name in layers)), None)

@@ -58,7 +58,10 @@ def merge_spans(spans: Sequence[Span]) -> list[Span]:
     merged: list[Span] = []
     filled = (span for span in spans if span.text != "")
     for (is_text, weight), run in itertools.groupby(filled, lambda span: (isinstance(span.text, str), span.weight)):
-        merged += [Span("".join(str(span.text) for span in run), weight)] if is_text else run
+        if is_text:
+            merged.append(Span("".join(str(span.text) for span in run), weight))
+        else:
+            merged += run
     return merged
 
 

@@ -51,9 +51,7 @@ class Mention(NamedTuple):
                 raise self._misfit(widths, entries)
             if encoder in chosen:
                 options = (f"{x.key!r} in {x.file.name!r}" for x in (chosen[encoder], entry))
-                raise ModelError(
-                    f"the embedding {self.name!r} may be {' or '.join(options)}. Use a name that is unique."
-                )
+                raise ModelError(f"the embedding {self.name!r} may be {' or '.join(options)}. Rename one.")
             chosen[encoder] = entry
         if not chosen or ("clip_g" in widths and len(chosen) < len(widths)):  # SDXL joins the two token by token
             raise self._misfit(widths, entries)
@@ -65,9 +63,7 @@ class Mention(NamedTuple):
     def _misfit(self, widths: Mapping[str, int], entries: list["_Entry"]) -> ModelError:
         needs = ", ".join(f"{name} needs vectors of width {width}" for name, width in widths.items())
         has = ", ".join(f"{entry.key} {entry.tensor.shape}" for entry in entries[:4]) or "none"
-        return ModelError(
-            f"{self.name!r} is not an embedding for this model: {needs}, and it has {has}. Use one made for this family."
-        )
+        return ModelError(f"{self.name!r} is not an embedding for this model: {needs}, and it has {has}. Use another.")
 
 
 class _Entry(NamedTuple):

@@ -126,7 +126,7 @@ class NamedFiles:
             visited.add(real_folder)
             if len(visited) > MAX_FOLDERS:
                 raise ModelError(
-                    f"the {self._kind} folder has over {MAX_FOLDERS:,} subfolders. Give a smaller one with {self._flag}."
+                    f"the {self._kind} folder has over {MAX_FOLDERS:,} subfolders. Give another with {self._flag}."
                 )
             for entry in _visible_entries(folder):
                 if os.path.isdir(entry):
