@@ -84,13 +84,13 @@ class Embeddings:
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         if folder and not os.path.isdir(os.path.expanduser(folder)):
             raise ModelError(f"there is no folder {folder}. Give --embd-dir the folder that holds the embeddings.")
-        self._folder = NamedFiles(folder, "embedding", "--embd-dir", watch_files=True) if folder else None
+        self.files = NamedFiles(folder, "embedding", "--embd-dir", watch_files=True) if folder else None
         self._indexed: dict[str, NamedFile] = {}
         self._names: dict[str, list[_Name]] = {}
 
     def split(self, prompt: str) -> list[str | Mention]:
         """Cut a prompt at the embeddings that it names, in any letter case. After `embedding:`, one must follow."""
-        if self._folder and (files := self._folder.files()) is not self._indexed:
+        if self.files and (files := self.files.files()) is not self._indexed:
             self._names = _index(files)
             self._indexed = files
         pieces: list[str | Mention] = []
@@ -118,9 +118,9 @@ class Embeddings:
         return None
 
     def _find(self, name: str) -> NamedFile:
-        if not self._folder:
+        if not self.files:
             raise ModelError(f"there is no embedding {name!r:.80}. Give its folder with --embd-dir.")
-        return self._folder.find(name)
+        return self.files.find(name)
 
 
 def _index(files: Mapping[str, NamedFile]) -> dict[str, list[_Name]]:

@@ -47,7 +47,7 @@ class NamedFiles:
 
     def __init__(self, folder: str | os.PathLike[str], kind: str, flag: str, watch_files: bool = False) -> None:
         """`kind` and `flag` are for errors. With `watch_files`, rewriting a file counts as a change too."""
-        self._folder = Path(folder).expanduser().absolute()
+        self.folder = Path(folder).expanduser().absolute()
         self._kind = kind
         self._flag = flag
         self._watch_files = watch_files
@@ -67,8 +67,8 @@ class NamedFiles:
             )
         for suffix in ("", *SUFFIXES):
             file = f"{place}{suffix}"
-            if without_suffix(file) != file and os.path.isfile(self._folder / file):
-                return NamedFile(without_suffix(file), self._folder / file)
+            if without_suffix(file) != file and os.path.isfile(self.folder / file):
+                return NamedFile(without_suffix(file), self.folder / file)
         return self._search(str(place))
 
     def _search(self, name: str) -> NamedFile:
@@ -100,7 +100,7 @@ class NamedFiles:
         seen: set[tuple[str, str]] = set()
         found = list(self._walk(listing.stamps))
         for place, real_path in sorted(found, key=lambda x: SUFFIXES.index(os.path.splitext(x[0])[1].lower())):
-            file = NamedFile(without_suffix(place), self._folder / place)
+            file = NamedFile(without_suffix(place), self.folder / place)
             if file.name in listing.files:
                 continue
             listing.files[file.name] = file
@@ -119,7 +119,7 @@ class NamedFiles:
         visited = set()
         while waiting:
             prefix = waiting.popleft()
-            folder = os.path.join(self._folder, prefix)
+            folder = os.path.join(self.folder, prefix)
             stamps[folder] = stamp_of(folder)
             if (real_folder := os.path.realpath(folder)) in visited:  # links may form a loop
                 continue
