@@ -16,6 +16,7 @@ SAMPLERS = {
     "dpm++2m_sde": "DPM++ 2M SDE",
     "lcm": "LCM",
     "ddim_trailing": "DDIM",
+    "ddim": "DDIM",  # a label is read as the first that has it
 }
 SCHEDULES = {
     "discrete": "Uniform",
@@ -90,4 +91,6 @@ def sampling(sampler: Any, schedule: Any) -> dict[str, str]:
 
 
 def _ours(label: str, labels: Mapping[str, str]) -> str:
+    if label in labels:
+        return label
     return next((name for name, theirs in labels.items() if theirs.lower() == label.lower()), label)
