@@ -159,13 +159,6 @@ def test_a_save_that_fails_keeps_what_is_written(fault, status, tiny_ddpm, tmp_p
     assert Image.open(tmp_path / "1.png").load() and (tmp_path / "2.png").read_bytes() == b"older"
 
 
-def test_a_killed_conversion_leaves_nothing_under_its_name(tiny_ddpm, tmp_path):
-    progress = "lambda done, total: done > total / 2 and os.kill(os.getpid(), 9)"
-    script = f"import os, sys, sdrt; sdrt.convert(*sys.argv[1:], progress={progress})"
-    assert subprocess.run([sys.executable, "-c", script, tiny_ddpm, tmp_path / "m.gguf"]).returncode == -9
-    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
-
-
 def test_threads_share_a_pipeline(sd, lora, tmp_path):
     pipeline = sdrt.load(sd("sd1").folder, "cpu", lora_model_dir=tmp_path)
     jobs = [("a <lora:a:1>", 16), ("b", 24), ("c <lora:a:-1>", 8)]

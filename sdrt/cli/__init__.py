@@ -11,11 +11,12 @@ from collections.abc import Sequence
 
 import sdrt
 from sdrt.cli import add_backend, batch, bench, convert, generate, inspect, listings, selftest, serve
+from sdrt.cli.parsing import Parser
 from sdrt.errors import SdrtError, SettingError
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sdrt", description="Diffusion inference on ggml.", allow_abbrev=False)
+    parser = Parser(prog="sdrt", description="Diffusion inference on ggml.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"sdrt {sdrt.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for module in (generate, batch, serve, convert, inspect, listings, selftest, bench, add_backend):

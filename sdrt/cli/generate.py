@@ -1,11 +1,23 @@
 """sdrt generate, with the flags of stable-diffusion.cpp."""
 
 import argparse
+import functools
 from pathlib import Path
 
 from sdrt import catalogue
 from sdrt.cli import common, convert, flags, inspect, listings
 from sdrt.errors import SettingError
+
+_PARTS = ("vae", "clip_l", "clip_g", "t5xxl", "llm")
+# These say how the work is done, and so ask for nothing that any mode could fail to do.
+_HARMLESS = {
+    *("run", "mode", "verbose", "dry_run", "idle_switch", "idle_value", "threads", "device", "max_vram", "max_ram"),
+    *("clip_on_cpu", "vae_on_cpu", "stock", "disable_kernel", "no_capture"),
+}
+_USED_BY_MODE = {
+    "convert": {"model", "diffusion_model", *_PARTS, "tokenizer", "prediction", "type", "output"},
+    "metadata": {"image", "init_img"},
+}
 
 
 def add_to(commands: common.Commands) -> None:
@@ -13,12 +25,13 @@ def add_to(commands: common.Commands) -> None:
     parser = common.add_command(
         commands, "generate", "make pictures", run, epilog=known, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.set_defaults(run=functools.partial(_run_checked, parser))
     flags.add_model_flags(parser)
     add = parser.add_argument_group("picture").add_argument
     add("-p", "--prompt", default="", help="may hold (more), [less], (weighted:1.3), BREAK and <lora:name:0.8>")
     add("-i", "--init-img", help="a picture to start from; it also sets the default size")
     add("--mask", help="white where that picture is to be repainted")
-    add("-o", "--output", help=".png, .jpg or .webp; %%03d counts from 0 (default: output.png)")
+    add("-o", "--output", help=".png, .jpg or .webp; %%03d counts from 0 (default: output.png, or the next free name)")
     add("--sheet", action="store_true", help="write the batch side by side, as one picture")
     add("--disable-image-metadata", action="store_true", help="do not record the settings in the picture")
 
@@ -41,41 +54,67 @@ def add_to(commands: common.Commands) -> None:
     flags.add_idle_flags(add)
 
 
+def _run_checked(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    """Refuse a flag that the mode has no use for, and then run."""
+    if arguments.mode in _USED_BY_MODE:
+        given = {name for name, value in vars(arguments).items() if value != parser.get_default(name)}
+        if unused := given - _USED_BY_MODE[arguments.mode] - _HARMLESS:
+            spelled = (f"--{name if name in _PARTS else name.replace('_', '-')}" for name in sorted(unused))
+            raise SettingError(f"--mode {arguments.mode} has no use for {', '.join(spelled)}; leave that out")
+    elif arguments.image is not None:
+        raise SettingError("--image is only for --mode metadata; give a picture to start from with -i (--init-img)")
+    run(arguments)
+
+
 def run(arguments: argparse.Namespace) -> None:
     if arguments.list_devices:
-        return listings.list_devices(arguments)
-    if arguments.mode == "metadata":
-        if not (picture := arguments.image or arguments.init_img):
-            raise SettingError("--mode metadata needs a picture; give one with --image")
-        return inspect.print_command(Path(picture))
-    arguments.model, arguments.diffusion_model = flags.chosen_model(arguments), None
-    arguments.output = arguments.output or ("output.gguf" if arguments.mode == "convert" else "output.png")
-    return convert.run(arguments) if arguments.mode == "convert" else _generate(arguments)
+        listings.list_devices(arguments)
+    elif arguments.mode == "metadata":
+        if bool(arguments.image) == bool(arguments.init_img):
+            raise SettingError("--mode metadata needs one picture; give it with --image")
+        inspect.print_command(Path(arguments.image or arguments.init_img))
+    elif arguments.mode == "convert":
+        _convert(arguments)
+    else:
+        _generate(arguments)
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    """As in stable-diffusion.cpp, a part that is given by its flag, with no model, is converted alone."""
+    parts = [name for name in _PARTS if getattr(arguments, name)]
+    if len(parts) == 1 and not arguments.model and not arguments.diffusion_model:
+        arguments.model = getattr(arguments, parts[0])
+        setattr(arguments, parts[0], None)
+    arguments.model = flags.chosen_model(arguments)
+    convert.run(arguments)
 
 
 def _generate(arguments: argparse.Namespace) -> None:
     from sdrt import settings
-    from sdrt.atomic import check_writable
+    from sdrt.atomic import Inputs, check_writable
     from sdrt.pictures import writing
 
+    flags.chosen_model(arguments)
     asked = {name: getattr(arguments, name) for name in settings.TYPES}
     settings.check(asked)
-    paths = writing.output_paths(arguments.output, 1 if arguments.sheet else arguments.batch_count)
-    for path in () if arguments.dry_run else paths:
-        check_writable(path)
+    sources = {"init_img": arguments.init_img, "mask": arguments.mask}
+    output = writing.picture_output(arguments.output, 1 if arguments.sheet else arguments.batch_count)
+    Inputs(sources.values()).protect(output.path)
+    if not arguments.dry_run:
+        check_writable(output.path)
     pipeline = flags.load(arguments)
     if arguments.dry_run:
-        return print(pipeline.plan(init_img=arguments.init_img, mask=arguments.mask, **asked))
+        print(pipeline.plan(**sources, **asked))
+        return
     written = []
     try:
         with common.progress_bar(f"sampling on {pipeline.device.name}") as progress:
-            made = pipeline.stream(init_img=arguments.init_img, mask=arguments.mask, progress=progress, **asked)
-            for path, batch in zip(paths, [list(made)] if arguments.sheet else ([one] for one in made), strict=True):
-                writing.save(
-                    writing.sheet(batch) if arguments.sheet else batch[0], path, not arguments.disable_image_metadata
-                )
-                seeds = dict.fromkeys(str(picture.info["seed"]) for picture in (batch[0], batch[-1]))
-                written.append(f"{common.printable(path)} (seed {' to '.join(seeds)})")
+            made = pipeline.stream(progress=progress, **sources, **asked)
+            for batch in [list(made)] if arguments.sheet else ([one] for one in made):
+                picture = writing.sheet(batch) if arguments.sheet else batch[0]
+                writing.save_to(picture, output, not arguments.disable_image_metadata)
+                seeds = dict.fromkeys(str(each.info["seed"]) for each in (batch[0], batch[-1]))
+                written.append(f"{common.printable(output.path)} (seed {' to '.join(seeds)})")
     finally:
         for line in written:
             print(line)

@@ -1,6 +1,7 @@
 """Naming, arranging and saving pictures."""
 
 import io
+import itertools
 import logging
 import math
 import os
@@ -10,27 +11,41 @@ from pathlib import Path
 
 from PIL import Image
 
-from sdrt.atomic import written_atomically
+from sdrt.atomic import Output, default_output, numbered
 from sdrt.errors import SettingError
 from sdrt.pictures.metadata import save_options
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_DEFAULT_NAME = "output.png"
 _JPEG_EXIF_LIMIT = 65533
 _COUNTER = re.compile(r"%(0\d)?d")
 
 
-def output_paths(pattern: str, count: int) -> list[Path]:
-    """`%03d` in the pattern counts from 0. Without it, several pictures get `_0`, `_1` and so on."""
-    _format_of(path := Path(pattern).expanduser())
-    if found := _COUNTER.search(text := str(path)):
-        return [Path(text[: found.start()] + found[0] % i + text[found.end() :]) for i in range(count)]
-    return [path] if count == 1 else [path.with_stem(f"{path.stem}_{i}") for i in range(count)]
+def picture_output(pattern: str | None, count: int) -> Output:
+    """Where `-o pattern` puts `count` pictures. Only the plain name of a single picture replaces a file.
+
+    `%03d` in the pattern counts from 0. Without it, several pictures get `_0`, `_1` and so on.
+    """
+    if pattern is None:
+        return default_output(_DEFAULT_NAME) if count == 1 else Output(numbered(Path(_DEFAULT_NAME)))
+    path = Path(os.path.expanduser(pattern))
+    _format_of(path)
+    if counter := _COUNTER.search(pattern):
+        before = os.path.expanduser(pattern[: counter.start()])
+        after = pattern[counter.end() :]
+        return Output(Path(before + counter[0] % number + after) for number in itertools.count())
+    return Output(path if count == 1 else numbered(path))
 
 
 def save(picture: Image.Image, path: str | os.PathLike[str], metadata: bool = True) -> None:
     """Write a PNG, JPEG or WebP file atomically, with the settings of a generated picture inside it."""
-    content = encoded(picture, _format_of(Path(path)), metadata)
-    with written_atomically(Path(path)) as partial:
+    save_to(picture, Output(Path(os.path.expanduser(path))), metadata)
+
+
+def save_to(picture: Image.Image, output: Output, metadata: bool = True) -> None:
+    """Write the next picture of an output."""
+    content = encoded(picture, _format_of(output.path), metadata)
+    with output.written() as partial:
         partial.write_bytes(content)
 
 

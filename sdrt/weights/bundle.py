@@ -1,14 +1,14 @@
-"""sdrt's own GGUF: every part of a model and its configuration, in one file. docs/converting.md gives the format."""
+"""sdrt's own GGUF: the parts of a model and their configurations, in one file. docs/converting.md gives the format."""
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sdrt.atomic import written_atomically
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import I8, as_dtype
 from sdrt.graph.scaled import ScaledWeight, scaled_weight
@@ -19,6 +19,9 @@ from sdrt.weights.mapped import TensorFile
 VERSION = 1
 _VERSION_KEY, _PARTS_KEY, _DEFAULTS_KEY = "sdrt.version", "sdrt.parts", "sdrt.defaults"
 _SCALED_KEY, _SCALES = "sdrt.scaled", ".scales"
+_VOCABULARY_KEY = "sdrt.vocabulary"
+_PATH_KEY = re.compile(r".*_(path|dir|file)")
+_ABSOLUTE_PATH = re.compile(r"[/~]|[A-Za-z]:[/\\]")
 
 
 def is_bundle(file: TensorFile) -> bool:
@@ -29,13 +32,22 @@ def read_bundle(file: TensorFile) -> Checkpoint:
     if (version := file.metadata[_VERSION_KEY]) != VERSION:
         raise ModelError(f"{file.path} has format version {version!r}, and this sdrt reads {VERSION}. Upgrade sdrt.")
     configs, defaults = (_json_object(file, key) for key in (_PARTS_KEY, _DEFAULTS_KEY))
-    parts = {name: Part(config) for name, config in configs.items() if isinstance(config, dict)}
+    header = _json_object(file, _VOCABULARY_KEY) if _VOCABULARY_KEY in file.metadata else {}
+    parts = {name: Part(config, {}, header) for name, config in configs.items() if isinstance(config, dict)}
     for full_name, weight in _joined(file).items():
         part, _, name = full_name.partition(".")
         if part not in parts:
             raise ModelError(f"{file.path} is damaged: {full_name!r} belongs to no part. Convert the model again.")
         parts[part].tensors[name] = weight
     return Checkpoint(str(file.metadata.get("general.name", file.path.stem)), parts, defaults)
+
+
+def read_part(file: TensorFile, flag: str) -> Part:
+    """The part of a file that was converted from that part alone, for the flag that takes it."""
+    weighted = [part for part in read_bundle(file).parts.values() if part.tensors]
+    if len(weighted) != 1:
+        raise ModelError(f"{file.path} holds a whole model, and --{flag} takes one part. Give it with -m.")
+    return weighted[0]
 
 
 def _joined(file: TensorFile) -> dict[str, Weight]:
@@ -56,8 +68,19 @@ def _json_object(file: TensorFile, key: str) -> dict[str, Any]:
         raise ModelError(f"{file.path} is damaged: {key} is not a JSON object. Convert the model again.") from None
 
 
+def _without_paths(config: Any) -> Any:
+    """A configuration without the places on its author's disk that it names, such as `_name_or_path`."""
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: _without_paths(value)
+        for key, value in config.items()
+        if not (isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ABSOLUTE_PATH.match(value)))
+    }
+
+
 def write_bundle(checkpoint: Checkpoint, path: Path, progress: Callable[[int, int], None] | None = None) -> None:
-    """Streams one tensor at a time. `progress` is given the bytes written and the bytes in all."""
+    """Write the file, one tensor at a time. `progress` is given the bytes written and the bytes in all."""
     import gguf
 
     tensors = {
@@ -67,12 +90,24 @@ def write_bundle(checkpoint: Checkpoint, path: Path, progress: Callable[[int, in
     for name, matrix in scaled.items():
         tensors[name] = derived_weight(matrix, matrix.shape, I8, functools.partial(stored_bytes, matrix))
         tensors[name + _SCALES] = matrix.scales()
+    configs = {
+        name: part.config if name.startswith("tokenizer") else _without_paths(part.config)
+        for name, part in checkpoint.parts.items()
+    }
+    vocabulary = {  # that an encoder from llama.cpp has in its header
+        key: value
+        for part in checkpoint.parts.values()
+        for key, value in part.metadata.items()
+        if key.startswith("tokenizer.ggml.")
+    }
     writer = gguf.GGUFWriter(None, "sdrt")
     writer.add_name(checkpoint.name.encode(errors="replace").decode())
     writer.add_uint32(_VERSION_KEY, VERSION)
-    writer.add_string(_PARTS_KEY, json.dumps({name: part.config for name, part in checkpoint.parts.items()}))
+    writer.add_string(_PARTS_KEY, json.dumps(configs))
     writer.add_string(_DEFAULTS_KEY, json.dumps(checkpoint.defaults))
     writer.add_string(_SCALED_KEY, json.dumps({name: [x.codes.dtype.name, x.group] for name, x in scaled.items()}))
+    if vocabulary:
+        writer.add_string(_VOCABULARY_KEY, json.dumps(vocabulary))
     for name, weight in tensors.items():
         if weight.dtype.ggml is None:
             raise ModelError(f"GGUF cannot hold {name}, which is {weight.dtype}. Choose a type with --type.")
@@ -80,16 +115,15 @@ def write_bundle(checkpoint: Checkpoint, path: Path, progress: Callable[[int, in
         writer.add_tensor_info(name, weight.shape, np.dtype(np.int8), weight.dtype.nbytes(weight.shape), kind)
 
     done, total = 0, sum(weight.dtype.nbytes(weight.shape) for weight in tensors.values())
-    with written_atomically(path) as partial:
-        try:
-            writer.write_header_to_file(partial)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for weight in tensors.values():
-                writer.write_tensor_data(raw := stored_bytes(weight))
-                release_pages(weight)
-                done += raw.nbytes
-                if progress:
-                    progress(done, total)
-        finally:
-            writer.close()
+    try:
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for weight in tensors.values():
+            writer.write_tensor_data(raw := stored_bytes(weight))
+            release_pages(weight)
+            done += raw.nbytes
+            if progress:
+                progress(done, total)
+    finally:
+        writer.close()
