@@ -14,6 +14,7 @@ from sdrt.errors import SettingError
 from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import CData, cpu_registry, ffi, lib, text
 from sdrt.kernels.match import DeviceInfo
+from sdrt.runtime import forks
 from sdrt.runtime.lock import LOCK
 from sdrt.runtime.lru import Lru
 from sdrt.runtime.memory import Allocator, Arena, Span
@@ -59,6 +60,8 @@ class Device:
         self._measured = 0
         self._vet: Callable[[Any], bool] | None = None  # whether a kernel is sound here, where that is not known
         self._parked_captures: Lru[Any] = Lru(16)  # of plans that are gone, for equal plans to take up
+        if info.kind != "cpu":
+            forks.tie_to_process(self)
 
     @property
     def kind(self) -> str:
@@ -124,6 +127,7 @@ class Device:
                 getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc would keep what was freed
 
     def _activate(self) -> None:
+        forks.refuse_inherited([self])
         if self._driver:
             self._driver.activate()
 

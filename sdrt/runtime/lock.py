@@ -3,15 +3,16 @@
 import collections
 import contextlib
 import gc
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from sdrt.runtime.forks import ForkAwareLock
+
 
 class _DeviceLock:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = ForkAwareLock()
         self._depth = 0
         self._waiting: collections.deque[Callable[[], Any]] = collections.deque()
 
