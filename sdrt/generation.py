@@ -1,21 +1,21 @@
 """Making one batch of pictures: where sampling starts, its loop, and the decoding."""
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from sdrt.errors import ModelError
 from sdrt.families.base import Family
+from sdrt.pictures.inputs import Inputs
 from sdrt.sampling.noise import Array, noise_source
 from sdrt.sampling.predictions import Denoiser
-from sdrt.sampling.schedules import plan_steps
+from sdrt.sampling.schedules import UNIT_START, plan_steps
 from sdrt.sampling.solvers import SOLVERS
+from sdrt.sampling.strength import steps_for_strength
 from sdrt.settings import Settings
 
 T = TypeVar("T", bound=Sequence[Array])
@@ -30,19 +30,24 @@ class Source:
     masked_latent: tuple[Array, Array] | None = None
 
 
-def encode_source(model: Family, settings: Settings, pixels: Array | None, paint: NDArray[np.bool_] | None) -> Source:
-    """`pixels` is (3, height, width) and `paint` is (height, width), true where to paint."""
-    size, step = (settings.height, settings.width), settings.height // model.latent_shape(settings)[1]
+def encode_source(model: Family, settings: Settings, inputs: Inputs | None) -> Source:
+    """Encode the input picture, and reduce its mask: a latent cell is painted if any of its pixels is."""
+    size = settings.width, settings.height
+    pixels = inputs.pixels(size) if inputs else None
+    painted = inputs.painted(size) if inputs else None
     latent = None if pixels is None else _finite("VAE", model.encode(pixels[None]))
-    if paint is None and not model.takes_masked_picture:
-        return Source(latent)
-    mask = np.ones(size, np.float32) if paint is None else paint.astype(np.float32)
-    if not (small := mask[None, None, ::step, ::step]).any():
-        logging.getLogger("sdrt").warning("the mask has no white at the model's resolution, so nothing is repainted")
+    if painted is None:
+        if not model.takes_masked_picture:
+            return Source(latent)
+        painted = np.ones((settings.height, settings.width), bool)
+
+    rows, columns = model.latent_shape(settings)[1:]
+    cells = painted.reshape(rows, settings.height // rows, columns, settings.width // columns)
+    mask = cells.any((1, 3)).astype(np.float32)[None, None]
     if not model.takes_masked_picture:
-        return Source(latent, small)
-    masked = (np.zeros((3, *size), np.float32) if pixels is None else pixels) * (1 - mask)
-    return Source(latent, small, _finite("VAE", model.encode(masked[None])))
+        return Source(latent, mask)
+    masked = np.zeros((3, *painted.shape), np.float32) if pixels is None else pixels * ~painted
+    return Source(latent, mask, _finite("VAE", model.encode(masked[None])))
 
 
 def middle_step(model: Family, denoise: Denoiser, noise: Array) -> Callable[[], Array]:
@@ -70,7 +75,9 @@ def make_batch(
 ) -> list[Image.Image]:
     """`report` is given the steps done and the steps in all."""
     solver, shape = SOLVERS[settings.sampling_method], model.latent_shape(settings)
-    steps = plan_steps(settings.scheduler, denoise.levels, settings.steps, settings.strength if source.latent else 1)
+    steps = plan_steps(settings.scheduler, denoise.levels, settings.steps)
+    if source.latent:
+        steps = steps_for_strength(steps, denoise.levels, settings.strength)
     first = noise_source(settings.rng, seeds, shape)
     later = first if settings.sampler_rng == settings.rng else noise_source(settings.sampler_rng, seeds, shape)
 
@@ -84,7 +91,8 @@ def make_batch(
 
     levels, sigma = denoise.levels, steps[0].sigma
     if clean is None:
-        start = first() * (levels.deviation(sigma) if solver.unit_start else sigma)
+        unit_start = solver.unit_start or settings.scheduler in UNIT_START
+        start = first() * (levels.deviation(sigma) if unit_start else sigma)
     else:
         start = clean * levels.signal(sigma) + first() * sigma
     for done, latents in enumerate(solver.run(denoise, start, steps, later), start=1):

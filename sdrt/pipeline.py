@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
+import logging
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from PIL import Image
 
-from sdrt import families
+from sdrt import families, recording
 from sdrt.errors import OutOfMemoryError, SdrtError
 from sdrt.families.base import Family
+from sdrt.families.defaults import choose_defaults, describe_defaults
 from sdrt.generation import Source, encode_source, make_batch, rehearse_batch
 from sdrt.graph.dtypes import F32, DType
 from sdrt.graph.weight import alias
@@ -22,12 +23,15 @@ from sdrt.memory.budget import Budget
 from sdrt.memory.planner import Planner
 from sdrt.memory.report import MemoryPlan, shortage
 from sdrt.pictures import metadata
+from sdrt.pictures.inputs import InputCache
 from sdrt.pictures.reading import PictureSource
 from sdrt.placement import Compiler, Devices, devices_by_role
 from sdrt.previews import fitted_preview, sample_latents
-from sdrt.request import Request, read_request
+from sdrt.request import Request, RequestReader
+from sdrt.runtime import forks
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
+from sdrt.spellings import refuse_unknown_options
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.named_files import Embeddings
 from sdrt.weights.retype import retyped, storage_type
@@ -36,9 +40,10 @@ Progress: TypeAlias = Callable[[int, int], None]
 Preview: TypeAlias = Callable[[Image.Image], None]
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_OPTIONS_RECORDED = ("prediction", "type", "attention", "lora_model_dir", "embd_dir")
 _SMALLER_TYPES = ("f16", "q8_0", "q4_K", "q4_0")  # to suggest when a model does not fit
 _HOST_BYTES_PER_PIXEL = 64  # for the arrays that a picture goes through
+_CHECKED_INPUT_PIXELS = 64 << 20  # of input pictures, that are kept while many requests are checked
+_log = logging.getLogger("sdrt")
 
 
 class _Parts(NamedTuple):
@@ -72,12 +77,13 @@ def load(
     lora_model_dir, embd_dir: where the LoRAs and embeddings that prompts name are.
     attention, stock, disable, capture: as for `sdrt.jit`.
     """
-    devices = devices_by_role(device)  # before any download
+    refuse_unknown_options(options, load, Pipeline)  # like the devices, before any download
+    devices = devices_by_role(device)
     parts = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
-    pipeline = Pipeline(open_checkpoint(model, parts, prediction), devices, **options)
+    checkpoint = open_checkpoint(model, parts, prediction)
+    pipeline = Pipeline(checkpoint, devices, **options)
     given = {"prediction": prediction, **parts, **options}
-    recorded = {key: str(given[key]) for key in (*parts, *_OPTIONS_RECORDED) if given.get(key)}
-    pipeline._loaded_with = {"model": str(model), **recorded}
+    pipeline.loaded_with = recording.load_arguments(model, checkpoint.repository, given)
     return pipeline
 
 
@@ -100,15 +106,20 @@ class Pipeline:
         max_ram: float | None = None,
     ) -> None:
         self._options: dict[str, Any] = {"stock": stock, "disable": disable, "capture": capture, "attention": attention}
-        self._devices, self._loaded_with = devices_by_role(device), {"model": checkpoint.name}
+        self._devices = devices_by_role(device)
+        self.loaded_with = {"model": checkpoint.name}  # what pictures record of the model
         self._lora_folder = Path(lora_model_dir or ".").expanduser()
         self._embeddings = Embeddings(Path(embd_dir).expanduser() if embd_dir else None)
         self._budget = Budget(max_vram, max_ram)
+        self.files = checkpoint.files
         self._family, checkpoint = families.identify(checkpoint)
         self._parts: _Parts | None = self._built(checkpoint, None if type is None else storage_type(type))
         self.name, self.family, self.device = checkpoint.name, self._family.name, self._devices["diffusion"][0]
-        self._defaults = {**self._parts.model.defaults, **checkpoint.defaults}
-        self._lock = threading.RLock()  # a request's LoRAs and plan must hold while its networks run
+        self._chosen = choose_defaults(self._parts.model, checkpoint)
+        self.defaults = self._defaults = {name: default.value for name, default in self._chosen.items()}
+        self._described = ""  # the defaults as they were last logged
+        self._last_inputs = InputCache(0)
+        self._lock = forks.ForkAwareLock()  # a request's LoRAs and plan must hold while its networks run
         self._planned_for: object = None
         self._previewer: Callable[[Array], Image.Image] | None = None
 
@@ -134,7 +145,8 @@ class Pipeline:
         **settings: Any,
     ) -> Iterator[Image.Image]:
         """As `generate`, but yields each picture as soon as it is finished."""
-        return self._pictures(self._request({"prompt": prompt, **settings}, init_img, mask), progress, preview)
+        request = self._request({"prompt": prompt, "init_img": init_img, "mask": mask, **settings})
+        return self._pictures(request, progress, preview)
 
     def plan(
         self,
@@ -146,7 +158,15 @@ class Pipeline:
     ) -> MemoryPlan:
         """How `generate` would use memory, to be printed. Nothing is run; if nothing fits, it raises as that would."""
         with self._lock:
-            return self._plan(self._request({"prompt": prompt, **settings}, init_img, mask))
+            self._check_files()
+            return self._plan(self._request({"prompt": prompt, "init_img": init_img, "mask": mask, **settings}))
+
+    def checker(self) -> Callable[[Mapping[str, Any]], Request]:
+        """Make a function that checks the arguments of `generate`, given as a dict, without running a network.
+
+        It raises as `generate` would, and logs nothing. It is for many requests, so it reads a picture only once.
+        """
+        return self._reader(InputCache(_CHECKED_INPUT_PIXELS))
 
     def close(self) -> None:
         """Free the weights and the workspace."""
@@ -177,9 +197,33 @@ class Pipeline:
     def _open(self) -> Family:
         return self._loaded().model
 
-    def _request(self, asked: Mapping[str, Any], *pictures: "PictureSource | None") -> Request:
-        init_img, mask = pictures or (None, None)
-        return read_request(asked, init_img, mask, self._defaults, self._open().size_multiple, self._lora_folder)
+    def _check_files(self) -> None:
+        for file in self.files:
+            file.check_unchanged()
+
+    def _reader(self, input_cache: InputCache) -> RequestReader:
+        return RequestReader(self._open(), self.defaults, self._lora_folder, self._embeddings, input_cache)
+
+    @property
+    def _loaded_with(self) -> dict[str, str]:
+        return self.loaded_with
+
+    @_loaded_with.setter
+    def _loaded_with(self, value: dict[str, str]) -> None:
+        self.loaded_with = value
+
+    def _request(self, asked: Mapping[str, Any], *pictures: Any) -> Request:
+        """Read a request that is about to be run, and tell the user what was chosen for it."""
+        asked = {**asked, **dict(zip(("init_img", "mask"), pictures, strict=False))}
+        forks.refuse_inherited(device for each in self._devices.values() for device in each)
+        request = self._reader(self._last_inputs)(asked)
+        for notice in request.notices:
+            _log.warning("%s", notice)
+        described = describe_defaults(self._chosen, asked, request.recorded)
+        if described and described != self._described:
+            _log.info("defaults: %s", described)
+            self._described = described
+        return request
 
     def _rehearsed(self, parts: _Parts, request: Request, begun: Denoiser | None = None) -> MemoryPlan:
         parts.adapters.wear(request.loras)
@@ -199,7 +243,7 @@ class Pipeline:
         return plan
 
     def _begin(self, model: Family, request: Request) -> tuple[Denoiser, Source]:
-        source = encode_source(model, request.settings, request.pixels, request.mask)
+        source = encode_source(model, request.settings, request.inputs)
         return model.denoiser(request.settings, self._embeddings), source
 
     def _watcher(self, request: Request, preview: Preview) -> Callable[[Array], None]:
@@ -219,6 +263,7 @@ class Pipeline:
                 progress(first * total + done * count, settings.batch_count * total)
 
         with self._lock:
+            self._check_files()
             watch = preview and self._watcher(request, preview)
             self._plan(request)
             self._planned_for = token = object()
@@ -226,12 +271,14 @@ class Pipeline:
         for first in range(0, settings.batch_count, limit):
             seeds = settings.seeds[first : first + limit]
             with self._lock:
+                self._check_files()
                 if self._planned_for is not token:  # another request came between
                     self._plan(request, denoise)
                     self._planned_for = token
                 watched = dataclasses.replace(denoise, watch=watch)
                 reporting = functools.partial(report, first, len(seeds))
                 batch = make_batch(self._open(), settings, seeds, watched, source, reporting)
-            for seed, picture in zip(seeds, batch, strict=True):
-                metadata.record(picture, self.name, {**self._loaded_with, **request.recorded, "seed": seed})
+            for seed, made in zip(seeds, batch, strict=True):
+                picture = request.inputs.paste_back(made) if request.inputs else made
+                metadata.record(picture, self.name, {**self.loaded_with, **request.recorded, "seed": seed})
                 yield picture

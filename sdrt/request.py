@@ -1,67 +1,126 @@
-"""One call of `generate`, with its pictures read and its LoRAs found."""
+"""One call of `generate`, checked: its settings resolved, its pictures read and its LoRAs found."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from sdrt import idle, recording
 from sdrt.errors import SettingError
-from sdrt.pictures.reading import PictureSource, fitted, read_picture
-from sdrt.sampling.noise import Array
-from sdrt.settings import Settings, resolve
+from sdrt.families.base import Family
+from sdrt.pictures.inputs import InputCache, Inputs, Size, read_inputs
+from sdrt.settings import PICTURES, Settings, check, resolve
 from sdrt.text.tags import split_lora_tags
-from sdrt.weights.named_files import find_lora
+from sdrt.weights.named_files import Embeddings, find_lora
 
 
 @dataclass(frozen=True)
 class Request:
     settings: Settings  # without the LoRAs' tags
     loras: list[tuple[Path, float]]
-    pixels: Array | None
-    mask: NDArray[np.bool_] | None  # true where to paint
-    recorded: dict[str, Any]  # the arguments that have a bearing on the picture
+    inputs: Inputs | None
+    files: list[Path]  # the LoRAs and embeddings that the prompts use
+    recorded: dict[str, Any]  # the arguments that have a bearing on the picture, with names for paths
+    notices: list[str]  # for the user, about what is not done quite as it was asked
+
+    @property
+    def pixels(self) -> Any:
+        return self.inputs.pixels(self.inputs.picture.size) if self.inputs else None
+
+    @property
+    def mask(self) -> Any:
+        return self.inputs.mask if self.inputs else None
 
 
-def read_request(
-    asked: Mapping[str, Any],
-    init_img: "PictureSource | None",
-    mask: "PictureSource | None",
-    defaults: Mapping[str, Any],
-    size_multiple: int,
-    lora_folder: Path,
-) -> Request:
-    if mask is not None and init_img is None:
-        raise SettingError("a mask needs a picture to paint on; give one with init_img (-i)")
-    picture = None if init_img is None else read_picture(init_img, "white")
-    size = dict(zip(("width", "height"), picture.size, strict=True)) if picture else {}
-    settings = resolve(asked, {**defaults, **size}, size_multiple)
-    inputs = [picture, None if mask is None else read_picture(mask, "black")]
-    pixels, painted = (None if x is None else fitted(x, settings.width, settings.height) for x in inputs)
+@dataclass(frozen=True)
+class RequestReader:
+    """Reads requests for one model, and raises for all that can be known without running a network."""
 
-    used = {
-        "batch_count": False,
-        "strength": picture is not None,
-        "clip_skip": settings.clip_skip > 0,
-        "guidance": "guidance" in defaults,
-        "flow_shift": "flow_shift" in defaults and settings.flow_shift > 0,
-    }
-    recorded = {name: value for name, value in dataclasses.asdict(settings).items() if used.get(name, True)}
-    sources = {"init_img": init_img, "mask": mask}
-    recorded |= {name: os.fspath(x) for name, x in sources.items() if isinstance(x, str | os.PathLike)}
+    model: Family
+    defaults: Mapping[str, Any]
+    lora_folder: Path
+    embeddings: Embeddings
+    input_cache: InputCache
 
-    text, strengths = split_lora_tags(settings.prompt)
-    negative, misplaced = split_lora_tags(settings.negative_prompt)
-    if misplaced:
-        raise SettingError("a LoRA changes the whole model, so its tag belongs in the prompt; use a negative strength")
-    return Request(
-        dataclasses.replace(settings, prompt=text, negative_prompt=negative),
-        [(find_lora(name, lora_folder), strength) for name, strength in strengths.items()],
-        pixels,
-        None if painted is None else painted.mean(0) > 0,
-        recorded,
-    )
+    def __call__(self, asked: Mapping[str, Any]) -> Request:
+        """`asked` has settings, and may have `init_img` and `mask`."""
+        given = check({name: value for name, value in asked.items() if name not in PICTURES})
+        inputs = self._inputs(asked, given)
+        settings = self._resolved(given, inputs.own_size if inputs else None)
+        prompt, strengths = split_lora_tags(settings.prompt)
+        if split_lora_tags(settings.negative_prompt)[1]:
+            raise SettingError(
+                "a LoRA changes the whole model, so its tag belongs in the prompt; use a negative strength"
+            )
+        loras = [(find_lora(name, self.lora_folder), strength) for name, strength in strengths.items()]
+
+        reasons = idle.reasons(self.model, settings, has_picture=inputs is not None)
+        running = idle.cleared(dataclasses.replace(settings, prompt=prompt), reasons)
+        self.model.check(running, self.embeddings)
+
+        size = inputs.picture.size if inputs else (settings.width, settings.height)
+        recorded = self._recorded_settings(settings, given, reasons) | {"width": size[0], "height": size[1]}
+        recorded |= {name: recording.name_of(asked[name]) for name in PICTURES if _is_path(asked.get(name))}
+        if loras:
+            recorded |= {"prompt": settings.prompt, "lora_model_dir": recording.folder_name(self.lora_folder)}
+
+        notices = idle.notices({**given, "prompt": prompt.strip()}, reasons) + _rounding_notices(given, inputs, size)
+        if inputs and inputs.mask and not inputs.mask.getbbox():
+            notices.append("the mask is all black, so nothing is repainted; make it white where to paint")
+        return Request(running, loras, inputs, [path for path, _ in loras], recorded, notices)
+
+    def _resolved(self, given: Mapping[str, Any], own_size: Size | None) -> Settings:
+        """An input picture's own size comes before the model's."""
+        size = {"width": own_size[0], "height": own_size[1]} if own_size else {}
+        return resolve(given, {**self.defaults, **size}, self.model.size_multiple)
+
+    def _inputs(self, asked: Mapping[str, Any], given: Mapping[str, Any]) -> Inputs | None:
+        init_img = asked.get("init_img")
+        mask = asked.get("mask")
+        if init_img is None and mask is None:
+            return None
+        if init_img is None:
+            raise SettingError("a mask needs a picture to paint on; give one with init_img (-i)")
+        if type(self.model).encode is Family.encode:
+            raise SettingError(f"{self.model.name} models take no input picture; leave out init_img (-i)")
+
+        def size_for(own_size: Size) -> Size:
+            settings = self._resolved(given, own_size)
+            if mask is not None and _wanted_size(given, own_size) == own_size:
+                return own_size  # resizing would change the pixels outside the mask, so the model gets it padded
+            return settings.width, settings.height
+
+        sources = [init_img] if mask is None else [init_img, mask]
+        read = functools.partial(read_inputs, init_img, mask, size_for)
+        return self.input_cache.get(sources, (given.get("width"), given.get("height")), read)
+
+    def _recorded_settings(
+        self, settings: Settings, given: Mapping[str, Any], reasons: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """Those that have a bearing on the picture. A record always has both prompts, if only as empty ones."""
+        left_out = {"batch_count", *reasons} - {"prompt", "negative_prompt"}
+        if "guidance" not in self.defaults and "guidance" not in given:
+            left_out.add("guidance")
+        left_out |= {name for name in ("clip_skip", "flow_shift") if getattr(settings, name) <= 0}  # the model's own
+        values = dataclasses.asdict(idle.cleared(settings, reasons))
+        return {name: value for name, value in values.items() if name not in left_out}
+
+
+def _wanted_size(given: Mapping[str, Any], usual: Size) -> Size:
+    return given.get("width", usual[0]), given.get("height", usual[1])
+
+
+def _rounding_notices(given: Mapping[str, Any], inputs: Inputs | None, size: Size) -> list[str]:
+    wanted = _wanted_size(given, inputs.own_size if inputs else size)
+    return [
+        f"{name} {before} is rounded up to {after}, the next that this model can make"
+        for name, before, after in zip(("width", "height"), wanted, size, strict=True)
+        if before != after
+    ]
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)

@@ -1,7 +1,6 @@
 """What a generation is asked for, checked before any work starts."""
 
 import dataclasses
-import logging
 import numbers
 import re
 import secrets
@@ -19,7 +18,6 @@ MAX_SIDE, MAX_STEPS, MAX_BATCH = 16384, 1000, 100_000
 MAX_PIXELS, MAX_PROMPT = 8192 * 8192, 50_000
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-_log = logging.getLogger("sdrt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +103,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple: int) -> Settings:
-    """What was asked for, then the model's defaults, then ours."""
+    """What was asked for, then the model's defaults, then ours. Sizes are rounded up to the model's multiple."""
     usual, given = check({name: value for name, value in defaults.items() if name in TYPES}), check(asked)
     if given.get("clip_skip", 1) < 1:
         del given["clip_skip"]
@@ -118,11 +116,7 @@ def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple
     if values.get("seed", 0) < 0:
         values["seed"] = secrets.randbits(31)
     for name in ("width", "height"):
-        if extra := -values[name] % size_multiple:
-            _log.warning(
-                "%s %d is rounded up to %d, a multiple of %d", name, values[name], values[name] + extra, size_multiple
-            )
-            values[name] += extra
+        values[name] += -values[name] % size_multiple
     if values["width"] * values["height"] > MAX_PIXELS:
         raise SettingError(f"{values['width']}x{values['height']} is over the limit of {MAX_PIXELS:,} pixels")
     return Settings(**values)

@@ -1,8 +1,11 @@
 """What to write in place of a name that is misspelt, or is another tool's."""
 
 import difflib
+import inspect
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
+
+from sdrt.errors import SettingError
 
 # Each line holds the names of one setting: ours, then those of diffusers, A1111, ComfyUI, OpenAI and common habit.
 _SYNONYMS = [
@@ -26,6 +29,9 @@ _SYNONYMS = [
         "mask mask_image image_mask inpaint_mask",
         "rng randn_source",
         "progress callback callback_on_step_end",
+        "type dtype torch_dtype weight_type",
+        "lora_model_dir lora_dir lora_folder",
+        "embd_dir embeddings_dir embedding_dir",
     )
 ]
 
@@ -63,6 +69,16 @@ def advice(name: str, known: Collection[str]) -> str | None:
     if near := difflib.get_close_matches(letters, others, 1, _LIKE_ANOTHER_NAME):
         return others[near[0]]
     return None
+
+
+def refuse_unknown_options(names: Iterable[str], *takers: Callable[..., object]) -> None:
+    """Raise for a keyword argument that none of these functions takes by name alone."""
+    parameters = [parameter for taker in takers for parameter in inspect.signature(taker).parameters.values()]
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    for name in names:
+        if name not in known:
+            remedy = advice(name, known) or f"The options are {', '.join(known)}."
+            raise SettingError(f"there is no option {name!r}. {remedy}")
 
 
 def _advice_for_other_names(spelt: dict[str, str]) -> dict[str, str]:

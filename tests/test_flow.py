@@ -38,7 +38,8 @@ def test_on_a_card(family, stock, flow, cuda):
 
 
 def test_schnell_and_guidance(flow):
-    assert psnr(flow("flux1", guided=False).ours(), flow("flux1", guided=False).reference()) > CLOSE
+    schnell = flow("flux1", guided=False)
+    assert psnr(schnell.ours(), mini.picture("flux1", schnell.pipeline, max_sequence_length=256)) > CLOSE
     model = flow("flux1")
     want = mini.picture("flux1", model.pipeline, guidance_scale=2, negative_prompt="fog", true_cfg_scale=3)
     assert psnr(model.ours(guidance=2, negative_prompt="fog", cfg_scale=3), want) > CLOSE
@@ -116,7 +117,7 @@ def repainted(family, model, picture, mask=None):
     painted = (
         torch.ones_like(clean)
         if mask is None
-        else torch.from_numpy(np.array(mask)[::step, ::step] > 0).expand_as(clean).float()
+        else torch.nn.functional.max_pool2d(torch.from_numpy(np.array(mask) > 0)[None].float(), step).expand_as(clean)
     )
     at = lambda sigma: (1 - sigma) * clean + sigma * noise
     if family == "moss-image":
@@ -149,7 +150,7 @@ def test_image_to_image_and_masks(family, flow):
     assert psnr(model.ours(init_img=second, strength=0.25), want) < CLOSE
     mask = Image.new("L", first.size)
     mask.paste(255, (24, 8, 64, 40))
-    want = repainted(family, model, first, mask)
+    want = Image.composite(repainted(family, model, first, mask), first, mask)
     assert psnr(model.ours(init_img=first, strength=0.25, mask=mask), want) > CLOSE
     assert psnr(model.ours(init_img=first, strength=0.25, mask=ImageOps.invert(mask)), want) < CLOSE
 

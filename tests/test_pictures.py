@@ -87,6 +87,7 @@ def test_bad_inputs(flags, words, sd, tmp_path):
 def test_inspect_prints_a_command_that_makes_the_picture_again(prompt, suffix, sd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     mini.photograph(0).save("in put.png")
+    Path(sd("sd1").folder.name).symlink_to(sd("sd1").folder)  # where its name finds it
     flags = [
         "--steps",
         3,

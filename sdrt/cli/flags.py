@@ -58,12 +58,18 @@ def add_setting_flags(parser: argparse.ArgumentParser, title: str) -> None:
     add("--strength", type=float, help="how much of that picture to redo, from 0 to 1 (default: 0.75)")
     add("-b", "--batch-count", type=int, default=1, help="how many pictures; each takes the next seed")
     add("--steps", type=int)
-    add("--cfg-scale", type=float, help="classifier-free guidance; 1 turns it off")
+    add("--cfg-scale", type=float, help="classifier-free guidance; 1 or 0 turns it off")
     add("--guidance", type=float, help="the guidance that FLUX.1 dev takes as an input (default: 3.5)")
     add("--flow-shift", type=float, help="how much a flow model dwells on high noise; for FLUX, its logarithm")
     add("-s", "--seed", type=int, help="negative for a random one (default: 42)")
-    add("--sampling-method", help="euler, euler_a, heun, dpm2, dpm++2m, dpm++2s_a, dpm++2m_sde, lcm or ddim_trailing")
-    add("--scheduler", help="discrete, karras, exponential, simple, sgm_uniform, trailing, lcm, flow or moss")
+    add(
+        "--sampling-method",
+        help="euler, euler_a, heun, dpm2, dpm++2m, dpm++2s_a, dpm++2m_sde, lcm, ddim, ddim_trailing",
+    )
+    add(
+        "--scheduler",
+        help="discrete, karras, exponential, simple, sgm_uniform, trailing, leading, leading_dpm, lcm, flow, moss",
+    )
     add("--clip-skip", type=int, help="use the text encoder's layer that is this far from its end")
     add("--rng", help="cuda (default) or std_default, as in stable-diffusion.cpp; cpu, as in PyTorch on a CPU")
     add("--sampler-rng", help="for the noise added during sampling (default: as --rng)")

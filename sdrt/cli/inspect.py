@@ -2,10 +2,15 @@
 
 import argparse
 import os
+import re
 import shlex
+import sys
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from sdrt import catalogue, recording
 from sdrt.cli import common, flags
 from sdrt.errors import ModelError, SdrtError
 from sdrt.memory.report import size_text
@@ -16,6 +21,7 @@ _RECORDED = (
     "scheduler clip_skip rng sampler_rng"
 )
 _FLAGS = {name: f"--{name if name in ('clip_l', 'clip_g') else name.replace('_', '-')}" for name in _RECORDED.split()}
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.gguf)")
 
 
 def add_to(commands: common.Commands) -> None:
@@ -66,6 +72,26 @@ def print_command(path: Path) -> None:
         if (value := str(recorded.get(name, ""))) and not (name == "sampler_rng" and value == recorded.get("rng")):
             words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
     print(" ".join(map(_shell_word, words)))
+    for note in _files_to_give(recorded, path):
+        print(f"sdrt: {common.printable(note)}", file=sys.stderr)
+
+
+def _files_to_give(recorded: Mapping[str, Any], picture: Path) -> Iterator[str]:
+    """A record holds names, so say which of them the command will not find from the working folder."""
+    for key in ("model", *recording.PARTS, *recording.FOLDERS, "init_img", "mask"):
+        name = str(recorded.get(key, ""))
+        if not name or (key == "model" and _is_published(name)):
+            continue
+        path = os.path.expanduser(name)
+        if not os.path.exists(path) or os.path.samefile(path, picture):
+            yield f"{name!r} is not in this folder; give its path with {_FLAGS[key]}"
+    if "strength" in recorded and "init_img" not in recorded:
+        yield "it started from a picture that has no name; give that with --init-img, and any mask with --mask"
+
+
+def _is_published(model: str) -> bool:
+    """Whether it is a name from the catalogue, or has the form of a hub repository's."""
+    return bool(catalogue.find_card(model) or _REPOSITORY.fullmatch(model))
 
 
 def _shell_word(text: str) -> str:

@@ -9,13 +9,14 @@ from PIL import ExifTags, Image, PngImagePlugin
 import sdrt
 from sdrt.errors import SdrtError
 from sdrt.pictures.a1111 import parameters_text, parse_parameters
+from sdrt.pictures.reading import exif_value
 
 VERSION = 1
 _UNICODE = b"UNICODE\0"
 
 
 def record(picture: Image.Image, name: str, arguments: Mapping[str, Any]) -> None:
-    """`arguments` are those of `sdrt.load` and of `generate` that make this picture again."""
+    """`arguments` are those of `sdrt.load` and of `generate` that make this picture again, without paths."""
     picture.info["seed"] = arguments["seed"]
     picture.info["parameters"] = parameters_text(arguments, name, sdrt.__version__).encode(errors="replace").decode()
     picture.info["sdrt"] = json.dumps({"version": VERSION, "arguments": arguments})
@@ -40,13 +41,12 @@ def save_options(picture: Image.Image, kind: str) -> dict[str, Any]:
 
 def recorded_arguments(picture: Image.Image) -> dict[str, Any]:
     """From our own record, or else from another tool's text. Empty if there is neither."""
-    exif = picture.getexif()
     try:
-        ours = json.loads(picture.info.get("sdrt") or exif.get(ExifTags.Base.ImageDescription, ""))
+        ours = json.loads(picture.info.get("sdrt") or exif_value(picture, ExifTags.Base.ImageDescription))
         version, arguments = ours["version"], dict(ours["arguments"])
     except (KeyError, RecursionError, TypeError, ValueError):
-        text = picture.info.get("parameters") or exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)
-        return parse_parameters(_decoded(text)) if text else {}
+        text = picture.info.get("parameters") or exif_value(picture, ExifTags.Base.UserComment, ExifTags.IFD.Exif)
+        return parse_parameters(_decoded(text)) if text and isinstance(text, str | bytes) else {}
     if version != VERSION:
         raise SdrtError(f"the picture's record has version {version!r}, and this sdrt reads {VERSION}. Upgrade sdrt.")
     return arguments

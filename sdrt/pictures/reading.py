@@ -1,40 +1,182 @@
-"""Input pictures, made upright, opaque and 8-bit."""
+"""Reading a picture or a mask as it looks in a viewer: upright, in sRGB, opaque and 8-bit."""
 
+import contextlib
+import io
+import logging
 import os
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps
 
 from sdrt.errors import SdrtError
 
 PictureSource: TypeAlias = "str | os.PathLike[str] | Image.Image"
 
+MAX_INPUT_PIXELS = 8192 * 8192  # as many as the largest picture that sdrt makes
+
+_STRIP_PIXELS = 1 << 20  # converted at a time, so that a large picture is not held in several forms at once
+_TURN_UPRIGHT = {  # for each of EXIF's orientations
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+
 
 def open_picture(source: PictureSource) -> Image.Image:
+    """Decode a picture as it is stored. One over the limit is refused from its header."""
+    name = "given" if isinstance(source, Image.Image) else f"{source!s:.500}"
+    too_large = f"the picture {name} has over {MAX_INPUT_PIXELS:,} pixels, which is the limit. Make it smaller."
     try:
-        if isinstance(source, Image.Image):
-            source.load()
-            return source
-        with Image.open(os.path.expanduser(source)) as picture:
+        with _without_pillows_warnings(), _opened(source) as picture:
+            if picture.width * picture.height > MAX_INPUT_PIXELS:
+                raise Image.DecompressionBombError
+            if not picture.width * picture.height:
+                raise ValueError("it has no pixels")
             picture.load()
             return picture
-    except (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise SdrtError(too_large) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
         cause = getattr(error, "strerror", None) or error
-        name = "given" if isinstance(source, Image.Image) else source
-        raise SdrtError(f"cannot read the picture {name}: {cause}. Give a PNG, JPEG or WebP file.") from None
+        raise SdrtError(f"cannot read the picture {name}: {cause!s:.500}. Give a PNG, JPEG or WebP file.") from None
 
 
 def read_picture(source: PictureSource, background: str) -> Image.Image:
-    """In RGB, with whatever is transparent laid over `background`."""
-    picture = ImageOps.exif_transpose(open_picture(source))
-    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
-        picture = Image.fromarray(np.round(np.clip(np.asarray(picture) / 257, 0, 255)).astype(np.uint8))
-    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture.convert("RGBA")).convert("RGB")
+    """Read a picture as RGB in sRGB, with whatever is transparent laid over `background`."""
+    picture = open_picture(source)
+    to_srgb = _srgb_transform(picture)
+    turn = _upright_turn(picture)
+    if to_srgb or picture.mode != "RGB" or picture.has_transparency_data:
+        picture = _by_strips(picture, "RGB", lambda strip: _opaque(strip, background, to_srgb))
+    return picture if turn is None else picture.transpose(turn)
+
+
+def read_mask(source: PictureSource) -> Image.Image:
+    """Read a mask as grey: 255 where to paint. Transparent counts as black, and a colour as its brightest channel."""
+
+    def brightness(strip: Image.Image) -> Image.Image:
+        red, green, blue = _opaque(strip, "black", None).split()
+        return ImageChops.lighter(ImageChops.lighter(red, green), blue)
+
+    return _upright_grey(open_picture(source), brightness)
+
+
+def transparent_area(source: PictureSource) -> Image.Image | None:
+    """Make a mask of a picture's fully transparent pixels. None if it has none."""
+
+    def transparent(strip: Image.Image) -> Image.Image:
+        return _rgba(strip).getchannel("A").point([255] + [0] * 255)
+
+    picture = open_picture(source)
+    if not picture.has_transparency_data:
+        return None
+    mask = _upright_grey(picture, transparent)
+    return mask if mask.getbbox() else None
+
+
+def exif_value(picture: Image.Image, tag: int, directory: int | None = None) -> Any:
+    """Look up an EXIF tag, at the top or in a `directory`. None if it is absent or the EXIF is damaged."""
+    with _without_pillows_warnings(), contextlib.suppress(Exception):
+        exif = picture.getexif()
+        return (exif.get_ifd(directory) if directory else exif).get(tag)
+    return None
 
 
 def fitted(picture: Image.Image, width: int, height: int) -> NDArray[Any]:
-    """Cropped about its centre to the shape wanted, and resized: (3, height, width), from -1 to 1."""
+    """Crop an RGB picture about its centre and resize it. The result is (3, height, width), from -1 to 1."""
     resized = ImageOps.fit(picture, (width, height), Image.Resampling.LANCZOS)
     return np.asarray(resized, np.float32).transpose(2, 0, 1) / 127.5 - 1
+
+
+def _opened(source: PictureSource) -> contextlib.AbstractContextManager[Image.Image]:
+    """Read the header. Only a file that is opened here is closed afterwards."""
+    if isinstance(source, Image.Image):
+        return contextlib.nullcontext(source)
+    return Image.open(os.path.expanduser(source))
+
+
+@contextlib.contextmanager
+def _without_pillows_warnings() -> Iterator[None]:
+    """They are about sizes that sdrt refuses itself, and damaged tags that it does without."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+def _upright_turn(picture: Image.Image) -> Image.Transpose | None:
+    orientation = exif_value(picture, ExifTags.Base.Orientation)
+    return _TURN_UPRIGHT.get(orientation) if isinstance(orientation, int) else None
+
+
+def _upright_grey(picture: Image.Image, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
+    grey = _by_strips(picture, "L", convert)
+    turn = _upright_turn(picture)
+    return grey if turn is None else grey.transpose(turn)
+
+
+def _by_strips(picture: Image.Image, mode: str, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
+    """Make a new picture of this `mode`, by converting a few rows at a time."""
+    result = Image.new(mode, picture.size)
+    rows = max(1, _STRIP_PIXELS // picture.width)
+    for top in range(0, picture.height, rows):
+        strip = picture.crop((0, top, picture.width, min(top + rows, picture.height)))
+        result.paste(convert(strip), (0, top))
+    return result
+
+
+def _rgba(picture: Image.Image) -> Image.Image:
+    """Convert to 8-bit RGBA. Deep grey is scaled, where Pillow would clip it."""
+    if picture.mode != "F" and not picture.mode.startswith("I"):
+        return picture.convert("RGBA")
+    values = np.asarray(picture)
+    white = 1 if picture.mode == "F" else 65535
+    grey = np.round(np.clip(np.nan_to_num(values) / white, 0, 1) * 255).astype(np.uint8)
+    alpha = np.where(values == picture.info.get("transparency"), 0, 255).astype(np.uint8)
+    return Image.fromarray(np.stack([grey, grey, grey, alpha], -1))
+
+
+def _opaque(picture: Image.Image, background: str, to_srgb: ImageCms.ImageCmsTransform | None) -> Image.Image:
+    colours = _rgba(picture)
+    if to_srgb:
+        alpha = colours.getchannel("A")
+        stored = picture if picture.mode == to_srgb.input_mode else colours.convert(to_srgb.input_mode)
+        colours = to_srgb.apply(stored)
+        colours.putalpha(alpha)
+    return Image.alpha_composite(Image.new("RGBA", picture.size, background), colours).convert("RGB")
+
+
+def _srgb_transform(picture: Image.Image) -> ImageCms.ImageCmsTransform | None:
+    """Build the transform from the picture's ICC profile to sRGB. None if its colours are to be taken as they are."""
+    if not (content := picture.info.get("icc_profile")):
+        return None
+    try:
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(content))
+        mode = _PROFILE_MODES.get(profile.profile.xcolor_space)
+        if mode is None or (mode == "CMYK") != (picture.mode == "CMYK"):  # left over from before a conversion
+            return None
+        if mode == "L" and Image.getmodebase(picture.mode) != "L":
+            return None
+        transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, TypeError, ValueError, ImageCms.PyCMSError):
+        logging.getLogger("sdrt").warning("the picture's colour profile is damaged, so its colours are taken as sRGB")
+        return None
+    return None if mode == "RGB" and _only_rounds(transform) else transform
+
+
+def _only_rounds(transform: ImageCms.ImageCmsTransform) -> bool:
+    """Whether it moves no colour by more than one level, as between two makers' sRGB profiles."""
+    levels = np.arange(0, 256, 17, dtype=np.uint8)
+    colours = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(1, -1, 3)
+    moved = np.asarray(transform.apply(Image.fromarray(colours)), int) - colours
+    return bool(np.abs(moved).max() <= 1)
