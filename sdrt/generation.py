@@ -11,6 +11,7 @@ from PIL import Image
 from sdrt.errors import ModelError
 from sdrt.families.base import Family
 from sdrt.pictures.inputs import Inputs
+from sdrt.prompting import begin_step, for_each_prompt
 from sdrt.sampling.noise import Array, noise_source
 from sdrt.sampling.predictions import Denoiser
 from sdrt.sampling.schedules import UNIT_START, plan_steps
@@ -61,7 +62,8 @@ def middle_step(model: Family, denoise: Denoiser, noise: Array) -> Callable[[], 
 def rehearse_batch(model: Family, settings: Settings, count: int, denoise: Denoiser) -> None:
     """Make each call of a network that `make_batch` makes, once."""
     x = np.zeros((count, *model.latent_shape(settings)), np.float32)
-    middle_step(model, denoise, x)()
+    for each in for_each_prompt(denoise):
+        middle_step(model, each, x)()
     model.decode(x)
 
 
@@ -95,9 +97,11 @@ def make_batch(
         start = first() * (levels.deviation(sigma) if unit_start else sigma)
     else:
         start = clean * levels.signal(sigma) + first() * sigma
+    begin_step(denoise, 0)
     for done, latents in enumerate(solver.run(denoise, start, steps, later), start=1):
         _finite("denoiser", [latents], f" at step {done}")
         report(done, len(steps))
+        begin_step(denoise, done)
     [pixels] = _finite("VAE", [model.decode(latents)])
     return [to_picture(values) for values in pixels]
 

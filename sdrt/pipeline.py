@@ -5,7 +5,6 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from PIL import Image
@@ -19,6 +18,7 @@ from sdrt.graph.dtypes import F32, DType
 from sdrt.graph.weight import alias
 from sdrt.locate import open_checkpoint
 from sdrt.lora.adapters import Adapters
+from sdrt.lora.matching import Lora
 from sdrt.memory.budget import Budget
 from sdrt.memory.planner import Planner
 from sdrt.memory.report import MemoryPlan, shortage
@@ -27,13 +27,15 @@ from sdrt.pictures.inputs import InputCache
 from sdrt.pictures.reading import PictureSource
 from sdrt.placement import Compiler, Devices, devices_by_role
 from sdrt.previews import fitted_preview, sample_latents
+from sdrt.prompting import prompted_denoiser
 from sdrt.request import Request, RequestReader
 from sdrt.runtime import forks
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
 from sdrt.spellings import refuse_unknown_options
 from sdrt.weights.checkpoint import Checkpoint
-from sdrt.weights.named_files import Embeddings
+from sdrt.weights.embeddings import Embeddings
+from sdrt.weights.named_files import lora_folder
 from sdrt.weights.retype import retyped, storage_type
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -108,8 +110,8 @@ class Pipeline:
         self._options: dict[str, Any] = {"stock": stock, "disable": disable, "capture": capture, "attention": attention}
         self._devices = devices_by_role(device)
         self.loaded_with = {"model": checkpoint.name}  # what pictures record of the model
-        self._lora_folder = Path(lora_model_dir or ".").expanduser()
-        self._embeddings = Embeddings(Path(embd_dir).expanduser() if embd_dir else None)
+        self._lora_folder = lora_folder(lora_model_dir)
+        self._embeddings = Embeddings(embd_dir)
         self._budget = Budget(max_vram, max_ram)
         self.files = checkpoint.files
         self._family, checkpoint = families.identify(checkpoint)
@@ -127,8 +129,8 @@ class Pipeline:
         """Make `batch_count` pictures. Each has its seed in `info["seed"]`, and `sdrt.save` keeps its settings.
 
         Settings: negative_prompt, width, height, steps, cfg_scale, seed, batch_count, sampling_method, scheduler,
-        clip_skip, guidance, flow_shift, rng and sampler_rng; and init_img, strength and mask, where a picture is a
-        path or a PIL image.
+        clip_skip, guidance, flow_shift, prompt_syntax, rng and sampler_rng; and init_img, strength and mask, where a
+        picture is a path or a PIL image.
         `progress` is called after each step, with the steps done and the steps of all pictures. `preview` is
         called with a small, rough picture of where sampling is heading.
         """
@@ -164,9 +166,11 @@ class Pipeline:
     def checker(self) -> Callable[[Mapping[str, Any]], Request]:
         """Make a function that checks the arguments of `generate`, given as a dict, without running a network.
 
-        It raises as `generate` would, and logs nothing. It is for many requests, so it reads a picture only once.
+        It raises as `generate` would, and logs nothing. It is for many requests, so it reads each file only once.
         """
-        return self._reader(InputCache(_CHECKED_INPUT_PIXELS))
+        adapters = self._loaded().adapters
+        check_lora = functools.cache(lambda file: adapters.check(Lora(file, 1, 1)))
+        return dataclasses.replace(self._reader(InputCache(_CHECKED_INPUT_PIXELS)), check_lora=check_lora)
 
     def close(self) -> None:
         """Free the weights and the workspace."""
@@ -187,7 +191,7 @@ class Pipeline:
             model = self._family(typed, Compiler(self._devices, planner, stored is F32, **self._options))
         # Other handles, because a device keeps its copy of a weight for as long as the handle lives.
         spare = checkpoint.map_weights(lambda _, weight: alias(weight))
-        return _Parts(model, Adapters(model.networks, model.aliases), planner, spare)
+        return _Parts(model, Adapters(model.networks, model.aliases, model.name), planner, spare)
 
     def _loaded(self) -> _Parts:
         if self._parts is None:
@@ -226,7 +230,7 @@ class Pipeline:
         return request
 
     def _rehearsed(self, parts: _Parts, request: Request, begun: Denoiser | None = None) -> MemoryPlan:
-        parts.adapters.wear(request.loras)
+        parts.adapters.wear(request.prompts.loras)
         settings, model = request.settings, parts.model
         count = min(settings.batch_count, model.batch_limit(settings))
         return parts.planner.plan(
@@ -244,7 +248,7 @@ class Pipeline:
 
     def _begin(self, model: Family, request: Request) -> tuple[Denoiser, Source]:
         source = encode_source(model, request.settings, request.inputs)
-        return model.denoiser(request.settings, self._embeddings), source
+        return prompted_denoiser(model, request.settings, request.prompts, self._embeddings), source
 
     def _watcher(self, request: Request, preview: Preview) -> Callable[[Array], None]:
         if not self._previewer:

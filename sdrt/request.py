@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,24 @@ from sdrt import idle, recording
 from sdrt.errors import SettingError
 from sdrt.families.base import Family
 from sdrt.pictures.inputs import InputCache, Inputs, Size, read_inputs
+from sdrt.prompting import Prompts, read_prompts
 from sdrt.settings import PICTURES, Settings, check, resolve
-from sdrt.text.tags import split_lora_tags
-from sdrt.weights.named_files import Embeddings, find_lora
+from sdrt.weights.embeddings import Embeddings
+from sdrt.weights.named_files import NamedFile, NamedFiles
 
 
 @dataclass(frozen=True)
 class Request:
-    settings: Settings  # without the LoRAs' tags
-    loras: list[tuple[Path, float]]
+    settings: Settings
+    prompts: Prompts  # their LoRAs, and their text at each step
     inputs: Inputs | None
-    files: list[Path]  # the LoRAs and embeddings that the prompts use
     recorded: dict[str, Any]  # the arguments that have a bearing on the picture, with names for paths
     notices: list[str]  # for the user, about what is not done quite as it was asked
+
+    @property
+    def files(self) -> list[Path]:
+        """The LoRAs and embeddings that the prompts use."""
+        return [file.path for file in self.prompts.files]
 
     @property
     def pixels(self) -> Any:
@@ -41,36 +46,38 @@ class RequestReader:
 
     model: Family
     defaults: Mapping[str, Any]
-    lora_folder: Path
+    lora_folder: NamedFiles
     embeddings: Embeddings
     input_cache: InputCache
+    check_lora: Callable[[NamedFile], None] | None = None  # raises for one that does not fit the model
 
     def __call__(self, asked: Mapping[str, Any]) -> Request:
         """`asked` has settings, and may have `init_img` and `mask`."""
         given = check({name: value for name, value in asked.items() if name not in PICTURES})
         inputs = self._inputs(asked, given)
         settings = self._resolved(given, inputs.own_size if inputs else None)
-        prompt, strengths = split_lora_tags(settings.prompt)
-        if split_lora_tags(settings.negative_prompt)[1]:
-            raise SettingError(
-                "a LoRA changes the whole model, so its tag belongs in the prompt; use a negative strength"
-            )
-        loras = [(find_lora(name, self.lora_folder), strength) for name, strength in strengths.items()]
-
         reasons = idle.reasons(self.model, settings, has_picture=inputs is not None)
-        running = idle.cleared(dataclasses.replace(settings, prompt=prompt), reasons)
-        self.model.check(running, self.embeddings)
+        running = idle.cleared(settings, reasons)
+        # Even an idle prompt may hold the tags of LoRAs.
+        prompts = read_prompts(dataclasses.replace(running, prompt=settings.prompt), self.lora_folder, self.embeddings)
+        variants = prompts.variants(running)
+        for variant in variants:
+            self.model.check(variant, self.embeddings)
+        if self.check_lora:
+            for lora in prompts.loras:
+                self.check_lora(lora.file)
 
         size = inputs.picture.size if inputs else (settings.width, settings.height)
-        recorded = self._recorded_settings(settings, given, reasons) | {"width": size[0], "height": size[1]}
-        recorded |= {name: recording.name_of(asked[name]) for name in PICTURES if _is_path(asked.get(name))}
-        if loras:
-            recorded |= {"prompt": settings.prompt, "lora_model_dir": recording.folder_name(self.lora_folder)}
+        recorded = self._recorded_settings(running, given, reasons)
+        recorded |= {"width": size[0], "height": size[1], **self._recorded_files(asked, prompts)}
+        if prompts.loras:
+            recorded["prompt"] = settings.prompt
 
-        notices = idle.notices({**given, "prompt": prompt.strip()}, reasons) + _rounding_notices(given, inputs, size)
+        notices = idle.notices({**given, "prompt": variants[0].prompt.strip()}, reasons)
+        notices += _rounding_notices(given, inputs, size)
         if inputs and inputs.mask and not inputs.mask.getbbox():
             notices.append("the mask is all black, so nothing is repainted; make it white where to paint")
-        return Request(running, loras, inputs, [path for path, _ in loras], recorded, notices)
+        return Request(running, prompts, inputs, recorded, notices)
 
     def _resolved(self, given: Mapping[str, Any], own_size: Size | None) -> Settings:
         """An input picture's own size comes before the model's."""
@@ -102,11 +109,23 @@ class RequestReader:
     ) -> dict[str, Any]:
         """Those that have a bearing on the picture. A record always has both prompts, if only as empty ones."""
         left_out = {"batch_count", *reasons} - {"prompt", "negative_prompt"}
+        if settings.prompt_syntax == self.defaults.get("prompt_syntax", Settings.prompt_syntax):
+            left_out.add("prompt_syntax")
         if "guidance" not in self.defaults and "guidance" not in given:
             left_out.add("guidance")
         left_out |= {name for name in ("clip_skip", "flow_shift") if getattr(settings, name) <= 0}  # the model's own
-        values = dataclasses.asdict(idle.cleared(settings, reasons))
-        return {name: value for name, value in values.items() if name not in left_out}
+        return {name: value for name, value in vars(settings).items() if name not in left_out}
+
+    def _recorded_files(self, asked: Mapping[str, Any], prompts: Prompts) -> dict[str, str]:
+        """The names of the input pictures, and of the folders that the prompts use."""
+        names = {
+            key: recording.name_of(asked[key]) for key in PICTURES if isinstance(asked.get(key), str | os.PathLike)
+        }
+        if prompts.loras:
+            names["lora_model_dir"] = recording.folder_name(self.lora_folder.folder)
+        if prompts.embeddings and self.embeddings.files:
+            names["embd_dir"] = recording.folder_name(self.embeddings.files.folder)
+        return names
 
 
 def _wanted_size(given: Mapping[str, Any], usual: Size) -> Size:
@@ -120,7 +139,3 @@ def _rounding_notices(given: Mapping[str, Any], inputs: Inputs | None, size: Siz
         for name, before, after in zip(("width", "height"), wanted, size, strict=True)
         if before != after
     ]
-
-
-def _is_path(source: object) -> bool:
-    return isinstance(source, str | os.PathLike)

@@ -13,6 +13,7 @@ from sdrt.errors import SettingError
 from sdrt.sampling.noise import GENERATORS
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.solvers import SOLVERS
+from sdrt.text.emphasis import SYNTAXES
 
 MAX_SIDE, MAX_STEPS, MAX_BATCH = 16384, 1000, 100_000
 MAX_PIXELS, MAX_PROMPT = 8192 * 8192, 50_000
@@ -26,6 +27,7 @@ class Settings:
 
     prompt: str = ""
     negative_prompt: str = ""
+    prompt_syntax: str = "prose"
     width: int
     height: int
     steps: int
@@ -47,6 +49,7 @@ class Settings:
 
 
 _CHOICES: dict[str, Collection[str]] = {
+    "prompt_syntax": SYNTAXES,
     "sampling_method": SOLVERS,
     "scheduler": SCHEDULES,
     "rng": GENERATORS,

@@ -54,6 +54,7 @@ def load(arguments: argparse.Namespace) -> "sdrt.Pipeline":
 def add_setting_flags(parser: argparse.ArgumentParser, title: str) -> None:
     add = parser.add_argument_group(title).add_argument
     add("-n", "--negative-prompt")
+    add("--prompt-syntax", help="a1111, prose or literal (default: a1111 for SD and SDXL, otherwise prose)")
     add_size_flags(add)
     add("--strength", type=float, help="how much of that picture to redo, from 0 to 1 (default: 0.75)")
     add("-b", "--batch-count", type=int, default=1, help="how many pictures; each takes the next seed")

@@ -17,8 +17,8 @@ from sdrt.memory.report import size_text
 
 _RECORDED = (
     "model vae clip_l clip_g t5xxl llm tokenizer prediction type attention lora_model_dir embd_dir prompt "
-    "negative_prompt init_img mask strength width height steps cfg_scale guidance flow_shift seed sampling_method "
-    "scheduler clip_skip rng sampler_rng"
+    "negative_prompt prompt_syntax init_img mask strength width height steps cfg_scale guidance flow_shift seed "
+    "sampling_method scheduler clip_skip rng sampler_rng"
 )
 _FLAGS = {name: f"--{name if name in ('clip_l', 'clip_g') else name.replace('_', '-')}" for name in _RECORDED.split()}
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.gguf)")
