@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import psnr
+from test_lora import kohya_lora
+
+import sdrt
 
 CLOSE = 42
 SPELLINGS = {
@@ -19,6 +22,7 @@ SPELLINGS = {
 
 
 def tag(folder, lora):
+    folder.mkdir(exist_ok=True)
     files.save(folder / "l.safetensors", lora)
     return "<lora:l:1>"
 
@@ -103,3 +107,52 @@ def test_on_text_encoders(family, part, prefix, flow, tmp_path):
     want = mini.picture(family, pipeline)
     got = model.ours(mini.PROMPT + tag(tmp_path, lora), load={"lora_model_dir": tmp_path})
     assert psnr(got, want) > CLOSE > psnr(np.asarray(model.reference()), want)
+
+
+def weights_with(model, folder, lora):
+    pipeline = sdrt.load(model.folder, "cpu", lora_model_dir=folder)
+    pipeline.plan(tag(folder, lora), width=16, height=16)
+    return {name: x.numpy() for name, x in pipeline._open().networks["transformer"].named_weights().items()}
+
+
+@pytest.mark.parametrize("family", ["flux1", "flux2-klein"])
+def test_onetrainers_numbered_pieces_of_a_fused_layer(family, flow, tmp_path, caplog):
+    state = files.original_state(family, flow(family).pipeline.transformer)
+    fused, _ = adapted(state, SPELLINGS["comfy"], r"qkv|linear1|img_mlp")
+    apart = {}
+    for name, x in fused.items():
+        path, role = name.replace("diffusion_model", "transformer").split(".lora_")
+        if "img_mlp" in path:
+            apart[f"{path}.lora_{role}"] = x
+            continue
+        up = fused[name.replace("lora_down", "lora_up")]
+        for i, rows in enumerate(up.tensor_split([64, 128, 192] if "linear1" in path else 3)):
+            apart[f"{path}.{i}.lora_{role}"] = (rows if role == "up.weight" else x).clone()
+    want = weights_with(flow(family), tmp_path / "fused", fused)
+    got = weights_with(flow(family), tmp_path / "apart", apart)
+    assert all(np.array_equal(got[name], x) for name, x in want.items())
+    assert "were applied" not in caplog.text
+
+
+def test_z_images_double_underscore(flow, tmp_path):
+    state = flow("z-image").pipeline.transformer.state_dict()
+    known, _ = adapted(state, SPELLINGS["kohya"], r"^layers")
+    other = {name.replace("lora_unet_", "lora_unet__"): x for name, x in known.items()}
+    want = weights_with(flow("z-image"), tmp_path / "known", known)
+    got = weights_with(flow("z-image"), tmp_path / "other", other)
+    assert all(np.array_equal(got[name], x) for name, x in want.items())
+
+
+@pytest.mark.parametrize("parts", [("unet", "te1", "te2"), ("unet", "te1"), ("te1", "te2")])
+def test_an_sdxl_lora_on_flux_is_refused_though_clip_fits(parts, flow, sd, tmp_path):
+    lora = {name: x for name, x in kohya_lora(sd("sdxl").pipeline).items() if name.split("_")[1] in parts}
+    with pytest.raises(sdrt.ModelError, match=r"the LoRA 'l' was made for SDXL.* this flux1 model") as raised:
+        weights_with(flow("flux1"), tmp_path, lora)
+    assert tmp_path.name not in str(raised.value)
+
+
+def test_a_flux_1_lora_on_klein_is_refused_though_attention_fits(flow, tmp_path):
+    state = files.original_state("flux1", flow("flux1").pipeline.transformer)
+    lora, _ = adapted(state, SPELLINGS["kohya"], r"_attn\.|img_mod")
+    with pytest.raises(sdrt.ModelError, match=r"made for FLUX\.1.* this flux2-klein model"):
+        weights_with(flow("flux2-klein"), tmp_path, lora)

@@ -270,3 +270,14 @@ def test_a_partial_match_gives_counts(sd, tmp_path, caplog):
     flags = ["-p", "<lora:ink:0.1>", "--lora-model-dir", folder, "--steps", 1, "-o", folder / "a.png"]
     assert run_cli("generate", "-m", sd("sd1").folder, *flags)[0] == 0
     assert "1 of 2 layers were applied" in caplog.text
+
+
+def test_two_strengths_are_the_text_encoders_and_the_denoisers(sd, tmp_path):
+    tensors = kohya_lora(sd("sd1").pipeline)
+    save(tmp_path / "both.safetensors", tensors)
+    for part in ("te", "unet"):
+        save(tmp_path / f"{part}.safetensors", {key: x for key, x in tensors.items() if key.startswith(f"lora_{part}")})
+    pipeline = sdrt.load(sd("sd1").folder, "cpu", lora_model_dir=tmp_path)
+    prompts = ["<lora:both:0.7:0.2>", "<lora:te:0.7><lora:unet:0.2>", "<lora:both:0.2:0.7>"]
+    got, want, swapped = (ours(pipeline, prompt, steps=1, width=16, height=16).tobytes() for prompt in prompts)
+    assert got == want != swapped
