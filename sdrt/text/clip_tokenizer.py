@@ -56,10 +56,12 @@ class Rows:
 
 class ClipTokenizer:
     def __init__(self, config: Mapping[str, Any]) -> None:
-        """`config` has `vocab`, `merges` and `pad_token`."""
+        """`config` has `vocab`, `merges` and `pad_token`, and may have `added`, the ids of tokens that were added."""
         from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-        vocabulary, pad = config["vocab"], config.get("pad_token", END)
+        pad = config.get("pad_token", END)
+        added = {token: number for token, number in config.get("added", {}).items() if token not in (START, END, pad)}
+        vocabulary = {**config["vocab"], **added}
         self.start, self.end, self.pad = (vocabulary[token] for token in (START, END, pad))
         self.size = max(vocabulary.values()) + 1
         merges = [tuple(pair.split(" ")) for pair in config["merges"]]
@@ -73,9 +75,11 @@ class ClipTokenizer:
             [words, pre_tokenizers.ByteLevel(add_prefix_space=False)]
         )
         self._tokenizer.add_special_tokens([START, END, pad])
+        self._tokenizer.add_tokens(list(added))
+        self._expansions = {number: _expansion(token, added) for token, number in added.items()}
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text).ids
+        return [each for number in self._tokenizer.encode(text).ids for each in self._expansions.get(number, [number])]
 
     def rows(self, spans: Sequence[Span], length: int, encoder: str = "clip_l") -> Rows:
         """Embeddings give their vectors for `encoder`, and move whole to the next row if they do not fit."""
@@ -114,3 +118,11 @@ class ClipTokenizer:
                 else:
                     result.learned[r, position] = token
         return result
+
+
+def _expansion(token: str, added: Mapping[str, int]) -> list[int]:
+    """As in diffusers, an added token also stands for those added as token_1, token_2 and so on."""
+    numbers = [added[token]]
+    while (following := f"{token}_{len(numbers)}") in added:
+        numbers.append(added[following])
+    return numbers

@@ -107,7 +107,8 @@ def _unigram(vocabulary: Mapping[str, Any]) -> Any:
     table = vocabulary.get("charsmap")
     tokenizer.normalizer = normalizers.Precompiled(base64.b64decode(table)) if table else normalizers.NFKC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-    tokenizer.add_special_tokens(list(vocabulary.get("added", ())))
+    added = vocabulary.get("added", {})
+    tokenizer.add_special_tokens(sorted(added, key=added.get))  # those that are no piece take the next ids
     return tokenizer
 
 
