@@ -14,7 +14,8 @@ from PIL import Image
 from serving import until
 
 import sdrt
-from sdrt.batch import cluster, manifest
+from sdrt.atomic import Inputs
+from sdrt.batch import cluster, manifest, tasks
 from sdrt.batch.prompts import read_rows
 
 WANTED = [{"prompt": 'a "red", café; kite', "seed": 7, "cfg_scale": 1.5}, {"prompt": "a boat"}]
@@ -30,6 +31,8 @@ FORMS = {
     .replace("a b", "a\xa0b")
     .replace("1.5", "15E-1")
     .encode(),
+    "excel.txt": 'prompt\tseed\tcfg_scale\r\n"a ""red"", café; kite"\t7\t1.5\r\na boat\t\t\r\n'.encode("utf-16"),
+    "commas.txt": CSV.encode(),
     "rows.jsonl": f'{json.dumps(WANTED[0])}\r\n\r\n"a boat"'.encode("utf-8-sig"),
     "array.json": json.dumps(WANTED, indent=2).replace("prompt", "Prompt").encode("utf-16"),
 }
@@ -64,6 +67,57 @@ def test_text_and_single_columns_keep_their_commas(tmp_path):
     assert read_rows(tmp_path / "p.txt") == [(1, {"prompt": "# one, 1"}, ""), (3, {"prompt": "two\u2028half"}, "")]
     (tmp_path / "p.csv").write_text('prompt\na, b\n"c, d"')
     assert [row.values["prompt"] for row in read_rows(tmp_path / "p.csv")] == ["a, b", "c, d"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("p.json", '[["a kite", "blurry"]]', "must be a string, or an object"),
+        ("p.jsonl", '["a kite", "blurry"]\n["a boat", "dark"]', "must be a string, or an object"),
+        ("p.jsonl", '{"prompt": "a", "negative": "b", "negative_prompt": "c"}', "negative_prompt twice"),
+        ("p.jsonl", '{"prompt": "a", "prompt": "b"}', "prompt twice"),
+        ("p.jsonl", '{"prompt": "a", "options": {"steps": 4}}', "beside the prompt"),
+        ("p.txt", "a kite\tblurry", "add a header"),
+    ],
+)
+def test_a_row_that_could_mean_two_things_is_a_fault(name, text, words, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert all(words in row.fault for row in read_rows(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("column", "words"),
+    [
+        ("num_inference_steps", "steps"),
+        ("size", "width"),
+        ("lora", "<lora:"),
+        ("neg", "negative_prompt"),
+        ("llm", "flag"),
+    ],
+)
+def test_another_tools_column_is_refused_with_our_spelling(column, words, tmp_path):
+    (tmp_path / "p.csv").write_text(f"prompt,{column}\na,1")
+    with pytest.raises(sdrt.SettingError, match=f"line 2: .*{column}.*{words}"):
+        read_rows(tmp_path / "p.csv")
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("красный змей", "cp1251"), ("кот", "cp1251"), ("ネコ", "shift_jis")])
+def test_another_code_page_must_be_named(text, encoding, tmp_path):
+    (tmp_path / "p.txt").write_text(f"a kite\n{text}", encoding)
+    with pytest.raises(sdrt.SettingError, match="line 2 .* --encoding"):
+        read_rows(tmp_path / "p.txt")
+    assert read_rows(tmp_path / "p.txt", encoding)[1].values == {"prompt": text}
+
+
+def test_a_stray_byte_does_not_turn_utf8_into_something_else(tmp_path):
+    (tmp_path / "p.txt").write_bytes("a café\n\n".encode() + b"a kite\x92s tail")
+    with pytest.raises(sdrt.SettingError, match="line 3 "):
+        read_rows(tmp_path / "p.txt")
+
+
+def test_reading_stops_after_many_rows_that_are_not_json(tmp_path):
+    (tmp_path / "p.jsonl").write_text("{'prompt': 'a kite'}\n" * 20_000)
+    assert [row.line for row in read_rows(tmp_path / "p.jsonl") if row.fault] == list(range(1, 101))
 
 
 def test_every_bad_row_is_reported_before_any_work(batch, tmp_path):
@@ -107,11 +161,15 @@ def test_only_what_is_missing_is_made(batch, sd, tmp_path):
     assert batch(rows)[1] == "1 made, 3 there already\n"  # boat.jpg had been replaced
 
 
-def test_a_picture_that_fails_fails_the_batch_and_spares_the_rest(batch, tmp_path):
-    status, out, err = batch("prompt,clip_skip\na,99\nb,1")
+def test_a_picture_that_fails_fails_the_batch_and_spares_the_rest(batch, tmp_path, monkeypatch):
+    real = tasks.make
+    monkeypatch.setattr(
+        tasks, "make", lambda model, task: real(model, task) if task.line > 2 else sdrt.ModelError("no")
+    )
+    status, out, err = batch("prompt\na\nb")
     assert (status, out, len(pictures(tmp_path / "out"))) == (1, "1 made, 0 there already\n", 1)
     assert "1 could not be made" in err
-    with manifest.opened(tmp_path / "out"):
+    with manifest.opened(tmp_path / "out", [], Inputs([]), {}):
         assert "another batch" in batch("prompt\nc")[2]
 
 

@@ -1,28 +1,42 @@
 """From rows to the pictures that they ask for, each checked before any is made."""
 
+import functools
 import hashlib
 import json
+import logging
+import os
 import re
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sdrt import settings
 from sdrt.batch.prompts import Row
 from sdrt.errors import SdrtError, SettingError
 from sdrt.pictures.writing import FORMATS, encoded
 from sdrt.pipeline import Pipeline
+from sdrt.weights.fingerprints import file_fingerprint
 
-_PICTURES = ("init_img", "mask")
+RANDOM_SEED = -1
+_MODEL_FILES = ("model", "vae", "clip_l", "clip_g", "t5xxl", "llm", "tokenizer")
 _FAULTS_SHOWN = 20
+_MAX_NAME_BYTES = 200
 
 
 class Task(NamedTuple):
-    key: str  # the same whenever the same picture is asked for, wherever its row stands
+    """One picture. Both hashes also cover its name, and the contents of every file that it is made from."""
+
+    key: str  # a hash of the settings that were stated, so neither the row's place nor a default counts
+    outcome: str  # a hash of the settings that take effect, however they were stated
     file: str
     line: int
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # the arguments of `generate`
+    effective: dict[str, Any]  # the settings that take effect, defaults included; the seed may be RANDOM_SEED
+    name: str  # as the row gives it
+    reads: list[Path]  # its LoRAs, embeddings and input pictures
+    uses_embeddings: bool
 
 
 class Made(NamedTuple):
@@ -31,7 +45,7 @@ class Made(NamedTuple):
 
 
 def make(pipeline: Pipeline, task: Task) -> Made | SdrtError:
-    """A failure is returned, so that the batch goes on."""
+    """Make a picture. A failure is returned, so that the batch goes on."""
     try:
         [picture] = pipeline.generate(**task.settings)
     except SdrtError as error:
@@ -44,58 +58,125 @@ def plan_tasks(
     source: Path, rows: Sequence[Row], common: Mapping[str, Any], pipeline: Pipeline, suffix: str
 ) -> list[Task]:
     """`common` are the settings of rows that do not give their own. Pictures are found from the `source`'s folder."""
-    tasks, faults, seen, owners = list[Task](), [], Counter[str](), dict[str, int]()
+    planner = _Planner(source.parent, common, pipeline, suffix)
+    tasks: list[Task] = []
+    faults: list[str] = []
+    owners: dict[str, int] = {}
     for row in rows:
         try:
-            for identity, name, asked in _wanted(source.parent, row, common, pipeline):
-                seen[identity] += 1
-                key = hashlib.sha256(f"{identity} {seen[identity]} {suffix}".encode()).hexdigest()[:32]
-                file = _file_name(name, suffix) or f"{len(tasks) + 1:04}-{_slug(asked)}{key[:6]}{suffix}"
-                if owners.setdefault(file.casefold(), row.line) != row.line:
-                    raise SettingError(f"line {owners[file.casefold()]} writes {file} too; choose another name")
-                tasks.append(Task(key, file, row.line, asked))
+            for task in planner.tasks(row, first_number=len(tasks) + 1):
+                if (owner := owners.setdefault(task.file.casefold(), row.line)) != row.line:
+                    raise SettingError(f"line {owner} writes {task.file} too; choose another name")
+                tasks.append(task)
         except SdrtError as error:
-            faults.append(f"\n  line {row.line}: {error}")
-    if faults:
-        more = f"\n  and {len(faults) - _FAULTS_SHOWN} more" * (len(faults) > _FAULTS_SHOWN)
-        raise SettingError(f"nothing was made, because {source} has bad rows:{''.join(faults[:_FAULTS_SHOWN])}{more}")
+            faults.append(f"line {row.line}: {error}")
+    refuse_faults(f"{source} has bad rows", faults)
     return tasks
 
 
-def _wanted(
-    folder: Path, row: Row, common: Mapping[str, Any], pipeline: Pipeline
-) -> list[tuple[str, str, dict[str, Any]]]:
-    """For each picture: all that decides it, the name that it was given, and its settings."""
-    if row.fault or "prompt" not in row.values:
-        raise SettingError(row.fault or "it has no prompt")
-    asked = {**common, **row.values}
-    name = str(asked.pop("name", ""))
-    paths = {key: (folder / Path(str(asked.pop(key))).expanduser()).absolute() for key in _PICTURES if key in asked}
-    request = pipeline._request(asked, *map(paths.get, _PICTURES))
-    is_random, count = asked.get("seed", 0) < 0, request.settings.batch_count
-    inputs = [hashlib.sha256(x.tobytes()).hexdigest() for x in (request.pixels, request.mask) if x is not None]
-    found = []
-    for i, seed in enumerate(request.settings.seeds):
-        own = asked | {"batch_count": 1, "seed": secrets.randbits(31) if is_random else seed}
-        facts = {key: x for key, x in request.recorded.items() if key not in _PICTURES}
-        identity = [_model(pipeline), facts | {"seed": -1 if is_random else seed}, inputs, name]
-        numbered = re.sub(r"(?i)(\.(png|jpe?g|webp))?$", rf"_{i}\1", name, count=1) if name and count > 1 else name
-        found.append((json.dumps(identity, sort_keys=True), numbered, own | {k: str(x) for k, x in paths.items()}))
-    return found
+def refuse_faults(cause: str, faults: Sequence[str]) -> None:
+    """Raise one error for all the faults, if there are any."""
+    shown = list(faults[:_FAULTS_SHOWN])
+    if faults[_FAULTS_SHOWN:]:
+        shown.append("and more")
+    if faults:
+        raise SettingError("\n  ".join([f"nothing was made, because {cause}:", *shown]))
 
 
-def _model(pipeline: Pipeline) -> dict[str, str]:
-    """By the names of its files, so that they may move."""
-    return {
-        key: Path(value).absolute().name for key, value in pipeline._loaded_with.items() if not key.endswith("_dir")
-    }
+def on_disk(name: str) -> str:
+    """A file's name as the system takes it. Its bytes are UTF-8, even where the locale has no such letters."""
+    return os.fsdecode(name.encode(errors="surrogateescape"))
 
 
-def _slug(asked: Mapping[str, Any]) -> str:
-    return "".join(f"{word}-" for word in re.findall(r"[^\W_]+", re.sub("<.*?>", "", asked["prompt"])[:40].lower()))
+def is_plain_name(name: str) -> bool:
+    """Whether it can name a visible file, without a folder."""
+    return not re.search(r"^\.|[/\\\0-\x1f\ud800-\udfff]", name)
 
 
-def _file_name(name: str, suffix: str) -> str:
-    if re.search(r"^\.|[/\\\0-\x1f\ud800-\udfff]", name) or len(name.encode()) > 200:
-        raise SettingError(f"the name {name!r:.80} must be a plain file name, without a folder")
-    return name if not name or Path(name).suffix.lower() in FORMATS else name + suffix
+class _Planner:
+    """Turns rows into tasks. It reads each file once, however many rows use it."""
+
+    def __init__(self, folder: Path, common: Mapping[str, Any], pipeline: Pipeline, suffix: str) -> None:
+        self._folder = folder
+        self._common = common
+        self._suffix = suffix
+        self._check = pipeline.checker()
+        self._fingerprint = functools.cache(file_fingerprint)
+        self._seen = Counter[str]()
+        self._model_name = pipeline.name
+        self._options = {key: x for key, x in pipeline.loaded_with.items() if key not in _MODEL_FILES}
+        self._weights = _hashed(sorted({file_fingerprint(file.path, file.mapped) for file in pipeline.files}))
+
+    def tasks(self, row: Row, first_number: int) -> Iterator[Task]:
+        """Check a row, and yield its pictures."""
+        if row.fault or "prompt" not in row.values:
+            raise SettingError(row.fault or "it has no prompt")
+        stated = {**self._common, **row.values}
+        name = _checked_name(stated.pop("name", ""))
+        pictures = {key: self._picture_path(key, stated.pop(key)) for key in settings.PICTURES if key in stated}
+        request = self._check(stated | pictures)
+        for notice in request.notices:
+            logging.getLogger("sdrt").warning("%s", notice)
+        stated = settings.check(stated)
+        stated.pop("batch_count", None)
+        recorded = {key: value for key, value in request.recorded.items() if key in settings.TYPES}
+        files = [self._fingerprint(path) for path in request.files]
+        files += [self._fingerprint(path, False) for path in (*pictures.values(), *_peft_configs(request.files))]
+
+        for i, seed in enumerate(request.settings.seeds):
+            is_random = stated.get("seed", 0) < 0
+            seeded = {"seed": RANDOM_SEED if is_random else seed}
+            named = self._named_file(name, i if request.settings.batch_count > 1 else None)
+            context = [self._options, self._weights, files, named or self._suffix]
+            identity = _hashed([context, self._model_name, stated | seeded])  # defaults may follow from that name
+            self._seen[identity] += 1
+            key = _hashed([identity, self._seen[identity]])
+            drawn = {"seed": secrets.randbits(31) if is_random else seed}
+            yield Task(
+                key=key,
+                outcome=_hashed([context, recorded | seeded]),
+                file=named or f"{first_number + i:04}-{_slug(stated.get('prompt', ''))}{key[:6]}{self._suffix}",
+                line=row.line,
+                settings=stated | drawn | {key: str(path) for key, path in pictures.items()},
+                effective=recorded | seeded,
+                name=name,
+                reads=[*request.files, *pictures.values()],
+                uses_embeddings=bool(request.prompts.embeddings),
+            )
+
+    def _picture_path(self, column: str, value: object) -> Path:
+        if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value):
+            raise SettingError(f"{column} must be the path of a picture; got {value!r:.80}")
+        return (self._folder / os.path.expanduser(on_disk(value))).absolute()
+
+    def _named_file(self, name: str, number: int | None) -> str:
+        """The file for the name that a row gives, with the number of one of several pictures. Empty without a name."""
+        if not name:
+            return ""
+        stem, suffix = os.path.splitext(name)
+        if suffix.lower() not in FORMATS:
+            stem, suffix = name, self._suffix
+        return stem + suffix if number is None else f"{stem}_{number}{suffix}"
+
+
+def _peft_configs(loras: Sequence[Path]) -> list[Path]:
+    """The files that hold the alpha of those LoRAs that PEFT saved."""
+    beside = (path.with_name("adapter_config.json") for path in loras if path.stem == "adapter_model")
+    return [path for path in beside if path.exists()]
+
+
+def _hashed(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _slug(prompt: str) -> str:
+    """The prompt's first words, without its tags."""
+    text = re.sub("<[^<>]*>", "", prompt)[:40].lower()
+    return "".join(f"{word}-" for word in re.findall(r"[^\W_]+", text))
+
+
+def _checked_name(value: object) -> str:
+    name = str(value)
+    if type(value) not in (str, int) or not is_plain_name(name) or len(name.encode()) > _MAX_NAME_BYTES:
+        raise SettingError(f"the name {value!r:.80} must be a plain file name, without a folder")
+    return name

@@ -6,7 +6,7 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from sdrt.cli import common, flags
 from sdrt.errors import SdrtError, SettingError
 
 if TYPE_CHECKING:
+    from sdrt.batch.manifest import Manifest
     from sdrt.batch.tasks import Task
     from sdrt.pipeline import Pipeline
 
@@ -24,6 +25,7 @@ def add_to(commands: common.Commands) -> None:
     add("prompts", metavar="PROMPTS", type=Path, help="text with one on each line, or CSV or JSON Lines with settings")
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="for the pictures and their manifest")
     add("--format", choices=["png", "jpg", "webp"], default="png", help="(default: %(default)s)")
+    add("--encoding", help="of that file, such as cp1251 or shift_jis (default: Unicode, or else Windows-1252)")
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="run on Ray (default: $RAY_ADDRESS, or a local cluster)")
     add("--workers", type=int, help="on Ray (default: one for each GPU, or else for each machine)")
     flags.add_model_flags(parser)
@@ -33,33 +35,66 @@ def add_to(commands: common.Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from sdrt import settings
-    from sdrt.batch import manifest, prompts, tasks
+    from sdrt.atomic import Inputs
+    from sdrt.batch import manifest, migration, prompts, tasks
 
     shared = settings.check({name: getattr(arguments, name, None) for name in settings.TYPES})
     if arguments.workers is not None and (arguments.workers < 1 or arguments.ray is None):
         raise SettingError("--workers must be at least 1, and needs --ray")
     if arguments.ray is not None:
         common.require_extra("ray", "ray")
-    rows = prompts.read_rows(source := arguments.prompts.expanduser())
+    source = Path(os.path.expanduser(arguments.prompts))
+    folder = Path(os.path.expanduser(arguments.output))
+    rows = prompts.read_rows(source, arguments.encoding)
     pipeline = flags.load(arguments if arguments.ray is None else _changed(arguments, device="cpu"))
-    wanted, failed = tasks.plan_tasks(source, rows, shared, pipeline, f".{arguments.format}"), 0
-    with manifest.opened(arguments.output.expanduser()) as record, common.progress_bar("pictures") as progress:
-        missing = [task for task in wanted if not record.has(task)]
-        if arguments.ray is not None and missing:
-            results = _on_ray(arguments, missing)
-        else:
-            results = ((task, tasks.make(pipeline, task)) for task in missing)
-        with contextlib.closing(results):
-            for done, (task, result) in enumerate(results, start=1):
-                if isinstance(result, SdrtError):
-                    logging.getLogger("sdrt").error("line %d: %s", task.line, result)
-                    failed += 1
-                else:
-                    record.add(task, result)
-                progress(done, len(missing))
+    typed = vars(arguments) | {"model": flags.chosen_model(arguments)}
+    loaded_with = {name: typed[name] for name in migration.MODEL_ARGUMENTS if typed[name]}
+    with _each_notice_once():
+        wanted = tasks.plan_tasks(source, rows, shared, pipeline, f".{arguments.format}")
+        inputs = Inputs([source, *(file.path for file in pipeline.files), *(x for task in wanted for x in task.reads)])
+        with manifest.opened(folder, wanted, inputs, loaded_with) as record:
+            missing = record.missing(wanted, inputs)
+            failed = _make(arguments, pipeline, missing, record)
     print(f"{len(missing) - failed} made, {len(wanted) - len(missing)} there already")
     if failed:
         raise SdrtError(f"{failed} could not be made, as printed above. Running this again tries only those.")
+
+
+def _make(arguments: argparse.Namespace, pipeline: "Pipeline", missing: list["Task"], record: "Manifest") -> int:
+    """Make and write the pictures, and return how many failed."""
+    from sdrt.batch.tasks import make
+
+    if arguments.ray is not None and missing:
+        results = _on_ray(arguments, missing)
+    else:
+        results = ((task, make(pipeline, task)) for task in missing)
+    failed = 0
+    with contextlib.closing(results), common.progress_bar("pictures") as progress:
+        for done, (task, result) in enumerate(results, start=1):
+            if isinstance(result, SdrtError):
+                logging.getLogger("sdrt").error("line %d: %s", task.line, result)
+                failed += 1
+            else:
+                record.add(task, result)
+            progress(done, len(missing))
+    return failed
+
+
+@contextlib.contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """Drop a message that has been logged before, as one about a flag would be for every row."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not known
+
+    logging.getLogger("sdrt").addFilter(is_new)
+    try:
+        yield
+    finally:
+        logging.getLogger("sdrt").removeFilter(is_new)
 
 
 def _on_ray(arguments: argparse.Namespace, missing: list["Task"]) -> Generator[tuple["Task", Any], None, None]:

@@ -103,6 +103,9 @@ def _generate(arguments: argparse.Namespace) -> None:
     if not arguments.dry_run:
         check_writable(output.path)
     pipeline = flags.load(arguments)
+    if output.path.exists():
+        request = pipeline.checker()(asked | sources)
+        Inputs([*(file.path for file in pipeline.files), *request.files]).protect(output.path)
     if arguments.dry_run:
         print(pipeline.plan(**sources, **asked))
         return
