@@ -57,6 +57,26 @@ def w4a8(w, as_bits=False, **options):
     return tensors | marker(format="asym_w4a8_int8", group_size=size), want
 
 
+def nvfp4(w, as_bits=False):
+    whole = w.abs().max() / (448 * 6)
+    q, scales = eager.quantize_nvfp4(w, whole)
+    tensors = {"weight": q, "weight_scale": scales.view(torch.uint8) if as_bits else scales, "weight_scale_2": whole}
+    want = eager.dequantize_nvfp4(q, whole, scales, F32)
+    return tensors | {"input_scale": torch.tensor(3.0)} | marker(format="nvfp4"), want
+
+
+def mxfp8(w, as_bits=False):
+    q, scales = eager.quantize_mxfp8(w)
+    tensors = {"weight": q, "weight_scale": scales.view(torch.uint8) if as_bits else scales}
+    return tensors | marker(format="mxfp8"), eager.dequantize_mxfp8(q, scales, F32)
+
+
+def uneven(w):
+    """Three tiles of rows, the last one short, and blocks of very different sizes."""
+    w = torch.cat([w, w.flip(0), w.flip(1)])[:, :416]
+    return w * torch.logspace(-1, 1, len(w))[:, None] * torch.logspace(0, 1, w.shape[1])
+
+
 FORMATS = {
     "int8 by 256": int8,
     "int8 by 64": lambda w: int8(w, 64, nested=True),
@@ -69,6 +89,8 @@ FORMATS = {
         w, torch.float8_e4m3fn, "weight_scale", input_scale=torch.tensor(2.0), **marker(format="float8_e4m3fn")
     ),
     "e5m2 scaled the old way": lambda w: fp8(w, torch.float8_e5m2, "scale_weight", scale_input=torch.tensor(1.0)),
+    "nvfp4": nvfp4,
+    "mxfp8": mxfp8,
     "w4a4": w4a4,
     "w4a8": w4a8,
     "w4a8 uniform": lambda w: w4a8(w, as_bits=True, codebook=False, group_size=32),
@@ -93,6 +115,15 @@ def test_values(name, tmp_path):
     assert error(weight.numpy(), want) < 1e-3
     assert error(rows_of(weight, 32, 64).numpy(), want[32:64]) < 1e-3
     assert error(gathered(weight, [7, 90, 7]), want[[7, 90, 7]]) < 1e-3
+
+
+@pytest.mark.parametrize("quantise", [nvfp4, mxfp8])
+@pytest.mark.parametrize("as_bits", [False, True])
+def test_tiled_scales(quantise, as_bits, tmp_path):
+    tensors, want = quantise(uneven(torch.from_numpy(drawer(0)(96, 512))), as_bits)
+    weight = sdrt.load_weights(files.save(tmp_path / "m.safetensors", tensors))["weight"]
+    np.testing.assert_array_equal(weight.numpy(), want.half().numpy())
+    np.testing.assert_array_equal(rows_of(weight, 100, 270).numpy(), want[100:270].half().numpy())
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -138,10 +169,11 @@ def test_layers_listed_in_the_header(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        *(
-            ("w4a4", marker(format=other), f"quantised as '{other}' at layer")
-            for other in ("nvfp4", "mxfp8", "w6a8_int8")
-        ),
+        ("w4a4", marker(format="w6a8_int8"), "quantised as 'w6a8_int8' at layer"),
+        ("nvfp4", marker(format="nvfp4", convrot=True), "nvfp4 with ConvRot"),
+        ("nvfp4", {"weight_scale": torch.ones(96, 32, dtype=torch.uint8)}, "are not the tiles"),
+        ("mxfp8", marker(format="float8_e4m3fn"), "MXFP8 without ComfyUI's marker"),
+        ("e4m3 scaled", {"scale_weight": torch.tensor(2.0)}, "both a weight_scale and a scale_weight"),
         ("w4a8", {"weight": torch.zeros(96, 192, dtype=torch.int8)}, "3-bit"),
         ("int8 by 256", {"weight_scale": torch.ones(95, 1)}, "damaged at layer: its weight_scale has shape"),
         ("int8 by 16", marker(format="int8_tensorwise", convrot=True), "48 inputs cannot be rotated in groups of 256"),
@@ -189,3 +221,17 @@ def test_a_model_in_mixed_formats(flow, tmp_path):
     encoders = both("llm", state, lambda name, w: int8(w, 64) if "embed" in name else "mlp" in name and small_w4a8(w))
     got, want = (model.ours(mini.PROMPT, x, parts | {"llm": y}) for x, y in zip(denoisers, encoders, strict=True))
     assert psnr(got, want) > 35
+
+
+def test_an_encoder_with_nvfp4_mxfp8_and_fp8_layers(flow, tmp_path):
+    model = flow("flux2-klein")
+    plain = dict(model.pipeline.text_encoder.state_dict())
+    packed = dict(plain)
+    scaled_fp8 = lambda w: fp8(w, torch.float8_e4m3fn, "weight_scale")
+    for name, w in list(plain.items()):
+        if name.endswith("_proj.weight"):
+            tensors, plain[name] = (nvfp4 if "mlp" in name else mxfp8 if "q_proj" in name else scaled_fp8)(w)
+            packed |= {name.removesuffix("weight") + key: x for key, x in tensors.items()}
+    got = model.ours(load={"llm": files.save(tmp_path / "packed.safetensors", packed)})
+    want = model.ours(load={"llm": files.save(tmp_path / "plain.safetensors", plain)})
+    assert psnr(got, want) > 45

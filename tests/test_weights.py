@@ -16,7 +16,6 @@ from sdrt import ops
 from sdrt.ggml import ffi, lib
 from sdrt.ggml.quants import quantise
 from sdrt.graph.dtypes import BY_GGML_ID
-from sdrt.weights.folders import files_to_fetch
 
 draw = drawer("weights")
 
@@ -173,19 +172,3 @@ def test_a_shard_outside_the_folder_is_refused(tmp_path):
     (index := tmp_path / "m.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../m.safetensors"}}))
     with pytest.raises(sdrt.ModelError, match="outside its folder"):
         sdrt.load_weights(index)
-
-
-def test_one_set_of_weights_is_fetched_for_each_part():
-    wanted = [
-        "model_index.json",
-        "unet/config.json",
-        "unet/diffusion_pytorch_model-00001-of-00001.safetensors",
-        "unet/diffusion_pytorch_model.safetensors.index.json",
-        "vae/diffusion_pytorch_model.fp16.safetensors",
-    ]
-    others = [
-        "all-in-one.safetensors",
-        "unet/diffusion_pytorch_model.fp16.safetensors",
-        "vae/diffusion_pytorch_model.bin",
-    ]
-    assert sorted(files_to_fetch(wanted + others)) == sorted(wanted)

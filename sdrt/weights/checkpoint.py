@@ -27,6 +27,8 @@ class Checkpoint:
     prediction: str | None = None  # in place of what the scheduler says
     path: Path | None = None  # the file or folder that it was read from, as it was named
     index: dict[str, Any] = field(default_factory=dict)  # a folder's model_index.json
+    yaml: dict[str, Any] = field(default_factory=dict)  # the <stem>.yaml beside a single file
+    converted: bool = False  # it is one of sdrt's own GGUFs
     repository: str = ""  # as owner/name, if it came from the hub or lies in the hub's cache
     files: tuple[OpenedFile, ...] = ()  # all that were opened for it and its replacements
 

@@ -2,29 +2,47 @@
 
 import json
 import os
-import re
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sdrt.errors import ModelError
 from sdrt.graph.weight import Weight
-from sdrt.weights import gguf_reader, pickle_reader, safetensors_reader
+from sdrt.weights import gguf_reader, pickle_reader, safetensors_reader, shards
 from sdrt.weights.comfy_quants import with_quantised_layers
-from sdrt.weights.mapped import MappedFile, TensorFile
+from sdrt.weights.mapped import DamagedFileError, MappedFile, TensorFile
 from sdrt.weights.opened import note_opened
+from sdrt.weights.other_quants import refuse_other_layouts
 
 _MAX_TEXT = 100_000_000
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
-    """The tensors of a GGUF, safetensors or PyTorch file, or of an index of shards, by name and mapped."""
-    return open_tensors(Path(path)).tensors
+    """The tensors of one GGUF, safetensors or PyTorch file, or of an index of shards, by name and mapped."""
+    path = Path(path)
+    file = _open_set(path) if _is_index(path) else read_tensors(MappedFile(path))
+    return _decoded(file, {}).tensors
 
 
-def open_tensors(path: Path) -> TensorFile:
-    file = _open_shards(path) if path.name.lower().endswith(".json") else read_tensors(MappedFile(path))
-    return with_quantised_layers(file) if file.format.endswith("safetensors") else file
+def open_tensors(path: Path, quantization: Mapping[str, Any] | None = None) -> TensorFile:
+    """Open weights that are to be run. One shard brings the others, and every quantised layer is decoded or refused.
+
+    `quantization` is the `quantization_config` of the config.json that goes with them.
+    """
+    file = _decoded(_open_set(path), quantization or {})
+    if not file.format.endswith("GGUF"):  # whose quantisations are types of their own
+        refuse_other_layouts(file)
+    return file
+
+
+def files_of_weights(path: Path) -> list[Path]:
+    """List the files that should hold the tensors, given an index of shards, one numbered shard or a whole file."""
+    if _is_index(path):
+        names = sorted(set(shards.weight_map(path, read_json(path)).values()))
+    else:
+        names = shards.numbered_shards(path.name)
+    return [path.parent / name for name in names]
 
 
 def read_small_file(path: Path) -> bytes:
@@ -44,10 +62,25 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_small_file(path))
     except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from None
+        raise DamagedFileError(path, f"is not valid JSON ({error}). Mend it or download it again.") from None
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object. Mend it or download it again.")
     return content
+
+
+def read_yaml_beside(path: Path) -> dict[str, Any]:
+    """Read the <stem>.yaml that some single files come with. Empty if there is none."""
+    for beside in (path.with_suffix(".yaml"), path.with_suffix(".yml")):
+        if os.path.isfile(beside):
+            import yaml
+
+            try:
+                content = yaml.safe_load(read_small_file(beside))
+            except (RecursionError, ValueError, yaml.YAMLError) as error:
+                cause = " ".join(str(error).split())
+                raise ModelError(f"{beside} is not valid YAML ({cause:.120}). Mend it, or move it away.") from None
+            return content if isinstance(content, dict) else {}
+    return {}
 
 
 def read_tensors(file: MappedFile) -> TensorFile:
@@ -64,24 +97,33 @@ def read_tensors(file: MappedFile) -> TensorFile:
     if words.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`.")
     if words.startswith(b"<"):
-        raise ModelError(f"{path} is a web page, not a model. Download it again, logging in if the site asks.")
+        raise DamagedFileError(path, "is a web page, not a model. Download it again, logging in if the site asks.")
     if start.startswith(b"\x80"):
         raise ModelError(
             f"{path} is pickled in PyTorch's format from before 1.6, which sdrt does not read. Get the "
             ".safetensors version, or convert it with safetensors.torch.save_file(torch.load(path, weights_only=True))."
         )
-    raise ModelError(f"{path} is neither GGUF nor safetensors. Check that it is a model file, or download it again.")
+    raise DamagedFileError(
+        path, "is neither GGUF nor safetensors. Check that it is a model file, or download it again."
+    )
 
 
-def _open_shards(index: Path) -> TensorFile:
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict):
-        raise ModelError(f"{index} is not an index of shards. Give the model's folder, or a GGUF or safetensors file.")
-    if strays := [name for name in homes.values() if not isinstance(name, str) or not re.fullmatch(r"[^/\0]+", name)]:
-        raise ModelError(f"{index} names a shard outside its folder, {strays[0]!r}. Download the model again.")
-    shards = {name: read_tensors(MappedFile(index.parent / name)).tensors for name in dict.fromkeys(homes.values())}
-    if lost := [name for name, shard in homes.items() if name not in shards[shard]]:
-        raise ModelError(
-            f"{index.parent / homes[lost[0]]} lacks {lost[0]!r}, which its index promises. Download it again."
-        )
-    return TensorFile(index, "sharded safetensors", {}, {name: shards[shard][name] for name, shard in homes.items()})
+def _open_set(path: Path) -> TensorFile:
+    """Open all the files that `path` stands for, as one."""
+    homes = shards.weight_map(path, read_json(path)) if _is_index(path) else {}
+    paths = files_of_weights(path)
+    if paths == [path]:
+        file = read_tensors(MappedFile(path))
+    else:
+        shards.require_shards(path.parent, [shard.name for shard in paths])
+        file = shards.joined_shards(path, [read_tensors(MappedFile(shard)) for shard in paths], homes)
+    shards.require_whole_gguf(file, len(paths))
+    return file
+
+
+def _is_index(path: Path) -> bool:
+    return path.name.lower().endswith(".json")
+
+
+def _decoded(file: TensorFile, quantization: Mapping[str, Any]) -> TensorFile:
+    return with_quantised_layers(file, quantization) if file.format.endswith("safetensors") else file

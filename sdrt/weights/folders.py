@@ -1,63 +1,98 @@
 """Reading the folders that diffusers saves."""
 
 import re
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from sdrt.errors import ModelError
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.files import open_tensors, read_json
+from sdrt.weights.files import files_of_weights, open_tensors, read_json
+from sdrt.weights.mapped import DamagedFileError
+from sdrt.weights.other_quants import checked_quantization_config
 from sdrt.weights.vocabularies import read_vocabulary
 
 INDEX = "model_index.json"
-_STEMS = ("diffusion_pytorch_model", "model")
-_PARTS = re.compile(r"unet|transformer|vae|vqvae|scheduler|(text_encoder|tokenizer)(_\d)?")  # not the safety checker
+PARTS = re.compile(r"unet|transformer|vae|vqvae|scheduler|(text_encoder|tokenizer)(_\d)?")  # not the safety checker
+_DENOISERS = ("unet", "transformer")
+_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
+_NAMINGS = (
+    "{stem}.{suffix}.index{variant}.json",
+    "{stem}.{suffix}{variant}.index.json",
+    "{stem}{variant}.{suffix}",
+    "{stem}{variant}-00001-of-N.{suffix}",  # shards without their index
+    "{stem}{variant}.{suffix}-00001-of-N.{suffix}",
+)
+_MOST_UNMERGED_TOKENS = 1024  # every token is a byte, a byte that ends a word, a special token or the result of a merge
 
 
-def weights_among(names: Iterable[str], variant: str = "") -> str | None:
-    """The file to open, of those in one part's folder: `variant`, the full weights, 16-bit ones, then PyTorch's."""
-    variants = [f".{variant}" if variant else "", "", ".fp16", ".bf16"]
-    forms = ("{}.safetensors.index{}.json", "{}{}.safetensors")
-    wanted = [form.format(stem, each) for each in variants for stem in _STEMS for form in forms]
-    present = set(names)
-    return next(
-        (name for name in (*wanted, "diffusion_pytorch_model.bin", "pytorch_model.bin") if name in present), None
+def weights_among(names: Collection[str], variants: Sequence[str] = ("", "fp16", "bf16")) -> list[str]:
+    """List the files that each open a set of weights, of those in one part's folder: safetensors first, by variant."""
+    present = {re.sub(r"(?<=-00001-of-)\d{5}", "N", name): name for name in sorted(names)}
+    wanted = (
+        naming.format(stem=stem, variant=variant and f".{variant}", suffix=suffix)
+        for suffix in ("safetensors", "bin")
+        for variant in variants
+        for stem in _STEMS
+        for naming in _NAMINGS
     )
+    return [present[name] for name in dict.fromkeys(wanted) if name in present]
 
 
-def files_to_fetch(paths: Iterable[str], variant: str = "") -> list[str]:
-    """Of a repository's files, the configuration and one set of weights for each part."""
-    folders: dict[PurePosixPath, list[str]] = {}
-    for path in map(PurePosixPath, paths):
-        if len(path.parts) == 1 or _PARTS.fullmatch(str(path.parent)):
-            folders.setdefault(path.parent, []).append(path.name)
-    wanted = []
-    for folder, names in folders.items():
-        # The top folder of a newer repository may hold a second copy of everything.
-        chosen = (weights_among(names, variant) if folder.name or len(folders) == 1 else None) or ""
-        stem, index, kind = chosen.removesuffix(".json").partition(".safetensors.index")
-        shards = [x for x in names if index and x.startswith(f"{stem}{kind}-") and x.endswith(".safetensors")]
-        settings = [name for name in names if name.endswith((".json", "merges.txt")) and ".index." not in name]
-        wanted += [str(folder / name) for name in (*settings, *shards, chosen) if name]
-    return wanted
+def whole_weights(folder: Path) -> Path | None:
+    """Find the first set of weights in a part's folder that has all its files."""
+    for name in weights_among(_names_in(folder)):
+        if all(file.exists() for file in files_of_weights(folder / name)):
+            return folder / name
+    return None
+
+
+def part_folders(folder: Path, index: Mapping[str, Any]) -> dict[str, Path]:
+    """Say where each part that model_index.json lists should be."""
+    listed = [key for key, x in index.items() if PARTS.fullmatch(key) and isinstance(x, list) and any(x)]
+    side_by_side = (folder / "config.json").exists() and not any((folder / key).is_dir() for key in listed)
+    return {key: folder if side_by_side else folder / key for key in listed}  # as the oldest pipelines keep them
 
 
 def read_folder(folder: Path, name: str) -> Checkpoint:
+    """A part other than the denoiser may be absent, to be given apart."""
     if not (folder / INDEX).exists():
         raise ModelError(f"{folder} is not a diffusers folder: it has no {INDEX}. Give that folder, or a model file.")
     index = read_json(folder / INDEX)
-    listed = [key for key, x in index.items() if _PARTS.fullmatch(key) and isinstance(x, list) and any(x)]
-    if not any((folder / key).is_dir() for key in listed):  # the oldest pipelines keep their parts side by side
-        return Checkpoint(name, {key: read_part(key, folder) for key in listed}, path=folder, index=index)
-    present = [key for key in listed if key == "scheduler" or (folder / key).is_dir()]
-    return Checkpoint(name, {key: read_part(key, folder / key) for key in present}, path=folder, index=index)
+    places = part_folders(folder, index)
+    for key in _DENOISERS:
+        if key in places and not weights_among(_names_in(places[key])):
+            raise ModelError(
+                f"{folder} is incomplete: its {key} has no weights in safetensors or PyTorch's format. "
+                "Finish its download."
+            )
+    parts = {key: read_part(key, place) for key, place in places.items() if key == "scheduler" or place.is_dir()}
+    return Checkpoint(name, parts, path=folder, index=index)
 
 
 def read_part(name: str, folder: Path) -> Part:
     if name == "scheduler":
         return Part(read_json(folder / "scheduler_config.json"))
     if name.startswith("tokenizer"):
-        return Part(read_vocabulary(folder))
-    if chosen := weights_among(path.name for path in folder.iterdir()):
-        return Part(read_json(folder / "config.json"), open_tensors(folder / chosen).tensors)
-    return Part()
+        return _read_tokenizer(folder)
+    if not (candidates := weights_among(_names_in(folder))):
+        return Part()
+    config = read_json(folder / "config.json")
+    quantization = checked_quantization_config(folder, config.pop("quantization_config", None))
+    weights = whole_weights(folder) or folder / candidates[0]  # opening that one will name what it lacks
+    return Part(config, open_tensors(weights, quantization).tensors)
+
+
+def _read_tokenizer(path: Path) -> Part:
+    """A merges.txt that was cut short still parses, so it is held against the vocabulary."""
+    vocabulary = read_vocabulary(path)
+    if (path / "merges.txt").exists() and not (path / "tokenizer.json").exists():
+        unmerged = len(vocabulary["vocab"]) - len(vocabulary["merges"]) - len(vocabulary["added"])
+        if unmerged > _MOST_UNMERGED_TOKENS:
+            raise DamagedFileError(path / "merges.txt", "is too short for its vocab.json. Download it again.")
+    return Part(vocabulary)
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Links to nothing, which a cleaned cache leaves, do not count."""
+    return [path.name for path in folder.iterdir() if path.exists()] if folder.is_dir() else []

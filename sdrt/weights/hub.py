@@ -1,43 +1,194 @@
-"""Fetching a repository from the Hugging Face hub, into that library's own cache."""
+"""Downloading from the Hugging Face hub, into huggingface_hub's own cache."""
 
-from pathlib import Path
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
 from sdrt.errors import ModelError
-from sdrt.weights.folders import INDEX, files_to_fetch
+from sdrt.weights.checkpoint import Checkpoint
+from sdrt.weights.files import files_of_weights
+from sdrt.weights.folders import INDEX, PARTS, read_folder, weights_among, whole_weights
+from sdrt.weights.hub_cache import cache_folder, cached_snapshot, make_current
+from sdrt.weights.hub_errors import MAKE_ROOM, explaining_download
+from sdrt.weights.mapped import DamagedFileError
+from sdrt.weights.opened import unrecorded
+from sdrt.weights.vocabularies import read_vocabulary
+
+_T = TypeVar("_T")
+_TIMEOUT = 10  # seconds of silence, while asking what there is to download
+_SETTINGS = (".json", "merges.txt")
+_log = logging.getLogger("sdrt")
+
+
+@dataclass(frozen=True)
+class _Version:
+    """One commit of a repository."""
+
+    repository: str
+    commit: str
+
+    @property
+    def snapshot(self) -> Path:
+        return cache_folder(self.repository) / "snapshots" / self.commit
+
+
+def read_repository(repository: str, name: str, variant: str = "", update: bool = False) -> Checkpoint:
+    """Open a diffusers repository. Unless `update` is set, the hub is asked only for what the cache lacks."""
+    find = download if update else fetch
+    checkpoint = _with_repairs(repository, lambda: read_folder(find(repository, variant), name))
+    return replace(checkpoint, repository=repository)
+
+
+def read_tokenizer(repository: str, name: str) -> dict[str, Any]:
+    """Read a repository's tokenizer.json, for a model that comes without a vocabulary."""
+    return _with_repairs(repository, lambda: read_vocabulary(fetch_tokenizer(repository, name)))
 
 
 def fetch(repository: str, variant: str = "") -> Path:
-    """The repository's folder. One that was fetched before is used when the hub cannot be reached."""
-    import huggingface_hub as hub
+    """Return the repository's folder in the cache, after downloading it if it is not whole."""
+    return cached_snapshot(repository) or download(repository, variant)
 
-    try:
-        files = hub.HfApi().list_repo_files(repository)
-        if INDEX in files:
-            return Path(hub.snapshot_download(repository, allow_patterns=files_to_fetch(files, variant)))
-    except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
-        if isinstance(cached := hub.try_to_load_from_cache(repository, INDEX), str):
-            return Path(cached).parent
-        raise ModelError(
-            f"{repository} is not a path here, and the hub did not serve it: {_cause(error)} "
-            "Check the name and the network; for a gated model, log in with `hf auth login`."
-        ) from None
-    raise ModelError(f"{repository} is not a diffusers repository: it has no {INDEX}. Download a model file from it.")
+
+def download(repository: str, variant: str = "") -> Path:
+    """Download the newest version's settings, and one set of weights for each part. Return its folder.
+
+    The version that the cache had stays the current one until every file has come.
+    """
+    import huggingface_hub
+
+    with explaining_download(repository), unrecorded():
+        info = huggingface_hub.HfApi().model_info(repository, timeout=_TIMEOUT)
+        published = [sibling.rfilename for sibling in info.siblings or ()]
+        if INDEX not in published:
+            raise ModelError(
+                f"{repository} is not a diffusers repository: it has no {INDEX}. "
+                f"Fetch a model file with `hf download {repository} FILE`, and give its path."
+            )
+        version = _Version(repository, str(info.sha))
+        names = _files_to_download(version, published, variant)
+        _download_files(version, [name for name in names if not (version.snapshot / name).exists()])
+        make_current(version.snapshot, names)
+    return version.snapshot
 
 
 def fetch_tokenizer(repository: str, name: str) -> Path:
-    """Fetched once, and then found without the network."""
-    import huggingface_hub as hub
+    """Return a file from whichever version in the cache has it, or else download it."""
+    import huggingface_hub
 
-    if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
-        return Path(cached)
+    if cached := sorted(path for path in cache_folder(repository).glob(f"snapshots/*/{name}") if path.exists()):
+        return cached[0]
     try:
-        return Path(hub.hf_hub_download(repository, name))
-    except Exception as error:
+        with explaining_download(repository):
+            _ask_about(_Version(repository, "main"), name)  # fails at once, where a download would keep retrying
+            return Path(huggingface_hub.hf_hub_download(repository, name))
+    except ModelError as error:
+        raise ModelError(f"it has no vocabulary, and sdrt {error} Or give its {name} with --tokenizer.") from None
+
+
+def _files_to_download(version: _Version, published: Sequence[str], variant: str) -> list[str]:
+    """Choose among a repository's files, with the settings first."""
+    folders: dict[str, list[str]] = {}
+    for path in map(PurePosixPath, published):
+        if PARTS.fullmatch(str(path.parent)):
+            folders.setdefault(str(path.parent), []).append(path.name)
+    # The oldest pipelines keep everything in the top folder. In others, it may hold a second copy of the weights.
+    folders = folders or {".": [name for name in published if "/" not in name]}
+    settings = [INDEX]
+    weights = []
+    for folder, names in folders.items():
+        own_settings = [name for name in names if name.endswith(_SETTINGS) and ".index." not in name]
+        settings += [str(PurePosixPath(folder, name)) for name in own_settings]
+        weights += [str(PurePosixPath(folder, name)) for name in _weights_to_download(version, folder, names, variant)]
+    return list(dict.fromkeys([*settings, *weights]))
+
+
+def _weights_to_download(version: _Version, folder: str, names: Sequence[str], variant: str) -> list[str]:
+    """Choose one part's weights: a set that is in the cache already, or `variant`, or 16 bits, or the full ones."""
+    import huggingface_hub
+
+    place = version.snapshot / folder
+    cached = whole_weights(place)
+    candidates = [cached.name] if cached else weights_among(names, (variant or "fp16", "fp16", "bf16", ""))
+    lacking = []
+    for candidate in candidates:
+        if candidate.endswith(".json") and not (place / candidate).exists():  # only an index knows its shards' names
+            index = str(PurePosixPath(folder, candidate))
+            huggingface_hub.hf_hub_download(version.repository, index, revision=version.commit)
+        needed = [candidate, *(file.name for file in files_of_weights(place / candidate))]
+        if cached or set(needed) <= set(names):
+            return needed
+        lacking += [name for name in needed if name not in names]
+    if lacking:
+        raise ModelError(f"{version.repository} lacks the shard {folder}/{lacking[0]}. Tell its owner, or use another.")
+    return []
+
+
+def _download_files(version: _Version, names: Sequence[str], again: bool = False) -> None:
+    """Say how much there is, check that it fits, and download one file at a time, so that a failure loses one."""
+    import huggingface_hub
+
+    if not names:
+        return
+    sizes = {}
+    for name in names:
+        about = _ask_about(version, name)
+        unchanged = (cache_folder(version.repository) / "blobs" / str(about.etag)).exists() and not again
+        sizes[name] = 0 if unchanged else about.size or 0
+    total = sum(sizes.values())
+    _require_room(version.repository, total)
+    _log.warning("downloading %s of %s into %s", _size_text(total), version.repository, version.snapshot.parents[2])
+    done = 0
+    for name, size in sizes.items():
+        if size and not name.endswith(_SETTINGS):
+            _log.info("%d%% done; next is %s, %s", 100 * done // total, name, _size_text(size))
+        huggingface_hub.hf_hub_download(version.repository, name, revision=version.commit, force_download=again)
+        done += size
+
+
+def _ask_about(version: _Version, name: str) -> Any:
+    """Get a file's size and hash. A gated repository lists its files for anyone, and refuses here."""
+    import huggingface_hub
+
+    url = huggingface_hub.hf_hub_url(version.repository, name, revision=version.commit)
+    return huggingface_hub.get_hf_file_metadata(url)
+
+
+def _require_room(repository: str, needed: int) -> None:
+    cache = cache_folder(repository).parent
+    cache.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(cache).free
+    if needed > free:
         raise ModelError(
-            f"it has no vocabulary, and the hub did not serve {name} of {repository}: {_cause(error)} "
-            "Give that file with --tokenizer."
-        ) from None
+            f"cannot download {repository}: it needs {_size_text(needed)}, and the disk has {_size_text(free)} free "
+            f"at {cache}. {MAKE_ROOM}"
+        )
 
 
-def _cause(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def _with_repairs(repository: str, read: Callable[[], _T]) -> _T:
+    """Call `read`. Each cached file that it finds damaged is downloaded once more, at the same version."""
+    repaired: set[Path] = set()
+    while True:
+        try:
+            return read()
+        except DamagedFileError as damage:
+            snapshots = cache_folder(repository) / "snapshots"
+            if damage.path in repaired or not damage.path.is_relative_to(snapshots):
+                raise
+            repaired.add(damage.path)
+            commit, _, name = damage.path.relative_to(snapshots).as_posix().partition("/")
+        try:
+            with explaining_download(repository):
+                _log.warning("%s is cut short or damaged in the cache", name)
+                _download_files(_Version(repository, commit), [name], again=True)
+        except ModelError as error:
+            raise ModelError(f"{name} is cut short or damaged in the cache, and sdrt {error}") from None
+
+
+def _size_text(size: int) -> str:
+    """In the hub's own units, so that it agrees with the repository's page."""
+    from rich.filesize import decimal
+
+    return decimal(size)

@@ -15,6 +15,17 @@ from sdrt.graph.weight import Bytes, Weight, lazy_weight
 from sdrt.weights.opened import note_opened
 
 
+class DamagedFileError(ModelError):
+    """A file is cut short or garbled, so downloading it again would help."""
+
+    def __init__(self, path: Path, complaint: str) -> None:
+        super().__init__(path, complaint)
+        self.path = path
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self.args))
+
+
 @dataclass(frozen=True)
 class TensorFile:
     path: Path
@@ -47,7 +58,7 @@ class MappedFile:
             with open(path, "rb") as file:
                 status = os.fstat(file.fileno())
                 if not status.st_size:
-                    raise ModelError(f"{path} is empty. Download it again.")
+                    raise DamagedFileError(path, "is empty. Download it again.")
                 self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
@@ -56,13 +67,14 @@ class MappedFile:
     def require(self, size: int, exact: bool = False) -> None:
         """Reading a mapping past the file's end would end the process."""
         if size > len(self.data):
-            raise ModelError(
-                f"{self.path} is incomplete: expected {'' if exact else 'at least '}{size} bytes, "
-                f"found {len(self.data)}. Download it again."
+            raise DamagedFileError(
+                self.path,
+                f"is incomplete: expected {'' if exact else 'at least '}{size} bytes, "
+                f"found {len(self.data)}. Download it again.",
             )
 
     def damaged(self, cause: str) -> ModelError:
-        return ModelError(f"{self.path} is damaged: {cause}. Download or convert it again.")
+        return DamagedFileError(self.path, f"is damaged: {cause}. Download or convert it again.")
 
     def weights(self, entries: list[Entry]) -> dict[str, Weight]:
         self.require(max((entry.end for entry in entries), default=0), exact=True)

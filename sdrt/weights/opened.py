@@ -52,9 +52,22 @@ def recording_opened_files() -> Iterator[list[OpenedFile]]:
         _recorders.reset(token)
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For looking at files that the model may not come from."""
+    token = _recorders.set(())
+    try:
+        yield
+    finally:
+        _recorders.reset(token)
+
+
 def note_opened(path: Path, status: os.stat_result, mapped: bool) -> None:
-    """Add a file to every list that is recording."""
+    """Add a file to every list that is recording. If it was repaired and opened again, the later record stands."""
     opened = OpenedFile.of(path, status, mapped)
     for files in _recorders.get():
-        if opened not in files:
+        earlier = [i for i, file in enumerate(files) if file.path == opened.path]
+        if earlier:
+            files[earlier[0]] = opened
+        else:
             files.append(opened)

@@ -19,7 +19,7 @@ import numpy as np
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import DType, as_dtype
 from sdrt.graph.weight import Weight, derived_weight
-from sdrt.weights.mapped import Entry, MappedFile, TensorFile
+from sdrt.weights.mapped import DamagedFileError, Entry, MappedFile, TensorFile
 
 MAGIC = b"PK\x03\x04"
 _STORAGES = {
@@ -83,9 +83,10 @@ def read_pickled(file: MappedFile) -> TensorFile:
     except ModelError:
         raise
     except Exception as error:  # unpickling can raise nearly anything
-        raise ModelError(
-            f"{file.path} is incomplete, or not a PyTorch checkpoint that sdrt can read ({error!r:.80}). "
-            "Download it again, or get its .safetensors version."
+        raise DamagedFileError(
+            file.path,
+            f"is incomplete, or not a PyTorch checkpoint that sdrt can read ({error!r:.80}). "
+            "Download it again, or get its .safetensors version.",
         ) from None
     return TensorFile(file.path, "PyTorch", {}, tensors)
 

@@ -9,6 +9,7 @@ from sdrt.weights.mapped import Entry, MappedFile, TensorFile
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _TYPES = {dtype.name.upper(): dtype for dtype in ALL_TYPES if not dtype.quantised}
+_TYPES["F8_E8M0"] = _TYPES["U8"]  # exponents, which only scales use
 
 
 def looks_like_safetensors(start: bytes) -> bool:

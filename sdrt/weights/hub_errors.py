@@ -1,0 +1,53 @@
+"""Turning whatever stops a download into one message with its cause and its remedy."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+
+from sdrt.errors import ModelError, SdrtError
+from sdrt.weights.hub_cache import cache_folder
+
+MAKE_ROOM = "Make room, or set HF_HOME to a folder on another disk."
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+_RESUME = "run the command again, which keeps the files that are finished."
+
+
+@contextlib.contextmanager
+def explaining_download(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except SdrtError:
+        raise
+    except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
+        raise ModelError(f"cannot download {repository}: {_explanation(repository, error)}") from None
+
+
+def _explanation(repository: str, error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError | ValueError) and error.__cause__:
+        error = error.__cause__  # the library wraps the cause in "not in the cache" and "force download failed"
+    page = f"{constants.ENDPOINT}/{repository}"
+    cache = cache_folder(repository).parent
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    number = getattr(error, "errno", None)
+    words = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"it is gated. Accept its licence at {page}, and {_LOG_IN} for that account."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"it is no path here, and the hub shows no such model. Check the name; if it is private, {_LOG_IN}."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "it is not whole in the cache, and HF_HUB_OFFLINE is set. Unset that."
+    if status in (401, 403):
+        return (
+            f"the hub refused access (HTTP {status}). Accept its licence at {page} if it has one, and {_LOG_IN}, "
+            "with a token that may read gated repositories."
+        )
+    if status:
+        return f"the hub answered HTTP {status}. Wait a while and {_RESUME}"
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(error):  # Xet gives only text
+        return f"the disk is full at {cache}. {MAKE_ROOM} Then {_RESUME}"
+    if number in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
+        return f"the cache at {cache} cannot be written ({words}). Set HF_HOME to a folder that can."
+    return f"the connection to {constants.ENDPOINT} failed ({words}). Check the network and {_RESUME}"
