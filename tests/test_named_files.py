@@ -170,8 +170,8 @@ def vectors_of(pipeline, words):
     return found
 
 
-def test_a_token_that_diffusers_saved_for_sdxl_in_two_files(tmp_path):
-    pipeline = sdrt.load(model_file("sdxl"), "cpu", embd_dir=tmp_path)
+def test_a_token_that_diffusers_saved_for_sdxl_in_two_files(sd, tmp_path):
+    pipeline = sdrt.load(sd("sdxl").folder, "cpu", embd_dir=tmp_path)
     for suffix, vectors in zip(["", "_2"], vectors_of(pipeline, "red kite").values(), strict=True):
         save(tmp_path / f"learned_embeds{suffix}.safetensors", **{"<toy>": vectors})
     assert pixels(pipeline, "a (<toy>:1.5) here") == pixels(pipeline, "a (red kite:1.5) here")

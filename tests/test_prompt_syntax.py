@@ -74,7 +74,7 @@ def test_the_memory_plan_sees_every_prompt_of_a_schedule():
     pipeline = sdrt.load(model_file("sd1"), "cpu")
 
     def need(prompt):
-        return [part.nbytes for part in pipeline.plan(prompt, width=16, height=16, cfg_scale=1).parts]
+        return [part.peak_bytes for part in pipeline.plan(prompt, width=16, height=16, cfg_scale=1).parts]
 
     long = "boat " * 700
     assert all(np.greater_equal(need(f"[kite:{long}:0.9]"), need(long)))

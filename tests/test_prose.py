@@ -91,10 +91,12 @@ def pixels(name, prompt, **settings):
     return np.asarray(loaded(name).generate(prompt, width=16, height=16, steps=1, cfg_scale=1, **settings)[0])
 
 
-@pytest.mark.parametrize("name", ["moss-image", "flux1-dev", "flux2-klein"])
-def test_a_weight_has_an_effect_unless_it_is_one(name):
-    assert np.array_equal(pixels(name, "a (red:1.0) kite"), plain := pixels(name, "a red kite"))
-    assert not np.array_equal(pixels(name, "a (red:2) kite"), plain)
+@pytest.mark.parametrize("family", ["moss-image", "flux1", "flux2-klein"])
+def test_a_weight_has_an_effect_unless_it_is_one(family, flow):
+    pipeline = sdrt.load(flow(family).folder, "cpu")
+    prompts = ["a red kite", "a (red:1.0) kite", "a (red:1.5) kite"]
+    plain, one, more = (pipeline.generate(x, width=16, height=16, steps=1)[0].tobytes() for x in prompts)
+    assert plain == one != more
 
 
 def test_z_image_reads_a_weight_as_text_and_says_so(caplog):

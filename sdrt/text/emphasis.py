@@ -23,8 +23,6 @@ NUMBER = r"[+-]?(?:\d++\.?+\d*+|\.\d++)"
 _A1111 = re.compile(rf"\\(?P<escaped>[][()\\])|:\s*+(?P<weight>{NUMBER})\s*+\)|\bBREAK\b|\w+|.", re.DOTALL)
 _PROSE = re.compile(r"\\\\|\\(?P<escaped>[][()])|(?<![\s(]):(?P<weight>\d(?:\.\d++)?|\.\d++)\)|\w+|.", re.DOTALL)
 _LAST_NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?$")
-_FACTORS = {"(": 1.1, "[": 1 / 1.1}
-_OPENERS = {")": "(", "]": "["}
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,49 +85,83 @@ def check_depth(depth: int) -> None:
         )
 
 
+class _Brackets:
+    """The pairs of one kind of bracket, numbered as they open. Pair 0 stands for the whole prompt."""
+
+    def __init__(self, factor: float) -> None:
+        self.opened = [0]  # the pairs that are still open, outermost first
+        self._usual = factor
+        self._factors = [1.0]
+        self._parents = [0]
+
+    @property
+    def depth(self) -> int:
+        return len(self.opened) - 1
+
+    def open(self) -> None:
+        self._parents.append(self.opened[-1])
+        self.opened.append(len(self._factors))
+        self._factors.append(self._usual)
+
+    def close(self, factor: float | None = None) -> None:
+        self._factors[self.opened.pop()] = self._usual if factor is None else factor
+
+    def weights(self) -> list[float]:
+        """For each pair, its factor times those of the pairs around it."""
+        weights = [1.0]
+        for parent, factor in zip(self._parents[1:], self._factors[1:], strict=True):
+            weights.append(weights[parent] * factor)
+        return weights
+
+
 def _read_a1111(pieces: Sequence[str | Learned]) -> list[Span]:
     """A bracket left open runs to the end, and one that closes nothing is text."""
-    spans: list[Span] = []
-    opened: dict[str, list[int]] = {"(": [], "[": []}
+    more = _Brackets(1.1)
+    less = _Brackets(1 / 1.1)
+    kinds = {"(": more, ")": more, "[": less, "]": less}
+    texts: list[tuple[str | Learned | None, int, int]] = []  # each with the innermost pair of both kinds
+
+    def add(text: str | Learned | None) -> None:
+        texts.append((text, more.opened[-1], less.opened[-1]))
+
     for found in _scan(pieces, _A1111):
         if isinstance(found, Learned):
-            spans.append(Span(found))
-        elif found[0] in opened:
-            opened[found[0]].append(len(spans))
-            check_depth(len(opened["("]) + len(opened["["]))
-        elif found["weight"] and opened["("]:
-            _scale(spans, opened["("].pop(), float(found["weight"]))
-        elif (opener := _OPENERS.get(found[0])) and opened[opener]:
-            _scale(spans, opened[opener].pop(), _FACTORS[opener])
-        elif found[0] == "BREAK":
-            spans.append(Span(None))
+            add(found)
+        elif found[0] in ("(", "["):
+            kinds[found[0]].open()
+            check_depth(more.depth + less.depth)
+        elif found["weight"] and more.depth:
+            more.close(float(found["weight"]))
+        elif found[0] in (")", "]") and kinds[found[0]].depth:
+            kinds[found[0]].close()
         else:
-            spans.append(Span(found["escaped"] or found[0]))
-    for opener, starts in opened.items():
-        for start in starts:
-            _scale(spans, start, _FACTORS[opener])
-    return spans
+            add(None if found[0] == "BREAK" else found["escaped"] or found[0])
+    raised = more.weights()
+    lowered = less.weights()
+    return [Span(text, raised[i] * lowered[j]) for text, i, j in texts]
 
 
 def _read_prose(pieces: Sequence[str | Learned], weighted: bool) -> list[Span]:
     """Brackets are text, unless they turn out to hold a weight."""
-    spans: list[Span] = []
-    opened: list[int] = []
+    brackets = _Brackets(1)
+    texts: list[tuple[str | Learned, int]] = []  # each with its innermost pair
+    starts: dict[int, int] = {}  # where in `texts` each pair opens
     for found in _scan(pieces, _PROSE):
+        pair = brackets.opened[-1]
         if isinstance(found, Learned):
-            spans.append(Span(found))
-        elif weighted and opened and _is_weight(found):
-            check_depth(len(opened))
-            start = opened.pop()
-            spans[start] = Span("")
-            _scale(spans, start, float(found["weight"]))
+            texts.append((found, pair))
+        elif weighted and brackets.depth and _is_weight(found):
+            texts[starts[pair]] = ("", pair)
+            brackets.close(float(found["weight"]))
         else:
             if found[0] == "(":
-                opened.append(len(spans))
-            elif opened and (found[0] == ")" or found["weight"]):
-                opened.pop()
-            spans.append(Span(found["escaped"] or found[0]))
-    return spans
+                brackets.open()
+                starts[brackets.opened[-1]] = len(texts)
+            elif brackets.depth and (found[0] == ")" or found["weight"]):
+                brackets.close()
+            texts.append((found["escaped"] or found[0], pair))
+    weights = brackets.weights()
+    return [Span(text, weights[pair]) for text, pair in texts]
 
 
 def _is_weight(found: re.Match[str]) -> bool:
@@ -143,7 +175,3 @@ def _is_weight(found: re.Match[str]) -> bool:
 def _scan(pieces: Sequence[str | Learned], pattern: re.Pattern[str]) -> Iterator[re.Match[str] | Learned]:
     for piece in pieces:
         yield from pattern.finditer(piece) if isinstance(piece, str) else [piece]
-
-
-def _scale(spans: list[Span], start: int, factor: float) -> None:
-    spans[start:] = merge_spans([Span(text, weight * factor) for text, weight in spans[start:]])

@@ -16,9 +16,8 @@ from sdrt.graph.weight import Weight
 from sdrt.weights.files import open_tensors
 from sdrt.weights.named_files import NamedFile, NamedFiles, folded, without_suffix
 
-_PREFIX = "embedding:"
 _STARTS = re.compile(r":\s*+[+-]?[\d.]++\s*+\)|\w+|\S")  # where a name can begin, which is not within a weight
-_REST_OF_NAME = re.compile(r"""(?![+-]?[\d.]++\))[^\s,:;()[\]|"]+""")
+_EXPLICIT = re.compile(r"""embedding:(?![+-]?[\d.]++\))(?P<name>[^\s,:;()[\]|"]+)""", re.IGNORECASE)
 _WORD = re.compile(r"\w")
 _ENCODERS = {
     "clip_l": "clip_l",
@@ -103,18 +102,18 @@ class Embeddings:
 
     def _mention_at(self, prompt: str, start: int) -> tuple[Mention, int] | None:
         """The embedding whose name starts here, and where the name ends."""
-        explicit = prompt[start : start + len(_PREFIX)].lower() == _PREFIX
-        start += len(_PREFIX) * explicit
-        typed = _REST_OF_NAME.match(prompt, start) if explicit else None
-        least = len(typed[0].rstrip(".!?")) if typed else 0  # so that embedding:ink-v3 is never taken for ink
+        explicit = _EXPLICIT.match(prompt, start)
+        typed = explicit["name"].rstrip(".!?") if explicit else ""
+        start = explicit.start("name") if explicit else start
         first = _STARTS.match(prompt, start)
         for spelling, name, sources in self._names.get(folded(first[0]), ()) if first else ():
             end = start + len(spelling)
             within_word = _WORD.match(spelling[-1]) and _WORD.match(prompt, end)
-            if folded(prompt[start:end]) == folded(spelling) and len(spelling) >= least and not within_word:
+            part_of_typed = len(spelling) < len(typed)  # embedding:ink-v3 is not ink
+            if folded(prompt[start:end]) == folded(spelling) and not within_word and not part_of_typed:
                 return Mention(name, sources or [Source(self._find(name))]), end
-        if typed and least:
-            return Mention(typed[0][:least], [Source(self._find(typed[0][:least]))]), start + least
+        if typed:
+            return Mention(typed, [Source(self._find(typed))]), start + len(typed)
         return None
 
     def _find(self, name: str) -> NamedFile:
