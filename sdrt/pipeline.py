@@ -66,6 +66,7 @@ def load(
     llm: PathLike | None = None,
     tokenizer: PathLike | None = None,
     prediction: str | None = None,
+    update: bool = False,
     **options: Any,
 ) -> "Pipeline":
     """Open a catalogue name, a hub repository, a diffusers folder, or a model file.
@@ -75,6 +76,7 @@ def load(
     max_vram, max_ram: the GiB that the process may use on each GPU, and on the host; by default, what is free.
     vae, clip_l, clip_g, t5xxl, llm, tokenizer: files or folders to use in place of the model's own parts.
     prediction: "eps" or "v", for a file that does not say.
+    update: ask the hub for a newer version. Otherwise a model that is in the cache is used with no request.
     type: store the weights as this, such as "f16" or "q8_0"; "f32" also makes a GPU multiply in F32.
     lora_model_dir, embd_dir: where the LoRAs and embeddings that prompts name are.
     attention, stock, disable, capture: as for `sdrt.jit`.
@@ -82,7 +84,7 @@ def load(
     refuse_unknown_options(options, load, Pipeline)  # like the devices, before any download
     devices = devices_by_role(device)
     parts = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
-    checkpoint = open_checkpoint(model, parts, prediction)
+    checkpoint = open_checkpoint(model, parts, prediction, update=update)
     pipeline = Pipeline(checkpoint, devices, **options)
     given = {"prediction": prediction, **parts, **options}
     pipeline.loaded_with = recording.load_arguments(model, checkpoint.repository, given)

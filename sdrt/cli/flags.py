@@ -31,6 +31,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", help=MODEL_HELP)
     add("--diffusion-model", help="the denoiser alone, in place of -m")
+    add("--update", action="store_true", help="download the model's newest version, even if one is in the cache")
     add_part_flags(add)
     add("--lora-model-dir", help="where the LoRAs that the prompt names are (default: here; for a server, nowhere)")
     add("--embd-dir", help="a folder of textual inversions, each used by its file's name")
@@ -48,7 +49,7 @@ def folder_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def load(arguments: argparse.Namespace) -> "sdrt.Pipeline":
     options = part_options(arguments) | folder_options(arguments) | runtime_options(arguments)
-    return sdrt.load(chosen_model(arguments), **options)
+    return sdrt.load(chosen_model(arguments), update=arguments.update, **options)
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, title: str) -> None:

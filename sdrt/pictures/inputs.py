@@ -56,7 +56,7 @@ def read_inputs(init_img: PictureSource, mask: "PictureSource | None", size_for:
     if mask is None:
         return Inputs(picture, None, own_size)
     grey = read_mask(mask)
-    _check_proportions(grey.size, own_size)
+    check_proportions(grey.size, own_size)
     # A box filter keeps thin strokes, and does not ring into what is to be kept.
     return Inputs(picture, ImageOps.fit(grey, size, Image.Resampling.BOX), own_size)
 
@@ -93,8 +93,8 @@ def _file_version(source: PictureSource) -> Hashable | None:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _check_proportions(mask: Size, picture: Size) -> None:
-    """The smaller of the two must be the larger one scaled down, to within a pixel."""
+def check_proportions(mask: Size, picture: Size) -> None:
+    """Raise unless the smaller of the two sizes is the larger one scaled down, to within a pixel."""
     small, large = sorted([mask, picture], key=max)
     scale = max(small) / max(large)
     if any(abs(side - scale * other) >= 1 for side, other in zip(small, large, strict=True)):
