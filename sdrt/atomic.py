@@ -143,7 +143,7 @@ def explained(path: Path) -> Iterator[None]:
 
 def _identity(path: str | Path) -> tuple[int, int] | None:
     try:
-        facts = os.stat(path)
+        facts = os.stat(os.path.realpath(path))  # new/../a.png is a.png, once its folder is made
     except (OSError, ValueError):
         return None
     return facts.st_dev, facts.st_ino

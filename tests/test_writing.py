@@ -77,7 +77,7 @@ def test_an_input_picture_is_never_written():
     Path("soft.png").symlink_to("output.png")
     before = contents()
     inputs = ["-i", "~/output.png", "--mask", "mask.png"]
-    for output in ("output.png", "~/output.png", "hard.png", "soft.png", "mask.png"):
+    for output in ("output.png", "~/output.png", "new/../output.png", "hard.png", "soft.png", "mask.png"):
         status, _, err = generate(*inputs, "-o", output, model=DATA / "release/sd1.gguf")
         assert (status, contents()) == (2, before) and "one of the inputs" in err
     assert generate(*inputs, model=DATA / "release/sd1.gguf")[1].startswith("output_1.png ")

@@ -20,6 +20,11 @@ VERSION = 1
 _VERSION_KEY, _PARTS_KEY, _DEFAULTS_KEY = "sdrt.version", "sdrt.parts", "sdrt.defaults"
 _SCALED_KEY, _SCALES = "sdrt.scaled", ".scales"
 _VOCABULARY_KEY = "sdrt.vocabulary"
+_PART_BY_FLAG = {
+    "vae": "vae",
+    **dict.fromkeys(["clip_l", "llm"], "text_encoder"),
+    **dict.fromkeys(["clip_g", "t5xxl"], "text_encoder_2"),
+}
 _PATH_KEY = re.compile(r".*_(path|dir|file)")
 _ABSOLUTE_PATH = re.compile(r"[/~]|[A-Za-z]:[/\\]")
 
@@ -43,11 +48,12 @@ def read_bundle(file: TensorFile) -> Checkpoint:
 
 
 def read_part(file: TensorFile, flag: str) -> Part:
-    """The part of a file that was converted from that part alone, for the flag that takes it."""
-    weighted = [part for part in read_bundle(file).parts.values() if part.tensors]
-    if len(weighted) != 1:
-        raise ModelError(f"{file.path} holds a whole model, and --{flag} takes one part. Give it with -m.")
-    return weighted[0]
+    """The part that a flag takes from a file: its only one, or else that part of its model."""
+    weighted = {name: part for name, part in read_bundle(file).parts.items() if part.tensors}
+    name = next(iter(weighted)) if len(weighted) == 1 else _PART_BY_FLAG.get(flag)
+    if name not in weighted:
+        raise ModelError(f"{file.path} holds no part for --{flag}. Give that part's own file.")
+    return weighted[name]
 
 
 def _joined(file: TensorFile) -> dict[str, Weight]:
