@@ -44,7 +44,7 @@ def encode_source(model: Family, settings: Settings, inputs: Inputs | None) -> S
 
     rows, columns = model.latent_shape(settings)[1:]
     cells = painted.reshape(rows, settings.height // rows, columns, settings.width // columns)
-    mask = cells.any((1, 3)).astype(np.float32)[None, None]
+    mask = np.asarray(cells.any((1, 3)), np.float32)[None, None]
     if not model.takes_masked_picture:
         return Source(latent, mask)
     masked = np.zeros((3, *painted.shape), np.float32) if pixels is None else pixels * ~painted

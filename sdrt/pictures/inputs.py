@@ -42,8 +42,10 @@ class Inputs:
     @functools.cached_property
     def digests(self) -> list[str]:
         """The SHA-256 of the picture's pixels, and of the mask's if there is one."""
-        contents = [self.pixels(self.picture.size), *([self.mask] if self.mask else [])]
-        return [hashlib.sha256(content.tobytes()).hexdigest() for content in contents]
+        contents = [self.pixels(self.picture.size).tobytes()]
+        if self.mask:
+            contents.append(self.mask.tobytes())
+        return [hashlib.sha256(content).hexdigest() for content in contents]
 
 
 def read_inputs(init_img: PictureSource, mask: "PictureSource | None", size_for: Callable[[Size], Size]) -> Inputs:
