@@ -77,6 +77,7 @@ def test_a_fused_dora_on_layers_that_are_apart(axis, tmp_path):
         ({"lora_alpha": "6"}, 2),
         ({"alpha": "1.5"}, 0.5),
         ({"lora_alpha": "3", "use_rslora": "True"}, 3**0.5),
+        ({"lora_adapter_metadata": json.dumps({"lora_alpha": 3, "alpha_pattern": {"d.nse": 12}})}, 4),
         ({"ss_network_alpha": "6"}, 1),
     ],
 )

@@ -127,8 +127,9 @@ def test_markup_in_prose_is_no_tag():
         ("[" * 65, "more than 64 deep"),
         (f"(a:{'9' * 400})", "beyond 1000"),
         ("[a|b][a|b|c][a|b|c|d|e|f|g]", "more than 32 ways"),
+        ("a BREAK " * 300, "300 runs of 75 tokens"),
     ],
-    ids=["round", "square", "weight", "variants"],
+    ids=["round", "square", "weight", "variants", "rows"],
 )
 def test_limits(prompt, words):
     with pytest.raises(sdrt.SettingError, match=words):

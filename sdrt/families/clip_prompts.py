@@ -33,7 +33,7 @@ class PromptEncoder:
             raise SettingError(
                 f"clip_skip must be at most {self._layers}, the layers of {self.name}; got {settings.clip_skip}"
             )
-        self._rows([span for span in spans if not isinstance(span.text, str)])  # an embedding may be too long
+        self._rows(spans)
 
     def __call__(self, spans: Sequence[Span], skip: int, embeddings: Any = None) -> tuple[Array, Array | None]:
         """The states (1, tokens, width) of the layer that is `skip` from the end, and the pooled vector if any."""

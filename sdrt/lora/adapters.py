@@ -32,7 +32,7 @@ class Adapters:
     def wear(self, loras: Sequence[Lora]) -> None:
         """Apply exactly these, as their files are now. If one cannot be applied, nothing changes."""
         loras = [x if len(x) == 3 else Lora(x[0], x[1].denoiser, x[1].text) for x in loras]
-        wanted = [(lora, stamp_of(lora.file.path)) for lora in loras]
+        wanted = [(lora, [stamp_of(path) for path in lora.paths]) for lora in loras]
         if wanted == self._worn:
             return
         matcher = self._matcher()

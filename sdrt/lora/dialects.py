@@ -1,10 +1,13 @@
 """Sorting a LoRA file's tensors by the layer that they change, however the trainer spelled it."""
 
+import contextlib
 import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sdrt.errors import ModelError
@@ -74,7 +77,8 @@ def is_text_layer(name: str) -> bool:
 def read_factors(file: TensorFile) -> tuple[dict[str, Factors], list[str]]:
     """Factors by the layer's name with dots as underscores, and the names of tensors that belong to no layer."""
     layers: dict[str, Factors] = defaultdict(Factors)
-    settings = _peft_settings(file)
+    with _reading_settings(file):
+        settings = _peft_settings(file)
     others = []
     for name, weight in file.tensors.items():
         usual = _XLABS.sub(lambda found: f".{_XLABS_LAYERS[found[1]]}.lora.", name)
@@ -89,7 +93,8 @@ def read_factors(file: TensorFile) -> tuple[dict[str, Factors], list[str]]:
             factors.unknown.append(name)
         factors.tensors[role] = weight
         if role in ("down", "hada_w1_b", "lokr_w1_b", "lokr_w2_b") and weight.ndim:
-            factors.alpha = _peft_alpha(settings, path, len(weight))
+            with _reading_settings(file):
+                factors.alpha = _peft_alpha(settings, path, len(weight))
 
     strays = []
     for name in others:
@@ -99,29 +104,37 @@ def read_factors(file: TensorFile) -> tuple[dict[str, Factors], list[str]]:
     return dict(layers), strays
 
 
+def config_beside(path: Path) -> Path | None:
+    """The file in which PEFT keeps this adapter's alpha, if there is one."""
+    beside = path.with_name("adapter_config.json")
+    return beside if path.stem == "adapter_model" and beside.exists() else None
+
+
+@contextlib.contextmanager
+def _reading_settings(file: TensorFile) -> Iterator[None]:
+    try:
+        yield
+    except (RecursionError, TypeError, ValueError, re.error):
+        raise ModelError(f"{file.path} is damaged: its alpha cannot be read. Download it again.") from None
+
+
 def _peft_settings(file: TensorFile) -> dict[str, Any]:
     """PEFT puts them in a file beside its own; diffusers, in one key of the header; others, in a key each."""
-    beside = file.path.with_name("adapter_config.json")
-    if file.path.stem == "adapter_model" and beside.exists():
+    if beside := config_beside(file.path):
         return read_json(beside)
     header = {key: str(value) for key, value in file.metadata.items()}
     settings: dict[str, Any] = {"use_rslora": header.get("use_rslora", "").lower() in ("true", "1")}
-    try:
-        if alpha := next((header[key] for key in _ALPHA_KEYS if header.get(key, "None") != "None"), None):
-            settings["lora_alpha"] = float(alpha)
-        return settings | dict(json.loads(header.get("lora_adapter_metadata", "{}")))
-    except (TypeError, ValueError):
-        raise ModelError(
-            f"{file.path} is damaged: the alpha or the lora_adapter_metadata in its header cannot be read. "
-            "Download it again."
-        ) from None
+    settings["lora_alpha"] = next((header[key] for key in _ALPHA_KEYS if header.get(key, "") not in ("", "None")), None)
+    return settings | dict(json.loads(header.get("lora_adapter_metadata", "{}")))
 
 
 def _peft_alpha(settings: Mapping[str, Any], path: str, rank: int) -> float | None:
     def setting(name: str) -> Any:
         return settings.get(f"{path.partition('.')[0]}.{name}", settings.get(name))
 
-    special = (value for end, value in (setting("alpha_pattern") or {}).items() if f".{path}".endswith(f".{end}"))
-    if not isinstance(alpha := next(special, setting("lora_alpha")), int | float):
+    patterns = dict(setting("alpha_pattern") or {})
+    special = (value for end, value in patterns.items() if re.fullmatch(rf"(.*\.)?({end})", path))
+    alpha = next(special, setting("lora_alpha") or setting("alpha"))  # LoHa and LoKr call it alpha
+    if alpha is None:
         return None
-    return alpha * rank**0.5 if setting("use_rslora") else alpha
+    return float(alpha) * (math.sqrt(rank) if setting("use_rslora") else 1)

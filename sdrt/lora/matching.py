@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from sdrt.errors import ModelError
 from sdrt.graph.module import Module, layers_of
 from sdrt.graph.weight import Weight
 from sdrt.lora.changes import Array, Change, changes_of
-from sdrt.lora.dialects import Factors, is_text_layer, read_factors, spellings
+from sdrt.lora.dialects import Factors, config_beside, is_text_layer, read_factors, spellings
 from sdrt.lora.origins import origin_of
 from sdrt.weights.files import open_tensors
 from sdrt.weights.named_files import NamedFile
@@ -25,6 +26,12 @@ class Lora(NamedTuple):
     file: NamedFile
     strength: float  # on the denoiser
     text_strength: float  # on the text encoders
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that it is read from."""
+        config = config_beside(self.file.path)
+        return [self.file.path, config] if config else [self.file.path]
 
 
 class _Target(NamedTuple):

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdrt.errors import ModelError
+from sdrt.errors import ModelError, SettingError
 from sdrt.text.emphasis import Span, spans_for
 
 START, END = "<|startoftext|>", "<|endoftext|>"
 _WORDS = r"'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+MAX_ROWS = 256
 _MERGES = 48894  # the file has more, which CLIP does not use
 
 
@@ -103,6 +104,10 @@ class ClipTokenizer:
                 rows[-1] += [(token, weight) for token in group]
         if len(rows) > 1 and not rows[-1]:
             rows.pop()
+        if len(rows) > MAX_ROWS:
+            raise SettingError(
+                f"the prompt takes {len(rows):,} runs of {room} tokens, and the limit is {MAX_ROWS}. Shorten it."
+            )
 
         result = Rows(
             np.full((len(rows), length), self.pad, np.int32),
