@@ -48,8 +48,11 @@ class Compiler:
     ) -> Runner:
         devices, budget = self.devices[role], self.planner.budget
         wide = wide or any(x.dtype is BF16 or x.dtype.quantised for x in network.named_weights().values())
+        if role == "vae":  # BF16 would cost the picture 10 dB, and `precise` gives F16 the range
+            wide = False
         options = {
             "precision": F32 if self.exact or all(x.kind == "cpu" for x in devices) else BF16 if wide else F16,
+            "precise": role != "diffusion",  # these run once for a picture
             "attention": self.attention if role == "diffusion" else "exact",
             "max_plans": _TRACES.get(role, 8),
             **{name: getattr(self, name) for name in ("stock", "disable", "capture")},

@@ -34,11 +34,18 @@ class Match:
     """A kernel's pattern, found in a graph. It holds shapes, types and attributes, and never values."""
 
     def __init__(
-        self, binding: Binding, names: Sequence[str], device: DeviceInfo, precision: DType | None, attention: str
+        self,
+        binding: Binding,
+        names: Sequence[str],
+        device: DeviceInfo,
+        precision: DType | None,
+        attention: str,
+        precise: bool,
     ) -> None:
         self.inputs: dict[str, Tensor | None] = {**dict.fromkeys(names), **binding.names}
         self.outputs: list[Tensor] = [tensor for node in binding.roots for tensor in outputs_of(node)]
         self.device = device
+        self.precise = precise  # as given to `jit`
         self._binding, self._precision, self._detail = binding, precision, binding.detail
         self._attention = attention
         self._formats: dict[str | int, Format | Layout] = {}

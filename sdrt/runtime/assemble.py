@@ -230,7 +230,8 @@ class _Assembler:
         ops = [(node.op.name, node.attrs, node.results) for node in choice.nodes]
         given = [None if tensor is None else tensor.dtype for tensor in match.inputs.values()]
         wiring = match._detail and (match._detail.steps, [first for _, first in match._detail.totals])
-        identity = repr((kernel._serial, ops, wiring, given, match.device, match._precision, match._attention))
+        options = (match._precision, match._attention, match.precise)
+        identity = repr((kernel._serial, ops, wiring, given, match.device, options))
         on_cpu = match.device != self._devices[0]
         if len(outputs) == 1 and not on_cpu:
             self._movable.add(outputs[0].storage)

@@ -146,6 +146,7 @@ def jit(  # type: ignore[misc]
     device: str | Device | None = None,
     *,
     precision: Any = None,
+    precise: bool = False,
     attention: str = "exact",
     stock: bool = False,
     disable: Iterable[str] = (),
@@ -159,6 +160,8 @@ def jit(  # type: ignore[misc]
 
     device: by default, where the device arrays are; or else the first GPU; or else the CPU.
     precision: "f16" or "bf16" lets a GPU multiply in that type. By default it keeps the types that it is given.
+    precise: on a GPU, keep what norms and sums read in F32, round no activation to 8 bits, and scale what a
+        convolution reads into F16's range.
     attention: "sage" lets a GPU attend in 8 bits, in the best of the modes "sage1", "sage2" and "sage2++" that it has.
     stock: use kernels only where stock ggml has nothing. disable: names of kernels to leave out.
     capture: record a GPU's work on the second run, and replay it from then on.
@@ -171,7 +174,8 @@ def jit(  # type: ignore[misc]
         raise SettingError(f"attention must be one of {', '.join(ATTENTIONS)}; got {attention!r}")
     if not isinstance(max_plans, int) or max_plans < 1:
         raise SettingError(f"max_plans must be at least 1, got {max_plans!r}")
-    options = Options(stock, frozenset([disable] if isinstance(disable, str) else disable), capture, dtype, attention)
+    disabled = frozenset([disable] if isinstance(disable, str) else disable)
+    options = Options(stock, disabled, capture, dtype, attention, precise)
 
     def wrap(function: Callable[..., Any]) -> Jitted:
         if not callable(function):

@@ -16,3 +16,4 @@ class Options:
     capture: bool = True
     precision: DType | None = None
     attention: str = "exact"
+    precise: bool = False

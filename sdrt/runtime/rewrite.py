@@ -100,9 +100,9 @@ class _Cover:
                     nodes = tuple(sorted(binding.nodes.values(), key=lambda item: item.serial))
                     if last_resort and all(map(self.is_stock, nodes)):
                         continue
-                    choice = Choice(
-                        kernel, Match(binding, names, device, self.options.precision, self.options.attention), nodes
-                    )
+                    options = self.options
+                    match = Match(binding, names, device, options.precision, options.attention, options.precise)
+                    choice = Choice(kernel, match, nodes)
                     if reason := self._refusal(choice, last_resort):
                         self.refusals[node].append(Refusal(kernel.full_name, describe(node), reason))
                         continue

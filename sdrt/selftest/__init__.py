@@ -60,7 +60,7 @@ def _weight(random: np.random.Generator, shape: Shape, kind: str, vector_kind: s
 def prepared(case: Case, stored: str) -> tuple[Callable[..., Tensor], list[Any]]:
     """The function with its weights bound, and its inputs."""
     random = np.random.default_rng(zlib.crc32(repr(case.inputs).encode()))
-    inputs = [random.standard_normal(shape, np.float32) + np.float32(case.offset) for shape in case.inputs]
+    inputs = [random.standard_normal(shape, np.float32) * case.gain + case.offset for shape in case.inputs]
     weights = [
         _weight(random, shape, case.stored if case.stored and i < case.packed else stored, stored)
         for i, shape in enumerate(case.weights)
@@ -75,12 +75,13 @@ def check(
 
     With `alone`, stock ggml may do the work of the kernels that come before the case's subject.
     """
+    precision = "f16" if case.precise and precision != "f32" else precision
     function, inputs = prepared(case, stored or precision)
     quantises = case.quantises and (precision != "f32" or device.kind == "cpu")
     want, way, ways = evaluate(function, inputs, quantises).ravel(), 0, 1
     limit = _QUANTISED_LIMIT if quantises else _LIMITS[precision]
     while way < ways:
-        run = jit(function, device, precision=precision, attention=case.attention, capture=False)
+        run = jit(function, device, precision=precision, precise=case.precise, attention=case.attention, capture=False)
         used = [step.kernel.split(".")[1] for step in run.explain(*inputs).steps if step.kernel]
         if used[-len(wanted := [case.subject] if alone else case.kernels.split()) :] != wanted:
             raise NotUsedError(f"it ran on {used or 'stock ggml'} instead of {wanted}")

@@ -16,8 +16,10 @@ class Case:
     stored: str | None = None  # the type of the first so many matrices; by default, that of the products
     packed: int = 9
     quantises: bool = False
-    offset: float = 0  # added to the inputs
+    gain: float = 1  # of the inputs
+    offset: float = 0  # added to them
     attention: str = "exact"
+    precise: bool = False  # it runs with this option of `jit`, in F16
     partner: str | None = None  # a kernel that can only be checked together with the subject
 
     @property

@@ -27,6 +27,15 @@ def _convolution(x: Shape, weight: Shape, addend: Shape = (), upsample: bool = F
     return Case("group_norm conv2d", function, [x, addend] if addend else [x], [weight, weight[:1]])
 
 
+def _stream_convolution(x: Shape, weight: Shape, upsample: bool = False, **options: Any) -> Case:
+    """Of a residual stream that lies past F16's range, as in a VAE."""
+
+    def function(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ops.conv2d(ops.upsample(x) if upsample else x, weight, bias, **options)
+
+    return Case("conv2d", function, [x], [weight, weight[:1]], gain=1e6, precise=True)
+
+
 def _group_norm(x: Shape, groups: int, offset: float = 0) -> Case:
     return Case(
         "group_norm", lambda x, *affine: ops.silu(ops.group_norm(x, groups, *affine)), [x], [x[1:2]] * 2, offset=offset
@@ -174,6 +183,8 @@ _WINOGRAD = {
 CPU = SHARED | {name: replace(case, kernels="group_norm conv2d_winograd") for name, case in _WINOGRAD.items()}
 GPU = SHARED | {
     "conv wide": _convolution((1, 64, 19, 21), (136, 64, 3, 3), (1, 136, 19, 21)),
+    "conv up, past F16": _stream_convolution((1, 32, 9, 15), (24, 32, 3, 3), upsample=True, padding=1),
+    "conv 1x1, past F16": _stream_convolution((2, 48, 7, 9), (40, 48, 1, 1)),
     "matmul": Case("matmul", ops.matmul, [(2, 3, 17, 40), (2, 3, 40, 9)]),
     "matmul shared": Case("matmul", lambda a, b: a @ b.T, [(3, 17, 33), (21, 33)]),
     "join and cast": Case("rows", lambda a, b: ops.concat([a, b]).astype("f16") * 2, [(3, 2, 20), (4, 2, 20)]),
@@ -197,6 +208,10 @@ GPU = SHARED | {
 LARGE = {
     "large conv": _convolution((2, 320, 64, 61), (320, 320, 3, 3), (2, 320, 64, 61)),
     "large conv up": _convolution((1, 96, 90, 100), (256, 96, 3, 3), upsample=True),
+    "large conv up, past F16": _stream_convolution((1, 256, 90, 100), (128, 256, 3, 3), upsample=True, padding=1),
+    "large conv into F32": replace(
+        _convolution((1, 128, 150, 161), (128, 128, 3, 3), (1, 128, 150, 161)), precise=True
+    ),
     "large conv, few pixels": _convolution((2, 1280, 8, 8), (1280, 1280, 3, 3), (2, 1280, 1, 1)),
     "large group norm": _group_norm((1, 128, 300, 300), 32),
     "large GELU": _gelu(2100, 2056, 1040),

@@ -12,10 +12,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.graph.dtypes import BF16, F32
+from sdrt.graph.dtypes import BF16, F16, F32
+from sdrt.graph.tensor import producer
 from sdrt.kernels import shared_patterns as shared
 from sdrt.kernels.formats import CHANNELS_LAST, Format
-from sdrt.kernels.gpu import common, cudnn
+from sdrt.kernels.gpu import common, cudnn, f16_range
 from sdrt.kernels.gpu.common import Tile, corner_of, either, multiply_add, unnarrowed
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats
@@ -30,6 +31,7 @@ _RESIDENT_TILES = (Tile(128, 128, 64, 4, 3, 2), Tile(256, 128, 64, 8, 3, 1), Til
 @triton.jit(do_not_specialize=["batch", "height", "width", "out_height", "out_width", "splits", "step"])
 def convolution(
     x: tl.tensor,
+    maxima: tl.tensor,
     w: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
@@ -61,7 +63,9 @@ def convolution(
     """A tile's rows are a PATCH of (samples, y, x). Each step of the sum takes BK channels of one tap.
 
     Pairs are (y, x). With several `splits`, each does a share of the sum and writes a picture of its own.
+    With `maxima`, x is scaled into F16's range: here if it is F32, and otherwise beforehand.
     """
+    shrink = 1.0 if maxima is None else f16_range.factor(maxima)
     SPREAD: tl.constexpr = 2 if PARITIES == 4 else 1
     AREA: tl.constexpr = TAPS[0] * TAPS[1]
     down, across = tl.cdiv(out_height // SPREAD, PATCH[1]), tl.cdiv(out_width // SPREAD, PATCH[2])
@@ -106,6 +110,8 @@ def convolution(
                 inside = (sample < batch) & (at_y >= 0) & (at_y < height) & (at_x >= 0) & (at_x < width)
                 pixels = ((sample * height + at_y) * width + at_x) * C
                 a = tl.load(x + pixels[:, None] + channels[None, :], inside[:, None] & (channels < C)[None, :], 0.0)
+                if maxima is not None and a.dtype == tl.float32:
+                    a *= shrink
                 taps = ((parity * N + columns) * AREA + tap) * C
                 b = tl.load(
                     w + taps[None, :] + channels[:, None], (columns < N)[None, :] & (channels < C)[:, None], 0.0
@@ -113,6 +119,8 @@ def convolution(
             total = multiply_add(a, b, total, COMPUTE)
         if TMA:
             total = total.T
+        if maxima is not None:
+            total *= 1 / shrink
 
         out_y, out_x = ys * SPREAD + parity // 2, xs * SPREAD + parity % 2
         position = out_y * out_width + out_x
@@ -164,12 +172,22 @@ def fold_taps(w: tl.tensor, out: tl.tensor, N: tl.tensor, C: tl.tensor, BLOCK: t
     tl.store(out + ((parity * N + at // C) * 4 + tap) * C + at % C, total.to(out.dtype.element_ty), at < N * C)
 
 
+def _needs_scaling(match: Match) -> bool:
+    """Whether x may lie past F16's range, as a VAE's residual stream does. A norm's result never does."""
+    source = producer(match["x"])
+    if source and source.op.name == "silu":
+        source = producer(source.present_inputs[0])
+    is_normed = source is not None and source.op.name == "group_norm"
+    return match.precise and match.product_type("x", "weight") is F16 and not is_normed
+
+
 def _formats(match: Match) -> Formats:
     compute = match.product_type("x", "weight")
+    narrow_addend = [BF16] if compute is BF16 and not match.precise else []
     return {
-        "x": either([compute, *unnarrowed(match["x"])], CHANNELS_LAST),
+        "x": either([F32] if _needs_scaling(match) else [compute, *unnarrowed(match["x"])], CHANNELS_LAST),
         "weight": Format(common.weight_type(match["weight"], compute), CHANNELS_LAST),
-        "addend": either([*unnarrowed(match.inputs["addend"]), *[BF16] * (compute is BF16)], CHANNELS_LAST),
+        "addend": either([*unnarrowed(match.inputs["addend"]), *narrow_addend], CHANNELS_LAST),
         0: either([compute, F32], CHANNELS_LAST),
     }
 
@@ -192,6 +210,10 @@ class _Convolution:
         self.ending = match.pointer("bias"), match.pointer("addend"), match.pointer(0)
         self.addend_strides = shared.convolution_addend(match) or (0, 0)
         self.descriptors = match.scratch(4 * 128 * match.device.processors)
+        self.x: Any = match.pointer("x")
+        self.maxima = match.scratch(4 * f16_range.MAXIMA) if _needs_scaling(match) else None
+        if self.maxima and math.prod(self.taps) > 1:  # each value is read many times, so narrow it once
+            self.x = match.scratch(F16.nbytes(match["x"].shape), F16)
 
     def patch(self, tile: Tile) -> tuple[tuple[int, int, int], int]:
         """Its shape, and the number of tiles."""
@@ -211,6 +233,8 @@ class _Convolution:
 
     def by_triton(self, tile: Tile, splits: int = 1, parts: Any = None) -> list[TritonLaunch]:
         match, (patch, tasks), steps = self.match, self.patch(tile), []
+        if self.maxima:
+            steps += f16_range.launches(match, "x", self.maxima, self.x)
         if self.folds:
             grid = triton.cdiv(self.width * self.channels, _BLOCK), 16
             steps.append(
@@ -220,7 +244,7 @@ class _Convolution:
             )
         programs = min(tasks * splits, tile.resident * match.device.processors or tasks * splits)
         arguments = (
-            *(match.pointer("x"), self.weight, *(self.ending if splits == 1 else (None, None, parts))),
+            *(self.x, self.maxima, self.weight, *(self.ending if splits == 1 else (None, None, parts))),
             *(
                 self.width,
                 self.channels,
@@ -242,14 +266,16 @@ class _Convolution:
 
     def by_cudnn(self, room: Any, workspace: Any) -> list[Any]:
         shapes = self.match["x"].shape, self.match["weight"].shape, self.match.outputs[0].shape
-        described = (cudnn.Operand(shape, Format(F32, CHANNELS_LAST).strides(shape), self.compute) for shape in shapes)
-        operands = list(zip((self.match.pointer("x"), self.weight, room), described, strict=True))
+        operands = [
+            (pointer, cudnn.Operand(shape, Format(F32, CHANNELS_LAST).strides(shape), pointer.dtype))
+            for pointer, shape in zip((self.x, self.weight, room), shapes, strict=True)
+        ]
         geometry = (self.attrs[name] for name in ("padding", "stride", "dilation"))
         return [cudnn.Run(cudnn.convolution, operands, workspace, *geometry), self.finishing(room, 1)]
 
     def candidates(self) -> Iterator[Candidate]:
-        match, value_bytes = self.match, self.match.format("x").dtype.block_bytes
-        narrow = value_bytes == 2 and self.compute is not F32 and self.channels % 16 == 0
+        match = self.match
+        narrow = self.x.dtype is not F32 and self.compute is not F32 and self.channels % 16 == 0
         regular = narrow and self.dense and (self.folds or not match.has("upsample"))
         depth = 32 if self.channels % 64 == 32 else self.channels  # so that no step is half empty
         shape = common.Shape(max(self.pixels, 17), self.width, depth, 4 if self.compute is F32 else 2)
@@ -263,8 +289,9 @@ class _Convolution:
         if narrow and (splits := min(match.device.processors // self.patch(tile)[1], steps // 8, _MAX_SPLITS)) > 1:
             parts = match.scratch(4 * splits * self.pixels * self.width)
             yield Candidate(f"{tile} in parts", functools.partial(self.by_triton, tile, splits, parts))
-        if narrow and not match.has("upsample") and self.width % 8 == 0 and cudnn.available(match.device):
-            in_place = match.format(0).dtype is self.compute
+        plain = not match.has("upsample") and not self.maxima
+        if narrow and plain and self.width % 8 == 0 and cudnn.available(match.device):
+            in_place = match.format(0).dtype is self.compute or match.precise
             room = match.pointer(0) if in_place else match.scratch(2 * self.pixels * self.width, self.compute)
             yield Candidate("cuDNN", functools.partial(self.by_cudnn, room, match.scratch(cudnn.WORKSPACE)))
 

@@ -161,7 +161,8 @@ def apply(
 
 def _formats(match: Match) -> Formats:
     x, order, compute = match["x"], shared.channels_last(match["x"].shape).order, match.product_type("x")
-    return {"x": either([*unnarrowed(x), compute], order), 0: either([compute, *unnarrowed(x)], order)}
+    read = unnarrowed(x) if match.precise else [*unnarrowed(x), compute]
+    return {"x": either(read, order), 0: either([compute, *unnarrowed(x)], order)}
 
 
 def _width(match: Match) -> int:

@@ -32,7 +32,7 @@ def input_formats(match: Match, expression: Expression, compute: Any) -> dict[An
     """Narrow, except for small values and residual streams. BF16 has the range of those, but not their digits."""
     region, formats = expression.region, {}
     for name, tensor in expression.inputs.items():
-        wide = name in expression.summed or (name in expression.normed and compute is not BF16)
+        wide = name in expression.summed or (name in expression.normed and (match.precise or compute is not BF16))
         if name in expression.factors:
             formats[name] = either([compute, *unnarrowed(tensor)])
         elif (
@@ -54,7 +54,8 @@ def output_formats(match: Match, expression: Expression, compute: Any) -> list[F
 def _formats(match: Match) -> Formats:
     expression, compute = match._detail, match.product_type(*match.inputs)
     region, written = expression.region, output_formats(match, match._detail, compute)
-    if region.root.op.name == "rotate" and compute is not F32 and region.rows > FEW_ROWS and region.width % 16 == 0:
+    may_quantise = region.root.op.name == "rotate" and compute is not F32 and not match.precise
+    if may_quantise and region.rows > FEW_ROWS and region.width % 16 == 0:
         if region.root.attrs["codes"] == "i8":
             written.insert(0, INT8_ROWS)
         elif common.capability(match.device) >= 89:
