@@ -87,7 +87,8 @@ def single_files(family, pipeline, folder):
         states["llm"] = {prefix + name: x for name, x in pipeline.text_encoder.state_dict().items()}
     (pipeline.tokenizer_2 if family == "flux1" else pipeline.tokenizer).save_pretrained(folder / "tokenizer")
     parts = {flag: save(folder / f"{flag}.safetensors", state) for flag, state in states.items()}
-    denoiser = save(folder / "denoiser.safetensors", original_state(family, pipeline.transformer))
+    name = "z_image_turbo" if family == "z-image" else "denoiser"  # the miniature has Turbo's shift
+    denoiser = save(folder / f"{name}.safetensors", original_state(family, pipeline.transformer))
     return denoiser, parts | {"tokenizer": folder / "tokenizer"}
 
 

@@ -22,6 +22,7 @@ from sdrt.graph.weight import gathered
 from sdrt.locate import open_checkpoint
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.t5 import T5
+from sdrt.text.emphasis import Span
 from sdrt.text.subwords import SubwordTokenizer
 from sdrt.weights.retype import retyped, storage_type
 from sdrt.weights.vocabularies import embedded_vocabulary, read_vocabulary
@@ -115,7 +116,7 @@ def test_the_known_token_ids_of_moss():
     vocab, merges = oracles.qwen_vocabulary("qwen3_6")
     added = {"<|endoftext|>": 248044, "<|im_start|>": 248045, "<|im_end|>": 248046, "<think>": 248068}
     tokenizer = SubwordTokenizer({"vocab": vocab, "merges": list(map(" ".join, merges)), "added": added}, "qwen3_5")
-    encode = lambda text: tokenizer.encode(text, MossImage.template, 4096, strip=True)[0]
+    encode = lambda text: tokenizer.encode([Span(text)], MossImage.template, strip=True).ids
     empty = [248045, 846, 198, 248046, 198, 248045, 74455, 198, 248068, 198]
     assert encode("") == empty
     assert encode(" A red apple on a wooden table\n") == [
@@ -130,7 +131,7 @@ def test_the_known_token_ids_of_moss():
         *empty[3:],
     ]
     theirs = transformers.Qwen3_5Tokenizer(dict(vocab), merges)
-    assert tokenizer.encode(TEXT, "{}", 4096)[0] == theirs(TEXT).input_ids
+    assert tokenizer.encode([Span(TEXT)]).ids == theirs(TEXT).input_ids
 
 
 @pytest.fixture
@@ -145,45 +146,5 @@ def test_qwen_from_its_older_files(qwen, tmp_path):
     added = {qwen.id_of(token): {"content": token} for token in mini.SPECIAL}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
     for tokenizer in (qwen, SubwordTokenizer(read_vocabulary(tmp_path), "qwen3")):
-        ids = tokenizer.encode(TEXT, MossImage.template, 4096)[0]
+        ids = tokenizer.encode([Span(TEXT)], MossImage.template).ids
         assert ids == mini.qwen_tokenizer()(MossImage.template.format(TEXT)).input_ids
-
-
-@pytest.mark.parametrize(
-    ("prompt", "plain"),
-    [
-        ("a (cat:1.0)", "a cat"),
-        ("a (b (c))", "a b c"),
-        (r"\(x\)", "(x)"),
-        ("(open", "open"),
-        ("shut)", "shut)"),
-        ("(x:abc)", "x:abc"),
-        ("a BREAK b", "a b"),
-        ("(a) (b) {}", "a b {}"),
-    ],
-)
-def test_brackets_never_change_the_tokens(prompt, plain, qwen):
-    ids, weights = qwen.encode(prompt, MossImage.template, 512)
-    assert ids == mini.qwen_tokenizer()(MossImage.template.replace("{}", plain)).input_ids
-    assert len(weights) == len(ids)
-
-
-def test_weights_fall_on_their_tokens(qwen):
-    ids, weights = qwen.encode(" the (is:1.5) [of]", "<|im_start|>{}\n", 512, strip=True)
-    words = [mini.qwen_tokenizer().decode([i]) for i in ids]
-    assert dict(zip(words, weights, strict=True)) == pytest.approx(
-        {"<|im_start|>": 1, "the": 1, " is": 1.5, " of": 1 / 1.1, "\n": 1}
-    )
-
-
-@pytest.mark.parametrize("family", ["moss-image", "flux1"])
-def test_a_weight_of_one_is_plain_text(family, flow, caplog):
-    ours = functools.partial(flow(family).ours, steps=1)
-    assert np.array_equal(ours("a (red:1.0) kite"), plain := ours("a red kite"))
-    assert not np.array_equal(ours("a (red:1.5) kite"), plain)
-    assert "tokens" not in caplog.text
-
-
-def test_truncation_is_announced(flow, caplog):
-    flow("z-image").ours("kite " * 600, steps=1, cfg_scale=1)
-    assert "this model reads 512" in caplog.text

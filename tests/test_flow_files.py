@@ -85,7 +85,7 @@ def test_gguf_denoisers_and_llama_cpp_encoders(family, dialect, flow, tmp_path):
     _, parts = files.single_files(family, model.pipeline, tmp_path)
     state = files.original_state(family, model.pipeline.transformer)
     arrays = {"model.diffusion_model." * ours + name: x.squeeze() if ours else x for name, x in state.items()}
-    denoiser = files.write_gguf(tmp_path / "denoiser.gguf", None if ours else "pig", arrays)
+    denoiser = files.write_gguf(tmp_path / "turbo.gguf", None if ours else "pig", arrays)
     flag, suffix = ("t5xxl", "_2") if family == "flux1" else ("llm", "")
     encoder = (getattr(model.pipeline, name + suffix) for name in ("text_encoder", "tokenizer"))
     parts |= {"tokenizer": None, flag: files.llama_cpp_file(tmp_path / "encoder.gguf", *encoder)}

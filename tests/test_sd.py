@@ -133,8 +133,8 @@ def test_image_to_image(family, sd):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_inpainting(family, channels, sd):
     model, mask = sd(family, channels=9) if channels == 9 else sd(family), Image.new("L", (88, 72))
-    mask.paste(255, (13, 10, 61, 50))
-    want = repainted(model, mini.photograph(0), 0.5, mask)
+    mask.paste(255, (16, 8, 64, 48))
+    want = Image.composite(repainted(model, mini.photograph(0), 0.5, mask), mini.photograph(0), mask)
     assert psnr(ours(model.folder, init_img=mini.photograph(0), mask=mask, strength=0.5), want) > CLOSE
     assert psnr(ours(model.folder, init_img=mini.photograph(1), mask=mask, strength=0.5), want) < CLOSE
     assert psnr(ours(model.folder, init_img=mini.photograph(0), strength=0.5), want) < CLOSE

@@ -6,21 +6,23 @@ from collections.abc import Iterator
 
 from sdrt import plugins
 from sdrt.errors import ModelError, SettingError
+from sdrt.families import known_keys
 from sdrt.families.base import Family
 from sdrt.families.ddpm import Ddpm
 from sdrt.families.defaults import with_matching_card
 from sdrt.families.flux import Flux1
 from sdrt.families.klein import Klein
 from sdrt.families.moss import MossImage
-from sdrt.families.parts import with_scheduler_keys
+from sdrt.families.parts import replacing, with_scheduler_keys
 from sdrt.families.sd import Sd1, Sd2
+from sdrt.families.sd_schedulers import PREDICTION_SOURCE
 from sdrt.families.sdxl import Sdxl
+from sdrt.families.vetting import check_config
 from sdrt.families.z_image import ZImageFamily
 from sdrt.graph.weight import at_most
-from sdrt.weights.checkpoint import Checkpoint
+from sdrt.weights.checkpoint import Checkpoint, Part
 
 MAX_WEIGHTS = 50_000
-_INDEX_FACTS = ("is_distilled", "force_zeros_for_empty_prompt")  # the keys of model_index.json that sdrt obeys
 _ALL = (Ddpm, Sd1, Sd2, Sdxl, MossImage, Flux1, Klein, ZImageFamily)
 FAMILIES: dict[str, type[Family]] = {family.name: family for family in _ALL}
 
@@ -55,11 +57,14 @@ def identify(checkpoint: Checkpoint) -> tuple[type[Family], Checkpoint]:
             raise SettingError(
                 f"{checkpoint.name} is of the family {family.name}, which has no use for --{min(unused)}"
             )
+        with blaming(checkpoint):
+            _check_configs(family, checkpoint, recognised)
         if checkpoint.prediction and "scheduler" in recognised.parts:
-            recognised = with_scheduler_keys(recognised, {"prediction_type": checkpoint.prediction})
-        if facts := {key: checkpoint.index[key] for key in _INDEX_FACTS if key in checkpoint.index}:
+            chosen = {"prediction_type": checkpoint.prediction, PREDICTION_SOURCE: None}
+            recognised = with_scheduler_keys(recognised, chosen)
+        if facts := {key: checkpoint.index[key] for key in known_keys.INDEX_FACTS if key in checkpoint.index}:
             recognised = with_scheduler_keys(recognised, facts)
-        return family, with_matching_card(family, recognised)
+        return family, with_matching_card(family, checkpoint, recognised)
     names = [name for part in checkpoint.parts.values() if not part.config for name in part.tensors]
     for pattern, verdict in _NOT_MODELS.items():
         if any(re.search(pattern, name) for name in names):
@@ -67,6 +72,21 @@ def identify(checkpoint: Checkpoint) -> tuple[type[Family], Checkpoint]:
     raise ModelError(
         f"{checkpoint.name} is not of a family that sdrt runs ({', '.join(FAMILIES)}). See `sdrt inspect`."
     )
+
+
+def _check_configs(family: type[Family], opened: Checkpoint, recognised: Checkpoint) -> None:
+    """Vet the configurations as the files have them, since `recognise` may have kept only some of their keys."""
+    if not family.config_keys:
+        return
+    check_config("model_index.json", opened.index, known_keys.INDEX, {})
+    for name, keys in family.config_keys.items():
+        part = opened.parts.get(name, Part())
+        if given := opened.replacements.get(family.flags.get(name, "")):
+            part = replacing(part, given)
+        counted = recognised.parts.get(name, Part()).config
+        check_config(f"{name}'s configuration", part.config, keys, counted, opened.converted and not given)
+    if isinstance(listed := opened.index.get("scheduler"), list) and any(listed):  # the class that diffusers makes
+        check_config("scheduler", {"_class_name": listed[-1]}, family.config_keys["scheduler"], {})
 
 
 @contextlib.contextmanager

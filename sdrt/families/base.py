@@ -1,6 +1,5 @@
 """What every family of models provides."""
 
-import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
@@ -12,6 +11,7 @@ from sdrt.catalogue import Match
 from sdrt.errors import ModelError, SettingError
 from sdrt.families.running import Compile
 from sdrt.families.strips import Coding
+from sdrt.families.vetting import Keys, check_tensors
 from sdrt.graph.module import Module
 from sdrt.nets.vae import Vae
 from sdrt.sampling.defaults import Default
@@ -19,7 +19,7 @@ from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.named_files import Embeddings
+from sdrt.weights.embeddings import Embeddings
 
 
 class Family(ABC):
@@ -28,6 +28,7 @@ class Family(ABC):
     name: ClassVar[str]
     flags: ClassVar[dict[str, str]] = {}  # for each part that can be given apart, its flag
     ignored: ClassVar[re.Pattern[str]] = re.compile("(?!)")  # `part.name` of the tensors that it has no use for
+    config_keys: ClassVar[Mapping[str, Keys]] = {}  # for each part whose configuration is to be vetted
     defaults: dict[str, Any]  # the family's usual settings: at least width, height, steps and sampling_method
     stated_defaults: Mapping[str, Default] = {}  # settings that this model's own files call for
     size_multiple: int
@@ -49,10 +50,10 @@ class Family(ABC):
             used = network.load(part.tensors).named_weights() if network else {}
         except ModelError as error:
             return [f"in its {name}, {error}{flag}" if part.tensors else f"it has no {name}{flag}"]
-        if strays := [key for key in part.tensors if key not in used and not self.ignored.fullmatch(f"{name}.{key}")]:
-            if name in ("unet", "transformer"):  # a relative with more layers would give wrong pictures
-                return [f"its {name} has {len(strays)} tensors that this family lacks, such as {strays[0]!r}"]
-            logging.getLogger("sdrt").warning("%d tensors are not used, such as %r", len(strays), strays[0])
+        try:
+            check_tensors(name, part.tensors, used, self.ignored)
+        except ModelError as error:
+            return [f"{error}{flag}"]
         return []
 
     @classmethod

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
 from sdrt.errors import ModelError
+from sdrt.families import known_keys
 from sdrt.families.base import Family
 from sdrt.families.running import Compile
 from sdrt.graph.module import Module
@@ -16,7 +18,7 @@ from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser, clip_limit, prediction_type
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.named_files import Embeddings
+from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.names import with_current_attention_names
 
 _PIXELS_AT_ONCE = 8192
@@ -24,6 +26,7 @@ _PIXELS_AT_ONCE = 8192
 
 class Ddpm(Family):
     name = "ddpm"
+    config_keys: ClassVar = {"unet": known_keys.PIXEL_UNET, "scheduler": known_keys.DIFFUSION_SCHEDULER}
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint) -> Checkpoint | None:
@@ -45,8 +48,8 @@ class Ddpm(Family):
         assert isinstance(unet, PixelUNet)
         self._config, self._unet = unet.config, compile("diffusion", unet, unet)
         channels = self._config.in_channels, self._config.out_channels
-        if channels not in ((1, 1), (3, 3), (4, 4)) or schedule.get("thresholding"):
-            raise ModelError(f"sdrt cannot run a model that maps {channels[0]} channels to {channels[1]} or thresholds")
+        if channels not in ((1, 1), (3, 3), (4, 4)):
+            raise ModelError(f"sdrt cannot run a model that maps {channels[0]} channels to {channels[1]}")
         self._meaning = trained_levels(schedule), prediction_type(schedule), clip_limit(schedule, by_default=True)
         height, width = np.broadcast_to(self._config.sample_size or 32, 2).tolist()
         self.defaults = {"width": width, "height": height, "steps": 30, "sampling_method": "ddim_trailing"}

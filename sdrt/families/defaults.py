@@ -7,6 +7,7 @@ from sdrt import catalogue
 from sdrt.families.base import Family
 from sdrt.families.parts import with_scheduler_keys
 from sdrt.sampling.defaults import Default
+from sdrt.settings import TYPES
 from sdrt.weights.checkpoint import Checkpoint, Part
 
 _FOLDERS_ABOVE = 4  # from a shard of a part, up to the hub cache's folder for its repository
@@ -33,6 +34,11 @@ def choose_defaults(model: Family, checkpoint: Checkpoint) -> dict[str, Default]
     return chosen
 
 
+def default_settings(defaults: Mapping[str, Default]) -> dict[str, Any]:
+    """The values of those that are settings. The others, such as a shift or a prediction type, are only shown."""
+    return {name: default.value for name, default in defaults.items() if name in TYPES}
+
+
 def describe_defaults(defaults: Mapping[str, Default], asked: Mapping[str, Any], used: Mapping[str, Any]) -> str:
     """One line on the defaults that a request fell back on, grouped by source; empty if there are none.
 
@@ -41,17 +47,18 @@ def describe_defaults(defaults: Mapping[str, Default], asked: Mapping[str, Any],
     groups: dict[str, list[str]] = {}
     for name, (value, source) in defaults.items():
         fell_back = asked.get(name) is None and used.get(name) == value
-        if fell_back or (name == "shift" and not used.get("flow_shift")):  # `shift` is what a flow_shift of 0 means
+        overruled = name == "shift" and used.get("flow_shift")
+        if fell_back or not (name in TYPES or overruled):
             text = f"{value:g}" if isinstance(value, float) else value
             groups.setdefault(source, []).append(f"{name} {text}")
     return "; ".join(f"{', '.join(settings)} ({source})" for source, settings in groups.items())
 
 
-def with_matching_card(family: type[Family], checkpoint: Checkpoint) -> Checkpoint:
+def with_matching_card(family: type[Family], opened: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     """Note which published model this seems to be. A converted file has the note already."""
     if catalogue.noted_match(checkpoint.parts.get("scheduler", Part()).config):
         return checkpoint
-    by_name = (catalogue.match_name(name, family.name) for name in _names(checkpoint))
+    by_name = (catalogue.match_name(name, family.name) for name in _names(opened))
     match = next(filter(None, by_name), None) or family.likely_card(checkpoint)
     return with_scheduler_keys(checkpoint, match.note()) if match else checkpoint
 

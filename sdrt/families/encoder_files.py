@@ -1,13 +1,18 @@
 """T5 and causal language models, from transformers' files and llama.cpp's, in the names and sizes of our networks."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from sdrt.errors import ModelError
+from sdrt.families import known_keys
+from sdrt.families.vetting import check_config, check_tensors
 from sdrt.graph.dtypes import F32
 from sdrt.graph.weight import Weight, derived_weight
+from sdrt.nets.decoder import Decoder
+from sdrt.nets.t5 import T5
 from sdrt.weights.checkpoint import Part
 from sdrt.weights.layouts import Layouts, within
 from sdrt.weights.names import count
@@ -45,7 +50,7 @@ DECODER_LAYOUTS = Layouts(
     within("blk.#.", "layers.#.attn.", dict(zip(_LLAMA_CPP_LINEAR, _LINEAR, strict=True))),
     within("blk.#.", "layers.#.attn.", {"ssm_conv1d.weight": "taps", "ssm_a": "A_log"}),
 )
-DECODER_EXTRAS = r"(visual|lm_head|output|mtp|norm)\..*|rope_freqs\.weight"
+DECODER_EXTRAS = r"(visual|lm_head|output|mtp)\..*|(norm|rope_freqs)\.weight"
 _ARCHITECTURES = ("llama", "qwen3", "qwen35", "qwen3_5", "qwen3_5_text")
 _ROPE_THETAS = {"llama": 1e4, "qwen3": 1e6, "qwen3_5": 1e7}
 
@@ -85,23 +90,35 @@ def decoder_part(part: Part) -> Part:
     return Part(config, tensors)
 
 
+def check_encoder(opened: Part, encoder: Part) -> None:
+    """Vet an encoder that has no model around it. `encoder` is what `t5_part` or `decoder_part` made of `opened`."""
+    is_t5 = "kind" not in encoder.config
+    keys = known_keys.T5 if is_t5 else known_keys.LANGUAGE_MODEL
+    check_config("configuration", opened.config, keys, encoder.config)
+    network = T5(encoder.config) if is_t5 else Decoder(encoder.config, normed=False)
+    used = network.load(encoder.tensors).named_weights()
+    check_tensors("encoder", encoder.tensors, used, re.compile(rf"encoder\.({T5_EXTRAS if is_t5 else DECODER_EXTRAS})"))
+
+
 def _changed(weight: Weight, change: Callable[[Any], Any]) -> Weight:
     return derived_weight(weight, weight.shape, F32, lambda: change(weight.numpy().astype(np.float32)))
 
 
 def _stated(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """What a config.json or a GGUF's header says that shapes do not."""
+    """What a config.json or a GGUF's header says that shapes do not. The header, being the file's own, leads."""
     config = config.get("text_config", config)
     name = config.get("model_type") or metadata.get("general.architecture")
-    rope = {**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
+    rope = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    scalings = {rope.get("rope_type"), rope.get("type"), metadata.get(f"{name}.rope.scaling.type")}
     named = "model_type" in config or f"{name}.block_count" in metadata
-    if (named and name not in _ARCHITECTURES) or rope.get("rope_type", "default") != "default":
+    if (named and name not in _ARCHITECTURES) or scalings - {None, "default", "none"}:
         raise ModelError(f"its language model is a {name!r:.40}, or scales its positions; sdrt runs Qwen3 and 3.5")
     found = {
-        "heads": config.get("num_attention_heads") or metadata.get(f"{name}.attention.head_count"),
-        "rope_theta": rope.get("rope_theta") or metadata.get(f"{name}.rope.freq_base"),
-        "eps": config.get("rms_norm_eps") or metadata.get(f"{name}.attention.layer_norm_rms_epsilon"),
-        "rotated_share": rope.get("partial_rotary_factor"),
+        "heads": metadata.get(f"{name}.attention.head_count") or config.get("num_attention_heads"),
+        "rope_theta": metadata.get(f"{name}.rope.freq_base") or rope.get("rope_theta"),
+        "eps": metadata.get(f"{name}.attention.layer_norm_rms_epsilon")
+        or config.get("rms_norm_eps", config.get("eps")),
+        "rotated_share": rope.get("partial_rotary_factor", config.get("rotated_share")),
         "spare_layers": metadata.get(f"{name}.nextn_predict_layers"),
     }
     return {key: value for key, value in found.items() if value}

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from sdrt.errors import SettingError
-from sdrt.families import encoder_files, parts
+from sdrt.families import encoder_files, known_keys, parts
 from sdrt.families.base import LatentFamily
 from sdrt.families.llm_prompts import LlmEncoder
+from sdrt.families.prompt_spans import TextEncoder, read_spans
 from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.decoder import Decoder
@@ -20,12 +21,13 @@ from sdrt.sampling.levels import flow_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
 from sdrt.settings import Settings
-from sdrt.weights import hub, names
+from sdrt.text.emphasis import Span
+from sdrt.weights import hub
 from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.layouts import Layouts
-from sdrt.weights.named_files import Embeddings
 from sdrt.weights.names import Tensors, under
-from sdrt.weights.vocabularies import embedded_vocabulary, read_vocabulary
+from sdrt.weights.vocabularies import embedded_vocabulary
 
 _FLUX_VAE = {"scaling_factor": 0.3611, "shift_factor": 0.1159}
 _LLM_PREFIXES = ("text_encoders.llm.", *(f"text_encoders.qwen3_{size}b.transformer." for size in (4, 8)))
@@ -41,6 +43,7 @@ class FlowFamily(LatentFamily):
     encoder: ClassVar = "text_encoder"  # the one whose states the transformer reads
     vocabulary_source: ClassVar[tuple[str, str]]  # a repository and a file, for a model that comes without
     vae_overflows = True
+    encoders: list[TextEncoder]
     stated_defaults: dict[str, Default]
 
     @classmethod
@@ -53,7 +56,7 @@ class FlowFamily(LatentFamily):
     def encoder_parts(cls, found: Mapping[str, Part]) -> dict[str, Part]: ...
 
     @abstractmethod
-    def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> tuple[Array, ...]:
+    def conditions(self, spans: list[Span], settings: Settings) -> tuple[Array, ...]:
         """The arguments of the transformer's `embed_text`."""
 
     @abstractmethod
@@ -108,7 +111,7 @@ class FlowFamily(LatentFamily):
         self.stated_defaults = preferred_sampler(self.scheduler_config)
         self.vocabulary = checkpoint.parts[tokenizer].config
         if not self.vocabulary:
-            self.vocabulary = read_vocabulary(hub.fetch_tokenizer(*self.vocabulary_source))
+            self.vocabulary = hub.read_tokenizer(*self.vocabulary_source)
             self.fetched = {tokenizer: Part(self.vocabulary)}
 
     @property
@@ -136,9 +139,15 @@ class FlowFamily(LatentFamily):
             idle.add("negative_prompt")
         return idle
 
+    def check(self, settings: Settings, embeddings: Embeddings) -> None:
+        read_spans(settings.prompt, settings, embeddings, self.encoders)
+        if settings.cfg_scale != 1:
+            read_spans(settings.negative_prompt, settings, embeddings, self.encoders)
+
     def denoiser(self, settings: Settings, embeddings: Embeddings) -> Denoiser:
         def embedded(prompt: str) -> Any:
-            return self._embed_text(*self.conditions(prompt, settings, embeddings))
+            spans = read_spans(prompt, settings, embeddings, self.encoders)
+            return self._embed_text(*self.conditions(spans, settings))
 
         passes = [(embedded(settings.prompt),)]
         if settings.cfg_scale != 1:
@@ -164,10 +173,15 @@ class LlmFlowFamily(FlowFamily):
     ignored = parts.ignoring(
         vae=parts.VAE_EXTRAS, text_encoder=encoder_files.DECODER_EXTRAS, transformer=r"rope\.bands|norm_final\.weight"
     )
+    config_keys: ClassVar = {
+        "vae": known_keys.VAE,
+        "text_encoder": known_keys.LANGUAGE_MODEL,
+        "scheduler": known_keys.FLOW_SCHEDULER,
+    }
     vocabulary_source = "Qwen/Qwen3-4B", "tokenizer.json"
     llm_kind: ClassVar = "qwen3"
     template: ClassVar[str]
-    max_tokens: ClassVar = 512
+    weights_have_effect: ClassVar = True
 
     @classmethod
     def encoder_parts(cls, found: Mapping[str, Part]) -> dict[str, Part]:
@@ -180,7 +194,8 @@ class LlmFlowFamily(FlowFamily):
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         super().__init__(checkpoint, compile)
-        self.encode_text = LlmEncoder(self.llm, self.vocabulary, compile)
+        self.encode_text = LlmEncoder(self.llm, self.vocabulary, compile, self.template, self.weights_have_effect)
+        self.encoders = [self.encode_text]
 
     @property
     def llm(self) -> Decoder:
@@ -190,13 +205,8 @@ class LlmFlowFamily(FlowFamily):
     def depths(self) -> list[int]:
         """After how many of the encoder's layers its states are read."""
 
-    def tokens(self, prompt: str) -> tuple[list[int], list[float]]:
-        return self.encode_text.tokenizer.encode(
-            prompt, self.template, self.max_tokens, strip=self.llm_kind == "qwen3_5"
-        )
-
-    def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> tuple[Array, ...]:
-        return (self.encode_text(*self.tokens(prompt), self.depths()),)
+    def conditions(self, spans: list[Span], settings: Settings) -> tuple[Array, ...]:
+        return (self.encode_text(spans, self.depths()),)
 
     def mismatches(self) -> Iterator[str]:
         yield from super().mismatches()
@@ -216,11 +226,13 @@ class LlmFlowFamily(FlowFamily):
 
 def _sized(sizes: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """Sizes come from the tensors. A configuration knows better only about positions and norms."""
-    stated = ("axes_dims_rope", "axes_dims", "rope_theta", "norm_eps", "t_scale")
+    stated = ("axes_dims_rope", "axes_dims", "rope_theta", "norm_eps")
     return {**sizes, **{key: config[key] for key in stated if key in config}}
 
 
 def _vae_part(part: Part | None) -> Part:
-    vae = parts.completed(part, names.vae_names, lambda tensors: _FLUX_VAE | parts.vae_config(tensors))
+    vae = parts.vae_part(part, _FLUX_VAE)
+    if not vae.tensors:
+        return vae
     has = {f"use_{name}": f"{name}.weight" in vae.tensors for name in ("quant_conv", "post_quant_conv")}
     return replace(vae, config=vae.config | has)

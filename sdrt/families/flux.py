@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from sdrt.errors import ModelError
-from sdrt.families import encoder_files, flux_files, parts
+from sdrt.families import encoder_files, flux_files, known_keys, parts
 from sdrt.families.clip_prompts import PromptEncoder
 from sdrt.families.flow import FlowFamily
 from sdrt.families.llm_prompts import T5Encoder
@@ -20,9 +20,9 @@ from sdrt.sampling.defaults import Default
 from sdrt.sampling.noise import Array
 from sdrt.sampling.shifts import constant_shift, dynamic_shift, mu_by_size
 from sdrt.settings import Settings
+from sdrt.text.emphasis import Span
 from sdrt.weights import names
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.named_files import Embeddings
 
 _DEV_TOKENS = 512
 _SCHNELL_TOKENS = 256
@@ -44,8 +44,14 @@ class Flux1(FlowFamily):
         vae=parts.VAE_EXTRAS,
         text_encoder=rf"{parts.CLIP_EXTRAS}|text_projection\..*",
         text_encoder_2=encoder_files.T5_EXTRAS,
-        other=r"text_encoders\.\w+\.logit_scale",
     )
+    config_keys: ClassVar = {
+        "transformer": known_keys.FLUX,
+        "vae": known_keys.VAE,
+        "text_encoder": known_keys.CLIP,
+        "text_encoder_2": known_keys.T5,
+        "scheduler": known_keys.FLOW_SCHEDULER,
+    }
     vocabulary_source = "google/flan-t5-small", "tokenizer.json"  # every T5 has the same
 
     @classmethod
@@ -59,7 +65,7 @@ class Flux1(FlowFamily):
     @classmethod
     def encoder_parts(cls, found: Mapping[str, Part]) -> dict[str, Part]:
         return {
-            "text_encoder": parts.completed(found.get("text_encoder"), names.clip_names, parts.clip_config),
+            "text_encoder": parts.clip_part(found.get("text_encoder")),
             "tokenizer": parts.clip_tokenizer(found.get("tokenizer"), None),
             "text_encoder_2": encoder_files.t5_part(found.get("text_encoder_2", Part())),
         }
@@ -73,6 +79,7 @@ class Flux1(FlowFamily):
         super().__init__(checkpoint, compile)
         self._encode_clip = PromptEncoder("clip_l", self.clip, checkpoint.parts["tokenizer"].config, compile)
         self._encode_t5 = T5Encoder(self.t5, self.vocabulary, compile)
+        self.encoders = [self._encode_clip, self._encode_t5]
         self.defaults |= {"cfg_scale": 1}
         if self.transformer.config.guided:
             self._t5_tokens = _DEV_TOKENS
@@ -80,8 +87,8 @@ class Flux1(FlowFamily):
             self.stated_defaults |= {"steps": Default(28, source), "guidance": Default(3.5, source)}
         else:
             self._t5_tokens = _SCHNELL_TOKENS
-            self.stated_defaults |= {"steps": Default(4, "since it takes no guidance, like schnell")}
-        self.defaults |= {name: each.value for name, each in self.stated_defaults.items()}
+            source = "since it takes no guidance, like schnell"
+            self.stated_defaults |= {"steps": Default(4, source), "t5_tokens": Default(_SCHNELL_TOKENS, source)}
 
     @property
     def clip(self) -> Clip:
@@ -103,9 +110,9 @@ class Flux1(FlowFamily):
             return {f"text_model.{path}": [path] for path in paths}
         return encoder_files.T5_LAYOUTS.aliases(paths) if part == "text_encoder_2" else super().aliases(part, paths)
 
-    def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> tuple[Array, ...]:
-        pooled = self._encode_clip.pooled(prompt, embeddings)
-        return self._encode_t5(prompt, self._t5_tokens), pooled, np.array([settings.guidance], np.float32)
+    def conditions(self, spans: list[Span], settings: Settings) -> tuple[Array, ...]:
+        pooled = self._encode_clip.pooled(spans)
+        return self._encode_t5(spans, self._t5_tokens), pooled, np.array([settings.guidance], np.float32)
 
     def shift(self, settings: Settings, tokens: int) -> float:
         """As in stable-diffusion.cpp, FLUX's setting is the shift's logarithm."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from sdrt.catalogue import Match, match_card
 from sdrt.errors import ModelError
-from sdrt.families import flux_files
+from sdrt.families import flux_files, known_keys
 from sdrt.families.flow import LlmFlowFamily
 from sdrt.families.llm_prompts import CHAT
 from sdrt.families.running import Compile
@@ -14,13 +14,14 @@ from sdrt.sampling.defaults import Default
 from sdrt.sampling.noise import Array
 from sdrt.sampling.shifts import constant_shift, dynamic_shift
 from sdrt.settings import Settings
+from sdrt.text.emphasis import Span
 from sdrt.weights.checkpoint import Checkpoint
-from sdrt.weights.named_files import Embeddings
 from sdrt.weights.names import Tensors
 
 _DISTILLED = {"steps": 4, "cfg_scale": 1}
 _BASE = {"steps": 50, "cfg_scale": 4}
 _WIDTH_9B = 4096
+_PADDED_TOKENS = 512
 
 
 class Klein(LlmFlowFamily):
@@ -31,6 +32,7 @@ class Klein(LlmFlowFamily):
         {"double_stream_modulation_img.linear"},
         {"shared_mod.img"},
     ]
+    config_keys: ClassVar = {**LlmFlowFamily.config_keys, "transformer": known_keys.FLUX}
     template = CHAT + "<think>\n\n</think>\n\n"
 
     @classmethod
@@ -60,8 +62,8 @@ class Klein(LlmFlowFamily):
         quarter = 9 if self.llm.config.layers >= 27 else self.llm.config.layers // 4
         return [quarter, 2 * quarter, 3 * quarter]
 
-    def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> tuple[Array, ...]:
-        return (self.encode_text(*self.tokens(prompt), self.depths(), self.max_tokens),)
+    def conditions(self, spans: list[Span], settings: Settings) -> tuple[Array, ...]:
+        return (self.encode_text(spans, self.depths(), _PADDED_TOKENS),)
 
     def shift(self, settings: Settings, tokens: int) -> float:
         """Its makers fitted the logarithm at 200 steps and at 10."""

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from sdrt.families import known_keys
 from sdrt.families.flow import LlmFlowFamily
 from sdrt.families.llm_prompts import CHAT
 from sdrt.families.running import Compile
@@ -46,8 +47,14 @@ class MossImage(LlmFlowFamily):
         {"shared_block_modulation", "layers.0.proj.ffn_up_gate"},
         {"modulation", "final_modulation"},
     ]
+    config_keys: ClassVar = {
+        **LlmFlowFamily.config_keys,
+        "transformer": known_keys.MOSS,
+        "scheduler": known_keys.MOSS_SCHEDULER,
+    }
     vocabulary_source = "OpenMOSS-Team/MOSS-Image-Base", "tokenizer/tokenizer.json"
-    llm_kind, template, max_tokens = "qwen3_5", CHAT + "<think>\n", 4096
+    llm_kind = "qwen3_5"
+    template = CHAT + "<think>\n"
 
     @classmethod
     def sizes(cls, tensors: Tensors) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sdrt.text.clip_tokenizer import END, standard_vocabulary
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.names import Tensors, count, under
+from sdrt.weights.names import Tensors, clip_names, count, under, vae_names
 
 DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 VAE_PREFIXES = ("first_stage_model.", "vae.")
@@ -16,7 +16,15 @@ CLIP_EXTRAS = r".*position_ids|logit_scale|vis(ion_model|ual\w*)\..*"
 VAE_EXTRAS = r"(loss|model_ema)\..*|bn\.num_batches_tracked"
 
 # What shapes cannot tell, and so a part given apart takes from the one that it replaces.
-_UNSEEN = {"scaling_factor", "shift_factor", "norm_num_groups", "num_attention_heads", "hidden_act"}
+_LATENT_SCALE = {"scaling_factor", "shift_factor", "latents_mean", "latents_std"}
+_UNSEEN = {
+    *_LATENT_SCALE,
+    *("norm_num_groups", "batch_norm_eps", "act_fn"),
+    *("num_attention_heads", "hidden_act", "layer_norm_eps"),
+    *("relative_attention_max_distance", "layer_norm_epsilon", "feed_forward_proj", "dense_act_fn"),
+    *("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_factor", "rms_norm_eps", "use_sliding_window"),
+    *("rotated_share", "eps"),  # our own names for two of those
+}
 
 
 def sorted_parts(
@@ -26,16 +34,30 @@ def sorted_parts(
     parts = dict(checkpoint.parts)
     if (whole := parts.get("unet")) and not whole.config:
         del parts["unet"]
-        found = {name: tensors for name, each in prefixes.items() if (tensors := under(whole.tensors, *each))}
+        found = {name: tensors for name, each in prefixes.items() if (tensors := _part_under(whole.tensors, each))}
         taken = {id(weight) for tensors in found.values() for weight in tensors.values()}
         rest = {name: weight for name, weight in whole.tensors.items() if id(weight) not in taken}
         found["other" if denoiser in found else denoiser] = rest
         parts = {name: Part({}, tensors) for name, tensors in found.items()} | parts
     for name, flag in flags.items():
         if given := checkpoint.replacements.get(flag):
-            kept = {key: x for key, x in parts.get(name, Part()).config.items() if key in _UNSEEN}
-            parts[name] = Part(given.config or kept, under(given.tensors, *prefixes.get(name, ()), ""), given.metadata)
+            tensors = _part_under(given.tensors, prefixes.get(name, ())) or given.tensors
+            parts[name] = replacing(parts.get(name, Part()), replace(given, tensors=tensors))
     return parts
+
+
+def _part_under(tensors: Tensors, prefixes: Sequence[str]) -> Tensors:
+    """The tensors below the first prefix that has a whole part, and not just what a merge left behind."""
+    candidates = [under(tensors, prefix) for prefix in prefixes]
+    most = max(map(len, candidates), default=0)
+    return next((found for found in candidates if 2 * len(found) > most), {})
+
+
+def replacing(own: Part, given: Part) -> Part:
+    """A part given apart, with the facts that it does not state taken from the model's own."""
+    inherited = _LATENT_SCALE if given.config else _UNSEEN
+    kept = {key: value for key, value in own.config.get("text_config", own.config).items() if key in inherited}
+    return replace(given, config=kept | given.config)
 
 
 def with_scheduler_keys(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> Checkpoint:
@@ -52,6 +74,24 @@ def completed(
     return Part(config if config.keys() - _UNSEEN else infer(tensors) | config, tensors)
 
 
+def clip_part(part: Part | None, gelu: bool = False) -> Part:
+    """A CLIP text encoder in our names, with only the layers that its configuration counts."""
+    if part and "text_config" in part.config:  # the whole of CLIP, with its vision tower
+        projection = {key: part.config[key] for key in ("projection_dim",) if key in part.config}
+        part = replace(part, config=part.config["text_config"] | projection)
+    clip = completed(part, clip_names, lambda tensors: clip_config(tensors, gelu))
+    layers = count(clip.tensors, "encoder.layers")
+    spare = tuple(f"encoder.layers.{i}." for i in range(max(clip.config.get("num_hidden_layers", layers), 0), layers))
+    return replace(clip, tensors={name: x for name, x in clip.tensors.items() if not name.startswith(spare)})
+
+
+def vae_part(part: Part | None, latent_scale: Mapping[str, float]) -> Part:
+    """A VAE in our names. `latent_scale` is the family's, for a configuration that has none."""
+    vae = completed(part, vae_names, vae_config)
+    usual = {**latent_scale, **({"batch_norm_eps": 1e-4} if "bn.running_mean" in vae.tensors else {})}
+    return replace(vae, config=usual | vae.config)
+
+
 def widths(tensors: Tensors, stages: str) -> list[int]:
     return [len(tensors[f"{stages}.{i}.resnets.0.conv1.weight"]) for i in range(count(tensors, stages))]
 
@@ -65,8 +105,7 @@ def vae_config(tensors: Tensors) -> dict[str, Any]:
         "layers_per_block": count(tensors, "decoder.up_blocks.0.resnets") - 1,
         "latent_channels": tensors["decoder.conv_in.weight"].shape[1],
     }
-    config |= {"decoder_block_out_channels": decoder} if decoder != config["block_out_channels"] else {}
-    return config | ({"batch_norm_eps": 1e-4} if "bn.running_mean" in tensors else {})
+    return config | ({"decoder_block_out_channels": decoder} if decoder != config["block_out_channels"] else {})
 
 
 def clip_config(tensors: Tensors, gelu: bool = False) -> dict[str, Any]:

@@ -6,10 +6,12 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from sdrt.families import sd_files
+from sdrt.families import known_keys, sd_files
 from sdrt.families.base import LatentFamily
 from sdrt.families.clip_prompts import PromptEncoder
+from sdrt.families.prompt_spans import read_spans
 from sdrt.families.running import Compile
+from sdrt.families.sd_schedulers import PREDICTION_SOURCE
 from sdrt.graph.module import Module
 from sdrt.nets.clip import Clip
 from sdrt.nets.text_unet import TextUNet
@@ -20,7 +22,7 @@ from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser, clip_limit, prediction_type
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint
-from sdrt.weights.named_files import Embeddings
+from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.names import renamed, unet_table
 
 Conditions = dict[str, Array]
@@ -30,6 +32,14 @@ class Sd1(LatentFamily):
     name = "sd1"
     flags: ClassVar = {"vae": "vae", "text_encoder": "clip_l"}
     ignored = sd_files.IGNORED
+    stated_defaults: dict[str, Default]
+    config_keys: ClassVar = {
+        "unet": known_keys.TEXT_UNET,
+        "vae": known_keys.VAE,
+        "text_encoder": known_keys.CLIP,
+        "text_encoder_2": known_keys.CLIP,
+        "scheduler": known_keys.DIFFUSION_SCHEDULER,
+    }
     own_defaults: ClassVar[dict[str, Any]] = {"steps": 20, "cfg_scale": 7, "clip_skip": 1}
 
     @classmethod
@@ -65,13 +75,20 @@ class Sd1(LatentFamily):
             unet.config.in_channels > unet.config.out_channels,
         )
         height, width = (np.broadcast_to(unet.config.sample_size or 64, 2) * self.size_multiple).tolist()
-        self.defaults = {"width": width, "height": height, **self.own_defaults, "sampling_method": "euler_a"}
+        self.defaults = {
+            "width": width,
+            "height": height,
+            **self.own_defaults,
+            "prompt_syntax": "a1111",
+            "sampling_method": "euler_a",
+        }
         self.stated_defaults = self._sampler_defaults(schedule)
+        if source := schedule.get(PREDICTION_SOURCE):
+            self.stated_defaults["prediction"] = Default(schedule["prediction_type"], source)
         if "_diffusers_version" in checkpoint.parts["unet"].config:  # otherwise sdrt filled the size in
             self.stated_defaults |= {
                 name: Default(self.defaults[name], "from its unet") for name in ("width", "height")
             }
-        self.defaults |= {name: each.value for name, each in self.stated_defaults.items()}
 
     def _sampler_defaults(self, schedule: Mapping[str, Any]) -> dict[str, Default]:
         if self.unet.config.time_cond_proj_dim:
@@ -115,8 +132,13 @@ class Sd1(LatentFamily):
             idle.add("negative_prompt")
         return idle
 
+    def check(self, settings: Settings, embeddings: Embeddings) -> None:
+        for prompt in (settings.prompt, settings.negative_prompt):
+            read_spans(prompt, settings, embeddings, self.encoders)
+
     def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> Conditions:
-        return {"context": self.encoders[0](prompt, settings.clip_skip, embeddings)[0]}
+        spans = read_spans(prompt, settings, embeddings, self.encoders)
+        return {"context": self.encoders[0](spans, settings.clip_skip)[0]}
 
     def negative_conditions(self, positive: Conditions, settings: Settings, embeddings: Embeddings) -> Conditions:
         return self.conditions(settings.negative_prompt, settings, embeddings)

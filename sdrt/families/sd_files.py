@@ -1,14 +1,12 @@
 """Stable Diffusion checkpoints, however they are stored, as the parts and configurations of a diffusers folder."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from sdrt.errors import ModelError
 from sdrt.families import parts
+from sdrt.families.sd_schedulers import scheduler_config, yaml_parameters
 from sdrt.graph.weight import Weight
 from sdrt.text.clip_tokenizer import END
 from sdrt.weights import names
@@ -28,15 +26,18 @@ _PREFIXES = {
         *("text_encoders.clip_g.transformer.", "te.1."),
     ),
 }
+# Merged SDXL files may have what is left of an SD 1 encoder too, so there the conditioner's comes first.
+_SDXL_PREFIXES = _PREFIXES | {"text_encoder": ("conditioner.embedders.0.transformer.", *_PREFIXES["text_encoder"])}
+_TRAINING_STATE = r"v_pred|ztsnr|logvar|betas|\w*alphas_cumprod\w*|posterior_\w+"
 # Tensors that real files have and sampling does not need. `other` is whatever belongs to no part.
 IGNORED = parts.ignoring(
-    other=r"model_ema\..*|v_pred|ztsnr|logvar|betas|\w*alphas_cumprod\w*|posterior_\w+",
+    other=_TRAINING_STATE,
+    unet=_TRAINING_STATE,
     vae=parts.VAE_EXTRAS,
-    text_encoder=rf"{parts.CLIP_EXTRAS}|(text_projection|final_layer_norm)\..*",  # the norm only in SDXL
+    text_encoder=rf"{parts.CLIP_EXTRAS}|text_projection\..*|final_layer_norm\.(weight|bias)",  # the norm only in SDXL
     text_encoder_2=parts.CLIP_EXTRAS,
 )
 _TO_K = "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight"
-_V_TELLTALE = "up_blocks.3.attentions.2.transformer_blocks.0.norm1.bias"
 
 
 def variant_of(checkpoint: Checkpoint) -> str | None:
@@ -52,20 +53,20 @@ def variant_of(checkpoint: Checkpoint) -> str | None:
 
 
 def as_parts(checkpoint: Checkpoint, variant: str, flags: Mapping[str, str]) -> Checkpoint:
-    found, scale = parts.sorted_parts(checkpoint, "unet", _PREFIXES, flags), 0.13025 if variant == "sdxl" else 0.18215
-    found["vae"] = parts.completed(
-        found.get("vae"), names.vae_names, lambda x: {"scaling_factor": scale} | parts.vae_config(x)
-    )
+    found = parts.sorted_parts(checkpoint, "unet", _SDXL_PREFIXES if variant == "sdxl" else _PREFIXES, flags)
+    scale = yaml_parameters(checkpoint).get("scale_factor", 0.13025 if variant == "sdxl" else 0.18215)
+    found["vae"] = parts.vae_part(found.get("vae"), {"scaling_factor": scale})
     for suffix in ["", "_2"][: 1 + (variant == "sdxl")]:
         open_clip, name, tokenizer = bool(suffix) or variant == "sd2", f"text_encoder{suffix}", f"tokenizer{suffix}"
-        clip = parts.completed(found.get(name), names.clip_names, functools.partial(parts.clip_config, gelu=open_clip))
+        clip = parts.clip_part(found.get(name), gelu=open_clip)
         found[name] = _pruned(clip, variant, with_last="ln_final.weight" in found.get(name, Part()).tensors)
         given = checkpoint.replacements.get("tokenizer")
         found[tokenizer] = parts.clip_tokenizer(found.get(tokenizer), given, "!" if open_clip else END)
     pooled = found.get("text_encoder_2", Part()).config.get("projection_dim", 1280)
     found["unet"] = parts.completed(found["unet"], _unet_tensors, lambda x: _unet_config(x, variant, pooled))
     if "scheduler" not in found:
-        found["scheduler"] = Part(_scheduler_config(found, variant))
+        markers = {*found.get("other", Part()).tensors, *found["unet"].tensors}  # a bare UNet has them among its own
+        found["scheduler"] = Part(scheduler_config(checkpoint, found["unet"], markers, variant))
     if variant != "sdxl":  # diffusers' pipelines for these overrule what early exports got wrong
         found["scheduler"] = Part(found["scheduler"].config | {"steps_offset": 1, "clip_sample": False})
     predicts_v = found["scheduler"].config.get("prediction_type") == "v_prediction"
@@ -120,21 +121,3 @@ def _pruned(part: Part, variant: str, with_last: bool) -> Part:
     if variant == "sd2" or (variant, width, layers) == ("sdxl", 768, 11):
         return Part(part.config | {"pruned_layers": 1}, part.tensors)
     return part
-
-
-def _scheduler_config(found: Mapping[str, Part], variant: str) -> dict[str, Any]:
-    markers, unet = found.get("other", Part()).tensors, found["unet"]
-    if any(name.startswith("edm_") for name in markers):
-        raise ModelError("it uses EDM noise levels, as Playground 2.5 and CosXL do, which sdrt does not run")
-    # SD 2's files do not say what they predict. This bias is much more spread out in those that predict v.
-    telltale = unet.tensors.get(_V_TELLTALE) if variant == "sd2" and unet.config["in_channels"] == 4 else None
-    predicts_v = "v_pred" in markers or (telltale is not None and np.std(telltale.numpy().astype(float)) > 0.09)
-    return {
-        "beta_start": 0.00085,
-        "beta_end": 0.012,
-        "beta_schedule": "scaled_linear",
-        "set_alpha_to_one": False,
-        "steps_offset": 1,
-        "prediction_type": "v_prediction" if predicts_v else "epsilon",
-        "rescale_betas_zero_snr": "ztsnr" in markers,
-    }

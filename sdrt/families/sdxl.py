@@ -5,11 +5,12 @@ from typing import ClassVar, cast
 
 import numpy as np
 
+from sdrt.families.prompt_spans import read_spans
 from sdrt.families.sd import Conditions, Sd1
 from sdrt.nets.clip import Clip
 from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint
-from sdrt.weights.named_files import Embeddings
+from sdrt.weights.embeddings import Embeddings
 
 
 class Sdxl(Sd1):
@@ -33,7 +34,8 @@ class Sdxl(Sd1):
             yield f"its pooled text is {pooled} wide, but its unet needs {needed}; check --clip_g"
 
     def conditions(self, prompt: str, settings: Settings, embeddings: Embeddings) -> Conditions:
-        (first, _), (second, pooled) = (encode(prompt, settings.clip_skip, embeddings) for encode in self.encoders)
+        spans = read_spans(prompt, settings, embeddings, self.encoders)
+        (first, _), (second, pooled) = (encode(spans, settings.clip_skip) for encode in self.encoders)
         assert pooled is not None
         # The two tokenizers can differ by a few tokens, and so by a row.
         tokens = max(first.shape[1], second.shape[1])

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from sdrt.catalogue import Match, match_card, noted_match
+from sdrt.families import known_keys
 from sdrt.families.flow import LlmFlowFamily
 from sdrt.families.llm_prompts import CHAT
 from sdrt.families.running import Compile
@@ -49,7 +50,9 @@ class ZImageFamily(LlmFlowFamily):
         *(within(f"{name}.#.", f"{name}.#.", _BLOCK) for name in ("layers", "noise_refiner", "context_refiner")),
     )
     signatures: ClassVar = [{"noise_refiner.0.ffn_norm2", text} for text in ("cap_embedder.1", "text_in")]
+    config_keys: ClassVar = {**LlmFlowFamily.config_keys, "transformer": known_keys.Z_IMAGE}
     template = CHAT
+    weights_have_effect = False  # its first layer norms each token's state
 
     @classmethod
     def sizes(cls, tensors: Tensors) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Layer(nn.Module):
 class Clip(nn.Module):
     def __init__(self, config: Mapping[str, Any], normed: bool = True, projected: bool = False) -> None:
         """`normed`: its states pass through the final norm. `projected`: its pooled vector is projected."""
-        self.config, self.normed = (c := from_json(ClipConfig, config, {})), normed
+        self.config, self.normed = (c := from_json(ClipConfig, config)), normed
         if c.hidden_act not in _ACTIVATIONS:
             raise ModelError(
                 f"the text encoder's activation is {c.hidden_act!r}; sdrt runs {' and '.join(_ACTIVATIONS)}"

@@ -13,11 +13,8 @@ T = TypeVar("T")
 MAX_SIZE = 1 << 20
 
 
-def from_json(cls: type[T], values: Mapping[str, Any], fixed: Mapping[str, Any]) -> T:
-    """Other keys are ignored, except those in `fixed`: options that the network has in one way only."""
-    for key, only in fixed.items():
-        if values.get(key, only) != only:
-            raise ModelError(f"the model's configuration sets {key} to {values[key]!r:.80}; sdrt runs only {only!r}")
+def from_json(cls: type[T], values: Mapping[str, Any]) -> T:
+    """Fill a dataclass from the keys that are its fields. families/vetting.py judges the others."""
     kinds = {field.name: field.type for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in values.items() if key in kinds}
     for key, value in given.items():

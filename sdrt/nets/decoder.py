@@ -99,7 +99,7 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, config: Mapping[str, Any], normed: bool = True) -> None:
         """`normed`: its last states are used, and they pass through the final norm."""
-        self.config = c = from_json(DecoderConfig, config, {})
+        self.config = c = from_json(DecoderConfig, config)
         self.embed_tokens = nn.Embedding(c.vocab_size, c.width)
         self.layers = [Layer(c, number in c.linear_layers) for number in range(c.layers)]
         self.norm = nn.RMSNorm(c.width, c.eps) if normed else None

@@ -93,7 +93,7 @@ class SingleBlock(Stream):
 
 class Flux(nn.Module):
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(FluxConfig, config, {})
+        self.config = c = from_json(FluxConfig, config)
         first = c.version == 1
         self.patch = 2 if first else 1  # FLUX.2's VAE has done the packing
         self.img_in, self.txt_in = nn.Linear(c.channels, c.width, first), nn.Linear(c.text_width, c.width, first)

@@ -50,7 +50,7 @@ class Moss(nn.Module):
     patch = 1
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(MossConfig, config, {})
+        self.config = c = from_json(MossConfig, config)
         self.image_in, self.text_in = nn.Linear(c.channels, c.width), nn.Linear(c.text_width, c.width)
         self.time_in, self.modulation = TimeEmbedding(c.frequencies, c.width), nn.Linear(c.width, 6 * c.width)
         self.text_layers = [Block(c, bias=True) for _ in range(c.text_layers)]

@@ -7,9 +7,7 @@ from typing import Any
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import PixelAttention
-from sdrt.nets.unet import FIXED, UNet, UNetConfig
-
-_FIXED = {**FIXED, "downsample_type": "conv", "upsample_type": "conv", "mid_block_type": "UNetMidBlock2D"}
+from sdrt.nets.unet import UNet, UNetConfig
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class PixelUNetConfig(UNetConfig):
 
 class PixelUNet(UNet):
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(PixelUNetConfig, config, _FIXED)
+        self.config = c = from_json(PixelUNetConfig, config)
         c.check_blocks("Attn")
 
         def attention(level: int, groups: int | None = None) -> PixelAttention:

@@ -57,7 +57,7 @@ class Layer(nn.Module):
 
 class T5(nn.Module):
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(T5Config, config, {})
+        self.config = c = from_json(T5Config, config)
         self.embed_tokens = nn.Embedding(c.vocab_size, c.d_model)
         self.position_bias = nn.Embedding(c.relative_attention_num_buckets, c.num_heads)
         self.layers, self.norm = [Layer(c) for _ in range(c.num_layers)], nn.RMSNorm(c.d_model, c.layer_norm_epsilon)

@@ -9,17 +9,7 @@ from sdrt.graph.node import block
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import TimeEmbedding, from_tokens, multi_head, to_tokens
-from sdrt.nets.unet import FIXED, UNet, UNetConfig
-
-_FIXED = {
-    **FIXED,
-    **dict.fromkeys(["encoder_hid_dim", "timestep_post_act", "time_embedding_act_fn", "cross_attention_norm"]),
-    **dict.fromkeys(["reverse_transformer_layers_per_block", "num_attention_heads"]),
-    **dict.fromkeys(["only_cross_attention", "dual_cross_attention", "resnet_skip_time_act"], False),
-    "mid_block_type": "UNetMidBlock2DCrossAttn",
-    "attention_type": "default",
-    "resnet_out_scale_factor": 1,
-}
+from sdrt.nets.unet import UNet, UNetConfig
 
 
 @dataclass(frozen=True)
@@ -87,8 +77,8 @@ class PixelTransformer(nn.Module):
 
 class TextUNet(UNet):
     def __init__(self, config: Mapping[str, Any]) -> None:
-        added = "text_time" if config.get("addition_embed_type") else None
-        self.config = c = from_json(TextUNetConfig, config, {**_FIXED, "addition_embed_type": added})
+        added = config.get("addition_embed_type") == "text_time"
+        self.config = c = from_json(TextUNetConfig, config)
         c.check_blocks("CrossAttn")
         super().__init__(c, lambda level: PixelTransformer(c, level), [PixelTransformer(c, -1)])
         self.add_embedding = (

@@ -8,16 +8,6 @@ from sdrt.errors import ModelError
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.layers import Downsample, Resnet, Stage, TimeEmbedding, Upsample
 
-# Options of diffusers' UNets that ours have in one way only.
-FIXED = {
-    "act_fn": "silu",
-    "time_embedding_type": "positional",
-    "resnet_time_scale_shift": "default",
-    "mid_block_scale_factor": 1,
-    "class_embed_type": None,
-    "num_class_embeds": None,
-}
-
 
 @dataclass(frozen=True)
 class UNetConfig:

@@ -10,11 +10,6 @@ from sdrt.nets.config import from_json
 from sdrt.nets.layers import Downsample, Layer, PixelAttention, Resnet, Stage, Upsample
 
 _EPS = 1e-6
-_FIXED = {
-    "act_fn": "silu",
-    "mid_block_add_attention": True,
-    **dict.fromkeys(["latents_mean", "latents_std"]),
-}
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ class Vae(nn.Module):
     """Latents are scaled to about unit variance."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(VaeConfig, config, _FIXED)
+        self.config = c = from_json(VaeConfig, config)
         self.encoder, self.decoder = Coder(c, encoding=True), Coder(c, encoding=False)
         self.quant_conv = nn.Conv2d(2 * c.latent_channels, 2 * c.latent_channels, 1) if c.use_quant_conv else None
         self.post_quant_conv = nn.Conv2d(c.latent_channels, c.latent_channels, 1) if c.use_post_quant_conv else None

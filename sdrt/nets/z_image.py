@@ -63,7 +63,7 @@ class ZImage(nn.Module):
     patch = 2
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(ZImageConfig, config, {"t_scale": 1000})
+        self.config = c = from_json(ZImageConfig, config)
         self.image_in, self.text_in = nn.Linear(c.channels, c.width), nn.Linear(c.text_width, c.width)
         self.text_norm = nn.RMSNorm(c.text_width, c.norm_eps)
         self.time_in = TimeEmbedding(_FREQUENCIES, c.time_width, inner=c.time_inner)

@@ -61,6 +61,8 @@ DIFFUSION_SCHEDULERS = {
     "KDPM2AncestralDiscreteScheduler": Scheduler("dpm++2s_a", False, _SIGMAS),
     "TCDScheduler": Scheduler("lcm", False),
 }
+DIFFUSION_SCHEDULERS |= {f"Flax{name}": kind for name, kind in DIFFUSION_SCHEDULERS.items()}
+DIFFUSION_SCHEDULERS |= {f"{x}ParallelScheduler": DIFFUSION_SCHEDULERS[f"{x}Scheduler"] for x in ("DDIM", "DDPM")}
 FLOW_SCHEDULERS = {
     "FlowMatchEulerDiscreteScheduler": Scheduler("euler", True, f"{_SIGMAS} stochastic_sampling"),
     "MOSSImageScheduler": Scheduler("euler", True, f"{_SIGMAS} stochastic_sampling"),

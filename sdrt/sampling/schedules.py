@@ -100,9 +100,8 @@ SCHEDULES |= {"flux": flow, "flux2": flow}  # stable-diffusion.cpp's names
 UNIT_START = ("leading", "leading_dpm")
 
 
-def plan_steps(name: str, levels: Levels, count: int, strength: float = 1) -> list[Step]:
-    """A strength below 1 leaves out the first steps, keeping floor(count * strength) + 1 as sd-cli does."""
+def plan_steps(name: str, levels: Levels, count: int) -> list[Step]:
+    """The steps of the schedule with this name."""
     if count > len(levels.sigmas):
         raise SettingError(f"steps must be at most {len(levels.sigmas)}, the levels that this model knows; got {count}")
-    kept = min(count, int(np.float32(count) * np.float32(strength)) + 1)
-    return SCHEDULES[name](levels, count)[-kept:]
+    return SCHEDULES[name](levels, count)

@@ -31,7 +31,8 @@ class Layouts:
         for name, tensor in tensors.items():
             path, _, end = name.rpartition(".")
             parts, suffix = self._parts(name), ""
-            if not parts and end in _SUFFIXES:
+            beside_a_weight = end == "scale" and f"{path}.weight" in tensors  # otherwise it is a norm's weight
+            if not parts and end in _SUFFIXES and not beside_a_weight:
                 parts, suffix = self._parts(path) or [path], _SUFFIXES[end]
             if not parts or len(parts) == 1:
                 result[parts[0] + suffix if parts else name] = tensor

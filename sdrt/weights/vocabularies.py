@@ -5,12 +5,13 @@ tokens that are never split.
 """
 
 import base64
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sdrt.errors import ModelError
-from sdrt.weights.files import read_json
+from sdrt.weights.files import read_json, read_small_file
 
 _CONTROL, _USER_DEFINED = 3, 4
 
@@ -25,12 +26,15 @@ def read_vocabulary(path: Path) -> dict[str, Any]:
     try:
         if whole.exists() or whole is path:
             config = _from_json(read_json(whole))
+        elif not (folder / "merges.txt").exists():
+            raise FileNotFoundError
         else:
-            lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
+            lines = re.split("\r?\n", read_small_file(folder / "merges.txt").decode("utf-8-sig"))
+            added = read_json(folder / "added_tokens.json") if (folder / "added_tokens.json").exists() else {}
             config = {
                 "merges": [line for line in lines if line and not line.startswith("#version")],
                 "vocab": read_json(folder / "vocab.json"),
-                "added": {x["content"]: int(i) for i, x in settings.get("added_tokens_decoder", {}).items()},
+                "added": added | {x["content"]: int(i) for i, x in settings.get("added_tokens_decoder", {}).items()},
             }
     except (AttributeError, KeyError, OSError, TypeError, ValueError):
         raise ModelError(
