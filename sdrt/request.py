@@ -17,6 +17,8 @@ from sdrt.settings import PICTURES, Settings, check, resolve
 from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.named_files import NamedFile, NamedFiles
 
+_FAINT = 16  # of 255; a mask of zeros and ones is a common slip
+
 
 @dataclass(frozen=True)
 class Request:
@@ -75,14 +77,21 @@ class RequestReader:
 
         notices = idle.notices({**given, "prompt": variants[0].prompt.strip()}, reasons)
         notices += _rounding_notices(given, inputs, size)
-        if inputs and inputs.mask and not inputs.mask.getbbox():
-            notices.append("the mask is all black, so nothing is repainted; make it white where to paint")
+        if inputs and inputs.mask and not any(inputs.mask.histogram()[_FAINT:]):
+            notices.append(
+                "the mask is black or nearly so, and next to nothing is repainted; make it white where to paint"
+            )
         return Request(running, prompts, inputs, recorded, notices)
 
     def _resolved(self, given: Mapping[str, Any], own_size: Size | None) -> Settings:
         """An input picture's own size comes before the model's."""
-        size = {"width": own_size[0], "height": own_size[1]} if own_size else {}
-        return resolve(given, {**self.defaults, **size}, self.model.size_multiple)
+        if own_size is None:
+            return resolve(given, self.defaults, self.model.size_multiple)
+        width, height = _wanted_size(given, own_size)
+        try:
+            return resolve({**given, "width": width, "height": height}, self.defaults, self.model.size_multiple)
+        except SettingError as error:
+            raise SettingError(f"{error}. Give a smaller width and height (-W, -H) than the picture's own.") from None
 
     def _inputs(self, asked: Mapping[str, Any], given: Mapping[str, Any]) -> Inputs | None:
         init_img = asked.get("init_img")

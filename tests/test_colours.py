@@ -118,6 +118,12 @@ def test_damaged_exif_does_not_stop_a_picture(exif, size, suffix, tmp_path):
     assert "does not record" in run_cli("inspect", path)[2]
 
 
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("f4", 255), ("i4", 255), ("i4", 65535), ("u2", 65535)])
+def test_deep_grey_is_scaled(dtype, white):
+    picture = Image.fromarray((np.array([[0, 0.2, 1]]) * white).astype(dtype))
+    assert np.asarray(read_mask(picture)).tolist() == [[0, 51, 255]]
+
+
 def test_only_what_is_fully_transparent_is_an_area():
     picture = Image.new("RGBA", (3, 1), (9, 9, 9, 254))
     assert transparent_area(picture) is None

@@ -106,6 +106,13 @@ def test_a_mask_may_be_scaled_or_coloured(pipeline):
     assert (inpainted(pipeline, red) == want).all()
 
 
+def test_a_picture_may_be_wider_than_any_result(pipeline):
+    panorama = Image.new("L", (20_000, 8))
+    assert pipeline.generate(init_img=panorama, width=16, height=8, steps=1)[0].size == (16, 8)
+    with pytest.raises(sdrt.SettingError, match="than the picture's own"):
+        pipeline.generate(init_img=panorama)
+
+
 def test_a_black_mask_keeps_everything_and_says_so(pipeline, caplog):
     assert (inpainted(pipeline, Image.new("1", PHOTO.size)) == np.asarray(PHOTO)).all()
     assert "nothing is repainted" in caplog.text

@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +76,7 @@ def transparent_area(source: PictureSource) -> Image.Image | None:
     """Make a mask of a picture's fully transparent pixels. None if it has none."""
 
     def transparent(strip: Image.Image) -> Image.Image:
-        return _rgba(strip).getchannel("A").point([255] + [0] * 255)
+        return strip.convert("RGBA").getchannel("A").point([255] + [0] * 255)
 
     picture = open_picture(source)
     if not picture.has_transparency_data:
@@ -126,28 +126,36 @@ def _upright_grey(picture: Image.Image, convert: Callable[[Image.Image], Image.I
 
 
 def _by_strips(picture: Image.Image, mode: str, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
-    """Make a new picture of this `mode`, by converting a few rows at a time."""
+    """Make a new picture of this `mode`, by converting a few rows of 8-bit pixels at a time."""
     result = Image.new(mode, picture.size)
+    white = _deep_white(picture)
     rows = max(1, _STRIP_PIXELS // picture.width)
     for top in range(0, picture.height, rows):
         strip = picture.crop((0, top, picture.width, min(top + rows, picture.height)))
-        result.paste(convert(strip), (0, top))
+        result.paste(convert(_eight_bit(strip, white) if white else strip), (0, top))
     return result
 
 
-def _rgba(picture: Image.Image) -> Image.Image:
-    """Convert to 8-bit RGBA. Deep grey is scaled, where Pillow would clip it."""
-    if picture.mode != "F" and not picture.mode.startswith("I"):
-        return picture.convert("RGBA")
+def _deep_white(picture: Image.Image) -> int | None:
+    """The value of white in grey of more than 8 bits. For 32 bits, which have no fixed scale, the least that fits."""
+    if picture.mode.startswith("I;16"):
+        return 65535
+    if picture.mode not in ("I", "F"):
+        return None
+    brightest = cast(float, picture.getextrema()[1])
+    return next((white for white in (1, 255) if brightest < white + 1), 65535)
+
+
+def _eight_bit(picture: Image.Image, white: int) -> Image.Image:
+    """Scale deep grey, which Pillow would clip, and keep its transparency."""
     values = np.asarray(picture)
-    white = 1 if picture.mode == "F" else 65535
     grey = np.round(np.clip(np.nan_to_num(values) / white, 0, 1) * 255).astype(np.uint8)
     alpha = np.where(values == picture.info.get("transparency"), 0, 255).astype(np.uint8)
-    return Image.fromarray(np.stack([grey, grey, grey, alpha], -1))
+    return Image.fromarray(np.stack([grey, alpha], -1))
 
 
 def _opaque(picture: Image.Image, background: str, to_srgb: ImageCms.ImageCmsTransform | None) -> Image.Image:
-    colours = _rgba(picture)
+    colours = picture.convert("RGBA")
     if to_srgb:
         alpha = colours.getchannel("A")
         stored = picture if picture.mode == to_srgb.input_mode else colours.convert(to_srgb.input_mode)
