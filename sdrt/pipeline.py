@@ -218,9 +218,8 @@ class Pipeline:
     def _loaded_with(self, value: dict[str, str]) -> None:
         self.loaded_with = value
 
-    def _request(self, asked: Mapping[str, Any], *pictures: Any) -> Request:
+    def _request(self, asked: Mapping[str, Any]) -> Request:
         """Read a request that is about to be run, and tell the user what was chosen for it."""
-        asked = {**asked, **dict(zip(("init_img", "mask"), pictures, strict=False))}
         forks.refuse_inherited(device for each in self._devices.values() for device in each)
         request = self._reader(self._last_inputs)(asked)
         for notice in request.notices:

@@ -33,14 +33,6 @@ class Request:
         """The LoRAs and embeddings that the prompts use."""
         return [file.path for file in self.prompts.files]
 
-    @property
-    def pixels(self) -> Any:
-        return self.inputs.pixels(self.inputs.picture.size) if self.inputs else None
-
-    @property
-    def mask(self) -> Any:
-        return self.inputs.mask if self.inputs else None
-
 
 @dataclass(frozen=True)
 class RequestReader:
