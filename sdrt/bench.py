@@ -39,7 +39,7 @@ class StepBench(Pipeline):
         """One step in mid-schedule, from host arrays to host arrays. Sets `settings` and `batch`."""
         model = self._open()
         if isinstance(model, LlmFlowFamily):
-            asked = {"prompt": "x" * (_TEXT_TOKENS - len(model.tokens("")[0])), **asked}
+            asked = {"prompt": "x" * (_TEXT_TOKENS - len(model.encode_text.tokens([]).ids)), **asked}
         self._plan(request := self._request(asked))
         self._loaded().planner.calls = self._calls = deque[tuple[Jitted, tuple[Any, ...]]](maxlen=1)
         self.settings = request.settings

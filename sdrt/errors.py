@@ -37,5 +37,13 @@ class ModelError(SdrtError):
     """A model is missing, damaged or of a kind that sdrt cannot run."""
 
 
+class NotFiniteError(ModelError):
+    """A part of a model gave NaN or infinity. Its `role` is diffusion, te or vae."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
 class SettingError(SdrtError, ValueError):
     """A setting has a value that cannot be used."""

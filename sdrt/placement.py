@@ -1,12 +1,13 @@
 """Which devices each of a model's networks runs on, and in which precision."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
 
-from sdrt.errors import SettingError
-from sdrt.graph.dtypes import BF16, F16, F32
+from sdrt.errors import NotFiniteError, SettingError
+from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.module import Module
 from sdrt.memory.planner import Planner, Runner
 from sdrt.runtime import discovery
@@ -17,6 +18,8 @@ ROLES = {"diffusion": "denoiser", "te": "text encoder", "vae": "VAE"}
 Place: TypeAlias = "str | Device | Sequence[str | Device] | None"
 Devices: TypeAlias = "Place | Mapping[str, Place]"
 _TRACES = {"vae": 24}  # strips take one for each group norm, and several sizes are tried
+T = TypeVar("T")
+_log = logging.getLogger("sdrt")
 
 
 def devices_by_role(devices: Devices) -> dict[str, list[Device]]:
@@ -35,6 +38,8 @@ def _listed(place: Place) -> list[Device]:
 
 @dataclass(frozen=True)
 class Compiler:
+    """What a family makes its networks runnable with."""
+
     devices: Mapping[str, Sequence[Device]]
     planner: Planner
     exact: bool  # multiply in F32 on a GPU too
@@ -42,16 +47,15 @@ class Compiler:
     disable: Sequence[str]
     capture: bool
     attention: str  # for the denoiser
+    _in_f16: dict[str, list[Runner]] = field(default_factory=dict)  # by role
 
     def __call__(
         self, role: str, network: Module, function: Callable[..., Any], wide: bool = False, label: str = ""
     ) -> Runner:
         devices, budget = self.devices[role], self.planner.budget
-        wide = wide or any(x.dtype is BF16 or x.dtype.quantised for x in network.named_weights().values())
-        if role == "vae":  # BF16 would cost the picture 10 dB, and `precise` gives F16 the range
-            wide = False
+        precision = self._precision(role, network, wide)
         options = {
-            "precision": F32 if self.exact or all(x.kind == "cpu" for x in devices) else BF16 if wide else F16,
+            "precision": precision,
             "precise": role != "diffusion",  # these run once for a picture
             "attention": self.attention if role == "diffusion" else "exact",
             "max_plans": _TRACES.get(role, 8),
@@ -60,4 +64,30 @@ class Compiler:
         cut = jit(function, devices[0], cut=True, **options)
         cut._shares = tuple((x, max(1, int(min(budget.cap(x), x.memory()[1])) - budget.reserve(x))) for x in devices)
         whole = cut if devices[1:] else jit(function, devices[0], **options)
-        return Runner(self.planner, label or ROLES[role], whole, cut, repeats=role == "diffusion" and not label)
+        runner = Runner(self.planner, label or ROLES[role], whole, cut, repeats=role == "diffusion" and not label)
+        if precision is F16:
+            self._in_f16.setdefault(role, []).append(runner)
+        return runner
+
+    def widening(self, work: Callable[[], T], plan_again: Callable[[], object]) -> T:
+        """Do `work`. If a part that multiplies in F16 overflows, it goes over to BF16, and `work` is redone."""
+        while True:
+            try:
+                return work()
+            except NotFiniteError as error:
+                if not (runners := self._in_f16.pop(error.role, None)):
+                    raise
+                _log.info("the %s overflows F16, so it runs in BF16 from here on", ROLES[error.role])
+            for runner in runners:
+                runner.whole.set_precision(BF16)
+                runner.cut.set_precision(BF16)
+            plan_again()
+
+    def _precision(self, role: str, network: Module, wide: bool) -> DType:
+        """The type to multiply in. `wide` says that the network is known to overflow F16."""
+        if self.exact or all(device.kind == "cpu" for device in self.devices[role]):
+            return F32
+        if role == "vae":  # BF16 would cost the picture 10 dB, and `precise` gives F16 the range
+            return F16
+        has_wide_weights = any(x.dtype is BF16 or x.dtype.quantised for x in network.named_weights().values())
+        return BF16 if wide or has_wide_weights else F16

@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "lora": {"graph", "weights"},
     "pictures": {"atomic"},
     "memory": {"runtime", "kernels", "graph"},
-    "batch": {"pipeline", "pictures", "settings", "atomic"},
+    "batch": {"weights", "pipeline", "pictures", "settings", "atomic"},
     "server": {"pipeline", "pictures", "settings", "sampling", "text", "weights", "runtime"},
     "families": {"nets", "sampling", "text", "weights", "graph", "ops", "settings"},
 }
