@@ -31,6 +31,9 @@ def on_ray(
 ) -> Iterator[tuple[Task, Made | SdrtError]]:
     """`load` runs in each worker, and is given its threads."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":
+        # Ray reads this as it is imported. Otherwise, on Linux too, it swaps loopback for the machine's own address.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
 
     local: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
