@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import http.client
 import io
+import json
 import signal
 import subprocess
 import sys
@@ -35,6 +37,14 @@ def server(*flags):
         log.seek(0)
         print(text := log.read().decode())
     assert child.returncode == 130 and "Traceback" not in text
+
+
+@contextlib.contextmanager
+def leaving(client, route, body):
+    """Send a request without waiting for its reply. Yields a function that hangs up."""
+    with contextlib.closing(http.client.HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
+        connection.request("POST", route, json.dumps(body))
+        yield connection.close
 
 
 def picture(text):

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -231,6 +232,7 @@ def test_the_page(client, tmp_path):
             executable_path=shutil.which("chromium"), args=["--no-proxy-server"]
         ).new_page()
         page.set_default_timeout(60_000)
+        expect.set_options(timeout=60_000)
         fetched, errors = [], []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
@@ -251,14 +253,33 @@ def test_the_page(client, tmp_path):
         page.wait_for_selector("#preview:not([hidden])")
         page.screenshot(path=tmp_path / "page.png")
         page.click("#cancel")
-        until(lambda: not state(client)["job_count"])
-        expect(page.locator("#status")).to_have_text("Cancelled")
+        expect(page.locator("#status")).to_have_text("Cancelled: 0 of 2 pictures made")
 
         page.locator("figure .reuse").first.click()
         generate()
-        page.wait_for_selector("figure:nth-child(3)")
-        page.reload()
-        page.wait_for_selector("figure:nth-child(3)")
+        expect(page.locator("#status")).to_have_text("Done: 1 of 1 picture made")
         again, second, first = (x.get_attribute("src") for x in page.locator("figure img").all())
+
+        # A batch is cut short while its third picture is sampled: by the user, and then from elsewhere.
+        sent = []
+
+        def slow_third(route):
+            sent.append(route.request.post_data_json)
+            route.continue_(post_data=sent[-1] | ({"steps": 1000, "width": 256} if len(sent) == 3 else {}))
+
+        page.route("**/txt2img", slow_third)
+        for shown, stop, words in [
+            (5, lambda: page.click("#cancel"), "Cancelled"),
+            (7, lambda: client.post(A1111 + "interrupt", json={"id_task": sent[0]["force_task_id"]}), "Stopped"),
+        ]:
+            sent.clear()
+            generate(seed=10, batch_size=4)
+            expect(page.locator("#status")).to_contain_text("Picture 3 of 4 · Step")
+            expect(page.locator("figure")).to_have_count(shown)
+            stop()
+            expect(page.locator("#status")).to_have_text(re.compile(f"{words}.*: 2 of 4 pictures made"))
+            assert [body["seed"] for body in sent] == [10, 11, 12]
+        page.reload()
+        expect(page.locator("figure")).to_have_count(7)
     assert again == second != first
     assert not errors and all(url.startswith((str(client.base_url), "data:")) for url in fetched)

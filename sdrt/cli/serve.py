@@ -43,9 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
     model, folder = flags.chosen_model(arguments), arguments.models_dir and Path(arguments.models_dir).expanduser()
     with app.listen(arguments.host, arguments.port) as listener:
         options = flags.folder_options(arguments) | flags.runtime_options(arguments)
-        worker = jobs.Worker(
-            library.Library(model, flags.part_options(arguments), folder, options), arguments.max_queue
-        )
+        models = library.Library(model, flags.part_options(arguments), folder, options)
+        worker = jobs.Worker(models, arguments.max_queue, arguments.update)
         served = service.Service(worker, arguments.max_side, arguments.max_batch)
         guarded = app.make_app(served, key, [arguments.host, *arguments.allow_host], arguments.allow_origin)
         host, port = listener.getsockname()[:2]

@@ -25,6 +25,8 @@ SCHEDULES = {
     "simple": "Simple",
     "sgm_uniform": "SGM Uniform",
 }
+# The schedule that A1111 calls Automatic is the sampler's own, if it has one, and otherwise the model's.
+_AUTOMATIC = {"dpm++2m": "karras", "dpm++2s_a": "karras", "dpm2": "karras", "dpm++2m_sde": "exponential"}
 _GENERATORS = {"cuda": "NV", "cpu": "CPU"}
 _PLAIN = {
     "steps": "Steps",
@@ -82,11 +84,12 @@ def sampling(sampler: Any, schedule: Any) -> dict[str, str]:
     start, _, end = sampler.rpartition(" ")
     if end.lower() in (*SCHEDULES, "lcm") and start:  # as in "DPM++ 2M Karras"
         sampler, schedule = start, end
-    usual = schedule.lower() in ("automatic", "normal", "default")
-    found = {
-        "sampling_method": _ours(sampler, SAMPLERS),
-        "scheduler": "" if usual else _ours(schedule, SCHEDULES).lower(),
-    }
+    method = _ours(sampler, SAMPLERS)
+    if schedule.lower() == "automatic":
+        schedule = _AUTOMATIC.get(method, "")
+    elif schedule.lower() in ("normal", "default"):
+        schedule = ""
+    found = {"sampling_method": method, "scheduler": _ours(schedule, SCHEDULES).lower()}
     return {name: value for name, value in found.items() if value}
 
 

@@ -1,27 +1,28 @@
 """The routes of AUTOMATIC1111's web UI that clients call."""
 
-import asyncio
 import json
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from PIL import Image, ImageOps
 
 from sdrt import settings
 from sdrt.errors import SettingError
-from sdrt.pictures import a1111, reading
+from sdrt.pictures import a1111
 from sdrt.pictures.writing import encoded
 from sdrt.sampling.schedules import SCHEDULES
+from sdrt.server import a1111_fields, fields
+from sdrt.server.a1111_fields import CLIP_SKIP, MODEL, NOISE_SOURCE
 from sdrt.server.jobs import Job, Picture
 from sdrt.server.refusal import answer
-from sdrt.server.service import Service, base64_of, json_object, read_picture
+from sdrt.server.service import Service, base64_of, json_object, open_picture
 
-_SAME_NAMES = ("prompt", "negative_prompt", "seed", "steps", "cfg_scale", "width", "height")
-_NOT_OURS = ("enable_hr", "restore_faces", "tiling", "script_name", "alwayson_scripts", "refiner_checkpoint")
-_MODEL = "sd_model_checkpoint"
 _LISTS = {
-    "samplers": [{"name": label, "aliases": [name], "options": {}} for name, label in a1111.SAMPLERS.items()],
+    "samplers": [
+        {"name": label, "aliases": [name for name in a1111.SAMPLERS if a1111.SAMPLERS[name] == label], "options": {}}
+        for label in dict.fromkeys(a1111.SAMPLERS.values())
+    ],
     "schedulers": [
         {"name": name, "label": a1111.SCHEDULES.get(name, name.capitalize())} for name in ("automatic", *SCHEDULES)
     ],
@@ -32,43 +33,65 @@ _LISTS = {
 
 
 def router(service: Service) -> APIRouter:
-    routes, worker, library = APIRouter(prefix="/sdapi/v1"), service.worker, service.worker.library
+    routes = APIRouter(prefix="/sdapi/v1")
+    worker = service.worker
+    library = worker.library
+    options: dict[str, Any] = {}  # those that clients have set, other than the model
 
-    async def generate(request: Request, body: dict[str, Any], **more: Any) -> Response:
+    async def change_options(request: Request, changes: Mapping[str, Any], job_id: str) -> None:
+        a1111_fields.option_settings(changes)
+        if changes.get(MODEL):
+            await service.run(request, Job(None, library.model_named(changes[MODEL]), id=job_id))
+        options.update({name: changes[name] for name in (CLIP_SKIP, NOISE_SOURCE) if changes.get(name) is not None})
+
+    async def generate(request: Request, body: dict[str, Any], warnings: list[str], **pictures: Any) -> Response:
         overrides = body.get("override_settings") or {}
         if not isinstance(overrides, dict):
             raise SettingError("override_settings must be an object")
-        model = library.model_named(overrides[_MODEL]) if overrides.get(_MODEL) else None
-        job = Job(_settings(body, overrides) | more, model, ticket=str(body.get("force_task_id") or ""))
-        made = await service.generate(request, job)
+        warnings += fields.OPTIONS.check(overrides, a1111_fields.OPTIONS)
+        asked = a1111_fields.read_settings(body, overrides, options)
+        name = overrides.get(MODEL) or fields.one_of(body, MODEL, "model")
+        job_id = _job_id(body.get("force_task_id"))
+
+        def prepare(defaults: Mapping[str, Any]) -> dict[str, Any]:
+            a1111_fields.check_noise(body, asked["sampling_method"] or defaults["sampling_method"])
+            return a1111_fields.read_inputs(body, **pictures) if pictures else {}
+
+        job = Job(asked, library.model_named(name) if name else None, id=job_id, prepare=prepare)
+        if body.get("override_settings_restore_afterwards") is False:
+            await change_options(request, overrides, job_id)
+        made = await service.generate(request, job, pictures.get("picture"))
         images = [base64_of(picture.content) for picture in made]
-        return answer({"images": images, "parameters": {}, "info": json.dumps(_info(made))})
+        return answer({"images": images, "parameters": {}, "info": json.dumps(_info(made)), "warnings": warnings})
 
     @routes.post("/txt2img")
     async def txt2img(request: Request) -> Response:
-        return await generate(request, await json_object(request))
+        body = await json_object(request)
+        return await generate(request, body, fields.REQUEST.check(body, a1111_fields.TXT2IMG))
 
     @routes.post("/img2img")
     async def img2img(request: Request) -> Response:
         body = await json_object(request)
+        warnings = fields.REQUEST.check(body, a1111_fields.IMG2IMG)
         if not isinstance(images := body.get("init_images"), list) or len(images) != 1:
             raise SettingError("init_images must hold one picture")
-        picture, mask = read_picture(images[0], "init_images"), body.get("mask") or None
-        mask = mask and read_picture(mask, "mask")
-        if mask and body.get("inpainting_mask_invert"):
-            mask = await asyncio.to_thread(_inverted, mask)
-        return await generate(request, body, init_img=picture, mask=mask, strength=body.get("denoising_strength"))
+        a1111_fields.check_input_fields(body)
+        picture = open_picture(images[0], "init_images")
+        mask = open_picture(body["mask"], "mask") if body.get("mask") else None
+        return await generate(request, body, warnings, picture=picture, mask=mask)
 
     @routes.get("/options")
-    def options() -> Response:
+    def get_options() -> Response:
         defaults = {name: value for name, value in worker.defaults.items() if name in settings.TYPES}
-        return answer({_MODEL: worker.selected, "sd_vae": "Automatic", "sdrt_defaults": defaults})
+        usual = {MODEL: worker.selected, CLIP_SKIP: 1, "sd_vae": "Automatic", "sdrt_defaults": defaults}
+        return answer(usual | options)
 
     @routes.post("/options")
     async def set_options(request: Request) -> Response:
-        if (name := (await json_object(request)).get(_MODEL)) is not None:
-            await service.run(request, Job(None, library.model_named(name)))
-        return answer(None)
+        changes = await json_object(request)
+        warnings = fields.OPTIONS.check(changes, a1111_fields.OPTIONS)
+        await change_options(request, changes, "")
+        return answer({"warnings": warnings} if warnings else None)
 
     @routes.get("/sd-models")
     def models() -> Response:
@@ -82,24 +105,29 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/progress")
     def progress(skip_current_image: bool = False, id_task: str = "") -> Response:
-        jobs = worker.jobs()
-        job = next((job for job in jobs if id_task in ("", job.ticket)), None) or Job(None)
-        (done, total), preview = job.steps, None if skip_current_image else job.preview
-        state = {"job_count": len(jobs), "interrupted": job.stopped, "sampling_step": done, "sampling_steps": total}
+        queue = worker.jobs()
+        own = [job for job in queue if job.id == id_task]
+        job = own[0] if own else Job(None)
+        done, total = job.steps
+        preview = None if skip_current_image else job.preview
+        state = {"job_count": len(own), "interrupted": job.stopped, "sampling_step": done, "sampling_steps": total}
         return answer(
             {
                 "progress": done / total if total else 0.0,
                 "eta_relative": (time.monotonic() - job.started) * (total - done) / done if done else 0.0,
                 "state": state,
-                "queue_position": jobs.index(job) if job in jobs else None,
+                "queue_position": queue.index(job) if own else None,
                 "current_image": preview and base64_of(encoded(preview, "PNG")),
             }
         )
 
     @routes.post("/interrupt")
-    def interrupt() -> Response:
-        for job in worker.jobs()[:1]:
-            worker.stop(job)
+    async def interrupt(request: Request, id_task: str = "") -> Response:
+        body = await json_object(request) if await request.body() else {}
+        job_id = id_task or _job_id(fields.one_of(body, "id_task", "force_task_id"))
+        own = [job for job in worker.jobs() if job.id == job_id and job.settings is not None]
+        if own:
+            worker.stop(own[0])
         return answer({})
 
     for name, content in _LISTS.items():
@@ -111,24 +139,8 @@ def _constant(content: Any) -> Any:
     return lambda: answer(content)
 
 
-def _settings(body: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    if asked := [name for name in _NOT_OURS if body.get(name)]:
-        raise SettingError(f"sdrt has no {asked[0]}; turn it off in the client")
-    counts = [
-        settings.check({"batch_count": body.get(name)}).get("batch_count", 1) for name in ("batch_size", "n_iter")
-    ]
-    skip = overrides.get("CLIP_stop_at_last_layers", body.get("clip_skip"))
-    return {
-        **{name: body.get(name) for name in _SAME_NAMES},
-        **a1111.sampling(body.get("sampler_name") or body.get("sampler_index"), body.get("scheduler")),
-        "batch_count": counts[0] * counts[1],
-        "guidance": body.get("distilled_cfg_scale"),
-        "clip_skip": None if skip == 1 else skip,  # there, 1 leaves each model at its usual layer
-    }
-
-
-def _inverted(mask: Image.Image) -> Image.Image:
-    return ImageOps.invert(reading.read_picture(mask, "black"))
+def _job_id(given: Any) -> str:
+    return "" if given is None else str(given)
 
 
 def _info(made: list[Picture]) -> dict[str, Any]:

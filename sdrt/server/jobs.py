@@ -1,11 +1,13 @@
 """The queue, and the one thread that holds the model and works through it."""
 
+import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from PIL import Image
 
@@ -14,7 +16,10 @@ from sdrt.pictures.writing import encoded
 from sdrt.pipeline import Pipeline
 from sdrt.runtime.interrupts import checking
 from sdrt.server.library import Library
-from sdrt.server.refusal import RefusalError
+from sdrt.server.refusal import RefusalError, status_of
+
+# Given the model's defaults, it returns more settings. It runs when its job does, so waiting jobs decode no pictures.
+Prepare: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
 class Picture(NamedTuple):
@@ -33,7 +38,8 @@ class Job:
     settings: dict[str, Any] | None
     model: str | None = None
     format: str = "PNG"
-    ticket: str = ""  # by which a client may ask for its own job's progress
+    id: str | None = None  # by which its client watches and stops it: empty for A1111's without one, None for never
+    prepare: Prepare | None = None
     result: Future[list[Picture]] = field(default_factory=Future)
     stopped: bool = False
     started: float = 0
@@ -42,11 +48,11 @@ class Job:
 
 
 class Worker:
-    def __init__(self, library: Library, limit: int) -> None:
-        """`limit` jobs may wait."""
+    def __init__(self, library: Library, limit: int, update: bool = False) -> None:
+        """`limit` jobs may wait. `update` asks the hub, once, for the first model's newest version."""
         self.library, self.selected, self._limit = library, library.first, limit
-        self._loaded: tuple[str, Pipeline] = library.first, library.load(library.first)
-        self.defaults = self._loaded[1]._defaults  # of the selected model
+        self._loaded: tuple[str, Pipeline] = library.first, library.load(library.first, update)
+        self.defaults = self._loaded[1].defaults  # of the selected model
         self._jobs, self._changed = deque[Job](), threading.Condition()  # the first is running
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="sdrt worker", daemon=True)
@@ -96,7 +102,12 @@ class Worker:
             self._run(job, pictures)
         except _StoppedError:
             pass
-        except (SdrtError, MemoryError) as error:
+        except SdrtError as error:
+            message = self.library.without_paths(str(error))
+            if message != str(error):
+                logging.getLogger("sdrt").warning("%s", error)
+            failure = RefusalError(status_of(error), message)
+        except MemoryError as error:
             failure = error.with_traceback(None)  # its frames hold the job's pictures
         except BaseException as error:  # the queue must outlive any job
             failure = error
@@ -123,8 +134,10 @@ class Worker:
             self._loaded[1].close()
             self._loaded = name, pipeline
         if job.settings is None:
-            self.selected, self.defaults = name, self._loaded[1]._defaults
+            self.selected, self.defaults = name, self._loaded[1].defaults
             return
+        pipeline = self._loaded[1]
+        prepared = job.prepare(pipeline.defaults) if job.prepare else {}
         with checking(check):
-            for picture in self._loaded[1].stream(**job.settings, progress=progress, preview=preview):
+            for picture in pipeline.stream(**prepared | job.settings, progress=progress, preview=preview):
                 pictures.append(Picture(encoded(picture, job.format), picture.info))  # type: ignore[arg-type]

@@ -1,43 +1,50 @@
 """OpenAI's image routes. Settings that they lack are taken at the top level, under sdrt's names."""
 
-import asyncio
 import contextlib
+import json
 import re
 import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from PIL import Image, ImageOps
+from PIL import Image
 from starlette.datastructures import UploadFile
 
 from sdrt import settings
 from sdrt.errors import SettingError
-from sdrt.pictures import a1111
-from sdrt.pictures.reading import open_picture
+from sdrt.pictures.reading import transparent_area
+from sdrt.server import fields
 from sdrt.server.jobs import Job
 from sdrt.server.refusal import RefusalError, answer
-from sdrt.server.service import Service, base64_of, json_object, read_picture
+from sdrt.server.service import Service, base64_of, json_object, open_picture
 
 _THEIR_MODELS = re.compile(r"dall-e-\d|gpt-image.*|default|")
+_HONOURED = (*settings.TYPES, "model", "n", "size", "output_format", "response_format", "sampler_name")
+_IMAGE_FILES = ("image", "image[]")
 
 
 def router(service: Service) -> APIRouter:
-    routes, library = APIRouter(prefix="/v1"), service.worker.library
+    routes = APIRouter(prefix="/v1")
+    library = service.worker.library
 
-    async def generate(request: Request, body: dict[str, Any], **pictures: Any) -> Response:
-        model, kind = body.get("model") or "", str(body.get("output_format") or "png").lower()
-        if kind not in ("png", "jpeg", "webp") or body.get("stream") in (True, "true"):
-            raise SettingError("output_format must be png, jpeg or webp, and stream must be off")
+    async def generate(
+        request: Request, body: dict[str, Any], picture: Image.Image | None = None, mask: Image.Image | None = None
+    ) -> Response:
+        warnings = fields.REQUEST.check(body, _HONOURED)
         if "prompt" not in body:
             raise SettingError("the request needs a prompt")
+        kind = _choice(body, "output_format", "png", "jpeg", "webp")
+        as_url = _choice(body, "response_format", "b64_json", "url") == "url"
+        model = body.get("model") or ""
         name = None if _THEIR_MODELS.fullmatch(str(model)) else library.model_named(model)
-        job = Job(pictures | _settings(body), name, kind.upper())
-        if len(made := await service.generate(request, job)) < (job.settings or {}).get("batch_count", 1):
+        asked = _settings(body)
+        job = Job(asked, name, kind.upper(), prepare=lambda _: _edit_inputs(picture, mask) if picture else {})
+        made = await service.generate(request, job, picture)
+        if len(made) < (asked["batch_count"] or 1):
             raise RefusalError(400, "the job was interrupted")
-        as_url = body.get("response_format") == "url"
         key, start = ("url", f"data:image/{kind};base64,") if as_url else ("b64_json", "")
-        data = [{key: start + base64_of(picture.content), "seed": picture.info["seed"]} for picture in made]
-        return answer({"created": int(time.time()), "output_format": kind, "data": data})
+        data = [{key: start + base64_of(each.content), "seed": each.info["seed"]} for each in made]
+        return answer({"created": int(time.time()), "output_format": kind, "data": data, "warnings": warnings})
 
     @routes.get("/models")
     def models() -> Response:
@@ -53,39 +60,47 @@ def router(service: Service) -> APIRouter:
         async with request.form(max_files=4, max_fields=64) as form:
             body = {name: _typed(name, value) for name, value in form.items() if isinstance(value, str)}
             files = [(name, await x.read()) for name, x in form.multi_items() if isinstance(x, UploadFile)]
-        images = [content for name, content in files if name in ("image", "image[]")]
+        images = [content for name, content in files if name in _IMAGE_FILES]
+        masks = [content for name, content in files if name == "mask"]
         if len(images) != 1:
             raise SettingError(f"an edit takes one picture, as the file `image` of a form; got {len(images)}")
-        picture, mask = read_picture(images[0], "image"), dict(files).get("mask")
-        painted = await asyncio.to_thread(_mask, picture, None if mask is None else read_picture(mask, "mask"))
-        return await generate(request, body, init_img=picture, mask=painted, strength=painted and 1)
+        if len(masks) > 1 or len(images + masks) < len(files):
+            raise SettingError("an edit takes no files but one `image` and one `mask`; leave the others out")
+        mask = open_picture(masks[0], "mask") if masks else None
+        return await generate(request, body, open_picture(images[0], "image"), mask)
 
     return routes
 
 
+def _choice(body: dict[str, Any], name: str, *choices: str) -> str:
+    """The first of the `choices` is the default."""
+    value = str(body.get(name) or choices[0]).lower()
+    if value not in choices:
+        raise SettingError(f"{name} must be one of {', '.join(choices)}; got {value!r:.80}")
+    return value
+
+
 def _settings(body: dict[str, Any]) -> dict[str, Any]:
-    asked = {name: body[name] for name in settings.TYPES if body.get(name) is not None}
-    asked |= a1111.sampling(body.get("sampler_name") or asked.pop("sampling_method", ""), asked.pop("scheduler", ""))
-    if body.get("n") is not None:
-        asked["batch_count"] = body["n"]
+    asked = {name: body.get(name) for name in settings.TYPES}
+    asked |= {"sampling_method": None, "scheduler": None, **fields.sampling(body)}
+    asked["batch_count"] = fields.one_of(body, "n", "batch_count")
     if (size := body.get("size")) not in (None, "", "auto"):
         if not (sides := re.fullmatch(r"(\d{1,9})x(\d{1,9})", str(size))):
             raise SettingError(f"size must be auto or as in 512x768; got {size!r:.80}")
-        asked["width"], asked["height"] = map(int, sides.groups())
+        for name, side in zip(("width", "height"), sides.groups(), strict=True):
+            asked[name] = fields.one_of({"size": int(side), name: asked[name]}, "size", name)
     return asked
 
 
 def _typed(name: str, text: str) -> Any:
-    with contextlib.suppress(ValueError):
-        return {**settings.TYPES, "n": int}.get(name, str)(text)
+    """A form has only text. Read it as the number or switch that it would be in JSON."""
+    kind = settings.TYPES.get(name, str if name == "model" else json.loads)
+    with contextlib.suppress(ValueError, RecursionError):
+        return kind(text)
     return text
 
 
-def _mask(picture: Image.Image, mask: Image.Image | None) -> Image.Image | None:
-    """What is transparent is to be painted. A mask with nothing transparent is read as ours: white is."""
-    source = mask or picture
-    if source.has_transparency_data:
-        alpha = ImageOps.exif_transpose(open_picture(source)).convert("RGBA").getchannel("A")
-        if alpha.getextrema() != (255, 255):
-            return ImageOps.invert(alpha)
-    return mask
+def _edit_inputs(picture: Image.Image, mask: Image.Image | None) -> dict[str, Any]:
+    """What is fully transparent is painted anew. A mask with nothing like that is read as ours: white is painted."""
+    painted = transparent_area(mask or picture) or mask
+    return {"init_img": picture, "mask": painted, "strength": 1 if painted else None}

@@ -19,9 +19,15 @@ def answer(content: Any, status: int = 200) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")
 
 
-def failure(error: Exception) -> Response:
+def status_of(error: Exception) -> int:
+    if isinstance(error, RefusalError):
+        return error.status
     ours = isinstance(error, DeviceError | GgmlError | KernelError) and not isinstance(error, OutOfMemoryError)
-    status = error.status if isinstance(error, RefusalError) else 500 if ours else 400
+    return 500 if ours else 400
+
+
+def failure(error: Exception) -> Response:
+    status = status_of(error)
     kind, message = "server_error" if status >= 500 else "invalid_request_error", str(error)[:2000]
     response = answer({"error": {"message": message, "type": kind}, "detail": message}, status)
     response.headers.update({429: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status, {}))

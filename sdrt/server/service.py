@@ -12,10 +12,9 @@ from PIL import Image
 
 from sdrt import settings
 from sdrt.errors import SettingError
+from sdrt.pictures.reading import MAX_INPUT_PIXELS
 from sdrt.server.jobs import Job, Picture, Worker
 from sdrt.server.refusal import RefusalError
-
-_MAX_INPUT_PIXELS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -24,18 +23,19 @@ class Service:
     max_side: int
     max_batch: int
 
-    async def generate(self, request: Request, job: Job) -> list[Picture]:
-        """A job's seed is random unless it has one."""
-        asked = {name: value for name, value in (job.settings or {}).items() if value is not None}
-        pictures = {name: asked.pop(name) for name in ("init_img", "mask") if name in asked}
-        asked = {"seed": -1, **settings.check(asked)}
-        own_size = pictures["init_img"].size if "init_img" in pictures else (0, 0)
+    async def generate(self, request: Request, job: Job, source: Image.Image | None = None) -> list[Picture]:
+        """Check a job against the server's limits, and run it. Its seed is random unless it has one.
+
+        `source` is the picture that it starts from, whose size is the default.
+        """
+        asked = {"seed": -1, **settings.check(job.settings or {})}
+        own_size = source.size if source else (0, 0)
         if max(asked.get("width", own_size[0]), asked.get("height", own_size[1])) > self.max_side:
             raise SettingError(f"this server makes pictures of up to {self.max_side} pixels a side; ask for less")
         if asked.get("batch_count", 1) > self.max_batch:
             raise SettingError(f"this server makes up to {self.max_batch} pictures for a request; ask for fewer")
         await asyncio.to_thread(self.worker.library.check_loras, asked.get("prompt", ""))
-        job.settings = asked | pictures
+        job.settings = asked
         return await self.run(request, job)
 
     async def run(self, request: Request, job: Job) -> list[Picture]:
@@ -61,17 +61,17 @@ async def json_object(request: Request) -> dict[str, Any]:
     return content
 
 
-def read_picture(content: Any, name: str) -> Image.Image:
-    """From bytes, base 64 or a data URL. It is checked here, and decoded when its job runs."""
+def open_picture(content: Any, name: str) -> Image.Image:
+    """Read the header of a picture in bytes, base 64 or a data URL. It is decoded when its job runs."""
     try:
         raw = content if isinstance(content, bytes) else base64.b64decode(content.rpartition(",")[2])
         picture = Image.open(io.BytesIO(raw), formats=["PNG", "JPEG", "WEBP"])
     except Image.DecompressionBombError:
         picture = None
-    except (AttributeError, OSError, SyntaxError, ValueError):
+    except Exception:  # Pillow raises many kinds
         raise SettingError(f"{name} must be a PNG, JPEG or WebP picture") from None
-    if not picture or picture.width * picture.height > _MAX_INPUT_PIXELS:
-        raise RefusalError(413, f"{name} has over {_MAX_INPUT_PIXELS:,} pixels; make it smaller")
+    if not picture or picture.width * picture.height > MAX_INPUT_PIXELS:
+        raise RefusalError(413, f"{name} has over {MAX_INPUT_PIXELS:,} pixels; make it smaller")
     return picture
 
 

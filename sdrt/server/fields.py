@@ -1,0 +1,128 @@
+"""The rule for a request's fields: each is honoured, known to be harmless, or refused if it would change the picture.
+
+A field that no tool is known to have, and that is like no setting, is ignored, and the reply says so.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sdrt import settings
+from sdrt.errors import SettingError
+from sdrt.pictures import a1111
+from sdrt.sampling.solvers import SOLVERS
+
+_OFF = (0,)
+_NO_FILE = ("Automatic", "automatic", "auto", "None", "none")
+
+# Features that sdrt lacks, with the values that ask for none of each. An empty value never asks for anything.
+_LACKING: dict[str, tuple[Any, ...]] = {
+    # A1111's and its forks'
+    **dict.fromkeys(["enable_hr", "restore_faces", "tiling", "disable_extra_networks", "detailer_enabled"], _OFF),
+    **dict.fromkeys(["subseed_strength", "s_churn", "s_min_uncond", "token_merging_ratio"], _OFF),
+    **dict.fromkeys(["cfg_rescale", "diffusers_guidance_rescale", "pag_scale"], _OFF),
+    **dict.fromkeys(["seed_resize_from_w", "seed_resize_from_h"], (0, -1)),
+    **dict.fromkeys(["sd_vae", "refiner_checkpoint", "script_name"], _NO_FILE),
+    **dict.fromkeys(["styles", "controlnet_units", "firstpass_image", "latent_mask", "infotext", "extra_images"], ()),
+    "ddim_discretize": ("uniform",),
+    # OpenAI's
+    "background": ("auto", "opaque"),
+    "quality": ("auto", "standard"),
+    "style": ("vivid",),
+    "input_fidelity": ("low",),
+    "output_compression": (100,),
+    "frame_count": (1,),
+    **dict.fromkeys(["stream", "partial_images"], _OFF),
+    **dict.fromkeys(["svg", "markup", "previous_request_id", "encrypted_edit_state"], ()),
+}
+# These change no picture, or do so only together with one of the above.
+_HARMLESS = """
+    subseed seed_enable_extras s_tmin s_tmax refiner_switch_at script_args firstphase_width firstphase_height
+    image_cfg_scale inpaint_full_res_padding mask_round include_init_images send_images save_images comments
+    do_not_save_samples do_not_save_grid url auth user safety_identifier moderation store frame_duration_ms
+"""
+_PICTURES = ("init_images", "init_img", "image", "images", "mask")
+
+# The same for A1111's options.
+_LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["sd_vae", "sd_unet", "sd_lora", "sd_hypernetwork"], _NO_FILE),
+    **dict.fromkeys(["face_restoration", "tiling", "img2img_color_correction", "img2img_fix_steps"], _OFF),
+    **dict.fromkeys(["eta_noise_seed_delta", "eta_ddim", "s_churn", "s_min_uncond", "skip_early_cond"], _OFF),
+    **dict.fromkeys(["sigma_min", "sigma_max", "rho", "always_discard_next_to_last_sigma"], _OFF),
+    **dict.fromkeys(["token_merging_ratio", "token_merging_ratio_img2img", "img2img_extra_noise"], _OFF),
+    **dict.fromkeys(["sdxl_crop_top", "sdxl_crop_left", "sdxl_clip_l_skip", "sgm_noise_multiplier"], _OFF),
+    **dict.fromkeys(["pad_cond_uncond", "pad_cond_uncond_v0", "use_old_emphasis_implementation"], _OFF),
+    **dict.fromkeys(["use_old_karras_scheduler_sigmas", "use_old_scheduling", "enable_quantization"], _OFF),
+    **dict.fromkeys(["eta_ancestral", "s_noise", "initial_noise_multiplier", "inpainting_mask_weight"], (1,)),
+    **dict.fromkeys(["sd_vae_encode_method", "sd_vae_decode_method"], ("Full",)),
+    "forge_additional_modules": (),
+    "emphasis": ("Original",),
+    "k_sched_type": ("Automatic",),
+    "sd_noise_schedule": ("Default",),
+}
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The fields of one kind of object, other than those that a route honours."""
+
+    lacking: Mapping[str, tuple[Any, ...]]
+    harmless: Collection[str]
+    misplaced: Mapping[str, str]  # what belongs elsewhere, and where
+
+    def check(self, body: Mapping[str, Any], honoured: Collection[str]) -> list[str]:
+        """Raise for a field that would change the picture and is not `honoured`. Returns warnings of unknown ones."""
+        if len(body) > 1000:
+            raise SettingError("an object of a request may have 1,000 fields; send only those that matter")
+        warnings = []
+        for name, value in body.items():
+            if name in honoured or name in self.harmless or name.startswith("hr_") or is_empty(value):
+                continue
+            if name in self.lacking:
+                require(name, value, self.lacking[name])
+            elif name in self.misplaced:
+                raise SettingError(f"{name} is not read here. {self.misplaced[name]}")
+            else:
+                settings.refuse_misspelt(name, [*honoured, *self.lacking])
+                warnings.append(f"the field {name!r:.80} is unknown, and was ignored")
+        return warnings
+
+
+REQUEST = Fields(
+    _LACKING,
+    _HARMLESS.split(),
+    dict.fromkeys(_PICTURES, "Send pictures to img2img as init_images and mask, or to edits as files of a form."),
+)
+OPTIONS = Fields(
+    _LACKING_OPTIONS,
+    ["sdrt_defaults", "s_tmin", "s_tmax"],
+    dict.fromkeys(settings.TYPES, "Give it at the top level of a request for a picture."),
+)
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value is False or value in ("", [], [""], {})
+
+
+def require(name: str, value: Any, allowed: tuple[Any, ...], when: str = "") -> None:
+    """Raise unless a field is empty or has one of the `allowed` values, which are what sdrt does anyway."""
+    if is_empty(value) or value in allowed:
+        return
+    remedy = f"Leave it out, or set it to {allowed[0]!r}." if allowed and value is not True else "Turn it off."
+    raise SettingError(f"sdrt has no {name} of {value!r:.80}{when}, and would make another picture. {remedy}")
+
+
+def one_of(body: Mapping[str, Any], *names: str) -> Any:
+    """The value of a setting that has several names. None if it is not given."""
+    given = [name for name in names if body.get(name) not in (None, "")]
+    for name in given[1:]:
+        if body[name] != body[given[0]]:
+            raise SettingError(f"{given[0]} and {name} are one setting, but they differ. Give only one.")
+    return body[given[0]] if given else None
+
+
+def sampling(body: Mapping[str, Any]) -> dict[str, str]:
+    """Read the sampler and its schedule. A sampler under A1111's name brings A1111's schedule, as it does there."""
+    sampler = one_of(body, "sampler_name", "sampling_method") or body.get("sampler_index")
+    usual = "" if str(sampler) in SOLVERS else "Automatic"
+    return a1111.sampling(sampler, body.get("scheduler") or usual)
