@@ -12,7 +12,7 @@ from PIL import Image
 from sdrt import families, recording
 from sdrt.errors import OutOfMemoryError, SdrtError
 from sdrt.families.base import Family
-from sdrt.families.defaults import choose_defaults, describe_defaults
+from sdrt.families.defaults import choose_defaults, default_settings, describe_defaults
 from sdrt.generation import Source, encode_source, make_batch, rehearse_batch
 from sdrt.graph.dtypes import F32, DType
 from sdrt.graph.weight import alias
@@ -120,7 +120,7 @@ class Pipeline:
         self._parts: _Parts | None = self._built(checkpoint, None if type is None else storage_type(type))
         self.name, self.family, self.device = checkpoint.name, self._family.name, self._devices["diffusion"][0]
         self._chosen = choose_defaults(self._parts.model, checkpoint)
-        self.defaults = self._defaults = {name: default.value for name, default in self._chosen.items()}
+        self.defaults = self._defaults = default_settings(self._chosen)
         self._described = ""  # the defaults as they were last logged
         self._last_inputs = InputCache(0)
         self._lock = forks.ForkAwareLock()  # a request's LoRAs and plan must hold while its networks run
