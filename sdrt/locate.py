@@ -11,7 +11,7 @@ from sdrt import catalogue
 from sdrt.errors import ModelError, SettingError
 from sdrt.weights import bundle, hub
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.files import open_tensors, read_json, read_yaml_beside
+from sdrt.weights.files import index_naming, open_tensors, read_json, read_yaml_beside
 from sdrt.weights.folders import read_folder, read_part
 from sdrt.weights.hub_cache import cache_folder
 from sdrt.weights.named_files import SUFFIXES
@@ -113,7 +113,8 @@ def _named_for_repository(checkpoint: Checkpoint, path: Path) -> Checkpoint:
 
 def _read_file(path: Path) -> Checkpoint:
     """Unless it is one of ours, all its tensors count as the denoiser's until a family sorts them."""
-    file, config = open_tensors(path), path.with_name("config.json")
+    file = open_tensors(index_naming(path) or path)
+    config = path.with_name("config.json")
     if bundle.is_bundle(file):
         return replace(bundle.read_bundle(file), path=path, converted=True)
     if "conv_in.weight" not in file.tensors or not config.exists():
@@ -133,7 +134,7 @@ def _read_replacement(flag: str, path: Path) -> Part:
     if flag == "tokenizer" or path.is_dir():
         part = read_part(flag, path)
     else:
-        file = open_tensors(path)
+        file = open_tensors(index_naming(path) or path)
         part = bundle.read_part(file, flag) if bundle.is_bundle(file) else Part({}, file.tensors, file.metadata)
     if not part.config and not part.tensors:
         raise ModelError(f"{path} holds no weights for --{flag}. Give a file, or the part's own folder.")

@@ -1,6 +1,7 @@
 """Downloads, by the real huggingface_hub client from a hub on loopback."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -77,8 +78,13 @@ def failure(model, *flags):
     return message.splitlines()[-1]
 
 
-def loaded_weights(model, **options):
-    return (open_checkpoint(model, **options).path / UNET).read_bytes()
+def loaded_weights(model):
+    return (open_checkpoint(model).path / UNET).read_bytes()
+
+
+@functools.cache
+def parts_of(miniature):
+    return open_checkpoint(miniature).parts
 
 
 def miniature_of(card, request):
@@ -98,7 +104,7 @@ def test_every_card(card, hub, request):
         file.path for file in checkpoint.files if file.mapped
     }
     assert all((".fp16." in name) == (card.variant == "fp16") for name in weights)
-    for name, part in open_checkpoint(miniature).parts.items():
+    for name, part in parts_of(miniature).items():
         assert checkpoint.parts[name].tensors.keys() == part.tensors.keys()
         assert checkpoint.parts[name].config.get("merges") == part.config.get("merges")
     assert checkpoint.defaults == card.defaults
@@ -266,11 +272,11 @@ def test_a_model_is_updated_only_on_demand(hub, tiny):
     hub.publish(TINY, retrained(tiny))
     assert loaded_weights(TINY) == tiny[UNET]
     hub.refusals = {UNET: 500}
-    with pytest.raises(sdrt.ModelError, match="HTTP 500"):
-        open_checkpoint(TINY, update=True)
+    assert "HTTP 500" in failure(TINY, "--update")
     assert loaded_weights(TINY) == tiny[UNET]
     hub.refusals, hub.sent = {}, []
-    assert loaded_weights(TINY, update=True) == loaded_weights(TINY) == retrained(tiny)[UNET]
+    assert run_cli("generate", "-m", TINY, "--update", "--steps", 1, "--device", "cpu")[0] == 0
+    assert loaded_weights(TINY) == retrained(tiny)[UNET]
     assert hub.downloaded() == [UNET]
 
 

@@ -43,11 +43,11 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_to_the_weights_is_seen(folder, change):
-    checkpoint = open_checkpoint(folder)
-    checkpoint.check_unchanged()
-    CHANGES[change](weights_of(folder))
-    with pytest.raises(sdrt.ModelError, match=r"model\.safetensors has changed since it was loaded"):
-        checkpoint.check_unchanged()
+    with sdrt.load(folder, "cpu") as pipeline:
+        pipeline.generate(steps=1)
+        CHANGES[change](weights_of(folder))
+        with pytest.raises(sdrt.ModelError, match=r"model\.safetensors has changed since it was loaded"):
+            pipeline.generate(steps=1)
 
 
 def test_a_loaded_model_outlives_its_folder(folder):

@@ -44,6 +44,7 @@ NAMINGS = [
     (WEIGHTS + "-{:05}-of-00003.fp16.safetensors", f"{WEIGHTS}.safetensors.fp16.index.json"),
     (WEIGHTS + "-{:05}-of-00003.bin", f"{WEIGHTS}.bin.index.json"),
     ("model.safetensors-{:05}-of-00003.safetensors", "model.safetensors.index.json"),
+    ("part{}.safetensors", "model.safetensors.index.json"),
 ]
 
 
@@ -52,7 +53,7 @@ def test_shards_load_from_their_folder_or_from_any_one(tiny_ddpm, tmp_path, nami
     paths = sharded(tiny_ddpm, tmp_path / "m", naming, index)
     want = picture(tiny_ddpm)
     assert [picture(model) for model in (tmp_path / "m", paths[0], paths[2])] == [want] * 3
-    assert len(sdrt.load_weights(paths[0])) < len(open_tensors(paths[0]).tensors)
+    assert len(sdrt.load_weights(paths[0])) < len(open_checkpoint(paths[0]).parts["unet"].tensors)
     paths[1].unlink()
     for model in (tmp_path / "m", paths[0]):
         with pytest.raises(sdrt.ModelError, match=f"lacks {paths[1].name}, of the 3 files"):
@@ -86,6 +87,8 @@ def test_a_split_gguf(tmp_path):
         sdrt.load(first)
     with pytest.raises(sdrt.ModelError, match="one of the 3 parts of a split GGUF"):
         sdrt.load(first.rename(tmp_path / "renamed.gguf"))
+    with pytest.raises(sdrt.ModelError, match="Join them"):
+        sdrt.load((tmp_path / "renamed.gguf").rename(tmp_path / "m.gguf.part1of2"))
 
 
 @pytest.mark.parametrize("lost", ["unet", "unet/*.safetensors", "*/"])

@@ -1,5 +1,6 @@
 """Opening a file of tensors, whatever its format, and saying what it is when it is none."""
 
+import contextlib
 import json
 import os
 import stat
@@ -12,7 +13,7 @@ from sdrt.graph.weight import Weight
 from sdrt.weights import gguf_reader, pickle_reader, safetensors_reader, shards
 from sdrt.weights.comfy_quants import with_quantised_layers
 from sdrt.weights.mapped import DamagedFileError, MappedFile, TensorFile
-from sdrt.weights.opened import note_opened
+from sdrt.weights.opened import note_opened, unrecorded
 from sdrt.weights.other_quants import refuse_other_layouts
 
 _MAX_TEXT = 100_000_000
@@ -43,6 +44,16 @@ def files_of_weights(path: Path) -> list[Path]:
     else:
         names = shards.numbered_shards(path.name)
     return [path.parent / name for name in names]
+
+
+def index_naming(shard: Path) -> Path | None:
+    """Find an index beside a file that counts it among several shards, whatever they are called."""
+    for index in sorted(shard.parent.glob("*.index*.json")):
+        with unrecorded(), contextlib.suppress(ModelError):  # a broken index may be another model's
+            files = files_of_weights(index)
+            if shard in files and len(files) > 1:
+                return index
+    return None
 
 
 def read_small_file(path: Path) -> bytes:
@@ -110,6 +121,7 @@ def read_tensors(file: MappedFile) -> TensorFile:
 
 def _open_set(path: Path) -> TensorFile:
     """Open all the files that `path` stands for, as one."""
+    shards.refuse_piece(path)
     homes = shards.weight_map(path, read_json(path)) if _is_index(path) else {}
     paths = files_of_weights(path)
     if paths == [path]:

@@ -42,6 +42,12 @@ def require_shards(folder: Path, names: Sequence[str]) -> None:
         )
 
 
+def refuse_piece(path: Path) -> None:
+    """Some large files are published cut into pieces, which only make sense end to end."""
+    if found := re.fullmatch(r"(.+)\.part\d+of(\d+)", path.name):
+        raise ModelError(f"{path} is one of {found[2]} pieces of a file. Join them: cat {found[1]}.part* > {found[1]}")
+
+
 def require_whole_gguf(file: TensorFile, files_found: int) -> None:
     """A split GGUF says in its header how many files it has, whatever they have been renamed to."""
     count = file.metadata.get("split.count")
