@@ -35,9 +35,9 @@ class PromptEncoder:
             )
         self._rows(spans)
 
-    def __call__(self, spans: Sequence[Span], skip: int, embeddings: Any = None) -> tuple[Array, Array | None]:
+    def __call__(self, spans: Sequence[Span], skip: int) -> tuple[Array, Array | None]:
         """The states (1, tokens, width) of the layer that is `skip` from the end, and the pooled vector if any."""
-        rows = self._rows(self._read(spans, skip, embeddings))
+        rows = self._rows(spans)
         states, pooled = self._run(rows, skip)
         if skip == 1 and not np.isfinite(states).all() and np.isfinite(self._run(rows, 2)[0]).all():
             raise ModelError(
@@ -48,23 +48,13 @@ class PromptEncoder:
         weighted = [weigh_row(row, weights) for row, weights in zip(states, rows.weights, strict=True)]
         return np.concatenate(weighted)[None], pooled
 
-    def pooled(self, spans: Sequence[Span], embeddings: Any = None) -> Array:
+    def pooled(self, spans: Sequence[Span]) -> Array:
         """The pooled vector of the first row's worth of text, without its weights and BREAKs."""
-        plain = merge_spans(
-            [Span(" " if span.text is None else span.text) for span in self._read(spans, 1, embeddings)]
-        )
+        plain = merge_spans([Span(" " if span.text is None else span.text) for span in spans])
         _, pooled = self._run(self._rows(plain).first(), 1)
         assert pooled is not None
         check_states(self.name, pooled)
         return pooled
-
-    def _read(self, prompt: Any, skip: int, embeddings: Any) -> Any:
-        from types import SimpleNamespace
-
-        from sdrt.families.prompt_spans import read_spans
-
-        settings: Any = SimpleNamespace(prompt_syntax="a1111", clip_skip=skip)
-        return read_spans(prompt, settings, embeddings, [self]) if embeddings else prompt
 
     def _rows(self, spans: Sequence[Span]) -> Rows:
         return self._tokenizer.rows(spans, self._config.max_position_embeddings, self.name)

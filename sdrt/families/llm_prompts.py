@@ -14,7 +14,7 @@ from sdrt.nets.decoder import Decoder
 from sdrt.nets.t5 import T5
 from sdrt.sampling.noise import Array
 from sdrt.settings import Settings
-from sdrt.text.emphasis import Span, has_explicit_weight, parse_emphasis
+from sdrt.text.emphasis import Span, has_explicit_weight
 from sdrt.text.subwords import SubwordTokenizer, Tokens
 
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -72,32 +72,19 @@ class T5Encoder(_Encoder):
 
     def __call__(self, spans: Sequence[Span], length: int) -> Array:
         """A prompt shorter than `length` is padded to it, and the padding is attended to like any token."""
-        tokens = self.tokens(parse_emphasis([spans], "a1111") if isinstance(spans, str) else spans)
+        tokens = self.tokens(spans)
         return self._states(tokens, [self._pad] * (length - len(tokens.ids)))
 
 
 class LlmEncoder(_Encoder):
     def __init__(
-        self,
-        network: Decoder,
-        vocabulary: Mapping[str, Any],
-        compile: Compile,
-        template: str = "",
-        weighted: bool = True,
+        self, network: Decoder, vocabulary: Mapping[str, Any], compile: Compile, template: str, weighted: bool = True
     ) -> None:
         """The prompt takes the place of {} in `template`. It is not `weighted` if its denoiser norms each state."""
         super().__init__("llm", network.config.kind, template, network, vocabulary, compile)
         self.weighted = weighted
         self._pad = self._tokenizer.id_of("<|endoftext|>")
         self._tokenizer.id_of("<|im_start|>")  # which a tokenizer that is not for chat lacks
-
-    @property
-    def tokenizer(self) -> Any:
-        return self
-
-    def encode(self, prompt: str, template: str, *_: Any, **__: Any) -> Any:
-        self._template = template
-        return [parse_emphasis([prompt], "a1111")]
 
     def __call__(self, spans: Sequence[Span], depths: Sequence[int], length: int = 0) -> Array:
         """A prompt shorter than `length` is padded to it. The padding sees the prompt, and not itself."""

@@ -18,7 +18,7 @@ class Adapters:
     """A change is merged into a new copy of an unquantised weight, always starting from the file's. On a quantised
     weight, where merging would round it away, a low-rank change runs beside the product."""
 
-    def __init__(self, networks: Mapping[str, Module], aliases: Aliases, family: str = "") -> None:
+    def __init__(self, networks: Mapping[str, Module], aliases: Aliases, family: str) -> None:
         self._family = family
         self._networks = networks
         self._aliases = aliases
@@ -31,7 +31,6 @@ class Adapters:
 
     def wear(self, loras: Sequence[Lora]) -> None:
         """Apply exactly these, as their files are now. If one cannot be applied, nothing changes."""
-        loras = [x if len(x) == 3 else Lora(x[0], x[1].denoiser, x[1].text) for x in loras]
         wanted = [(lora, [stamp_of(path) for path in lora.paths]) for lora in loras]
         if wanted == self._worn:
             return

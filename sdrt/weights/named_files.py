@@ -165,15 +165,3 @@ def _visible_entries(folder: str) -> list[os.DirEntry[str]]:
             return sorted((entry for entry in entries if not entry.name.startswith(".")), key=lambda x: x.name)
     except OSError:  # such as lost+found
         return []
-
-
-def find_lora(name: str, folder: Path) -> NamedFile:
-    return lora_folder(folder).find(name)
-
-
-def __getattr__(name: str) -> type:
-    if name != "Embeddings":
-        raise AttributeError(name)
-    from sdrt.weights.embeddings import Embeddings
-
-    return Embeddings
