@@ -1,6 +1,7 @@
 """Tags, schedules and alternation, and the limits on what a prompt may hold."""
 
 import time
+import timeit
 
 import numpy as np
 import pytest
@@ -141,15 +142,15 @@ def test_limits(prompt, words):
     [("(" * 63, "(a) "), ("(a:", "1"), ("[a:", " "), ("<lora:x", " "), ("", "<a"), ("", "(a)BREAK "), ("", "[a|b]")],
 )
 def test_parsing_is_linear(start, unit):
-    def seconds(length):
-        prompt = start + unit * (length // len(unit))
-        began = time.thread_time()
+    def parse(prompt):
         split_lora_tags(prompt + ">", "a1111")
         parse_schedule([prompt], 20)
         Embeddings(None).split(prompt)
         parse_emphasis([prompt], "prose")
         parse_emphasis([prompt], "a1111")
-        return time.thread_time() - began
+
+    def seconds(length):  # of this thread alone, and without garbage collection
+        return timeit.timeit(lambda: parse(start + unit * (length // len(unit))), timer=time.thread_time, number=1)
 
     assert seconds(MAX_PROMPT // 4) < 50 * seconds(MAX_PROMPT // 64) + 0.05  # 16 times if linear, 256 if quadratic
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sdrt.errors import ModelError, SettingError
+from sdrt.errors import NotFiniteError, SettingError
 from sdrt.families.encoder_checks import check_states, check_vocabulary
 from sdrt.families.running import Compile
 from sdrt.nets.clip import Clip
@@ -40,9 +40,10 @@ class PromptEncoder:
         rows = self._rows(spans)
         states, pooled = self._run(rows, skip)
         if skip == 1 and not np.isfinite(states).all() and np.isfinite(self._run(rows, 2)[0]).all():
-            raise ModelError(
+            raise NotFiniteError(
                 f"the last layer of {self.name} gives values that are not finite, as in some models that were trained "
-                "without it. Use --clip-skip 2."
+                "without it. Use --clip-skip 2.",
+                "te",
             )
         check_states(self.name, states)
         weighted = [weigh_row(row, weights) for row, weights in zip(states, rows.weights, strict=True)]

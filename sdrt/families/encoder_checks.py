@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sdrt.errors import ModelError
+from sdrt.errors import ModelError, NotFiniteError
 from sdrt.sampling.noise import Array
 
 
@@ -15,4 +15,6 @@ def check_vocabulary(name: str, tokens: int, known: int) -> None:
 
 def check_states(name: str, states: Array) -> None:
     if not np.isfinite(states).all():
-        raise ModelError(f"the text encoder {name} gave values that are not finite. Its weights may be damaged.")
+        raise NotFiniteError(
+            f"the text encoder {name} gave values that are not finite. Its weights may be damaged.", "te"
+        )

@@ -96,7 +96,7 @@ def read_factors(file: TensorFile) -> tuple[dict[str, Factors], list[str]]:
             with _reading_settings(file):
                 factors.alpha = _peft_alpha(settings, path, len(weight))
 
-    strays = []
+    strays: list[str] = []
     for name in others:
         paths = (name[: dot.start()].replace(".", "_") for dot in re.finditer(r"\.", name))
         owner = next((layers[path] for path in paths if path in layers), None)

@@ -127,7 +127,7 @@ class Matcher:
 
     def _refusal(self, title: str, found: Mapping[str, Factors], cause: str) -> ModelError:
         origin = origin_of(found)
-        made_for = f" was made for {origin}, and" if origin and origin.families != (self._family,) else ""
+        made_for = f" was made for {origin}, and" if origin and self._family not in origin.families else ""
         return ModelError(
             f"{title}{made_for} does not fit this {self._family} model: {cause}. Use a LoRA made for this model."
         )

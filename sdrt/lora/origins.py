@@ -12,7 +12,7 @@ class Origin(NamedTuple):
     families: tuple[str, ...] = ()  # those of sdrt that it may be
 
     def __str__(self) -> str:
-        return f"{self.label} ({' or '.join(self.families)})" if self.families else self.label
+        return f"{self.label} ({self.families[0]})" if len(self.families) == 1 else self.label
 
 
 _SD1 = Origin("SD 1", ("sd1",))
