@@ -115,6 +115,7 @@ FLOATS = torch.ones(8)
         ({"weight": WEIGHT}, {"quant_method": "awq"}, "quantised as 'awq'"),
         ({"weight": WEIGHT}, {"load_in_8bit": True}, "bitsandbytes"),
         ({"weight": WEIGHT}, {"quant_method": "compressed-tensors", "transform_config": {"R1": {}}}, "transform"),
+        ({"weight": CODES}, {"quant_method": "fp8", "weight_block_size": [4.5, 40]}, "weight_block_size of"),
         ({"weight": CODES}, {"quant_method": "fp8"}, "lacks its scales"),
         ({"weight": CODES, "b.weight": CODES, "b.weight_scale_inv": torch.ones(2, 3)}, {}, "lacks its scales"),
         ({"weight": CODES, "weight_scale": torch.ones(1, 300)}, {}, "do not fit"),

@@ -54,4 +54,7 @@ def checked_quantization_config(folder: Path, config: Any) -> Mapping[str, Any]:
         raise unreadable_quantisation(folder, f"{method!r:.40}")
     if transforms := [key for key in _TRANSFORMS if config.get(key)]:
         raise unreadable_quantisation(folder, f"{method!r} with a {transforms[0]}")
+    block = config.get("weight_block_size") or [1, 1]
+    if not isinstance(block, list) or [type(length) for length in block] != [int, int] or min(block) < 1:
+        raise ModelError(f"{folder / 'config.json'} has a weight_block_size of {block!r:.40}. Download it again.")
     return config
