@@ -115,7 +115,7 @@ def weights_with(model, folder, lora):
     return {name: x.numpy() for name, x in pipeline._open().networks["transformer"].named_weights().items()}
 
 
-@pytest.mark.parametrize("family", ["flux1", "flux2-klein"])
+@pytest.mark.parametrize("family", ["flux1", pytest.param("flux2-klein", marks=pytest.mark.slow)])
 def test_onetrainers_numbered_pieces_of_a_fused_layer(family, flow, tmp_path, caplog):
     state = files.original_state(family, flow(family).pipeline.transformer)
     fused, _ = adapted(state, SPELLINGS["comfy"], r"qkv|linear1|img_mlp")

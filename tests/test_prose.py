@@ -121,6 +121,7 @@ def test_the_command_line_chooses_a_syntax_and_the_picture_records_it(tmp_path):
     assert "--prompt-syntax literal" in run_cli("inspect", tmp_path / "a.png")[1]
 
 
+@pytest.mark.slow
 def test_flux_reads_all_of_a_long_prompt(flow):
     model = flow("flux1")
     prompt = "a " * 958 + "red"
@@ -136,8 +137,8 @@ def test_flux_reads_all_of_a_long_prompt(flow):
     assert psnr(model.ours("a " * 958 + "the", steps=1), want) < whole - 5
 
 
-@pytest.mark.parametrize("name", ["flux2-klein", "z-image"])
-def test_qwen_reads_past_512_tokens(name):
+@pytest.mark.parametrize("name", ["flux1-dev", "flux2-klein", "z-image"])
+def test_words_past_512_tokens_count(name):
     start = "a " * 520
     assert not np.array_equal(pixels(name, start + "red kite " * 9), pixels(name, start + "old boat " * 9))
 
