@@ -14,6 +14,7 @@ from sdrt.atomic import Inputs, Output, check_writable
 from sdrt.errors import ModelError, SettingError
 from sdrt.families import encoder_files, parts
 from sdrt.families.base import Family
+from sdrt.families.vetting import check_tensors
 from sdrt.graph.dtypes import DType
 from sdrt.graph.weight import Weight
 from sdrt.locate import open_checkpoint, open_part
@@ -93,8 +94,14 @@ def _opened(
     """Open what `sdrt.load` takes, or the folder of one part."""
     folder = Path(os.path.expanduser(model))
     is_part = os.path.exists(folder / "config.json") and not os.path.exists(folder / INDEX)
-    if not is_part or any(given.values()) or prediction:
+    if not is_part or any(given.values()):
         return open_checkpoint(model, given, prediction)
+    folder = Path(os.path.abspath(folder))
+    if folder.name in ("unet", "transformer") and (folder.parent / INDEX).exists():
+        whole = open_checkpoint(folder.parent, None, prediction)  # for what its index and scheduler say
+        return replace(whole, parts={name: x for name, x in whole.parts.items() if name in (folder.name, "scheduler")})
+    if prediction:
+        raise SettingError(f"--prediction needs the folder that {folder.name} is part of, or a single file")
     checkpoint = open_part(folder)
     [part] = checkpoint.parts.values()
     is_transformer = "Transformer" in str(part.config.get("_class_name"))
@@ -134,12 +141,12 @@ def _denoiser_alone(family: type[Family], checkpoint: Checkpoint, stated: dict[s
     """It keeps only the configuration that its files stated, since some sizes follow from the other parts."""
     kept = {name: Part(part.config) for name, part in checkpoint.parts.items() if name == "scheduler"}
     with families.blaming(checkpoint):
-        for name, network in family.build(checkpoint).items():
-            if name not in family.flags:
-                tensors = checkpoint.parts[name].tensors
-                network.load(tensors)
-                wanted = {key: x for key, x in tensors.items() if not family.ignored.fullmatch(f"{name}.{key}")}
-                kept[name] = Part(stated, wanted)
+        networks = {name: x for name, x in family.build(checkpoint).items() if name not in family.flags}
+        for name, part in checkpoint.parts.items():
+            used = networks[name].load(part.tensors).named_weights() if name in networks else {}
+            check_tensors(name, part.tensors, used, family.ignored)
+            if used:
+                kept[name] = Part(stated, {key: part.tensors[key] for key in used})
     flags = ", ".join(f"--{flag}" for flag in family.flags.values())
     _log.info("%s is a denoiser alone, so its GGUF goes to --diffusion-model, with %s", checkpoint.name, flags)
     return replace(checkpoint, parts=kept)
@@ -148,15 +155,17 @@ def _denoiser_alone(family: type[Family], checkpoint: Checkpoint, stated: dict[s
 def _encoder_or_vae(part: Part) -> dict[str, Part]:
     """The part under its name, without what no family uses. Empty if it is neither a text encoder nor a VAE."""
     if (t5 := encoder_files.t5_part(part)).config:
+        encoder_files.check_encoder(part, t5)
         return {"text_encoder": _without(encoder_files.T5_EXTRAS, replace(t5, metadata=part.metadata))}
     if (llm := encoder_files.decoder_part(part)).config:
+        encoder_files.check_encoder(part, llm)
         extras = rf"(?!norm\.)({encoder_files.DECODER_EXTRAS})"  # some families use the last norm
         return {"text_encoder": _without(extras, replace(llm, metadata=part.metadata))}
-    # These two stay as they were read, because what their files leave unsaid depends on the family.
-    if parts.clip_config(names.clip_names(part.tensors)):
+    # These two keep the configuration that was stated, since the rest of it depends on the family.
+    if parts.clip_config(names.clip_names(part.tensors)):  # its own names tell whether SD 2 must drop a layer
         return {"text_encoder": _without(parts.CLIP_EXTRAS, part)}
-    if parts.vae_config(names.vae_names(part.tensors)):
-        return {"vae": _without(parts.VAE_EXTRAS, part)}
+    if parts.vae_config(vae := names.vae_names(part.tensors)):
+        return {"vae": _without(parts.VAE_EXTRAS, Part(part.config, vae))}
     return {}
 
 

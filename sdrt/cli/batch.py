@@ -110,7 +110,8 @@ def _load_in_worker(arguments: argparse.Namespace, folder: str, threads: int | N
 
     with contextlib.suppress(OSError):  # where there is no such folder, only relative paths fail
         os.chdir(folder)
-    return flags.load(_changed(arguments, threads=arguments.threads or min(threads or 512, default_threads())))
+    threads = arguments.threads or min(threads or 512, default_threads())
+    return flags.load(_changed(arguments, threads=threads, update=False))  # the command has updated the model
 
 
 def _changed(arguments: argparse.Namespace, **changes: Any) -> argparse.Namespace:
