@@ -2,12 +2,12 @@
 
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sdrt.families.flow import LlmFlowFamily
 from sdrt.generation import middle_step
+from sdrt.memory.planner import Runner
 from sdrt.pipeline import Pipeline
 from sdrt.runtime.jit import Jitted
 from sdrt.runtime.report import PlanReport, StepReport
@@ -31,9 +31,10 @@ def median_seconds(runs: Sequence[Callable[[], Any]], repeats: int) -> list[floa
 class StepBench(Pipeline):
     """A pipeline that remembers its last call of a network, so that the call can be explained and profiled."""
 
-    @property
-    def last_call(self) -> tuple[Jitted, tuple[Any, ...]]:
-        return self._calls[-1]
+    last_call: tuple[Jitted, tuple[Any, ...]]
+
+    def _remember(self, runner: Runner, arguments: tuple[Any, ...], result: Any) -> None:
+        self.last_call = runner.jitted, arguments
 
     def step(self, asked: Mapping[str, Any]) -> Callable[[], Any]:
         """One step in mid-schedule, from host arrays to host arrays. Sets `settings` and `batch`."""
@@ -41,7 +42,7 @@ class StepBench(Pipeline):
         if isinstance(model, LlmFlowFamily):
             asked = {"prompt": "x" * (_TEXT_TOKENS - len(model.encode_text.tokens([]).ids)), **asked}
         self._plan(request := self._request(asked))
-        self._loaded().planner.calls = self._calls = deque[tuple[Jitted, tuple[Any, ...]]](maxlen=1)
+        self._loaded().planner.watch = self._remember
         self.settings = request.settings
         self.batch = asked.get("batch_count") or model.batch_limit(self.settings)
         x = noise_source("cpu", range(self.batch), model.latent_shape(self.settings))()

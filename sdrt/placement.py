@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from sdrt.errors import NotFiniteError, SettingError
@@ -53,7 +53,8 @@ class Compiler:
         self, role: str, network: Module, function: Callable[..., Any], wide: bool = False, label: str = ""
     ) -> Runner:
         devices, budget = self.devices[role], self.planner.budget
-        precision = self._precision(role, network, wide)
+        types = {weight.dtype for weight in network.named_weights().values()}
+        precision = self._precision(role, types, wide)
         options = {
             "precision": precision,
             "precise": role != "diffusion",  # these run once for a picture
@@ -64,7 +65,8 @@ class Compiler:
         cut = jit(function, devices[0], cut=True, **options)
         cut._shares = tuple((x, max(1, int(min(budget.cap(x), x.memory()[1])) - budget.reserve(x))) for x in devices)
         whole = cut if devices[1:] else jit(function, devices[0], **options)
-        runner = Runner(self.planner, label or ROLES[role], whole, cut, repeats=role == "diffusion" and not label)
+        repeats = role == "diffusion" and not label
+        runner = Runner(self.planner, label or ROLES[role], whole, cut, repeats, any(x.quantised for x in types))
         if precision is F16:
             self._in_f16.setdefault(role, []).append(runner)
         return runner
@@ -79,15 +81,14 @@ class Compiler:
                     raise
                 _log.info("the %s overflows F16, so it runs in BF16 from here on", ROLES[error.role])
             for runner in runners:
-                runner.whole.set_precision(BF16)
-                runner.cut.set_precision(BF16)
+                runner.set_options(replace(runner.whole.options, precision=BF16))
             plan_again()
 
-    def _precision(self, role: str, network: Module, wide: bool) -> DType:
+    def _precision(self, role: str, weight_types: set[DType], wide: bool) -> DType:
         """The type to multiply in. `wide` says that the network is known to overflow F16."""
         if self.exact or all(device.kind == "cpu" for device in self.devices[role]):
             return F32
         if role == "vae":  # BF16 would cost the picture 10 dB, and `precise` gives F16 the range
             return F16
-        has_wide_weights = any(x.dtype is BF16 or x.dtype.quantised for x in network.named_weights().values())
+        has_wide_weights = any(dtype is BF16 or dtype.quantised for dtype in weight_types)
         return BF16 if wide or has_wide_weights else F16

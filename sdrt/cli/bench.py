@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sdrt import catalogue
-from sdrt.atomic import written_atomically
+from sdrt.atomic import Inputs, written_atomically
 from sdrt.cli import common, flags
 from sdrt.errors import SettingError
 from sdrt.memory.report import size_text
@@ -63,7 +63,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.explain:
         print(f"\n{plan}")
     if arguments.graphviz:
-        with written_atomically(Path(arguments.graphviz)) as partial:
+        drawing = Path(arguments.graphviz).expanduser()
+        Inputs(file.path for file in subject.files).protect(drawing)
+        with written_atomically(drawing) as partial:
             partial.write_text(plan.graphviz(), "utf-8")
     if arguments.profile:
         print()

@@ -3,22 +3,53 @@
 import argparse
 
 import sdrt
-from sdrt.cli import common
+from sdrt.cli import common, flags
 from sdrt.errors import KernelError, SettingError
 
 
 def add_to(commands: common.Commands) -> None:
-    add = common.add_command(commands, "selftest", "check sdrt's kernels on a device against NumPy", run).add_argument
+    summary = "check sdrt's kernels against NumPy, or with --model, each part of a model against a plain F32 run"
+    parser = common.add_command(commands, "selftest", summary, run)
+    add = parser.add_argument
     add("names", nargs="*", metavar="WORD", help="run only the cases whose name has one of these")
-    add("--device", help="cpu or cuda:0 (default: the first GPU)")
-    add("--precision", choices=["f16", "bf16"], default="bf16", help="what a GPU multiplies in (default: %(default)s)")
+    add("--precision", choices=["f16", "bf16"], help="what a GPU multiplies the cases in (default: bf16)")
+    add("-W", "--width", type=int, help="with --model (default: 256, or the model's if that is less)")
+    add("-H", "--height", type=int, help="likewise")
+    flags.add_model_flags(parser)
+    flags.add_runtime_flags(parser)
+    parser.set_defaults(default_of=parser.get_default)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.model or arguments.diffusion_model:
+        return _check_model(arguments)
+    changed = (name for name, value in vars(arguments).items() if value != arguments.default_of(name))
+    if for_a_model := [name for name in changed if name not in ("names", "precision", "device", "verbose")]:
+        raise SettingError(f"--{for_a_model[0].replace('_', '-')} is for checking a model; give one with --model")
+    return _check_kernels(arguments)
+
+
+def _check_model(arguments: argparse.Namespace) -> None:
+    from sdrt.diagnosis import diagnose
+    from sdrt.locate import open_checkpoint
+
+    if arguments.names or arguments.precision:
+        raise SettingError("words and --precision choose among the kernels' cases; leave them out with --model")
+    options = flags.runtime_options(arguments)
+    parts = flags.part_options(arguments)
+    prediction = parts.pop("prediction")
+    checkpoint = open_checkpoint(flags.chosen_model(arguments), parts, prediction, update=arguments.update)
+    for line in diagnose(checkpoint, arguments.width, arguments.height, **options):
+        print(common.printable(line), flush=True)
+
+
+def _check_kernels(arguments: argparse.Namespace) -> None:
     from sdrt.selftest import cases, check
 
-    device, failed = sdrt.device(arguments.device), []
-    every, precision = (cases.CPU, "f32") if device.kind == "cpu" else (cases.GPU | cases.LARGE, arguments.precision)
+    device, failed = sdrt.device(arguments.device or None), []
+    every, precision = (
+        (cases.CPU, "f32") if device.kind == "cpu" else (cases.GPU | cases.LARGE, arguments.precision or "bf16")
+    )
     if not (chosen := [name for name in every if any(word in name for word in arguments.names or [""])]):
         raise SettingError(f"no case has such a name; there are: {', '.join(every)}")
     for name in chosen:

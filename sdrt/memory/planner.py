@@ -6,7 +6,6 @@ Each function only has to fit by itself. When its turn comes, the weights of oth
 import contextlib
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +23,7 @@ from sdrt.runtime.device import Device
 from sdrt.runtime.footprint import Footprint, joined
 from sdrt.runtime.jit import Jitted
 from sdrt.runtime.lock import LOCK
+from sdrt.runtime.options import Options
 from sdrt.runtime.traced import Traced
 from sdrt.runtime.trees import map_leaves
 
@@ -53,7 +53,8 @@ class Planner:
 
     def __init__(self, budget: Budget, devices: Sequence[Device]) -> None:
         self.budget, self._devices = budget, list(dict.fromkeys([*devices, discovery.device("cpu")]))
-        self.calls = deque[tuple[Jitted, tuple[Any, ...]]](maxlen=0)  # the latest, for a benchmark to look at
+        self.runners: list[Runner] = []  # in the order in which the family made them
+        self.watch: Callable[[Runner, tuple[Any, ...], Any], None] | None = None  # sees each real call and its result
         self._rooms: dict[Device, int] = {}
         self._rehearsal: dict[Runner, _Calls] | None = None
         self._host_bytes = self._staged = 0
@@ -142,10 +143,23 @@ class Planner:
 class Runner:
     """A function of one network, which runs whole or cut at its blocks, as the latest plan says."""
 
-    def __init__(self, planner: Planner, label: str, whole: Jitted, cut: Jitted, repeats: bool) -> None:
+    def __init__(
+        self, planner: Planner, label: str, whole: Jitted, cut: Jitted, repeats: bool, quantised: bool
+    ) -> None:
         """One that `repeats` runs at every step, so what it streams is worth keeping in host memory."""
         self._planner, self.label, self.whole, self.cut, self.repeats = planner, label, whole, cut, repeats
         self._way: _Way | None = None
+        self.quantised = quantised  # whether its network has quantised weights
+        planner.runners.append(self)
+
+    @property
+    def jitted(self) -> Jitted:
+        """The form that the latest plan chose."""
+        return self._way.jitted if self._way else self.whole
+
+    def set_options(self, options: Options) -> None:
+        """Its memory must be planned again afterwards."""
+        self.whole.options = self.cut.options = options
 
     @property
     def rehearsing(self) -> bool:
@@ -160,9 +174,10 @@ class Runner:
                 return map_leaves(_zeros, traced.results)
             if self._way:
                 planner._make_room(self._way)
-            jitted = self._way.jitted if self._way else self.whole
-            planner.calls.append((jitted, arguments))
-            return jitted(*arguments)
+            result = self.jitted(*arguments)
+        if planner.watch:
+            planner.watch(self, arguments, result)
+        return result
 
     def fits(self, *arguments: Any, streamed: bool = False) -> bool:
         planner = self._planner

@@ -4,12 +4,11 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
 from typing import Any, overload
 
 from sdrt.errors import GraphError, SettingError
 from sdrt.graph import module
-from sdrt.graph.dtypes import BF16, F16, F32, DType, activation_type, as_dtype, as_host_array
+from sdrt.graph.dtypes import BF16, F16, F32, activation_type, as_dtype, as_host_array
 from sdrt.graph.ops import checks
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight
@@ -68,10 +67,14 @@ class Jitted:
             self._run(traced, arrays, lambda plan, given: timings.extend(plan.profile(given)))
         return timings
 
-    def set_precision(self, precision: DType) -> None:
-        """Multiply in this type from the next call on."""
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @options.setter
+    def options(self, options: Options) -> None:
         with LOCK:
-            self._options = replace(self._options, precision=precision)
+            self._options = options
             self._traced.clear()
             self._parcels = {}
 
