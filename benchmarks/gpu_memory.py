@@ -12,9 +12,8 @@ import argparse
 import multiprocessing
 import statistics
 import time
-from collections import deque
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,11 +39,13 @@ def generate(model: str, device: str, side: int | None, cap: float | None) -> Ru
     pipeline = sdrt.Pipeline(checkpoint, device, max_vram=cap)
     settings, times = {"steps": STEPS, "width": side, "height": side}, []
     plan = pipeline.plan(PROMPT, **settings)
-    calls: deque[Any] = deque()  # of networks, from the second step on
+    calls: list[str] = []  # of networks, from the second step on
 
     def stepped(*_: int) -> None:
         times.append(time.perf_counter())
-        pipeline._loaded().planner.calls = calls if len(times) < STEPS else deque(maxlen=0)
+        pipeline._loaded().planner.watch = (
+            (lambda runner, *_: calls.append(runner.label)) if len(times) < STEPS else None
+        )
 
     [picture] = pipeline.generate(PROMPT, progress=stepped, **settings)
     decoding, step = time.perf_counter() - times[-1], statistics.median(np.diff(times[bench.WARM_UPS :]))

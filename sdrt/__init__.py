@@ -25,8 +25,9 @@ _NAMES_BY_MODULE = {
     "kernels.pattern": "Pattern",
     "kernels.registry": "Kernel kernel numpy_kernel registered_kernels",
     "kernels.triton_launch": "TritonLaunch",
+    "loading": "load",
     "pictures.writing": "save",
-    "pipeline": "Pipeline load",
+    "pipeline": "Pipeline",
     "runtime.array": "DeviceArray to_device",
     "runtime.device": "Device",
     "runtime.discovery": "device devices",
@@ -73,8 +74,9 @@ if TYPE_CHECKING:
         registered_kernels as registered_kernels,
     )
     from sdrt.kernels.triton_launch import TritonLaunch as TritonLaunch
+    from sdrt.loading import load as load
     from sdrt.pictures.writing import save as save
-    from sdrt.pipeline import Pipeline as Pipeline, load as load
+    from sdrt.pipeline import Pipeline as Pipeline
     from sdrt.runtime.array import DeviceArray as DeviceArray, to_device as to_device
     from sdrt.runtime.device import Device as Device
     from sdrt.runtime.discovery import device as device, devices as devices

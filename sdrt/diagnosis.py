@@ -85,11 +85,12 @@ class _Inspected(Pipeline):
         return calls
 
     def weight_types(self) -> str:
-        networks = self._open().networks.items()
-        counts = {name: Counter(x.dtype.name for x in each.named_weights().values()) for name, each in networks}
-        return "; ".join(
-            f"{name} {', '.join(f'{n} {x}' for x, n in each.most_common())}" for name, each in counts.items()
-        )
+        """How many tensors of each type each network has."""
+        parts = []
+        for name, network in self._open().networks.items():
+            counts = Counter(weight.dtype.name for weight in network.named_weights().values())
+            parts.append(f"{name} {', '.join(f'{count} {dtype}' for dtype, count in counts.most_common())}")
+        return "; ".join(parts)
 
 
 class _Reference(_Inspected):

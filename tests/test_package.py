@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "memory": {"runtime", "kernels", "graph"},
     "batch": {"weights", "pipeline", "pictures", "settings", "atomic"},
     "server": {"pipeline", "pictures", "settings", "sampling", "text", "weights", "runtime"},
-    "families": {"nets", "sampling", "text", "weights", "graph", "ops", "settings"},
+    "families": {"catalogue", "nets", "sampling", "text", "weights", "graph", "ops", "settings"},
 }
 
 

@@ -47,9 +47,8 @@ def _check_kernels(arguments: argparse.Namespace) -> None:
     from sdrt.selftest import cases, check
 
     device, failed = sdrt.device(arguments.device or None), []
-    every, precision = (
-        (cases.CPU, "f32") if device.kind == "cpu" else (cases.GPU | cases.LARGE, arguments.precision or "bf16")
-    )
+    every = cases.CPU if device.kind == "cpu" else cases.GPU | cases.LARGE
+    precision = "f32" if device.kind == "cpu" else arguments.precision or "bf16"
     if not (chosen := [name for name in every if any(word in name for word in arguments.names or [""])]):
         raise SettingError(f"no case has such a name; there are: {', '.join(every)}")
     for name in chosen:
