@@ -138,7 +138,7 @@ def test_neither_stating_a_default_nor_changing_one_makes_a_picture_again(monkey
 
     monkeypatch.setattr(Ddpm, "__init__", with_another_default)
     assert batch("prompt\na")[1] == ONE_THERE
-    assert "rng cuda, where the default is now cpu" in caplog.text
+    assert "rng cuda (the default is now cpu)" in caplog.text
 
 
 def test_rows_share_the_reading_of_a_photo_and_all_are_checked_first(monkeypatch):

@@ -25,7 +25,9 @@ def converted(source, folder, kind="q8_0"):
     return path
 
 
-@pytest.mark.parametrize(("family", "kind"), [("flux1", "q8_0"), ("moss-image", "int8")])
+@pytest.mark.parametrize(
+    ("family", "kind"), [("flux1", "q8_0"), pytest.param("moss-image", "int8", marks=pytest.mark.slow)]
+)
 def test_parts_converted_alone_equal_the_model_converted_whole(family, kind, flow, tmp_path):
     denoiser, parts = flow_files.single_files(family, flow(family).pipeline, tmp_path)
     alone = {flag: path if flag == "tokenizer" else converted(path, tmp_path, kind) for flag, path in parts.items()}

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 def changed_defaults(task: Task, arguments: Mapping[str, Any]) -> str:
     """Say which settings that a task leaves to their defaults were others for a picture made with `arguments`."""
     return " and ".join(
-        f"{name} {arguments[name]}, where the default is now {value}"
+        f"{name} {arguments[name]} (the default is now {value})"
         for name, value in task.effective.items()
         if name not in task.settings and arguments.get(name, value) != value
     )

@@ -177,5 +177,5 @@ def _mention_changed_defaults(tasks: Sequence[Task], found: Mapping[str, Entry])
     for change, count in changes.items():
         if change:
             logging.getLogger("sdrt").warning(
-                "%d that are there already were made with %s. To make them again, give that setting", count, change
+                "keeping %d made with %s; to make them again, give the new setting or delete them", count, change
             )
