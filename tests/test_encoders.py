@@ -76,7 +76,7 @@ def test_the_published_t5_tokenizer(flow, tmp_path):
     for vocabulary in (read_vocabulary(folder), embedded_vocabulary(header)):
         ours = SubwordTokenizer(json.loads(json.dumps(vocabulary)), "t5")
         for text in (TEXT, "", " a <extra_id_3> b "):
-            assert [*ours.encode(text, "{}", 512)[0], 1] == tokenizer(text).input_ids
+            assert [*ours.encode([Span(text)]).ids, 1] == tokenizer(text).input_ids
 
 
 def test_flux_fetches_a_missing_vocabulary_and_convert_keeps_it(flow, tmp_path, monkeypatch):

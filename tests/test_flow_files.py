@@ -53,7 +53,8 @@ def test_original_files_and_our_own(family, flow, tmp_path):
     )
     assert status == 0, err
     assert psnr(Image.open(tmp_path / "a.png"), model.reference()) > CLOSE
-    assert all(f"--{flag} {path}" in run_cli("inspect", tmp_path / "a.png")[1] for flag, path in parts.items())
+    command = run_cli("inspect", tmp_path / "a.png")[1]
+    assert all(f"--{flag} {path.name}" in command for flag, path in parts.items())
     assert run_cli("convert", denoiser, *flags(parts), "-o", tmp_path / "all.gguf")[0] == 0
     assert psnr(model.ours(model=tmp_path / "all.gguf"), model.reference()) > CLOSE
 

@@ -194,20 +194,15 @@ def test_a_safety_checker_is_left_unread(sd, tmp_path):
     ("family", "card", "values"),
     [("sd1", "sd-1.5", 859520964), ("sd2", "sd-2.1", 865910724), ("sdxl", "sdxl", 2567463684)],
 )
-def test_real_layouts(family, card, values, tmp_path):
+def test_real_layouts(family, card, values, tmp_path, caplog):
     shapes = real_layout(family)
     kind, checkpoint = families.identify(open_checkpoint(header_only(tmp_path / "m.safetensors", shapes)))
     assert kind.name == family
     networks = kind(checkpoint, lambda role, network, function, *_, **__: function).networks  # raises if any is missing
     used = {weight.name for network in networks.values() for weight in network.named_weights().values()}
-    ignored = {
-        x.name
-        for part, y in checkpoint.parts.items()
-        for name, x in y.tensors.items()
-        if kind.ignored.fullmatch(f"{part}.{name}")
-    }
-    last_layer = {name for name in shapes if name.startswith("cond_stage_model.model.transformer.resblocks.23.")}
-    assert used | ignored | last_layer == set(shapes)
+    assert "not used" not in caplog.text
+    denoiser_and_vae = {name for name in shapes if name.startswith(("model.diffusion_model.", "first_stage_model."))}
+    assert denoiser_and_vae <= used
     assert sum(x.size for x in networks["unet"].named_weights().values()) == values
 
     published = kind.build(random_checkpoint(catalogue.find_card(card)))

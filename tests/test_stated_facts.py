@@ -128,6 +128,17 @@ def test_the_keys_of_published_folders_are_known(family, folder_of, tmp_path):
     assert sdrt.load(edited(folder_of(family), tmp_path / "m", PUBLISHED[family]), "cpu").family == family
 
 
+def test_the_published_moss_folders_own_scheduler_and_nested_encoder(flow, tmp_path):
+    text = json.loads((flow("moss-image").folder / ENCODER).read_text())
+    nested = {**dict.fromkeys(text, REMOVED), "model_type": "qwen3_5", "text_config": text, "video_token_id": 248057}
+    index = {"_class_name": "MOSSImagePipeline", "scheduler": ["pipeline_moss_image", "MOSSImageScheduler"]}
+    folder = edited(flow("moss-image").folder, tmp_path / "m", {INDEX: index, ENCODER: nested})
+    stated = {"_class_name": "MOSSImageScheduler", "shift": 5.0, "training_shift": 1.0, "use_dynamic_shifting": False}
+    (folder / "scheduler").mkdir()
+    (folder / SCHEDULER).write_text(json.dumps(stated))
+    assert sdrt.load(folder, "cpu").defaults == sdrt.load(flow("moss-image").folder, "cpu").defaults
+
+
 def test_an_old_exports_leftovers_are_ignored_as_its_library_ignores_them(sd, tmp_path):
     changes = {
         UNET: {"_diffusers_version": "0.6.0", "a_trainers_note": 3},

@@ -109,12 +109,10 @@ class Family(ABC):
 class LatentFamily(Family):
     """It works on the latents of its part `vae`."""
 
-    vae_overflows: ClassVar = False
-
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         super().__init__(checkpoint, compile)
-        self._encode = Coding("VAE encoder", self.vae, self.vae.encoding(), compile, self.vae_overflows)
-        self._decode = Coding("VAE decoder", self.vae, self.vae.decoding(), compile, self.vae_overflows)
+        self._encode = Coding("VAE encoder", self.vae, self.vae.encoding(), compile)
+        self._decode = Coding("VAE decoder", self.vae, self.vae.decoding(), compile)
 
     @property
     def vae(self) -> Vae:

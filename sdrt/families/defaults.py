@@ -10,7 +10,7 @@ from sdrt.sampling.defaults import Default
 from sdrt.settings import TYPES
 from sdrt.weights.checkpoint import Checkpoint, Part
 
-_FOLDERS_ABOVE = 4  # from a shard of a part, up to the hub cache's folder for its repository
+_FOLDERS_ABOVE = 2  # from a part's file, up to the model's folder
 
 
 def choose_defaults(model: Family, checkpoint: Checkpoint) -> dict[str, Default]:
@@ -69,11 +69,12 @@ def _names(checkpoint: Checkpoint) -> Iterator[str]:
     if path := checkpoint.path:
         yield path.absolute().name
         yield path.resolve().name
-        # A folder above may hold many models, so it counts only if it is named as a repository is.
+        yield checkpoint.repository.rpartition("/")[2]
+        # A folder above may hold many models, so it counts only if it is named as a card's repository is.
         repositories = {card.repository.partition("/")[2].lower() for card in catalogue.cards()}
-        for folder in (*path.absolute().parents[:_FOLDERS_ABOVE], *path.resolve().parents[:_FOLDERS_ABOVE]):
-            if folder.name.startswith("models--") or folder.name.lower() in repositories:
-                yield folder.name.rpartition("--")[2]
+        for folder in path.absolute().parents[:_FOLDERS_ABOVE]:
+            if folder.name.lower() in repositories:
+                yield folder.name
     for part in checkpoint.parts.values():
         yield str(part.metadata.get("modelspec.title", ""))
     yield str(checkpoint.index.get("_name_or_path", "")).rpartition("/")[2]

@@ -42,7 +42,6 @@ class FlowFamily(LatentFamily):
     prefixes: ClassVar[dict[str, tuple[str, ...]]] = {}  # of its encoders, in a file that has every part
     encoder: ClassVar = "text_encoder"  # the one whose states the transformer reads
     vocabulary_source: ClassVar[tuple[str, str]]  # a repository and a file, for a model that comes without
-    vae_overflows = True
     encoders: list[TextEncoder]
     stated_defaults: dict[str, Default]
 

@@ -44,11 +44,12 @@ _SOLVER_DETAILS = (  # of solvers that sdrt lacks, or with no effect unless anot
 )
 _SHIFTS = "shift base_shift max_shift base_image_seq_len max_image_seq_len"
 DIFFUSION_SCHEDULER = Keys(
-    obeyed=f"{_SCHEDULER_OBEYED} num_train_timesteps beta_start beta_end beta_schedule trained_betas prediction_type "
+    obeyed=f"{_SCHEDULER_OBEYED} num_train_timesteps beta_start beta_end beta_schedule trained_betas "
     "rescale_betas_zero_snr timestep_spacing steps_offset set_alpha_to_one clip_sample_range",
     harmless=f"{_SOLVER_DETAILS} flow_shift time_shift_type shift_terminal",
     only={
         "_class_name": tuple(DIFFUSION_SCHEDULERS),
+        "prediction_type": ("epsilon", "v_prediction", "sample"),
         "timestep_type": ("discrete",),
         "predict_epsilon": (True,),
         **dict.fromkeys(["thresholding", "use_flow_sigmas", "use_dynamic_shifting"], _OFF),

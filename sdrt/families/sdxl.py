@@ -17,7 +17,6 @@ class Sdxl(Sd1):
     name = "sdxl"
     flags: ClassVar = {**Sd1.flags, "text_encoder_2": "clip_g"}
     own_defaults: ClassVar = {"steps": 25, "cfg_scale": 5, "clip_skip": 2}
-    vae_overflows = True
 
     @staticmethod
     def clips(checkpoint: Checkpoint) -> dict[str, Clip]:

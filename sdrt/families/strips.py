@@ -27,15 +27,15 @@ Moments = tuple[Array, Array]  # for each channel, its group's mean and 1 / stan
 class Coding:
     """The encoder or the decoder: whole where that fits, and otherwise by resolution."""
 
-    def __init__(self, name: str, vae: Module, layers: Sequence[Layer], compile: Compile, wide: bool) -> None:
-        self._whole = compile("vae", vae, functools.partial(in_turn, layers), wide, name)
+    def __init__(self, name: str, vae: Module, layers: Sequence[Layer], compile: Compile) -> None:
+        self._whole = compile("vae", vae, functools.partial(in_turn, layers), label=name)
         levels: list[list[Layer]] = [[]]
         for layer in layers:
             levels += [[]] if isinstance(layer, Upsample) else []
             levels[-1].append(layer)
             levels += [[]] if isinstance(layer, Downsample) else []
         self._levels = [
-            _Level(each, compile("vae", vae, functools.partial(_pass, each), wide, f"{name}, level {number}"))
+            _Level(each, compile("vae", vae, functools.partial(_pass, each), label=f"{name}, level {number}"))
             for number, each in enumerate(levels, start=1)
         ]
 

@@ -10,6 +10,12 @@ from numpy.typing import NDArray
 
 from sdrt.errors import ModelError
 
+_SD_BETAS = {"beta_start": 0.00085, "beta_end": 0.012}
+_CLASS_DEFAULTS: dict[str, Mapping[str, Any]] = {  # where a scheduler class differs from the rest
+    **{f"{x}Scheduler": _SD_BETAS for x in ("HeunDiscrete", "KDPM2Discrete", "KDPM2AncestralDiscrete", "DPMSolverSDE")},
+    **{f"{x}Scheduler": {**_SD_BETAS, "beta_schedule": "scaled_linear"} for x in ("LCM", "TCD")},
+}
+
 
 @dataclass(frozen=True)
 class Levels:
@@ -63,6 +69,7 @@ def flow_levels(shift: float) -> FlowLevels:
 
 def trained_levels(config: Mapping[str, Any]) -> Levels:
     """From the configuration of a diffusers scheduler, with that library's defaults."""
+    config = {**_CLASS_DEFAULTS.get(str(config.get("_class_name")), {}), **config}
     count, kind = config.get("num_train_timesteps", 1000), config.get("beta_schedule", "linear")
     first, last = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
     if not isinstance(count, int) or not 1 < count <= 100_000:
