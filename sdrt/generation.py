@@ -8,9 +8,10 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
-from sdrt.errors import ModelError
+from sdrt.errors import NotFiniteError
 from sdrt.families.base import Family
 from sdrt.pictures.inputs import Inputs
+from sdrt.placement import ROLES
 from sdrt.prompting import begin_step, for_each_prompt
 from sdrt.sampling.noise import Array, noise_source
 from sdrt.sampling.predictions import Denoiser
@@ -36,7 +37,7 @@ def encode_source(model: Family, settings: Settings, inputs: Inputs | None) -> S
     size = settings.width, settings.height
     pixels = inputs.pixels(size) if inputs else None
     painted = inputs.painted(size) if inputs else None
-    latent = None if pixels is None else _finite("VAE", model.encode(pixels[None]))
+    latent = None if pixels is None else _finite("vae", model.encode(pixels[None]))
     if painted is None:
         if not model.takes_masked_picture:
             return Source(latent)
@@ -48,7 +49,7 @@ def encode_source(model: Family, settings: Settings, inputs: Inputs | None) -> S
     if not model.takes_masked_picture:
         return Source(latent, mask)
     masked = np.zeros((3, *painted.shape), np.float32) if pixels is None else pixels * ~painted
-    return Source(latent, mask, _finite("VAE", model.encode(masked[None])))
+    return Source(latent, mask, _finite("vae", model.encode(masked[None])))
 
 
 def middle_step(model: Family, denoise: Denoiser, noise: Array) -> Callable[[], Array]:
@@ -99,18 +100,19 @@ def make_batch(
         start = clean * levels.signal(sigma) + first() * sigma
     begin_step(denoise, 0)
     for done, latents in enumerate(solver.run(denoise, start, steps, later), start=1):
-        _finite("denoiser", [latents], f" at step {done}")
+        _finite("diffusion", [latents], f" at step {done}")
         report(done, len(steps))
         begin_step(denoise, done)
-    [pixels] = _finite("VAE", [model.decode(latents)])
+    [pixels] = _finite("vae", [model.decode(latents)])
     return [to_picture(values) for values in pixels]
 
 
-def _finite(part: str, arrays: T, when: str = "") -> T:
+def _finite(role: str, arrays: T, when: str = "") -> T:
     if not all(np.isfinite(array).all() for array in arrays):
-        raise ModelError(
-            f"the {part} gave values that are not finite{when}. "
-            "Its weights may be damaged; if they are sound, use the type bf16 or f32."
+        raise NotFiniteError(
+            f"the {ROLES[role]} gave values that are not finite{when}. "
+            "Its weights may be damaged; `sdrt selftest --model` checks them and the kernels.",
+            role,
         )
     return arrays
 

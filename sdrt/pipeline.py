@@ -1,4 +1,4 @@
-"""Loading a model, and making pictures with it."""
+"""A loaded model, and making pictures with it."""
 
 import dataclasses
 import functools
@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from PIL import Image
 
-from sdrt import families, recording
+from sdrt import families
 from sdrt.errors import OutOfMemoryError, SdrtError
 from sdrt.families.base import Family
 from sdrt.families.defaults import choose_defaults, default_settings, describe_defaults
 from sdrt.generation import Source, encode_source, make_batch, rehearse_batch
 from sdrt.graph.dtypes import F32, DType
 from sdrt.graph.weight import alias
-from sdrt.locate import open_checkpoint
 from sdrt.lora.adapters import Adapters
 from sdrt.lora.matching import Lora
 from sdrt.memory.budget import Budget
@@ -32,7 +31,6 @@ from sdrt.request import Request, RequestReader
 from sdrt.runtime import forks
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
-from sdrt.spellings import refuse_unknown_options
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.named_files import lora_folder
@@ -52,43 +50,8 @@ class _Parts(NamedTuple):
     model: Family
     adapters: Adapters
     planner: Planner
+    compiler: Compiler
     checkpoint: Checkpoint
-
-
-def load(
-    model: PathLike,
-    device: Devices = None,
-    *,
-    vae: PathLike | None = None,
-    clip_l: PathLike | None = None,
-    clip_g: PathLike | None = None,
-    t5xxl: PathLike | None = None,
-    llm: PathLike | None = None,
-    tokenizer: PathLike | None = None,
-    prediction: str | None = None,
-    update: bool = False,
-    **options: Any,
-) -> "Pipeline":
-    """Open a catalogue name, a hub repository, a diffusers folder, or a model file.
-
-    device: one device, or a dict with a device for any of "diffusion", "te" and "vae". A list of devices shares the
-        denoiser's blocks.
-    max_vram, max_ram: the GiB that the process may use on each GPU, and on the host; by default, what is free.
-    vae, clip_l, clip_g, t5xxl, llm, tokenizer: files or folders to use in place of the model's own parts.
-    prediction: "eps" or "v", for a file that does not say.
-    update: ask the hub for a newer version. Otherwise a model that is in the cache is used with no request.
-    type: store the weights as this, such as "f16" or "q8_0"; "f32" also makes a GPU multiply in F32.
-    lora_model_dir, embd_dir: where the LoRAs and embeddings that prompts name are.
-    attention, stock, disable, capture: as for `sdrt.jit`.
-    """
-    refuse_unknown_options(options, load, Pipeline)  # like the devices, before any download
-    devices = devices_by_role(device)
-    parts = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
-    checkpoint = open_checkpoint(model, parts, prediction, update=update)
-    pipeline = Pipeline(checkpoint, devices, **options)
-    given = {"prediction": prediction, **parts, **options}
-    pipeline.loaded_with = recording.load_arguments(model, checkpoint.repository, given)
-    return pipeline
 
 
 class Pipeline:
@@ -120,7 +83,7 @@ class Pipeline:
         self._parts: _Parts | None = self._built(checkpoint, None if type is None else storage_type(type))
         self.name, self.family, self.device = checkpoint.name, self._family.name, self._devices["diffusion"][0]
         self._chosen = choose_defaults(self._parts.model, checkpoint)
-        self.defaults = self._defaults = default_settings(self._chosen)
+        self.defaults = default_settings(self._chosen)
         self._described = ""  # the defaults as they were last logged
         self._last_inputs = InputCache(0)
         self._lock = forks.ForkAwareLock()  # a request's LoRAs and plan must hold while its networks run
@@ -189,11 +152,12 @@ class Pipeline:
     def _built(self, checkpoint: Checkpoint, stored: DType | None) -> _Parts:
         planner = Planner(self._budget, [device for each in self._devices.values() for device in each])
         typed = checkpoint.map_weights(lambda name, x: retyped(name, x, stored)) if stored else checkpoint
+        compiler = Compiler(self._devices, planner, stored is F32, **self._options)
         with families.blaming(checkpoint):
-            model = self._family(typed, Compiler(self._devices, planner, stored is F32, **self._options))
+            model = self._family(typed, compiler)
         # Other handles, because a device keeps its copy of a weight for as long as the handle lives.
         spare = checkpoint.map_weights(lambda _, weight: alias(weight))
-        return _Parts(model, Adapters(model.networks, model.aliases, model.name), planner, spare)
+        return _Parts(model, Adapters(model.networks, model.aliases, model.name), planner, compiler, spare)
 
     def _loaded(self) -> _Parts:
         if self._parts is None:
@@ -209,14 +173,6 @@ class Pipeline:
 
     def _reader(self, input_cache: InputCache) -> RequestReader:
         return RequestReader(self._open(), self.defaults, self._lora_folder, self._embeddings, input_cache)
-
-    @property
-    def _loaded_with(self) -> dict[str, str]:
-        return self.loaded_with
-
-    @_loaded_with.setter
-    def _loaded_with(self, value: dict[str, str]) -> None:
-        self.loaded_with = value
 
     def _request(self, asked: Mapping[str, Any]) -> Request:
         """Read a request that is about to be run, and tell the user what was chosen for it."""
@@ -272,17 +228,22 @@ class Pipeline:
             watch = preview and self._watcher(request, preview)
             self._plan(request)
             self._planned_for = token = object()
-            (denoise, source), limit = self._begin(self._open(), request), self._open().batch_limit(settings)
+            denoise, source = self._loaded().compiler.widening(
+                lambda: self._begin(self._open(), request), lambda: self._plan(request)
+            )
+            limit = self._open().batch_limit(settings)
+        plan_again = functools.partial(self._plan, request, denoise)
         for first in range(0, settings.batch_count, limit):
             seeds = settings.seeds[first : first + limit]
             with self._lock:
                 self._check_files()
                 if self._planned_for is not token:  # another request came between
-                    self._plan(request, denoise)
+                    plan_again()
                     self._planned_for = token
                 watched = dataclasses.replace(denoise, watch=watch)
                 reporting = functools.partial(report, first, len(seeds))
-                batch = make_batch(self._open(), settings, seeds, watched, source, reporting)
+                make = functools.partial(make_batch, self._open(), settings, seeds, watched, source, reporting)
+                batch = self._loaded().compiler.widening(make, plan_again)
             for seed, made in zip(seeds, batch, strict=True):
                 picture = request.inputs.paste_back(made) if request.inputs else made
                 metadata.record(picture, self.name, {**self.loaded_with, **request.recorded, "seed": seed})

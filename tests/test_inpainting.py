@@ -5,6 +5,7 @@ import pytest
 import sd_miniatures as mini
 from helpers import run_cli
 from PIL import Image
+from release_pictures import model_file
 
 import sdrt
 from sdrt.sampling.levels import flow_levels, trained_levels
@@ -16,8 +17,8 @@ PHOTO = mini.photograph(0).resize((32, 24))
 
 
 @pytest.fixture(scope="module")
-def pipeline(sd):
-    return sdrt.load(sd("sd1").folder, "cpu")
+def pipeline():
+    return sdrt.load(model_file("sd1"), "cpu")
 
 
 def inpainted(pipeline, mask, photo=PHOTO, **settings):
@@ -60,8 +61,8 @@ def test_few_steps_start_in_proportion(count, strength, sigma):
 
 
 @pytest.mark.parametrize("steps", [1, 4])
-def test_the_picture_has_a_say_in_few_steps(steps, flow):
-    pipeline = sdrt.load(flow("z-image").folder, "cpu")
+def test_the_picture_has_a_say_in_few_steps(steps):
+    pipeline = sdrt.load(model_file("z-image"), "cpu")
 
     def say(strength):
         settings = {"width": 32, "height": 32, "steps": steps, "cfg_scale": 1, "strength": strength}
@@ -119,11 +120,11 @@ def test_a_black_mask_keeps_everything_and_says_so(pipeline, caplog):
 
 
 @pytest.mark.parametrize("size", [(24, 32), (32, 32), (32, 23), (1, 9)])
-def test_a_mask_of_another_shape_is_refused(size, sd, tmp_path):
+def test_a_mask_of_another_shape_is_refused(size, tmp_path):
     PHOTO.save(tmp_path / "in.png")
     Image.new("L", size, 255).save(tmp_path / "mask.png")
     flags = ["-i", tmp_path / "in.png", "--mask", tmp_path / "mask.png", "-o", tmp_path / "out.png"]
-    status, _, err = run_cli("generate", "-m", sd("sd1").folder, *flags)
+    status, _, err = run_cli("generate", "-m", model_file("sd1"), *flags)
     assert status == 2
     assert f"the mask is {size[0]}x{size[1]} and the picture is 32x24" in err
     assert not (tmp_path / "out.png").exists()

@@ -186,7 +186,8 @@ def test_a_vae_in_strips_gives_the_whole_result(direction, family, sd, flow, cpu
     wanted = work()
     pipeline._budget._ram = pipeline._budget.reserve(cpu) + 1
     assert len(planner.plan(work, 0).parts) == len(c.block_out_channels)
-    planner.calls = calls = []
+    calls = []
+    planner.watch = lambda *call: calls.append(call)
     assert error(work(), wanted) < 2e-5
     assert len(calls) > 20
 

@@ -10,6 +10,7 @@ import pytest
 import sd_miniatures as mini
 from helpers import run_cli
 from PIL import Image
+from release_pictures import model_file
 
 import sdrt
 from sdrt import recording, settings
@@ -19,8 +20,8 @@ SMALL = {"width": 16, "height": 16, "steps": 1}
 
 
 @pytest.fixture(scope="module")
-def pipeline(sd):
-    return sdrt.load(sd("sd1").folder, "cpu")
+def pipeline():
+    return sdrt.load(model_file("sd1"), "cpu")
 
 
 def record_of(picture):
