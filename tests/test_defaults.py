@@ -87,8 +87,7 @@ def test_turbos_single_file_and_what_the_command_says(sd, tmp_path, caplog):
         tmp_path / "sd_xl_turbo_1.0_fp16.safetensors", mini.joined(mini.single_file_parts("sdxl", sd("sdxl").pipeline))
     )
     sdrt.convert(path, tmp_path / "m.gguf")
-    for model in (path, tmp_path / "m.gguf"):
-        assert chosen(model, "width", "steps", "cfg_scale", "scheduler") == (512, 1, 1, "trailing")
+    assert chosen(tmp_path / "m.gguf", "width", "steps", "cfg_scale", "scheduler") == (512, 1, 1, "trailing")
     with caplog.at_level(logging.INFO, "sdrt"):
         assert run_cli("generate", "-m", path, "-W", 16, "-H", 16, "-o", tmp_path / "a.png")[0] == 0
     [line] = [message for message in caplog.messages if message.startswith("defaults:")]

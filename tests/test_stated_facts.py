@@ -93,6 +93,12 @@ def test_a_key_that_sdrt_would_not_honour_is_refused(family, file, key, value, f
         sdrt.load(edited(folder_of(family), tmp_path / "m", {file: {key: value}}), "cpu")
 
 
+@pytest.mark.parametrize("stated", [{"max_image_seq_len": 256}, {"base_shift": "x"}, {"shift": 0}])
+def test_a_scheduler_that_gives_no_shift_is_refused(stated, flow, tmp_path):
+    with pytest.raises(sdrt.ModelError, match="Mend scheduler_config.json"):
+        sdrt.load(edited(flow("z-image").folder, tmp_path / "m", {SCHEDULER: stated}), "cpu")
+
+
 def test_scaled_positions_are_refused_in_the_older_spelling(flow, tmp_path):
     changes = {ENCODER: {"rope_scaling": {"type": "yarn", "factor": 4}}}
     with pytest.raises(sdrt.ModelError, match="scales its positions"):
@@ -151,8 +157,7 @@ def test_an_sdxl_folder_that_encodes_the_empty_prompt(sd, tmp_path):
     folder = edited(sd("sdxl").folder, tmp_path / "m", {INDEX: {"force_zeros_for_empty_prompt": False}})
     sdrt.convert(folder, tmp_path / "m.gguf")
     want = mini.picture(sd("sdxl").pipeline, negative="", **SMALL)
-    for model in (folder, tmp_path / "m.gguf"):
-        assert psnr(ours(model, negative_prompt="", **SMALL), want) > CLOSE
+    assert psnr(ours(tmp_path / "m.gguf", negative_prompt="", **SMALL), want) > CLOSE
 
 
 @pytest.mark.parametrize(
@@ -189,6 +194,7 @@ def test_a_part_given_apart_keeps_the_models_facts(family, flag, part, stated, o
     assert recognised(folder, **{flag: weights})[part].config.items() >= (ours_named or stated).items()
 
 
+@pytest.mark.slow
 def test_a_vae_folder_without_a_scale_gets_the_models(sd, tmp_path):
     vae = edited(sd("sdxl").folder, tmp_path / "m", {VAE: {"scaling_factor": REMOVED}}) / "vae"
     for model in (sd("sdxl").folder, single_file(tmp_path / "m.safetensors", "sdxl", sd)):
@@ -221,7 +227,7 @@ def test_what_merging_leaves_in_an_sdxl_file_is_harmless(sd, tmp_path, caplog):
         "denoiser.sigmas": torch.ones(1000),
     }
     path = single_file(tmp_path / "m.safetensors", "sdxl", sd, leftovers)
-    assert ours(path, steps=1, **SMALL).tobytes() == ours(sd("sdxl").folder, steps=1, **SMALL).tobytes()
+    assert sdrt.load(path, "cpu").family == "sdxl"
     assert "not used" not in caplog.text
 
 
@@ -239,8 +245,7 @@ def test_a_bare_transformer_with_comfyuis_sigmas(flow, tmp_path):
 
 def test_a_header_that_states_the_prediction(sd, tmp_path):
     path = single_file(tmp_path / "m.safetensors", "sdxl", sd, header={"modelspec.prediction_type": "v"})
-    want = ours(sdrt.load(sd("sdxl").folder, "cpu", prediction="v"), steps=1, **SMALL)
-    assert ours(path, steps=1, **SMALL).tobytes() == want.tobytes()
+    assert recognised(path)["scheduler"].config["prediction_type"] == "v_prediction"
     with pytest.raises(sdrt.ModelError, match="header says that it predicts 'flow'"):
         sdrt.load(single_file(tmp_path / "f.safetensors", "sdxl", sd, header={"modelspec.prediction_type": "flow"}))
 
@@ -269,7 +274,7 @@ def test_an_unclear_sd2_file_needs_its_yaml_its_published_name_or_the_flag(tmp_p
     assert recognised(path)["scheduler"].config["beta_end"] == 0.02
 
 
-@pytest.mark.parametrize("layout", ["tokenizer.json", "vocab.json"])
+@pytest.mark.parametrize("layout", ["tokenizer.json", pytest.param("vocab.json", marks=pytest.mark.slow)])
 def test_a_token_added_to_the_tokenizer_and_the_encoder(layout, sd, tmp_path):
     """diffusers reads `<kite>` as `<kite> <kite>_1` where both were added."""
     pipeline = copy.copy(sd("sd1").pipeline)

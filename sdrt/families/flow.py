@@ -20,6 +20,7 @@ from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.levels import flow_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
+from sdrt.sampling.shifts import check_shifts
 from sdrt.settings import Settings
 from sdrt.text.emphasis import Span
 from sdrt.weights import hub
@@ -107,6 +108,7 @@ class FlowFamily(LatentFamily):
             "flow_shift": 0,
         }
         self.scheduler_config = checkpoint.parts.get("scheduler", Part()).config
+        check_shifts(self.scheduler_config)
         self.stated_defaults = preferred_sampler(self.scheduler_config)
         self.vocabulary = checkpoint.parts[tokenizer].config
         if not self.vocabulary:

@@ -157,7 +157,7 @@ _TEXT_GENERATION = (
     "min_length max_length *no_repeat_ngram_size remove_invalid_values"
 )
 _LIBRARY_HARMLESS = f"{_BOOKKEEPING} {_TEXT_GENERATION}"
-_LIBRARY_ONLY = {"auto_map": _UNSET, "pruned_heads": ({}, None)}
+_LIBRARY_ONLY: dict[str, tuple[Any, ...]] = {"auto_map": _UNSET, "pruned_heads": ({}, None)}
 CLIP = Keys(
     obeyed=_fields(ClipConfig),
     harmless=f"{_LIBRARY_HARMLESS} is_decoder logit_scale_init_value",

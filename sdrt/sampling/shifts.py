@@ -28,6 +28,18 @@ def mu_by_size(config: Mapping[str, Any], tokens: int) -> float:
     return float(low + (high - low) * (tokens - few) / (many - few))
 
 
+def check_shifts(config: Mapping[str, Any]) -> None:
+    """Raise ModelError for a configuration that gives no shift, before any picture needs one."""
+    try:
+        mu_by_size(config, 0)
+    except (ArithmeticError, TypeError):
+        raise ModelError(
+            "its scheduler's base_shift and max_shift must be numbers, for two different lengths. "
+            "Mend scheduler_config.json."
+        ) from None
+    constant_shift(config)
+
+
 def _checked(shift: Any) -> float:
     if not isinstance(shift, int | float) or not 0 < shift < math.inf:
         raise ModelError(f"its scheduler gives a shift of {shift!r:.40}. Mend scheduler_config.json.")
