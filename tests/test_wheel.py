@@ -9,8 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import release_pictures
 from helpers import psnr, run_cli
 from PIL import Image
+from test_release import assert_pinned
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86's variants")]
@@ -28,7 +30,7 @@ def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path, flow):
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     python, model = tmp_path / "env/bin/python", shutil.copy(ROOT / "tests/data/format-1.gguf", tmp_path)
-    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", wheel], check=True)
+    subprocess.run([python, "-I", "-m", "pip", "install", "-q", "--no-compile", wheel], check=True)
 
     def run(*words, before=(), path=""):
         environment = {**os.environ, "PATH": path, "PYTHONPATH": ""}
@@ -50,6 +52,12 @@ def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path, flow):
         run(*words, "-o", "installed.png")
         run_cli(*words, "-o", tmp_path / "checkout.png")
         assert psnr(Image.open(tmp_path / "installed.png"), Image.open(tmp_path / "checkout.png")) > 45
+
+    # Unless this processor is a Haswell, these come from another variant than the checkout's.
+    script = "import sys, release_pictures as pins\nfor x in pins.NAMES: pins.make(x).save(f'{sys.argv[1]}/{x}.png')"
+    subprocess.run([python, "-E", "-c", script, tmp_path], cwd=ROOT / "tests", check=True)
+    for name in release_pictures.NAMES:
+        assert_pinned(Image.open(tmp_path / f"{name}.png"), name)
 
     assert "Built rpc" in run("add-backend", "rpc", path=os.environ["PATH"])
     assert list(tmp_path.glob("env/lib/*/site-packages/sdrt/_native/libggml-rpc.so"))
