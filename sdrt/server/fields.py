@@ -25,6 +25,9 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["sd_vae", "refiner_checkpoint", "script_name"], _NO_FILE),
     **dict.fromkeys(["styles", "controlnet_units", "firstpass_image", "latent_mask", "infotext", "extra_images"], ()),
     "ddim_discretize": ("uniform",),
+    # Other servers'
+    **dict.fromkeys(["hires_fix", "highres_fix", "face_restoration", "seamless", "variation_strength"], _OFF),
+    **dict.fromkeys(["control_net", "ip_adapter", "ref_images", "custom_sigmas"], ()),
     # OpenAI's
     "background": ("auto", "opaque"),
     "quality": ("auto", "standard"),
