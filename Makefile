@@ -5,7 +5,7 @@ BIN    := $(VENV)/bin
 # Passed to build_ggml.py, as in `make setup BUILD_FLAGS="--backend cpu"`.
 BUILD_FLAGS ?=
 
-.PHONY: setup demo test test-slow lint clean
+.PHONY: setup demo test test-slow test-oldest lint clean
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdrt needs Python 3.11 or later: make PYTHON=...")'
@@ -39,6 +39,15 @@ demo: out/ddpm-cifar10-f16.gguf
 test test-slow: BUILD_FLAGS = --backend rpc
 test test-slow: setup $(VENV)/.oracles
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(if $(filter test,$@),not )slow'
+
+# The lower bounds of pyproject.toml go before the environment's own packages, whose pytest plugins may not fit them.
+test-oldest: BUILD_FLAGS = --backend rpc
+test-oldest: setup $(VENV)/.oracles
+	rm -rf build/oldest && mkdir -p build
+	$(BIN)/python tests/oldest.py > build/oldest.txt
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target build/oldest --requirement build/oldest.txt
+	PYTHONPATH=$(CURDIR)/build/oldest PIP_CONSTRAINT=$(CURDIR)/build/oldest.txt PIP_BUILD_CONSTRAINT=$(CURDIR)/build/oldest.txt \
+	  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -167,8 +167,8 @@ def _difference(got: Any, want: Any) -> float:
         if theirs is not None:
             sizes = np.abs(theirs.astype(np.float64))
             errors = np.abs(ours.astype(np.float64) - theirs)
-            overall = np.linalg.norm(errors) / max(np.linalg.norm(sizes), 1e-30)
-            worst = max(worst, float(overall), float(np.median(errors) / max(np.median(sizes), 1e-30)))
+            for measure in (np.linalg.norm, np.median):
+                worst = max(worst, float(measure(errors) / (measure(sizes) + 1e-30)))
     return worst
 
 

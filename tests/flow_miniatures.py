@@ -91,6 +91,18 @@ def vae(packed, **changes):
     return perturbed(network)
 
 
+def networks_of(pipeline):
+    parts = getattr(pipeline, "components", None) or vars(pipeline)
+    return [part for part in parts.values() if isinstance(part, torch.nn.Module)]
+
+
+def cast_weights(pipeline, dtype):
+    """As loading in that type does, which leaves tables of positions in F32."""
+    for network in networks_of(pipeline):
+        for tensor in network.state_dict(keep_vars=True).values():
+            tensor.data = tensor.data.to(dtype) if tensor.is_floating_point() else tensor.data
+
+
 class MossPipeline(types.SimpleNamespace):
     """DiffSynth's transformer and schedule, in a loop that takes diffusers' arguments."""
 
@@ -102,7 +114,7 @@ class MossPipeline(types.SimpleNamespace):
         for name in names:
             getattr(self, name).save_pretrained(folder / name)
         (folder / "transformer").mkdir()
-        (folder / "transformer/config.json").write_text('{"dim": 64}')
+        (folder / "transformer/config.json").write_text(json.dumps({"dim": self.transformer.dim}))
         save_file(self.transformer.state_dict(), folder / "transformer/diffusion_pytorch_model.safetensors")
         (folder / "model_index.json").write_text(json.dumps({name: ["x", "y"] for name in [*names, "transformer"]}))
 
@@ -120,12 +132,16 @@ class MossPipeline(types.SimpleNamespace):
         callback_on_step_end=None,
     ):
         template = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n"
-        states = [self.text_encoder(**self.tokenizer(template.format(x), return_tensors="pt"))[0] for x in (prompt, "")]
-        x = torch.randn(1, 16, height // 16, width // 16, generator=generator) if latents is None else latents
+        device, dtype = self.vae.device, self.vae.dtype
+        tokens = [self.tokenizer(template.format(x), return_tensors="pt").to(device) for x in (prompt, "")]
+        states = [self.text_encoder(**each)[0] for each in tokens]
+        shape = (1, len(self.vae.bn.running_mean), height // 16, width // 16)
+        x = torch.randn(shape, generator=generator).to(device, dtype) if latents is None else latents
+        skipped = [number for number in skip if number < len(self.transformer.layers)]
         sigmas = [*oracles.moss_sigmas(num_inference_steps)[first:], 0]
         for sigma, after in zip(sigmas, sigmas[1:], strict=False):  # noqa: RUF007
             positive = self.transformer(x, 1000 * sigma, states[0])
-            negative = self.transformer(x, 1000 * sigma, states[1], skip_layers=skip)
+            negative = self.transformer(x, 1000 * sigma, states[1], skip_layers=skipped)
             x = x + (after - sigma) * (negative + guidance_scale * (positive - negative))
             x = callback_on_step_end(x, after) if callback_on_step_end else x
         x = x * (self.vae.bn.running_var[:, None, None] + 1e-4).sqrt() + self.vae.bn.running_mean[:, None, None]

@@ -45,7 +45,7 @@ class Module:
         `prefix` that is left over.
         """
         slots = list(_slots_of(self, prefix))
-        given_as = defaultdict(list)
+        given_as: dict[int, list[str]] = defaultdict(list)
         for slot in slots:
             given_as[id(slot.value)] += [slot.path] if slot.path in weights else []
 

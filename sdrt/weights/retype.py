@@ -31,7 +31,7 @@ def retyped(name: str, weight: Weight, wanted: DType) -> Weight:
     """Vectors become F32. What cannot or should not be quantised gets 16 bits."""
     if not weight.dtype.is_float or not weight.size:
         return weight
-    if weight.ndim < 2:
+    if weight.ndim < 2 or weight.shape[:-1] == (1,):  # a learned token is a vector too
         wanted = F32
     elif wanted.quantised:
         unit = min(GROUPS) if wanted.name in _SCALED else wanted.block

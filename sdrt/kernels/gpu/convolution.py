@@ -204,7 +204,7 @@ class _Convolution:
         self.folds = (
             match.has("upsample") and self.dense and (self.taps, self.attrs["padding"]) == ((3, 3), ((1, 1), (1, 1)))
         )
-        self.weight = match.pointer("weight")
+        self.weight: Any = match.pointer("weight")
         if self.folds:
             self.weight = match.scratch(self.compute.nbytes((16, self.width, self.channels)), self.compute)
         self.ending = match.pointer("bias"), match.pointer("addend"), match.pointer(0)

@@ -1,0 +1,118 @@
+"""The oracles' pipelines at their published widths, with random weights under which the prompt matters."""
+
+import re
+
+import diffusers
+import flow_miniatures
+import oracles
+import sd_miniatures
+import torch
+import transformers
+
+from sdrt import catalogue
+
+_CARDS = {"sd1": "sd-1.5", "sd2": "sd-2.1", "sdxl": "sdxl", "flux1": "flux1-dev", "flux2-klein": "flux2-klein-4b"}
+_CARDS |= {"z-image": "z-image-turbo", "moss-image": "moss-image"}
+_VAE_BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+
+# With default initialisation, every token gets about the same attention, and the prompt hardly matters.
+_GAINS = {
+    r"(token_embedding|embed_tokens)\.weight": 8,
+    r"attn2\.to_|attn1\.to_[qk]": 2.5,
+    r"^(?!layers\.\d+\.self_attn).*(norm_(added_)?[qk]|[qk]_norm)\.weight": 1.6,
+    r"time_text_embed\.text_embedder": 4,
+    r"add_v_proj": 3,
+}
+# What to scale further, where that is not enough.
+TEXT_WEIGHTS = dict.fromkeys(["sd1", "sd2", "sdxl"], r"attn2\.to_v")
+TEXT_WEIGHTS |= dict.fromkeys(["flux1", "flux2-klein"], "add_v_proj")
+TEXT_WEIGHTS |= {"z-image": r"^layers.*attention_norm2", "moss-image": r"^layers.*proj\.o\."}
+
+
+@torch.no_grad()
+def scale(pipeline, gains):
+    for network in flow_miniatures.networks_of(pipeline):
+        for name, parameter in network.named_parameters():
+            for pattern, gain in gains.items():
+                parameter *= gain if re.search(pattern, name) else 1
+
+
+def _clip(sizes, projected=False):
+    kind = transformers.CLIPTextModelWithProjection if projected else transformers.CLIPTextModel
+    return kind(transformers.CLIPTextConfig(**sizes))
+
+
+def _stable_diffusion(family, parts):
+    prediction = parts["scheduler"].get("prediction_type", "epsilon")
+    given = {
+        "unet": diffusers.UNet2DConditionModel(**parts["unet"], use_linear_projection=family != "sd1"),
+        "vae": diffusers.AutoencoderKL(**_VAE_BLOCKS, **parts["vae"]),
+        "text_encoder": _clip(parts["text_encoder"]),
+        "tokenizer": sd_miniatures.tokenizer("!") if family == "sd2" else sd_miniatures.tokenizer(),
+    }
+    with torch.device("cpu"):
+        given["scheduler"] = diffusers.EulerDiscreteScheduler(
+            **sd_miniatures.BETAS, timestep_spacing="trailing", steps_offset=1, prediction_type=prediction
+        )
+    if family == "sdxl":
+        second = {"text_encoder_2": _clip(parts["text_encoder_2"], True), "tokenizer_2": sd_miniatures.tokenizer("!")}
+        return diffusers.StableDiffusionXLPipeline(**given, **second, add_watermarker=False)
+    return diffusers.StableDiffusionPipeline(
+        **given, safety_checker=None, feature_extractor=None, requires_safety_checker=False
+    )
+
+
+def _qwen3():
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8}
+    sizes |= {"vocab_size": 2016, "num_hidden_layers": 4, "head_dim": 128, "rope_parameters": {"rope_theta": 1e6}}
+    return transformers.Qwen3Model(transformers.Qwen3Config(**sizes))
+
+
+def _qwen3_5():
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4}
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    sizes |= {"vocab_size": 2016, "num_hidden_layers": 4, "head_dim": 256, "rope_parameters": rope}
+    return transformers.Qwen3_5TextModel(transformers.Qwen3_5TextConfig(**sizes))
+
+
+def _flow(family, parts, depth):
+    def blocks(count):
+        return max(1, round(count * depth))
+
+    with torch.device("cpu"):
+        options = {"shift": 3} if family == "z-image" else {"use_dynamic_shifting": True}
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**options)
+    packed = "batch_norm_eps" in parts["vae"]
+    vae = (diffusers.AutoencoderKLFlux2 if packed else diffusers.AutoencoderKL)(**_VAE_BLOCKS, **parts["vae"])
+    if family == "flux1":
+        sizes = {"num_layers": blocks(19), "num_single_layers": blocks(38), "guidance_embeds": True}
+        t5_sizes = {"vocab_size": 64, "d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240, "num_layers": 4}
+        t5 = transformers.T5EncoderModel(transformers.T5Config(**t5_sizes, feed_forward_proj="gated-gelu"))
+        encoders = _clip(parts["text_encoder"]), sd_miniatures.tokenizer(), t5, flow_miniatures.t5_tokenizer()
+        return diffusers.FluxPipeline(scheduler, vae, *encoders, diffusers.FluxTransformer2DModel(**sizes))
+    given = {"vae": vae, "tokenizer": flow_miniatures.qwen_tokenizer()}
+    if family == "moss-image":
+        transformer = oracles.moss_dit()(num_layers=blocks(42))
+        return flow_miniatures.MossPipeline(**given, text_encoder=_qwen3_5(), transformer=transformer)
+    given |= {"scheduler": scheduler, "text_encoder": _qwen3()}
+    if family == "z-image":
+        transformer = diffusers.ZImageTransformer2DModel(n_layers=blocks(30))
+        for token in (transformer.x_pad_token, transformer.cap_pad_token):
+            token.data.normal_()
+        return diffusers.ZImagePipeline(**given, transformer=transformer)
+    sizes = {"num_layers": blocks(5), "num_single_layers": blocks(20), "num_attention_heads": 24}
+    transformer = diffusers.Flux2Transformer2DModel(**sizes, joint_attention_dim=7680, guidance_embeds=False)
+    return diffusers.Flux2KleinPipeline(**given, transformer=transformer, is_distilled=True)
+
+
+@torch.no_grad()
+def build(family, depth):
+    """On PyTorch's default device. `depth` is the share of a transformer's blocks."""
+    parts = catalogue.find_card(_CARDS[family]).parts
+    pipeline = _stable_diffusion(family, parts) if family.startswith("sd") else _flow(family, parts, depth)
+    for network in flow_miniatures.networks_of(pipeline):
+        for parameter in network.eval().parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    scale(pipeline, _GAINS)
+    return pipeline
