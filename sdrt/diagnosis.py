@@ -50,7 +50,7 @@ class _Inspected(Pipeline):
 
     @property
     def runners(self) -> list[Runner]:
-        return self._loaded().planner.runners
+        return self._loaded().compiler.runners
 
     def call(self, runner: Runner, arguments: tuple[Any, ...], times: int = 1) -> Any:
         """The last result of so many calls."""

@@ -47,6 +47,7 @@ class Compiler:
     disable: Sequence[str]
     capture: bool
     attention: str  # for the denoiser
+    runners: list[Runner] = field(default_factory=list)  # in the order in which the family made them
     _in_f16: dict[str, list[Runner]] = field(default_factory=dict)  # by role
 
     def __call__(
@@ -67,6 +68,7 @@ class Compiler:
         whole = cut if devices[1:] else jit(function, devices[0], **options)
         repeats = role == "diffusion" and not label
         runner = Runner(self.planner, label or ROLES[role], whole, cut, repeats, any(x.quantised for x in types))
+        self.runners.append(runner)
         if precision is F16:
             self._in_f16.setdefault(role, []).append(runner)
         return runner

@@ -18,7 +18,8 @@ from sdrt.weights.retype import retyped, storage_type
 
 _LARGE = 1 << 20  # a matrix of this many values repeats rows from a pool, which is drawn and quantised once
 _POOL_ROWS = 509
-_SHALLOW = {"layers": 4, "num_layers": 1}  # the depth of T5 and of language models has no bearing on a step
+# The depth of a language model, and of T5, has no bearing on a step.
+_SHALLOW = {"text_encoder": {"layers": 4}, "text_encoder_2": {"num_layers": 1}}
 _SPECIAL = ("<pad>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>")
 
 
@@ -30,7 +31,7 @@ def random_checkpoint(card: Card, type: str | None = None, shallow: bool = True)
     family, dtype = FAMILIES[card.family], storage_type(type or card.stored)
     parts = {name: Part(config) for name, config in card.parts.items()}
     if encoder := getattr(family, "encoder", None):
-        parts[encoder] = Part(parts[encoder].config | (_SHALLOW if shallow else {}))
+        parts[encoder] = Part(parts[encoder].config | (_SHALLOW[encoder] if shallow else {}))
         parts[encoder.replace("text_encoder", "tokenizer")] = Part(_letters())
     checkpoint = Checkpoint(card.name, parts, card.defaults)
     for part, network in family.build(checkpoint).items():

@@ -1,6 +1,7 @@
 """The oracles' pipelines at their published widths, with random weights under which the prompt matters."""
 
 import re
+from unittest import mock
 
 import diffusers
 import flow_miniatures
@@ -8,6 +9,7 @@ import oracles
 import sd_miniatures
 import torch
 import transformers
+from helpers import psnr
 
 from sdrt import catalogue
 
@@ -23,10 +25,45 @@ _GAINS = {
     r"time_text_embed\.text_embedder": 4,
     r"add_v_proj": 3,
 }
-# What to scale further, where that is not enough.
-TEXT_WEIGHTS = dict.fromkeys(["sd1", "sd2", "sdxl"], r"attn2\.to_v")
-TEXT_WEIGHTS |= dict.fromkeys(["flux1", "flux2-klein"], "add_v_proj")
-TEXT_WEIGHTS |= {"z-image": r"^layers.*attention_norm2", "moss-image": r"^layers.*proj\.o\."}
+_LAST_LAYER = r"^(conv_out|proj_out|all_final_layer\.2-1\.linear|final_linear_video)\.weight"
+
+PROMPTS = ("a red kite over the sea!", "three blue boats in deep snow")
+STEPS, SEED = 4, 3
+ANOTHER_PROMPT = 26  # dB, at most
+CFG = {"sd1": 5, "sd2": 5, "sdxl": 5, "flux1": 1, "flux2-klein": 1, "z-image": 1, "moss-image": 3}
+# A short prompt would be lost among the padding, or among 4,096 tokens of image.
+REPEATS = {"sdxl": 10, "flux2-klein": 30, "z-image": 30, "moss-image": 30}
+
+
+def prompt_of(family, number):
+    return " ".join([PROMPTS[number]] * REPEATS.get(family, 1))
+
+
+@torch.no_grad()
+def their_picture(family, pipeline, side, prompt=0):
+    options = {"width": side, "height": side, "num_inference_steps": STEPS, "guidance_scale": CFG[family]}
+    options |= {
+        "flux1": {"guidance_scale": 3.5},
+        "flux2-klein": {"text_encoder_out_layers": (1, 2, 3)},
+        "z-image": {"guidance_scale": 0},
+    }.get(family, {})
+    draw = torch.randn
+
+    def draw_in_f32(*shape, dtype=None, **rest):
+        return draw(*shape, **rest).to(dtype or torch.float32)
+
+    pipeline.set_progress_bar_config(disable=True)
+    generator = torch.Generator().manual_seed(SEED)
+    with mock.patch("torch.randn", draw_in_f32), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return pipeline(prompt=prompt_of(family, prompt), generator=generator, **options).images[0]
+
+
+def make_the_prompt_matter(family, pipeline, side):
+    """Give the denoiser more say beside the noise that it starts from, until the oracle tells two prompts apart."""
+    for _ in range(8):
+        if psnr(*(their_picture(family, pipeline, side, prompt) for prompt in (0, 1))) <= ANOTHER_PROMPT:
+            return
+        scale(pipeline, {_LAST_LAYER: 1.5})
 
 
 @torch.no_grad()
@@ -106,10 +143,12 @@ def _flow(family, parts, depth):
 
 
 @torch.no_grad()
-def build(family, depth):
-    """On PyTorch's default device. `depth` is the share of a transformer's blocks."""
+def build(family, depth, device):
+    """`depth` is the share of a transformer's blocks."""
+    torch.manual_seed(0)
     parts = catalogue.find_card(_CARDS[family]).parts
-    pipeline = _stable_diffusion(family, parts) if family.startswith("sd") else _flow(family, parts, depth)
+    with torch.device(device):
+        pipeline = _stable_diffusion(family, parts) if family.startswith("sd") else _flow(family, parts, depth)
     for network in flow_miniatures.networks_of(pipeline):
         for parameter in network.eval().parameters():
             if parameter.ndim == 1:

@@ -31,10 +31,9 @@ def test_text_to_image(family, flow):
 @each_family
 @pytest.mark.parametrize("stock", [False, True])
 def test_on_a_card(family, stock, flow, cuda):
-    """In F32 the card must be as close as the CPU, apart from ggml's TF32. BF16 keeps 8 bits."""
+    """In F32 the card must be as close as the CPU, apart from ggml's TF32. test_likeness.py has 16 bits."""
     model = flow(family)
     assert psnr(model.ours(load={"device": cuda, "type": "f32", "stock": stock}), model.reference()) > CLOSE
-    assert psnr(model.ours(load={"device": cuda, "stock": stock}), model.reference()) > 30
 
 
 def test_schnell_and_guidance(flow):

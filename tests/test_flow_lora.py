@@ -60,7 +60,7 @@ def test_split_layers_on_a_fused_file(family, flow, tmp_path, caplog):
 def with_original_lora(model, family, tmp_path, lora, merged, **load):
     """The picture from the diffusers folder with the LoRA, and that from a file with it merged."""
     _, parts = files.single_files(family, model.pipeline, tmp_path)
-    want = model.ours(model=files.save(tmp_path / "merged.safetensors", merged), load=parts)
+    want = model.ours(model=files.save(tmp_path / "merged-turbo.safetensors", merged), load=parts)
     assert psnr(model.reference(), want) < CLOSE - 5
     return model.ours(mini.PROMPT + tag(tmp_path, lora), load=load | {"lora_model_dir": tmp_path}), want
 

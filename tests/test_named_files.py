@@ -76,8 +76,9 @@ def test_a_folder_is_listed_once_until_it_changes(tmp_path, monkeypatch):
     touch(tmp_path, *(f"styles/{i}.safetensors" for i in range(200)))
     listed = []
     scandir = os.scandir
+    pipeline = sdrt.load(model_file("sd1"), "cpu", lora_model_dir=tmp_path)
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
-    check = sdrt.load(model_file("sd1"), "cpu", lora_model_dir=tmp_path).checker()
+    check = pipeline.checker()
     shutil.copy(INK, tmp_path / "styles/7.safetensors")
     for _ in range(100):
         assert check({"prompt": "<lora:7:1>"}).files == [tmp_path / "styles/7.safetensors"]

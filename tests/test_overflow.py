@@ -5,7 +5,9 @@ import copy
 import flow_files as files
 import flow_miniatures as mini
 import numpy as np
+import outliers
 import pytest
+import torch
 from helpers import drawer, error, psnr
 
 import sdrt
@@ -34,6 +36,15 @@ def test_attention(stock, device):
     assert error(got, np.asarray(sdrt.jit(ops.attention, "cpu")(q, k, v)) * 1e5) < 2e-2
 
 
+@pytest.mark.parametrize("stock", [True, False])
+def test_norms_of_near_constant_values(stock, device):
+    x = 100 + drawer(0)(2, 8, 6, 64) / 100
+    by_group, by_row = sdrt.jit(lambda x: (ops.group_norm(x, 2), ops.layer_norm(x)), device, stock=stock)(x)
+    exact = torch.from_numpy(x).double()
+    assert error(by_group, torch.nn.functional.group_norm(exact, 2)) < 5e-3
+    assert error(by_row, torch.nn.functional.layer_norm(exact, [64])) < 5e-3
+
+
 # Each scales some layers up, and others down or not at all, so that what lies between them is of the order of 1e5.
 PLACES = {
     "T5's last projection": ("flux1", "text_encoder_2", {"wi_1": 1e5, "DenseReluDense.wo": 1e-2}),
@@ -58,6 +69,7 @@ def test_in_models(place, stock, where, flow, tmp_path, request):
     pipeline = copy.deepcopy(flow(family).pipeline)
     for name, parameter in getattr(pipeline, part).named_parameters():
         parameter.data *= next((gain for words, gain in gains.items() if words in name), 1)
+    outliers.round_weights(pipeline, torch.bfloat16)  # as published, so that the card's rounding of them does not count
     denoiser, parts = files.single_files(family, pipeline, tmp_path)
     got = flow(family).ours(model=denoiser, load={**parts, "device": device, "stock": stock}, steps=2)
-    assert psnr(got, mini.picture(family, pipeline, num_inference_steps=2)) > (42 if where == "cpu" else 30)
+    assert psnr(got, mini.picture(family, pipeline, num_inference_steps=2)) > 42

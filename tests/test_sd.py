@@ -38,7 +38,7 @@ def test_text_to_image(family, sd):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_a_card(family, sd, cuda):
     assert psnr(ours(sdrt.load(sd(family).folder, cuda, type="f32")), sd(family).reference()) > CLOSE
-    assert psnr(ours(sd(family).folder, device=cuda), sd(family).reference()) > 35  # in 16 bits
+    assert psnr(ours(sd(family).folder, device=cuda), sd(family).reference()) > 45  # in 16 bits
 
 
 def test_parts_go_on_their_own_devices(sd, standin):
@@ -177,7 +177,7 @@ def test_a_vae_that_overflows_f16_needs_no_flag(stock, sd, tmp_path):
 
 def test_nor_does_it_on_a_card(sd, tmp_path, cuda):
     want = overflowing(sd, tmp_path)
-    assert psnr(ours(tmp_path, device=cuda), want) > 35
+    assert psnr(ours(tmp_path, device=cuda), want) > 45
 
 
 @pytest.mark.parametrize(

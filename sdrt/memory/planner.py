@@ -53,7 +53,6 @@ class Planner:
 
     def __init__(self, budget: Budget, devices: Sequence[Device]) -> None:
         self.budget, self._devices = budget, list(dict.fromkeys([*devices, discovery.device("cpu")]))
-        self.runners: list[Runner] = []  # in the order in which the family made them
         self.watch: Callable[[Runner, tuple[Any, ...], Any], None] | None = None  # sees each real call and its result
         self._rooms: dict[Device, int] = {}
         self._rehearsal: dict[Runner, _Calls] | None = None
@@ -150,7 +149,6 @@ class Runner:
         self._planner, self.label, self.whole, self.cut, self.repeats = planner, label, whole, cut, repeats
         self._way: _Way | None = None
         self.quantised = quantised  # whether its network has quantised weights
-        planner.runners.append(self)
 
     @property
     def jitted(self) -> Jitted:

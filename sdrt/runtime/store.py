@@ -116,5 +116,6 @@ def _arrange(weight: Weight, layout: Format | Layout) -> NDArray[np.uint8]:
         if not isinstance(array, np.ndarray) or array.dtype != layout.dtype.numpy or not array.size:
             raise KernelError(f"the layout {layout.name!r} must make an array of {layout.dtype} from {weight}")
     else:
-        array = weight.numpy().transpose(layout.axes(weight.shape)).astype(layout.dtype.numpy, order="C")
+        with np.errstate(over="ignore"):  # an infinity shows in the result, and a pipeline then leaves F16
+            array = weight.numpy().transpose(layout.axes(weight.shape)).astype(layout.dtype.numpy, order="C")
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

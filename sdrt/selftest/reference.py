@@ -59,6 +59,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
     "softplus": lambda x: np.logaddexp(0, x),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "sum": lambda x: x.sum(-1),
     "softmax": _softmax,
     "quantise_rows": functools.partial(_quantised, codes="i8"),
     "layer_norm": _norm,

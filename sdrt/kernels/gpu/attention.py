@@ -49,14 +49,17 @@ def _step(
     scores = multiply_add(query, key, tl.zeros((rows.shape[0], BN), tl.float32), query.dtype)
     if EDGE or CAP is not None or mask is not None:
         scores = scores * scale if CAP is None else CAP * tiles.tanh(scores * (scale / CAP), False)
-        if mask is not None:  # it may hold the most negative float, or infinity
+        if mask is None:
+            scores *= _LOG2_E
+        else:  # it may hold the most negative float, or infinity
             bias = tl.load(mask + at[None, :] * mask_key, (at < keys)[None, :], 0.0)
-            scores += tl.where(bias == -float("inf"), bias, tl.maximum(slope * bias, -1e38))
+            # Clamping last keeps the product from fusing with the subtraction below, where it would not cancel.
+            scores = tl.maximum((scores + slope * bias) * _LOG2_E, -1e38, tl.PropagateNan.ALL)
+            scores = tl.where(bias == -float("inf"), bias, scores)
         if EDGE:
             scores = tl.where(
                 (at < keys)[None, :] & (at[None, :] <= rows[:, None] if CAUSAL else True), scores, -float("inf")
             )
-        scores *= _LOG2_E
         new_top = tl.maximum(top, tl.max(scores, 1))
         p = tl.exp2(scores - new_top[:, None])
     else:

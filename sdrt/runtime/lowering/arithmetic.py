@@ -77,9 +77,14 @@ def scale_and_shift(c: Context, x: Dense, weight: Dense | None, bias: Dense | No
     return x.data
 
 
+def _standardised(c: Context, rows: CData, eps: float) -> CData:
+    """On a GPU, ggml's own norm takes the variance as mean(x²) - mean(x)², which a near-constant row makes negative."""
+    return c.norm(rows, eps) if c.is_cpu else c.rms_norm(c.sub(rows, c.mean(rows)), eps)
+
+
 @lowers("layer_norm")
 def _layer_norm(c: Context, out: Value, x: Dense, weight: Dense | None, bias: Dense | None, eps: float) -> CData:
-    return scale_and_shift(c, Dense(c.norm(c.rows(x), eps), x.shape), weight, bias)
+    return scale_and_shift(c, Dense(_standardised(c, c.rows(x), eps), x.shape), weight, bias)
 
 
 @lowers("rms_norm")
@@ -91,5 +96,5 @@ def _rms_norm(c: Context, out: Value, x: Dense, weight: Dense | None, bias: Dens
 def _group_norm(
     c: Context, out: Value, x: Dense, weight: Dense | None, bias: Dense | None, eps: float, groups: int
 ) -> CData:
-    normal = c.norm(c.shaped(x.data, x.shape[0] * groups, -1), eps)
+    normal = _standardised(c, c.shaped(x.data, x.shape[0] * groups, -1), eps)
     return scale_and_shift(c, Dense(normal, x.shape), weight, bias, trailing_axes=len(x.shape) - 2)

@@ -34,6 +34,8 @@ def _product(c: Context, weight: CData, x: CData) -> CData:
     result = c.mul_mat(weight, x)
     if weight.type == lib.GGML_TYPE_F16:
         lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
+    elif not c.is_cpu and lib.ggml_is_quantized(weight.type):
+        lib.ggml_prec_set_acc(result, lib.GGML_PREC_BF16)
     return result
 
 
