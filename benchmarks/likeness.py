@@ -3,9 +3,9 @@
     python benchmarks/likeness.py sd1 sd2 sdxl flux1 flux2-klein z-image moss-image --flags=--stock
     python benchmarks/likeness.py flux1 --outliers stream logits vae
 
-Weights are random, and the last layer is scaled until another prompt gives another picture. The transformers have a third of their depth,
-and T5 and Qwen four layers and a small vocabulary. They are saved as a diffusers folder in their published type, which
-a new process runs for four steps. The oracle has the same weights in F32, with TF32 off. Figures are PSNR, in dB.
+Weights are random, and scaled until another prompt gives another picture. The transformers have a third of their
+depth, and T5 and Qwen four layers and a small vocabulary. They are saved as a diffusers folder in their published type,
+which a new process runs for four steps. The oracle has the same weights in F32, with TF32 off. Figures are PSNR, in dB.
 """
 
 import argparse

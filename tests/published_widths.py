@@ -32,7 +32,7 @@ STEPS, SEED = 4, 3
 ANOTHER_PROMPT = 26  # dB, at most
 CFG = {"sd1": 5, "sd2": 5, "sdxl": 5, "flux1": 1, "flux2-klein": 1, "z-image": 1, "moss-image": 3}
 # A short prompt would be lost among the padding, or among 4,096 tokens of image.
-REPEATS = {"sdxl": 10, "flux2-klein": 30, "z-image": 30, "moss-image": 30}
+REPEATS = {"sdxl": 10, "flux2-klein": 30, "z-image": 40, "moss-image": 30}
 
 
 def prompt_of(family, number):
