@@ -101,7 +101,16 @@ def test_another_tools_column_is_refused_with_our_spelling(column, words, tmp_pa
         read_rows(tmp_path / "p.csv")
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("красный змей", "cp1251"), ("кот", "cp1251"), ("ネコ", "shift_jis")])
+OTHER_CODE_PAGES = {
+    "красный змей": "cp1251",
+    "кот": "cp1251",
+    "ネコ": "shift_jis",
+    "červený drak nad mořem": "cp1250",
+    "kırmızı uçurtma dağda": "cp1254",
+}
+
+
+@pytest.mark.parametrize(("text", "encoding"), OTHER_CODE_PAGES.items())
 def test_another_code_page_must_be_named(text, encoding, tmp_path):
     (tmp_path / "p.txt").write_text(f"a kite\n{text}", encoding)
     with pytest.raises(sdrt.SettingError, match="line 2 .* --encoding"):

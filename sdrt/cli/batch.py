@@ -25,7 +25,7 @@ def add_to(commands: common.Commands) -> None:
     add("prompts", metavar="PROMPTS", type=Path, help="text with one on each line, or CSV or JSON Lines with settings")
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="for the pictures and their manifest")
     add("--format", choices=["png", "jpg", "webp"], default="png", help="(default: %(default)s)")
-    add("--encoding", help="of that file, such as cp1251 or shift_jis (default: Unicode, or else Windows-1252)")
+    add("--encoding", help="of that file, such as cp1251 or shift_jis (default: Unicode or Windows-1252)")
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="run on Ray (default: $RAY_ADDRESS, or a local cluster)")
     add("--workers", type=int, help="on Ray (default: one for each GPU, or else for each machine)")
     flags.add_model_flags(parser)
