@@ -25,8 +25,9 @@ import peers
 import torch
 
 import sdrt
-from sdrt import bench, catalogue
-from sdrt.random_models import random_checkpoint
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.weights import catalogue
 
 SD_CPP = """
 import sys, time

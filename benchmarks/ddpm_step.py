@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 import sdrt
-from sdrt import bench, catalogue
-from sdrt.random_models import random_checkpoint
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.weights import catalogue
 
 
 def main() -> None:

@@ -18,9 +18,10 @@ from typing import NamedTuple
 import numpy as np
 
 import sdrt
-from sdrt import bench, catalogue
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_checkpoint
 from sdrt.ggml import ffi, lib
-from sdrt.random_models import random_checkpoint
+from sdrt.weights import catalogue
 
 STEPS, PROMPT, GIB = 8, "a red kite", 2**30
 
@@ -65,7 +66,7 @@ def watched(device: sdrt.Device, model: str, side: int | None, cap: float | None
 
 
 def pinned_bandwidth(device: sdrt.Device) -> float:
-    source, target = device._conveyor.staging.allocate(GIB, "a copy"), device._allocator.allocate(GIB, "a copy")
+    source, target = device.streamer.staging.allocate(GIB, "a copy"), device.allocator.allocate(GIB, "a copy")
     arguments = target.tensor, ffi.cast("void *", source.address), 0, GIB
     return GIB / bench.median_seconds([lambda: lib.ggml_backend_tensor_set(*arguments)], 5)[0]
 

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 import sdrt
-from sdrt import bench, ops
+from sdrt import ops
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_weight
 from sdrt.graph.dtypes import as_dtype
-from sdrt.random_models import random_weight
 
 WIDTH, HIDDEN, STREAMS, CLAMP = 4096, 14336, 4, 3.0
 RANDOM = np.random.default_rng(0)
@@ -74,8 +75,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=64)
     arguments = parser.parse_args()
     device = sdrt.device(arguments.device)
-    source, target = (sdrt.to_device(np.ones(1 << 28, np.float32), device)._span for _ in range(2))
-    bandwidth = 2 * source.nbytes / seconds(device, device._copy, target, source)
+    source, target = (sdrt.to_device(np.ones(1 << 28, np.float32), device).span for _ in range(2))
+    bandwidth = 2 * source.nbytes / seconds(device, device.copy, target, source)
     print(f"{device.description}; a copy moves {bandwidth / 1e9:.0f} GB/s")
     for name, (step, state, shapes) in chains(device).items():
         if name not in (arguments.chains or [name]):

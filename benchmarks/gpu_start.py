@@ -25,13 +25,13 @@ class Clock:
 def start(model: str, device_name: str) -> dict[str, float]:
     clock = Clock()
     import sdrt
-    from sdrt import catalogue
-    from sdrt.random_models import random_checkpoint
+    from sdrt.diagnostics.random_models import random_checkpoint
+    from sdrt.weights import catalogue
 
     clock.lap("importing")
     device, (name, _, kind) = sdrt.device(device_name), model.partition(":")
     clock.lap("opening the card")
-    make = device._weights._make
+    make = device.weights._make
 
     def timed(*arguments: Any) -> Any:
         clock.lap("first runs")
@@ -39,7 +39,7 @@ def start(model: str, device_name: str) -> dict[str, float]:
         clock.lap("weights")
         return copy
 
-    device._weights._make = timed
+    device.weights._make = timed
     checkpoint = random_checkpoint(catalogue.find_card(name), kind or None, shallow=False)
     clock.lap("weights")
     pipeline = sdrt.Pipeline(checkpoint, device)

@@ -22,9 +22,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import sdrt
-from sdrt import bench, catalogue
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_checkpoint
 from sdrt.graph.module import layers_of
-from sdrt.random_models import random_checkpoint
+from sdrt.weights import catalogue
 
 REPEATS = 9
 
@@ -66,7 +67,7 @@ def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
         for path, layer in layers_of(model.transformer).items() if rank else ():
             if "blocks." in path and isinstance(layer, sdrt.nn.Linear):
                 shapes = (rank, layer.weight.shape[1]), (len(layer.weight), rank)
-                layer._low_rank = tuple(sdrt.Weight(random.standard_normal(x, np.float32) / 100) for x in shapes)
+                layer.low_rank = tuple(sdrt.Weight(random.standard_normal(x, np.float32) / 100) for x in shapes)
         step = ours.step({"cfg_scale": 1} if name == "moss-image" else {})
         if name == "vae":
             latent = random.standard_normal((1, 16, 128, 128), np.float32)

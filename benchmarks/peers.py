@@ -8,7 +8,7 @@ import diffusers
 import torch
 from torch import randn
 
-from sdrt import catalogue
+from sdrt.weights import catalogue
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import oracles

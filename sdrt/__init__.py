@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that `import sdrt` loads neither NumPy nor ggml.
 _MODULES = ("extend", "ggml", "nn", "ops")
 _NAMES_BY_MODULE = {
-    "conversion": "convert",
+    "pipeline.conversion": "convert",
     "errors": "DTypeError DeviceError GgmlError GraphError KernelError ModelError OutOfMemoryError SdrtError "
     "SettingError ShapeError",
     "graph.node": "block",
@@ -25,14 +25,14 @@ _NAMES_BY_MODULE = {
     "kernels.pattern": "Pattern",
     "kernels.registry": "Kernel kernel numpy_kernel registered_kernels",
     "kernels.triton_launch": "TritonLaunch",
-    "loading": "load",
+    "pipeline.loading": "load",
     "pictures.writing": "save",
-    "pipeline": "Pipeline",
-    "runtime.array": "DeviceArray to_device",
-    "runtime.device": "Device",
-    "runtime.discovery": "device devices",
+    "pipeline.pipeline": "Pipeline",
+    "runtime.devices.array": "DeviceArray to_device",
+    "runtime.devices.device": "Device",
+    "runtime.devices.discovery": "device devices",
     "runtime.jit": "jit",
-    "selftest.yours": "check_kernel",
+    "diagnostics.selftest.yours": "check_kernel",
     "weights.files": "load_weights",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
@@ -41,7 +41,7 @@ __all__ = [*_MODULES, *_HOMES]  # noqa: PLE0604
 
 if TYPE_CHECKING:
     from sdrt import extend as extend, ggml as ggml, nn as nn, ops as ops
-    from sdrt.conversion import convert as convert
+    from sdrt.pipeline.conversion import convert as convert
     from sdrt.errors import (
         DTypeError as DTypeError,
         DeviceError as DeviceError,
@@ -74,14 +74,14 @@ if TYPE_CHECKING:
         registered_kernels as registered_kernels,
     )
     from sdrt.kernels.triton_launch import TritonLaunch as TritonLaunch
-    from sdrt.loading import load as load
+    from sdrt.pipeline.loading import load as load
     from sdrt.pictures.writing import save as save
-    from sdrt.pipeline import Pipeline as Pipeline
-    from sdrt.runtime.array import DeviceArray as DeviceArray, to_device as to_device
-    from sdrt.runtime.device import Device as Device
-    from sdrt.runtime.discovery import device as device, devices as devices
+    from sdrt.pipeline.pipeline import Pipeline as Pipeline
+    from sdrt.runtime.devices.array import DeviceArray as DeviceArray, to_device as to_device
+    from sdrt.runtime.devices.device import Device as Device
+    from sdrt.runtime.devices.discovery import device as device, devices as devices
     from sdrt.runtime.jit import jit as jit
-    from sdrt.selftest.yours import check_kernel as check_kernel
+    from sdrt.diagnostics.selftest.yours import check_kernel as check_kernel
     from sdrt.weights.files import load_weights as load_weights
 
 

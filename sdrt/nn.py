@@ -15,10 +15,10 @@ class Linear(Module):
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.weight = placeholder(out_features, in_features)
         self.bias = placeholder(out_features) if bias else None
-        self._low_rank: tuple[Tensor, Tensor] | None = None  # a LoRA that cannot be merged into a quantised weight
+        self.low_rank: tuple[Tensor, Tensor] | None = None  # a LoRA that cannot be merged into a quantised weight
 
     def __call__(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, self._low_rank)
+        return ops.linear(x, self.weight, self.bias, self.low_rank)
 
 
 class Conv2d(Module):

@@ -43,7 +43,7 @@ def rpc():
     with rpc_server.running() as (_, name):
         yield (device := sdrt.device(name))
         gc.collect()
-        device._make_room(0, {}, 0, 0, 0)  # ggml aborts if it frees a buffer of a server that is gone
+        device.make_room(0, {}, 0, 0, 0)  # ggml aborts if it frees a buffer of a server that is gone
 
 
 @pytest.fixture

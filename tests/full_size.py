@@ -16,7 +16,7 @@ from miniatures import perturbed
 from safetensors.torch import save_file
 
 import sdrt
-from sdrt import catalogue
+from sdrt.weights import catalogue
 
 card, size = catalogue.find_card(sys.argv[1]), {"width": 264, "height": 200}
 path = Path(sys.argv[2]) / f"{card.name}.safetensors"

@@ -12,11 +12,11 @@ from unittest import mock
 import standin
 
 import sdrt
-from sdrt import catalogue
+from sdrt.diagnostics.random_models import random_checkpoint
 from sdrt.kernels import tuner
 from sdrt.kernels.gpu import blaslt, cudnn
 from sdrt.kernels.match import DeviceInfo
-from sdrt.random_models import random_checkpoint
+from sdrt.weights import catalogue
 
 CARDS = {  # multiprocessors, and shared memory
     "sm_80": (108, 166912),
@@ -50,7 +50,7 @@ def has_a_way(race):
 blaslt.available = cudnn.available = lambda device: False
 with tempfile.TemporaryDirectory() as folder:
     card, failures = standin.open_device(Path(folder)), 0
-    card._allocator.free_and_total = lambda: (80 << 30, 80 << 30)
+    card.allocator.free_and_total = lambda: (80 << 30, 80 << 30)
     for architecture in sys.argv[1:] or CARDS:
         card.info = DeviceInfo("rocm" if "gfx" in architecture else "cuda", architecture, *CARDS[architecture])
         races = {key: race for model in MODELS for key, race in races_of(*model, card).items()}

@@ -11,7 +11,7 @@ import torch
 import transformers
 from helpers import psnr
 
-from sdrt import catalogue
+from sdrt.weights import catalogue
 
 _CARDS = {"sd1": "sd-1.5", "sd2": "sd-2.1", "sdxl": "sdxl", "flux1": "flux1-dev", "flux2-klein": "flux2-klein-4b"}
 _CARDS |= {"z-image": "z-image-turbo", "moss-image": "moss-image"}

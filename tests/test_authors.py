@@ -93,7 +93,7 @@ def test_dlpack_both_ways(dtype):
     theirs = (torch.from_numpy(X) * 9).to(dtype).T
     ours = sdrt.jit(lambda x: x[1:], "cpu")(theirs)
     back = torch.from_dlpack(ours)
-    assert back.data_ptr() == ours._span.address
+    assert back.data_ptr() == ours.span.address
     del ours
     gc.collect()
     sdrt.jit(lambda x: x[1:], "cpu")(theirs * 0)  # it would take the same memory, if that were free
@@ -117,9 +117,9 @@ def test_a_gpus_arrays_never_pass_through_the_host(standin, monkeypatch):
 
     assert Foreign().__dlpack_device__() == (2, 0)
     with monkeypatch.context() as patch:
-        patch.setattr("sdrt.runtime.discovery._gpu", lambda kind, index: standin)
-        patch.setattr(standin, "_upload", None)
-        patch.setattr(standin, "_download", None)
+        patch.setattr("sdrt.runtime.devices.discovery._gpu", lambda kind, index: standin)
+        patch.setattr(standin, "upload", None)
+        patch.setattr(standin, "download", None)
         result = sdrt.jit(lambda x: x * 2, stock=True)(Foreign())
     assert result.device is standin and error(result, 2 * X) == 0
 

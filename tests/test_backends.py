@@ -12,12 +12,13 @@ from helpers import drawer, error, kernels_of
 from test_kernels import passed
 
 import sdrt
-from sdrt import ops, selftest
+from sdrt import ops
+from sdrt.diagnostics import selftest
+from sdrt.diagnostics.selftest import cases, vetting
 from sdrt.ggml import vendors
 from sdrt.kernels import triton_launch, tuner
 from sdrt.kernels.gpu import blaslt, int8_rows
 from sdrt.kernels.match import DeviceInfo
-from sdrt.selftest import cases, vetting
 
 X = drawer(0)(5, 64)
 HEAD_SIZES = (40, 52, 64, 72, 80, 96, 112, 120, 128, 160, 192, 256, 320, 384, 512)
@@ -124,7 +125,7 @@ def test_musa_runs_stock_ggml_and_c_functions_on_its_stream(tmp_path):
 @pytest.mark.parametrize("wrong", ["quantise_row", "dequantise_row"])
 def test_on_an_untried_card_a_wrong_conversion_is_left_to_the_cpu(wrong, hip, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(hip, "_vet", lambda kernel: vetting.is_sound(hip, kernel))
+    monkeypatch.setattr(hip, "is_kernel_sound", lambda kernel: vetting.is_sound(hip, kernel))
     monkeypatch.setattr(vetting, "_verdicts", {})
     launch = int8_rows._launch
 
@@ -140,7 +141,7 @@ def test_on_an_untried_card_a_wrong_conversion_is_left_to_the_cpu(wrong, hip, mo
 def test_on_an_untried_card_a_wrong_kernel_is_dropped(hip, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(cases, "GPU", {name: cases.GPU[name] for name in ("glu", "matmul")})
-    monkeypatch.setattr(hip, "_vet", lambda kernel: vetting.is_sound(hip, kernel))
+    monkeypatch.setattr(hip, "is_kernel_sound", lambda kernel: vetting.is_sound(hip, kernel))
     monkeypatch.setattr(vetting, "_verdicts", {})
     monkeypatch.setitem(pkgutil.resolve_name("sdrt.kernels.gpu.expressions._FORMULAS"), "silu", "{0}")
     caplog.set_level(logging.INFO, "sdrt")

@@ -12,10 +12,12 @@ from helpers import drawer, error, psnr, run_cli
 from PIL import Image
 
 import sdrt
-from sdrt import bench, catalogue, families
-from sdrt.locate import open_checkpoint
+from sdrt import families
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_checkpoint
 from sdrt.nets.pixel_unet import PixelUNet
-from sdrt.random_models import random_checkpoint
+from sdrt.weights import catalogue
+from sdrt.weights.locate import open_checkpoint
 
 REAL = "google/ddpm-cifar10-32"
 DDIM = {"sampling_method": "ddim_trailing", "rng": "cpu", "steps": 10}

@@ -14,8 +14,8 @@ from helpers import psnr, run_cli
 from test_sd import CLOSE, ours
 
 import sdrt
-from sdrt import catalogue
 from sdrt.sampling.defaults import preferred_sampler
+from sdrt.weights import catalogue
 
 
 def chosen(model, *names, **parts):

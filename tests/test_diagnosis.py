@@ -11,9 +11,9 @@ from safetensors.numpy import load_file, save_file
 import sdrt
 from sdrt import nn, ops
 from sdrt.errors import NotFiniteError
-from sdrt.memory.budget import Budget
-from sdrt.memory.planner import Planner
-from sdrt.placement import Compiler
+from sdrt.pipeline.memory.budget import Budget
+from sdrt.pipeline.memory.planner import Planner
+from sdrt.pipeline.placement import Compiler
 
 PARTS = {
     "sdxl": ["VAE encoder", "clip_l", "clip_g", "denoiser", "VAE decoder"],

@@ -28,7 +28,7 @@ def test_dora_equals_pefts(tmp_path):
             parameter.data += torch.tensor(draw(*parameter.shape))
     save_file(peft.get_peft_model_state_dict(model), tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text(json.dumps(config.to_dict(), default=list))
-    adapters_of(net).wear([lora(tmp_path / "adapter_model.safetensors")])
+    adapters_of(net).apply([lora(tmp_path / "adapter_model.safetensors")])
     for name, want in model.merge_and_unload().state_dict().items():
         assert error(net.named_weights()[name].numpy(), want) < 1e-5
 
@@ -53,7 +53,7 @@ def test_dora_on_either_axis(kind, axis, tmp_path):
     path = save(tmp_path / "a", {f"lora_unet_{name}.{key}": x for key, x in tensors.items()})
     adapters = adapters_of(net)
     for strength in (1, 0.25, 0):
-        adapters.wear([lora(path, strength)])
+        adapters.apply([lora(path, strength)])
         assert error(layer.weight.numpy(), weight + strength * (want - weight)) < 1e-5
 
 
@@ -67,7 +67,7 @@ def test_a_fused_dora_on_layers_that_are_apart(axis, tmp_path):
     up = torch.tensor(draw(12, 2))
     magnitudes, want = decomposed(weight, up @ down, axis)
     path = save(tmp_path / "a", {"qkv.lora_down.weight": down, "qkv.lora_up.weight": up, "qkv.dora_scale": magnitudes})
-    Adapters({"unet": net}, lambda _, paths: {"qkv": list(paths)}, "toy").wear([lora(path)])
+    Adapters({"unet": net}, lambda _, paths: {"qkv": list(paths)}, "toy").apply([lora(path)])
     assert error(np.concatenate([layer.weight.numpy() for layer in net.layers]), want) < 1e-5
 
 
@@ -86,7 +86,7 @@ def test_alpha_in_the_header(header, scale, tmp_path):
     net = loaded_net()
     weight = net.dense.weight.numpy()
     save_file({f"dense.{key}": x for key, x in tensors.items()}, tmp_path / "a", header)
-    adapters_of(net).wear([lora(tmp_path / "a")])
+    adapters_of(net).apply([lora(tmp_path / "a")])
     assert error(net.dense.weight.numpy(), weight + scale * 1.5 * change.numpy()) < 1e-5
 
 
@@ -94,4 +94,4 @@ def test_alpha_in_the_header(header, scale, tmp_path):
 def test_an_alpha_that_is_no_number_is_refused(alpha, tmp_path):
     save_file({f"dense.{key}": x for key, x in kinds()["lora"][1].items()}, tmp_path / "a", {"lora_alpha": alpha})
     with pytest.raises(sdrt.ModelError, match=r"damaged.*alpha"):
-        adapters_of(loaded_net()).wear([lora(tmp_path / "a")])
+        adapters_of(loaded_net()).apply([lora(tmp_path / "a")])

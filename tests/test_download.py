@@ -21,10 +21,10 @@ from loopback_hub import TOKEN, Hub
 from PIL import Image
 
 import sdrt
-from sdrt import catalogue
-from sdrt.locate import open_checkpoint
+from sdrt.weights import catalogue
 from sdrt.weights import hub as sdrt_hub
 from sdrt.weights.hub_cache import cache_folder
+from sdrt.weights.locate import open_checkpoint
 
 TINY = "someone/tiny"
 UNET = "unet/diffusion_pytorch_model.safetensors"

@@ -16,14 +16,14 @@ import transformers
 from helpers import error, kernels_of
 
 import sdrt
-from sdrt.families import encoder_files
+from sdrt.encoders import files as encoder_files
 from sdrt.families.moss import MossImage
 from sdrt.graph.weight import gathered
-from sdrt.locate import open_checkpoint
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.t5 import T5
 from sdrt.text.emphasis import Span
 from sdrt.text.subwords import SubwordTokenizer
+from sdrt.weights.locate import open_checkpoint
 from sdrt.weights.retype import retyped, storage_type
 from sdrt.weights.vocabularies import embedded_vocabulary, read_vocabulary
 

@@ -106,7 +106,7 @@ def test_ctrl_c_stops_a_run_on_the_cpu_between_kernels(cpu, interruptible):
     wanted, runs = np.asarray(long(x)), cpu.stats().eager_runs
 
     def interrupt():
-        while cpu._counters.eager == runs:
+        while cpu.counters.eager == runs:
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGINT)
 
@@ -120,7 +120,7 @@ def test_ctrl_c_stops_a_run_on_the_cpu_between_kernels(cpu, interruptible):
 @pytest.mark.parametrize(
     ("place", "call"),
     [
-        ("sdrt.runtime.store._parts", 9),
+        ("sdrt.runtime.devices.store._parts", 9),
         ("sdrt.lora.adapters._change", 3),
         ("sdrt.runtime.schedule.Schedule.compute", 4),
         ("sdrt.families.base.LatentFamily.decode", 2),

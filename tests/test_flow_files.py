@@ -14,11 +14,12 @@ from PIL import Image
 from real_layouts import header_only, real_layout
 
 import sdrt
-from sdrt import bench, catalogue, families
+from sdrt import families
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_checkpoint
 from sdrt.families.moss import MossImage
-from sdrt.locate import open_checkpoint
-from sdrt.random_models import random_checkpoint
-from sdrt.weights import mapped
+from sdrt.weights import catalogue, mapped
+from sdrt.weights.locate import open_checkpoint
 
 CLOSE = 42
 each_family = pytest.mark.parametrize("family", mini.FAMILIES)

@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from helpers import drawer, error, kernels_of, run_cli
 
 import sdrt
-from sdrt import ops, selftest
+from sdrt import ops
+from sdrt.diagnostics import selftest
+from sdrt.diagnostics.selftest import cases, reference
 from sdrt.graph.dtypes import I8
 from sdrt.graph.scaled import scaled_weight
 from sdrt.graph.weight import lazy_weight
 from sdrt.kernels import tuner
 from sdrt.kernels.match import DeviceInfo
-from sdrt.selftest import cases, reference
 from sdrt.weights.retype import retyped, storage_type
 
 # The interpreter is slow, so only these go through all their ways there.

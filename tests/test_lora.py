@@ -206,7 +206,7 @@ def test_kinds(kind, tmp_path):
     path = save(
         tmp_path / "a", {f"lora_unet_{name}.{key}": x for key, x in {**tensors, "alpha": 2.0, "diff_b": extra}.items()}
     )
-    adapters_of(net).wear([lora(path, 0.5)])
+    adapters_of(net).apply([lora(path, 0.5)])
     assert error(layer.weight.numpy(), weight + 0.5 * change.numpy().reshape(weight.shape)) < 1e-5
     assert error(layer.bias.numpy(), bias + 0.5 * extra) < 1e-6
 
@@ -219,12 +219,12 @@ def test_a_change_below_half_a_quantisation_step_takes_effect(kind, device, tmp_
     strength = 0.05 / change.abs().max().item()  # a step is about 0.25
     run, adapters = sdrt.jit(net.dense, device, stock=True), adapters_of(net)
     plain = np.asarray(run(x))
-    adapters.wear(
+    adapters.apply(
         [lora(save(tmp_path / "a", {f"dense.{key}": x for key, x in {**tensors, "alpha": 2.0}.items()}), strength)]
     )
     assert error(run(x) - plain, strength * change.T) < (1e-2 if kind == "lora" else 0.1)
     assert net.dense.weight.dtype.quantised == (kind == "lora")
-    adapters.wear([])
+    adapters.apply([])
     assert np.array_equal(run(x), plain)
 
 

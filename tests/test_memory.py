@@ -10,12 +10,12 @@ import sd_miniatures as mini
 from helpers import drawer, error, psnr, run_cli
 
 import sdrt
+from sdrt.diagnostics.random_models import random_weight
 from sdrt.graph.dtypes import as_dtype
-from sdrt.memory import budget, fitting
-from sdrt.memory.planner import Planner
 from sdrt.nets.t5 import T5
-from sdrt.placement import Compiler
-from sdrt.random_models import random_weight
+from sdrt.pipeline.memory import budget, fitting
+from sdrt.pipeline.memory.planner import Planner
+from sdrt.pipeline.placement import Compiler
 from sdrt.runtime.footprint import Block
 
 GIB = 2**30
@@ -35,9 +35,9 @@ def part(plan, name):
 
 def watched(device):
     """Returns a function that gives the most that sdrt has held there since now, its buffers having been emptied."""
-    device._make_room(0, {}, 0, 0, 0)
-    device._allocator.peak = before = device._allocator.allocated
-    return lambda: device._allocator.peak - before
+    device.make_room(0, {}, 0, 0, 0)
+    device.allocator.peak = before = device.allocator.allocated
+    return lambda: device.allocator.peak - before
 
 
 def least_room(model, device, settings, **options):
@@ -128,9 +128,9 @@ def test_results_of_many_sizes_are_planned_at_what_they_hold(standin, monkeypatc
         return x
 
     x = drawer(0)(32, 256)
-    monkeypatch.setattr("sdrt.runtime.memory.POOL_LIMIT", 2 * x.nbytes)
+    monkeypatch.setattr("sdrt.runtime.devices.memory.POOL_LIMIT", 2 * x.nbytes)
     run, peak = sdrt.jit(network, standin, cut=True, stock=True), watched(standin)
-    planned = run._traced_for((x,)).footprints[standin].working
+    planned = run.traced_for((x,)).footprints[standin].working
     for _ in range(2):
         run(x)
     assert planned - 2 * x.nbytes < peak() <= planned
@@ -143,8 +143,8 @@ def test_an_argument_of_many_blocks_is_uploaded_once(standin, monkeypatch):
                 x = sdrt.ops.softmax(x + context)
         return x
 
-    x, context, uploads, upload = drawer(0)(4, 8), drawer(1)(8), [], standin._upload
-    monkeypatch.setattr(standin, "_upload", lambda to, array: uploads.append(array.shape) or upload(to, array))
+    x, context, uploads, upload = drawer(0)(4, 8), drawer(1)(8), [], standin.upload
+    monkeypatch.setattr(standin, "upload", lambda to, array: uploads.append(array.shape) or upload(to, array))
     got = sdrt.jit(network, standin, cut=True, stock=True)(x, context)
     assert sorted(uploads) == [(4, 8), (8,)] and error(got, sdrt.jit(network, "cpu")(x, context)) < 1e-6
 

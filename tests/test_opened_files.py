@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import sdrt
-from sdrt.locate import open_checkpoint
 from sdrt.weights import fingerprints
+from sdrt.weights.locate import open_checkpoint
 
 
 @pytest.fixture

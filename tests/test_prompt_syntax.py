@@ -12,8 +12,8 @@ from release_pictures import model_file
 from test_sd import CLOSE, ours
 
 import sdrt
-from sdrt.families.clip_prompts import PromptEncoder, weigh_row
-from sdrt.settings import MAX_PROMPT
+from sdrt.declarations.settings import MAX_PROMPT
+from sdrt.encoders.clip import PromptEncoder, weigh_row
 from sdrt.text.emphasis import parse_emphasis
 from sdrt.text.scheduling import parse_schedule
 from sdrt.text.tags import split_lora_tags

@@ -13,8 +13,9 @@ from PIL import Image
 from release_pictures import model_file
 
 import sdrt
-from sdrt import recording, settings
+from sdrt.declarations import settings
 from sdrt.pictures import inputs
+from sdrt.pipeline import recording
 
 SMALL = {"width": 16, "height": 16, "steps": 1}
 

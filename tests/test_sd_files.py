@@ -16,9 +16,11 @@ from safetensors.torch import save_file
 from test_sd import CLOSE, FAMILIES, ours
 
 import sdrt
-from sdrt import bench, catalogue, families
-from sdrt.locate import open_checkpoint
-from sdrt.random_models import random_checkpoint
+from sdrt import families
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.weights import catalogue
+from sdrt.weights.locate import open_checkpoint
 
 
 def parts_of(family, sd, **options):

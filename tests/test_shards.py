@@ -12,8 +12,8 @@ from helpers import run_cli
 from safetensors.torch import load_file
 
 import sdrt
-from sdrt.locate import open_checkpoint
 from sdrt.weights.files import open_tensors
+from sdrt.weights.locate import open_checkpoint
 
 WEIGHTS = "diffusion_pytorch_model"
 

@@ -19,9 +19,9 @@ from test_sd import CLOSE, ours
 
 import sdrt
 from sdrt import families
-from sdrt.families import known_keys
-from sdrt.locate import open_checkpoint
 from sdrt.sampling.defaults import DIFFUSION_SCHEDULERS, FLOW_SCHEDULERS
+from sdrt.weights import known_keys
+from sdrt.weights.locate import open_checkpoint
 
 SMALL = {"width": 32, "height": 32}
 UNET, VAE, TRANSFORMER = (f"{part}/config.json" for part in ("unet", "vae", "transformer"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from sdrt.batch.tasks import Made, Task, make
 from sdrt.errors import SdrtError
-from sdrt.pipeline import Pipeline
+from sdrt.pipeline.pipeline import Pipeline
 
 _ATTEMPTS = 3
 _log = logging.getLogger("sdrt")

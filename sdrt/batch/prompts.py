@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sdrt import settings
 from sdrt.batch.text import read_text
+from sdrt.declarations import settings
 from sdrt.errors import SettingError
 
 COLUMNS: dict[str, Any] = {**settings.TYPES, "name": str, **dict.fromkeys(settings.PICTURES, str)}

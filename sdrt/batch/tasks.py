@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sdrt import settings
 from sdrt.batch.prompts import Row
+from sdrt.declarations import settings
 from sdrt.errors import SdrtError, SettingError
 from sdrt.pictures.writing import FORMATS, encoded
-from sdrt.pipeline import Pipeline
+from sdrt.pipeline.pipeline import Pipeline
 from sdrt.weights.fingerprints import file_fingerprint
 
 RANDOM_SEED = -1

@@ -16,7 +16,7 @@ from sdrt.errors import SdrtError, SettingError
 if TYPE_CHECKING:
     from sdrt.batch.manifest import Manifest
     from sdrt.batch.tasks import Task
-    from sdrt.pipeline import Pipeline
+    from sdrt.pipeline.pipeline import Pipeline
 
 
 def add_to(commands: common.Commands) -> None:
@@ -34,9 +34,9 @@ def add_to(commands: common.Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from sdrt import settings
     from sdrt.atomic import Inputs
     from sdrt.batch import manifest, migration, prompts, tasks
+    from sdrt.declarations import settings
 
     shared = settings.check({name: getattr(arguments, name, None) for name in settings.TYPES})
     if arguments.workers is not None and (arguments.workers < 1 or arguments.ray is None):

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sdrt import catalogue
 from sdrt.atomic import Inputs, written_atomically
 from sdrt.cli import common, flags
 from sdrt.errors import SettingError
-from sdrt.memory.report import size_text
+from sdrt.pipeline.memory.report import size_text
+from sdrt.weights import catalogue
 
 if TYPE_CHECKING:
-    from sdrt.runtime.report import StepReport
+    from sdrt.runtime.compiler.report import StepReport
 
 
 def add_to(commands: common.Commands) -> None:
@@ -33,9 +33,9 @@ def add_to(commands: common.Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from sdrt import bench
-    from sdrt.locate import open_checkpoint
-    from sdrt.random_models import random_checkpoint
+    from sdrt.diagnostics import bench
+    from sdrt.diagnostics.random_models import random_checkpoint
+    from sdrt.weights.locate import open_checkpoint
 
     if arguments.repeats < 1:
         raise SettingError(f"--repeats must be at least 1, got {arguments.repeats}")

@@ -3,7 +3,7 @@
 import argparse
 
 from sdrt.cli import common, flags
-from sdrt.memory.report import size_text
+from sdrt.pipeline.memory.report import size_text
 
 
 def add_to(commands: common.Commands) -> None:
@@ -17,7 +17,7 @@ def add_to(commands: common.Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from sdrt.atomic import default_output
-    from sdrt.conversion import convert_to, gguf_output
+    from sdrt.pipeline.conversion import convert_to, gguf_output
 
     output = default_output("output.gguf") if arguments.output is None else gguf_output(arguments.output)
     given = flags.part_options(arguments)

@@ -114,7 +114,7 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
 
 def runtime_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Applies --threads, and returns the rest as arguments for a pipeline."""
-    from sdrt.placement import devices_by_role
+    from sdrt.pipeline.placement import devices_by_role
 
     if (arguments.threads or 0) > 0:
         sdrt.device("cpu").set_threads(arguments.threads)

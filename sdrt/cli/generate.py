@@ -4,9 +4,9 @@ import argparse
 import functools
 from pathlib import Path
 
-from sdrt import catalogue
 from sdrt.cli import common, convert, flags, inspect, listings
 from sdrt.errors import SettingError
+from sdrt.weights import catalogue
 
 _PARTS = ("vae", "clip_l", "clip_g", "t5xxl", "llm")
 # These say how the work is done, and so ask for nothing that any mode could fail to do.
@@ -90,8 +90,8 @@ def _convert(arguments: argparse.Namespace) -> None:
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    from sdrt import settings
     from sdrt.atomic import Inputs, check_writable
+    from sdrt.declarations import settings
     from sdrt.pictures import writing
 
     flags.chosen_model(arguments)

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sdrt import catalogue, recording
 from sdrt.cli import common, flags
 from sdrt.errors import ModelError, SdrtError
-from sdrt.memory.report import size_text
+from sdrt.pipeline import recording
+from sdrt.pipeline.memory.report import size_text
+from sdrt.weights import catalogue
 
 _RECORDED = (
     "model vae clip_l clip_g t5xxl llm tokenizer prediction type attention lora_model_dir embd_dir prompt "
@@ -34,8 +35,8 @@ def add_to(commands: common.Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from sdrt import families
-    from sdrt.locate import open_checkpoint
     from sdrt.weights.files import open_tensors
+    from sdrt.weights.locate import open_checkpoint
 
     if arguments.model.lower().endswith((".png", ".jpg", ".jpeg", ".webp")):
         return print_command(Path(arguments.model))

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from sdrt import spellings
+from sdrt.declarations import spellings
 
 
 class Parser(argparse.ArgumentParser):

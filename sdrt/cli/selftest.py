@@ -30,8 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check_model(arguments: argparse.Namespace) -> None:
-    from sdrt.diagnosis import diagnose
-    from sdrt.locate import open_checkpoint
+    from sdrt.diagnostics.diagnosis import diagnose
+    from sdrt.weights.locate import open_checkpoint
 
     if arguments.names or arguments.precision:
         raise SettingError("words and --precision choose among the kernels' cases; leave them out with --model")
@@ -44,7 +44,7 @@ def _check_model(arguments: argparse.Namespace) -> None:
 
 
 def _check_kernels(arguments: argparse.Namespace) -> None:
-    from sdrt.selftest import cases, check
+    from sdrt.diagnostics.selftest import cases, check
 
     device, failed = sdrt.device(arguments.device or None), []
     every = cases.CPU if device.kind == "cpu" else cases.GPU | cases.LARGE

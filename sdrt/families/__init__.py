@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from sdrt import plugins
 from sdrt.errors import ModelError, SettingError
-from sdrt.families import known_keys
 from sdrt.families.base import Family
 from sdrt.families.ddpm import Ddpm
 from sdrt.families.defaults import with_matching_card
@@ -17,10 +16,11 @@ from sdrt.families.parts import replacing, with_scheduler_keys
 from sdrt.families.sd import Sd1, Sd2
 from sdrt.families.sd_schedulers import PREDICTION_SOURCE
 from sdrt.families.sdxl import Sdxl
-from sdrt.families.vetting import check_config
 from sdrt.families.z_image import ZImageFamily
 from sdrt.graph.weight import at_most
+from sdrt.weights import known_keys
 from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.vetting import check_config
 
 MAX_WEIGHTS = 50_000
 _ALL = (Ddpm, Sd1, Sd2, Sdxl, MossImage, Flux1, Klein, ZImageFamily)

@@ -7,19 +7,19 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from sdrt.catalogue import Match
+from sdrt.codecs.strips import Coding
+from sdrt.declarations.settings import Settings
 from sdrt.errors import ModelError, SettingError
-from sdrt.families.running import Compile
-from sdrt.families.strips import Coding
-from sdrt.families.vetting import Keys, check_tensors
 from sdrt.graph.module import Module
+from sdrt.nets.running import Compile
 from sdrt.nets.vae import Vae
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
-from sdrt.settings import Settings
+from sdrt.weights.catalogue import Match
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.embeddings import Embeddings
+from sdrt.weights.vetting import Keys, check_tensors
 
 
 class Family(ABC):

@@ -6,17 +6,17 @@ from typing import ClassVar
 
 import numpy as np
 
+from sdrt.declarations.settings import Settings
 from sdrt.errors import ModelError
-from sdrt.families import known_keys
 from sdrt.families.base import Family
-from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.pixel_unet import PixelUNet
+from sdrt.nets.running import Compile
 from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.levels import trained_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser, clip_limit, prediction_type
-from sdrt.settings import Settings
+from sdrt.weights import known_keys
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.names import with_current_attention_names

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sdrt import catalogue
+from sdrt.declarations.settings import TYPES
 from sdrt.families.base import Family
 from sdrt.families.parts import with_scheduler_keys
 from sdrt.sampling.defaults import Default
-from sdrt.settings import TYPES
+from sdrt.weights import catalogue
 from sdrt.weights.checkpoint import Checkpoint, Part
 
 _FOLDERS_ABOVE = 2  # from a part's file, up to the model's folder

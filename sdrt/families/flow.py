@@ -7,23 +7,24 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from sdrt.declarations.settings import Settings
+from sdrt.encoders import files as encoder_files
+from sdrt.encoders.llm import LlmEncoder
+from sdrt.encoders.spans import TextEncoder, read_spans
 from sdrt.errors import SettingError
-from sdrt.families import encoder_files, known_keys, parts
+from sdrt.families import parts
 from sdrt.families.base import LatentFamily
-from sdrt.families.llm_prompts import LlmEncoder
-from sdrt.families.prompt_spans import TextEncoder, read_spans
-from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.decoder import Decoder
+from sdrt.nets.running import Compile
 from sdrt.nets.vae import Vae
 from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.levels import flow_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser
 from sdrt.sampling.shifts import check_shifts
-from sdrt.settings import Settings
 from sdrt.text.emphasis import Span
-from sdrt.weights import hub
+from sdrt.weights import hub, known_keys
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.layouts import Layouts

@@ -6,22 +6,23 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from sdrt.declarations.settings import Settings
+from sdrt.encoders import files as encoder_files
+from sdrt.encoders.clip import PromptEncoder
+from sdrt.encoders.llm import T5Encoder
 from sdrt.errors import ModelError
-from sdrt.families import encoder_files, flux_files, known_keys, parts
-from sdrt.families.clip_prompts import PromptEncoder
+from sdrt.families import flux_files, parts
 from sdrt.families.flow import FlowFamily
-from sdrt.families.llm_prompts import T5Encoder
-from sdrt.families.running import Compile
 from sdrt.graph.module import Module
 from sdrt.nets.clip import Clip
 from sdrt.nets.flux import Flux
+from sdrt.nets.running import Compile
 from sdrt.nets.t5 import T5
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.noise import Array
 from sdrt.sampling.shifts import constant_shift, dynamic_shift, mu_by_size
-from sdrt.settings import Settings
 from sdrt.text.emphasis import Span
-from sdrt.weights import names
+from sdrt.weights import known_keys, names
 from sdrt.weights.checkpoint import Checkpoint, Part
 
 _DEV_TOKENS = 512

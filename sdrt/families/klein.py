@@ -3,18 +3,19 @@
 import math
 from typing import Any, ClassVar
 
-from sdrt.catalogue import Match, match_card
+from sdrt.declarations.settings import Settings
+from sdrt.encoders.llm import CHAT
 from sdrt.errors import ModelError
-from sdrt.families import flux_files, known_keys
+from sdrt.families import flux_files
 from sdrt.families.flow import LlmFlowFamily
-from sdrt.families.llm_prompts import CHAT
-from sdrt.families.running import Compile
 from sdrt.nets.flux import Flux
+from sdrt.nets.running import Compile
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.noise import Array
 from sdrt.sampling.shifts import constant_shift, dynamic_shift
-from sdrt.settings import Settings
 from sdrt.text.emphasis import Span
+from sdrt.weights import known_keys
+from sdrt.weights.catalogue import Match, match_card
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.names import Tensors
 

@@ -2,13 +2,13 @@
 
 from typing import Any, ClassVar
 
-from sdrt.families import known_keys
+from sdrt.declarations.settings import Settings
+from sdrt.encoders.llm import CHAT
 from sdrt.families.flow import LlmFlowFamily
-from sdrt.families.llm_prompts import CHAT
-from sdrt.families.running import Compile
 from sdrt.nets.moss import Moss
+from sdrt.nets.running import Compile
 from sdrt.sampling.shifts import constant_shift
-from sdrt.settings import Settings
+from sdrt.weights import known_keys
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.layouts import Layouts, within
 from sdrt.weights.names import Tensors, count

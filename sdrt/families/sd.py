@@ -6,21 +6,22 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from sdrt.families import known_keys, sd_files
+from sdrt.declarations.settings import Settings
+from sdrt.encoders.clip import PromptEncoder
+from sdrt.encoders.spans import read_spans
+from sdrt.families import sd_files
 from sdrt.families.base import LatentFamily
-from sdrt.families.clip_prompts import PromptEncoder
-from sdrt.families.prompt_spans import read_spans
-from sdrt.families.running import Compile
 from sdrt.families.sd_schedulers import PREDICTION_SOURCE
 from sdrt.graph.module import Module
 from sdrt.nets.clip import Clip
+from sdrt.nets.running import Compile
 from sdrt.nets.text_unet import TextUNet
 from sdrt.nets.vae import Vae
 from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.levels import trained_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import Denoiser, clip_limit, prediction_type
-from sdrt.settings import Settings
+from sdrt.weights import known_keys
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.names import renamed, unet_table

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdrt import catalogue
 from sdrt.errors import ModelError
+from sdrt.weights import catalogue
 from sdrt.weights.checkpoint import Checkpoint, Part
 
 PREDICTION_SOURCE = "sdrt_prediction_source"

@@ -5,10 +5,10 @@ from typing import ClassVar, cast
 
 import numpy as np
 
-from sdrt.families.prompt_spans import read_spans
+from sdrt.declarations.settings import Settings
+from sdrt.encoders.spans import read_spans
 from sdrt.families.sd import Conditions, Sd1
 from sdrt.nets.clip import Clip
-from sdrt.settings import Settings
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.embeddings import Embeddings
 

@@ -2,15 +2,15 @@
 
 from typing import Any, ClassVar
 
-from sdrt.catalogue import Match, match_card, noted_match
-from sdrt.families import known_keys
+from sdrt.declarations.settings import Settings
+from sdrt.encoders.llm import CHAT
 from sdrt.families.flow import LlmFlowFamily
-from sdrt.families.llm_prompts import CHAT
-from sdrt.families.running import Compile
+from sdrt.nets.running import Compile
 from sdrt.nets.z_image import ZImage
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.shifts import constant_shift, dynamic_shift, mu_by_size
-from sdrt.settings import Settings
+from sdrt.weights import known_keys
+from sdrt.weights.catalogue import Match, match_card, noted_match
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.layouts import Layouts, within
 from sdrt.weights.names import Tensors, count

@@ -94,7 +94,7 @@ def _items(container: Any) -> list[tuple[Any, Any]]:
 
 def _slots_of(module: Module, prefix: str) -> Iterator[_Slot]:
     for name, value in vars(module).items():
-        if not (name.startswith("_") and isinstance(value, tuple)):  # such as a layer's LoRA
+        if not (isinstance(value, tuple) and (name == "low_rank" or name.startswith("_"))):  # a LoRA is in no file
             yield from _slots(module, value, prefix + name)
 
 

@@ -46,10 +46,10 @@ class Match:
         self.outputs: list[Tensor] = [tensor for node in binding.roots for tensor in outputs_of(node)]
         self.device = device
         self.precise = precise  # as given to `jit`
-        self._binding, self._precision, self._detail = binding, precision, binding.detail
-        self._attention = attention
-        self._formats: dict[str | int, Format | Layout] = {}
-        self._workspace = 0
+        self.binding, self.precision, self.detail = binding, precision, binding.detail
+        self.attention = attention
+        self.formats: dict[str | int, Format | Layout] = {}
+        self.workspace_bytes = 0
 
     def __getitem__(self, name: str) -> Tensor:
         """An input that is present; `inputs` has None for those that are not."""
@@ -59,19 +59,19 @@ class Match:
 
     def has(self, label: str) -> bool:
         """Whether the op with this label (by default its name) is part of the match."""
-        return any(pattern.label == label for pattern in self._binding.nodes)
+        return any(pattern.label == label for pattern in self.binding.nodes)
 
     def attrs(self, label: str | None = None) -> Mapping[str, Any]:
         """The attributes of one op, by default the one that the match ends in."""
-        return (self._node(label) if label else self._binding.roots[0]).attrs
+        return (self._node(label) if label else self.binding.roots[0]).attrs
 
     def attribute_names(self) -> set[str]:
         """Of all the ops of the match."""
-        return {name for node in self._binding.nodes.values() for name in node.attrs}
+        return {name for node in self.binding.nodes.values() for name in node.attrs}
 
     def unrequested_attributes(self) -> set[str]:
         """Those that a kernel must ask for, and that the pattern did not."""
-        return unrequested_attributes(self._binding)
+        return unrequested_attributes(self.binding)
 
     def result(self, label: str) -> Tensor:
         """What one op of the match would give by itself."""
@@ -83,16 +83,16 @@ class Match:
 
     def product_type(self, *names: str) -> DType:
         """The type to multiply these inputs in: the plan's precision, or else 16 bits only if all have them."""
-        dtype = self._precision or promote(*(self[name].dtype for name in names))
+        dtype = self.precision or promote(*(self[name].dtype for name in names))
         return dtype if dtype in (F16, BF16) else F32
 
     def format(self, operand: str | int) -> Any:
         """The Format or Layout chosen for an input (by name) or an output (by number). For `prepare` only."""
-        if operand not in self._formats:
+        if operand not in self.formats:
             raise KernelError(
                 f"no format is chosen for {operand!r}; formats are known in prepare, for present operands"
             )
-        return self._formats[operand]
+        return self.formats[operand]
 
     def pointer(self, operand: str | int, offset: int = 0, dtype: Any = None) -> Pointer | None:
         """An input (None if it is absent) or an output, as an argument of a launch. For `prepare` only."""
@@ -102,12 +102,12 @@ class Match:
 
     def scratch(self, nbytes: int, dtype: Any = F32) -> Pointer:
         """Add to the workspace, and point at the part added. For `prepare` only."""
-        start = aligned(self._workspace)
-        self._workspace = start + int(nbytes)
+        start = aligned(self.workspace_bytes)
+        self.workspace_bytes = start + int(nbytes)
         return Pointer(None, as_dtype(dtype), start)
 
     def _node(self, label: str) -> Node:
-        for pattern, node in self._binding.nodes.items():
+        for pattern, node in self.binding.nodes.items():
             if pattern.label == label:
                 return node
         raise KernelError(f"this match has no op labelled {label!r}; ask has() first")

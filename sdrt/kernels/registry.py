@@ -44,7 +44,7 @@ class Kernel:
     workspace: int | Callable[[Match], int]
     capture_safe: bool
     replay_reusable: bool
-    _serial: int = field(default_factory=_changes.__next__, repr=False)
+    serial: int = field(default_factory=_changes.__next__, repr=False)
 
     @property
     def full_name(self) -> str:
@@ -140,7 +140,7 @@ def numpy_kernel(name: str, op: Any, **options: Any) -> Callable[[Callable[..., 
     def register(function: Callable[..., Any]) -> Kernel:
         @functools.wraps(function)
         def prepare(match: Match) -> Execute:
-            attrs = {key: value for node in match._binding.nodes.values() for key, value in node.attrs.items()}
+            attrs = {key: value for node in match.binding.nodes.values() for key, value in node.attrs.items()}
             return functools.partial(_run_numpy, name, function, attrs)
 
         vars(prepare)["numpy_function"] = function

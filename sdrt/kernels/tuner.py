@@ -81,8 +81,8 @@ class Race:
 
     @functools.cached_property
     def _description(self) -> str:
-        ops = sorted(node.op.name for node in self._match._binding.nodes.values())
-        return f"{self._shape_class} {' '.join(ops)} {list(self._match._formats.values())}"
+        ops = sorted(node.op.name for node in self._match.binding.nodes.values())
+        return f"{self._shape_class} {' '.join(ops)} {list(self._match.formats.values())}"
 
     @functools.cached_property
     def _key(self) -> str:

@@ -26,10 +26,10 @@ class Adapters:
         self._worn: list[Any] | None = []
 
     def check(self, lora: Lora) -> None:
-        """Raise what `wear` would for this one, and change nothing."""
+        """Raise what `apply` would for this one, and change nothing."""
         self._matcher().changes(lora)
 
-    def wear(self, loras: Sequence[Lora]) -> None:
+    def apply(self, loras: Sequence[Lora]) -> None:
         """Apply exactly these, as their files are now. If one cannot be applied, nothing changes."""
         wanted = [(lora, [stamp_of(path) for path in lora.paths]) for lora in loras]
         if wanted == self._worn:
@@ -56,10 +56,10 @@ class Adapters:
 
 def _change(layer: Any, name: str, original: Weight, changes: Sequence[Change]) -> None:
     pairs = [change.pair for change in changes if change.pair]
-    beside = original.dtype.quantised and hasattr(layer, "_low_rank") and changes and len(pairs) == len(changes)
-    if name == "weight" and hasattr(layer, "_low_rank"):
+    beside = original.dtype.quantised and hasattr(layer, "low_rank") and changes and len(pairs) == len(changes)
+    if name == "weight" and hasattr(layer, "low_rank"):
         downs, ups = zip(*(pair() for pair in pairs), strict=True) if beside else ((), ())
-        layer._low_rank = (Weight(np.concatenate(downs)), Weight(np.concatenate(ups, 1))) if beside else None
+        layer.low_rank = (Weight(np.concatenate(downs)), Weight(np.concatenate(ups, 1))) if beside else None
     setattr(layer, name, _merged(original, changes) if changes and not beside else alias(original))
 
 

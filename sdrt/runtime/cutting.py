@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 from sdrt.graph.graph import Graph
 from sdrt.graph.weight import Weight
-from sdrt.runtime.assemble import assemble
-from sdrt.runtime.device import Device
-from sdrt.runtime.options import Options
+from sdrt.runtime.compiler.assemble import assemble
+from sdrt.runtime.compiler.options import Options
+from sdrt.runtime.compiler.rewrite import rewrite
+from sdrt.runtime.devices.device import Device
 from sdrt.runtime.plan import Plan, with_cpu
-from sdrt.runtime.rewrite import rewrite
 
 Shares: TypeAlias = tuple[tuple[Device, int], ...]  # devices, each with its share of the weights
 
@@ -28,12 +28,12 @@ def make_plans(graph: Graph, shares: Shares, options: Options, cut: bool) -> tup
 def _on_one_device(graph: Graph, device: Device, options: Options, cut: bool) -> tuple[Graph, list[Plan]]:
     """Kernels are chosen before cutting, so a streamed network gives the bytes of one that is whole."""
     infos = [each.info for each in with_cpu(device)]
-    whole = rewrite(graph, infos, options, device._vet)
+    whole = rewrite(graph, infos, options, device.is_kernel_sound)
     if not cut:
-        [program] = assemble(whole, [whole], infos, device._vet)
+        [program] = assemble(whole, [whole], infos, device.is_kernel_sound)
         return graph, [Plan(graph, program, whole.refusals, device, options)]
     pieces = whole.cut_at_blocks()
-    pairs = zip(pieces, assemble(whole, pieces, infos, device._vet), strict=True)
+    pairs = zip(pieces, assemble(whole, pieces, infos, device.is_kernel_sound), strict=True)
     return whole.graph, [Plan(piece.graph, program, piece.refusals, device, options) for piece, program in pairs]
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sdrt.graph.tensor import Tensor, key_of
-from sdrt.runtime import memory
-from sdrt.runtime.device import Device
+from sdrt.runtime.devices import memory
+from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.store import Key, size_of
 from sdrt.runtime.plan import Plan
-from sdrt.runtime.store import Key, size_of
 
 
 class Block(NamedTuple):
@@ -44,10 +44,10 @@ def footprints(
     """Of plans that run in turn. `last_use` has the last that reads each value, and `uploaded` arguments are kept."""
     found = {device: Footprint() for plan in plans for device in plan.devices}
     users = Counter(weight for plan in plans for weight in {id(held.weight) for held in plan.weights})
-    alive = {key: (on, on._allocator.rounded(x.dtype.nbytes(x.shape))) for key, (x, on) in uploaded.items()}
+    alive = {key: (on, on.allocator.rounded(x.dtype.nbytes(x.shape))) for key, (x, on) in uploaded.items()}
     for plan in plans:
         for device, workspace in zip(plan.devices, plan.workspaces, strict=True):
-            found[device].workspace = max(found[device].workspace, device._allocator.rounded(workspace))
+            found[device].workspace = max(found[device].workspace, device.allocator.rounded(workspace))
         own = {}
         for held in plan.weights:
             size = found[plan.devices[-1 if held.on_cpu else 0]].weights[held.key] = size_of(held.weight, held.layout)
@@ -56,7 +56,7 @@ def footprints(
         found[plan.device].blocks += [Block(own, sum(x.size for x in plan.graph.outputs))] if own else []
         for tensor, value in zip(plan.graph.outputs, plan.outputs, strict=True):
             nbytes = value.format.nbytes(value.shape)
-            alive[key_of(tensor)] = plan.device, plan.device._allocator.rounded(nbytes)
+            alive[key_of(tensor)] = plan.device, plan.device.allocator.rounded(nbytes)
         here, sizes = found[plan.device], [size for device, size in alive.values() if device is plan.device]
         here.arrays, here.alive = here.arrays | Counter(sizes), max(here.alive, sum(sizes))
         alive = {key: value for key, value in alive.items() if last_use.get(key) is not plan}

@@ -13,17 +13,17 @@ from sdrt.graph.ops import checks
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight
 from sdrt.kernels import registry
-from sdrt.runtime import discovery
-from sdrt.runtime.array import DeviceArray, native
+from sdrt.runtime.compiler.options import ATTENTIONS, Options
+from sdrt.runtime.compiler.report import PlanReport, StepReport
 from sdrt.runtime.cutting import Shares
-from sdrt.runtime.device import Device
-from sdrt.runtime.lock import LOCK, collector_paused
+from sdrt.runtime.devices import discovery
+from sdrt.runtime.devices.array import DeviceArray, native
+from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.lock import LOCK, collector_paused
+from sdrt.runtime.devices.store import Key
+from sdrt.runtime.devices.streaming import Streaming
 from sdrt.runtime.lru import Lru
-from sdrt.runtime.options import ATTENTIONS, Options
 from sdrt.runtime.plan import Argument
-from sdrt.runtime.report import PlanReport, StepReport
-from sdrt.runtime.store import Key
-from sdrt.runtime.streaming import Streaming
 from sdrt.runtime.traced import Parcels, Traced
 from sdrt.runtime.tracing import ArrayArgument, FixedArgument, trace
 from sdrt.runtime.trees import frozen, leaves, map_leaves
@@ -38,7 +38,7 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._device, self._options, self._cut = function, device, options, cut
         self._traced: Lru[Traced] = Lru(max_plans)
-        self._shares: Shares = ()  # over which a cut function is spread
+        self.shares: Shares = ()  # over which a cut function is spread
         self._streaming: dict[Device, Streaming] = {}
         self._parcels: Parcels = {}
         self._ticketed: weakref.WeakSet[Traced] = weakref.WeakSet()
@@ -78,11 +78,11 @@ class Jitted:
             self._traced.clear()
             self._parcels = {}
 
-    def _traced_for(self, args: tuple[Any, ...]) -> Traced:
+    def traced_for(self, args: tuple[Any, ...]) -> Traced:
         """Arrays are not read."""
         return self._prepare(args, {}, shapes_only=True)[0]
 
-    def _stream(self, wanted: dict[Device, Streaming]) -> None:
+    def set_streaming(self, wanted: dict[Device, Streaming]) -> None:
         if wanted != self._streaming:
             self._streaming = wanted
             for traced in self._traced.values():
@@ -114,7 +114,7 @@ class Jitted:
 
         call = map_leaves(describe, (args, kwargs))
         if self._revisions != (
-            revisions := (registry.revision(device.kind, "cpu", *(x.kind for x, _ in self._shares)), module.revision())
+            revisions := (registry.revision(device.kind, "cpu", *(x.kind for x, _ in self.shares)), module.revision())
         ):
             self._traced.clear()
             self._revisions = revisions
@@ -130,7 +130,7 @@ class Jitted:
             if unknown := self._options.disable - known:
                 raise SettingError(f"cannot disable {', '.join(sorted(unknown))}: `sdrt kernels` lists the kernels")
         graph, results = trace(name, self._function, call)
-        return Traced(graph, results, self._shares or ((device, 1),), self._options, self._cut)
+        return Traced(graph, results, self.shares or ((device, 1),), self._options, self._cut)
 
 
 def _is_wanted(parcel: tuple[Device, bool, frozenset[Key]], wanted: dict[Device, Streaming]) -> bool:

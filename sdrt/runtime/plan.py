@@ -16,16 +16,16 @@ from sdrt.graph.node import Node
 from sdrt.graph.ops.indexing import EMBEDDING, check_ids
 from sdrt.graph.tensor import Tensor, key_of, producer
 from sdrt.kernels.tuner import compiling_ahead
-from sdrt.runtime import discovery
-from sdrt.runtime.array import DeviceArray
-from sdrt.runtime.device import Device
-from sdrt.runtime.lock import LOCK, collector_paused
-from sdrt.runtime.options import Options
-from sdrt.runtime.program import KernelStep, Program
-from sdrt.runtime.report import PlanReport, Refusal, StepReport
+from sdrt.runtime.compiler.options import Options
+from sdrt.runtime.compiler.program import KernelStep, Program
+from sdrt.runtime.compiler.report import PlanReport, Refusal, StepReport
+from sdrt.runtime.compiler.views import VIEW_OPS
+from sdrt.runtime.devices import discovery
+from sdrt.runtime.devices.array import DeviceArray
+from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.lock import LOCK, collector_paused
+from sdrt.runtime.devices.streaming import Ticket
 from sdrt.runtime.schedule import Measurement, Schedule, measure
-from sdrt.runtime.streaming import Ticket
-from sdrt.runtime.views import VIEW_OPS
 
 Argument = NDArray[Any] | DeviceArray
 
@@ -51,8 +51,8 @@ class Plan:
         self.graph, self._program, self._refusals, self.device = graph, program, refusals, device
         self.devices = with_cpu(device)
         self._tables = _tables_indexed_by_inputs(graph)
-        self._signature, self._capture = self._program.signature(), options.capture and device._driver is not None
-        self._measurement: Measurement = device._measurements.get(self._signature) or self._measure()
+        self._signature, self._capture = self._program.signature(), options.capture and device.driver is not None
+        self._measurement: Measurement = device.measurements.get(self._signature) or self._measure()
         self._schedule: Schedule | None = None
         self._captures: _Captures | None = None
         self._ticket: Ticket | None = None
@@ -60,7 +60,7 @@ class Plan:
         self.outputs = program.outputs
         self.kernels = [step.prepared for step in program.steps if isinstance(step, KernelStep)]
         for each in self.devices:
-            each._plans.add(self)
+            each.plans.add(self)
 
     def unload(self) -> None:
         """Let go of all memory until the next run."""
@@ -78,9 +78,9 @@ class Plan:
             dtype, shape = value.stored
             results.append(result := DeviceArray(self.device, shape, dtype))
             if holder is self.device:
-                self.device._copy(result._span, span)
+                self.device.copy(result.span, span)
             else:
-                self.device._upload(result._span, holder._download(span))
+                self.device.upload(result.span, holder.download(span))
         return results
 
     def profile(self, arguments: Sequence[Argument]) -> list[tuple[StepReport, float]]:
@@ -119,8 +119,8 @@ class Plan:
 
     def _measure(self) -> Measurement:
         measurement = measure(self._program, self.devices)
-        self.device._measured += 1
-        self.device._measurements.put(self._signature, measurement)
+        self.device.measurement_count += 1
+        self.device.measurements.put(self._signature, measurement)
         return measurement
 
     def _load(self, arguments: Sequence[Argument]) -> Schedule:
@@ -129,39 +129,39 @@ class Plan:
         for position, table in self._tables:
             if isinstance(ids := arguments[position], np.ndarray):
                 check_ids(ids, table)
-        self.device._activate()
+        self.device.activate()
         if ticket := self._ticket:
             self._bring_weights(ticket)
         if not self._schedule or not self._schedule.is_current:
             self._schedule = None
-            streamed = ticket.parcel.places(self.device._conveyor.span(ticket.slot)) if ticket else {}
+            streamed = ticket.parcel.places(self.device.streamer.span(ticket.slot)) if ticket else {}
             with compiling_ahead(self.kernels), collector_paused():
                 self._schedule = Schedule(self._program, self.devices, self._measurement, streamed)
             if self._capture and not self._captures:
                 self._adopt_captures()
         for position, span in self._schedule.inputs.items():
             if isinstance(argument := arguments[position], DeviceArray):
-                self.device._copy(span, argument._span)
+                self.device.copy(span, argument.span)
             else:
-                self.device._upload(span, argument)
+                self.device.upload(span, argument)
         return self._schedule
 
     def _bring_weights(self, ticket: Ticket) -> None:
-        conveyor = self.device._conveyor
+        conveyor = self.device.streamer
         if not conveyor.fits(ticket.streaming):
-            self.device._unload_plans()
+            self.device.unload_plans()
             conveyor.reserve(ticket.streaming)
         conveyor.fetch(ticket.parcel, ticket.slot)
 
     def _adopt_captures(self) -> None:
         """Take up those of an equal plan that is gone. The bridge drops any that moved or are not replay-reusable."""
         LOCK.collect()
-        parked = self.device._parked_captures
+        parked = self.device.spare_captures
         self._captures = parked.pop(self._signature) or _Captures()
         LOCK.free_with(self, functools.partial(parked.put, self._signature, self._captures))
 
     def _compute(self, schedule: Schedule, *arguments: CData) -> None:
-        conveyor, ticket = self.device._conveyor, self._ticket
+        conveyor, ticket = self.device.streamer, self._ticket
         try:
             Plan._running = True
             if ticket:

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Tensor, key_of
 from sdrt.kernels.tuner import compiling_ahead
-from sdrt.runtime.array import DeviceArray, to_device
+from sdrt.runtime.compiler.options import Options
+from sdrt.runtime.compiler.report import PlanReport, in_sequence
 from sdrt.runtime.cutting import Shares, make_plans
-from sdrt.runtime.device import Device
+from sdrt.runtime.devices.array import DeviceArray, to_device
+from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.store import Key
+from sdrt.runtime.devices.streaming import Parcel, Streaming, Ticket
 from sdrt.runtime.footprint import Footprint, footprints
-from sdrt.runtime.options import Options
 from sdrt.runtime.plan import Argument, Plan
-from sdrt.runtime.report import PlanReport, in_sequence
-from sdrt.runtime.store import Key
-from sdrt.runtime.streaming import Parcel, Streaming, Ticket
 from sdrt.runtime.trees import map_leaves
 
 Parcels: TypeAlias = dict[tuple[Device, bool, frozenset[Key]], Parcel]
@@ -68,7 +68,7 @@ class Traced:
         """Give each plan its ticket, or none. Returns the parcels in use, which are those `known` where possible."""
         used, tickets = Parcels(), {}
         for device, streaming in wanted.items():
-            parcels, staging = {}, device._conveyor.staging if streaming.staged else None
+            parcels, staging = {}, device.streamer.staging if streaming.staged else None
             for plan in (plan for plan in self.plans if plan.device is device):
                 if weights := [x for x in plan.weights if id(x.weight) in streaming.weights and not x.on_cpu]:
                     key = device, streaming.staged, frozenset(held.key for held in weights)
@@ -90,7 +90,7 @@ def _shared_arguments(graph: Graph, plans: Sequence[Plan]) -> dict[Hashable, tup
     return {
         key_of(x): (x, devices[0])
         for x in graph.inputs
-        if x.dtype.is_float and len(devices := readers[key_of(x)]) > 1 and len(set(devices)) == 1 and devices[0]._driver
+        if x.dtype.is_float and len(devices := readers[key_of(x)]) > 1 and len(set(devices)) == 1 and devices[0].driver
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image, ImageFilter, ImageOps
 
-from sdrt import settings
+from sdrt.declarations import settings
 from sdrt.errors import SettingError
 from sdrt.pictures import reading
 from sdrt.pictures.inputs import check_proportions

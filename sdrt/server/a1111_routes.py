@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from sdrt import settings
+from sdrt.declarations import settings
 from sdrt.errors import SettingError
 from sdrt.pictures import a1111
 from sdrt.pictures.writing import encoded

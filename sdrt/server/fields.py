@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sdrt import settings
+from sdrt.declarations import settings
 from sdrt.errors import SettingError
 from sdrt.pictures import a1111
 from sdrt.sampling.solvers import SOLVERS

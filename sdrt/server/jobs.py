@@ -13,8 +13,8 @@ from PIL import Image
 
 from sdrt.errors import SdrtError
 from sdrt.pictures.writing import encoded
-from sdrt.pipeline import Pipeline
-from sdrt.runtime.interrupts import checking
+from sdrt.pipeline.pipeline import Pipeline
+from sdrt.runtime.devices.interrupts import checking
 from sdrt.server.library import Library
 from sdrt.server.refusal import RefusalError, status_of
 

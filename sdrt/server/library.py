@@ -8,7 +8,7 @@ from typing import Any
 
 import sdrt
 from sdrt.errors import ModelError, SettingError
-from sdrt.pipeline import Pipeline
+from sdrt.pipeline.pipeline import Pipeline
 from sdrt.server.refusal import RefusalError
 from sdrt.text.tags import split_lora_tags
 from sdrt.weights.folders import INDEX

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from PIL import Image
 from starlette.datastructures import UploadFile
 
-from sdrt import settings
+from sdrt.declarations import settings
 from sdrt.errors import SettingError
 from sdrt.pictures.reading import transparent_area
 from sdrt.server import fields

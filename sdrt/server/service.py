@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import Request
 from PIL import Image
 
-from sdrt import settings
+from sdrt.declarations import settings
 from sdrt.errors import SettingError
 from sdrt.pictures.reading import MAX_INPUT_PIXELS
 from sdrt.server.jobs import Job, Picture, Worker

@@ -9,8 +9,8 @@ from pathlib import Path
 from sdrt.ggml import gpu_backends, vendors
 from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import FOLDER, address_of, cpu_registry, ffi, lib
-from sdrt.runtime.device import Device
-from sdrt.runtime.discovery import describe_card
+from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.discovery import describe_card
 
 ROOT = Path(__file__).resolve().parents[2]
 INCLUDES = [f"-I{ROOT / path}" for path in ("vendor/ggml/include", "vendor/ggml/src", "sdrt/ggml/bridge")]

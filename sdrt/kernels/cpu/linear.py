@@ -23,7 +23,7 @@ def _supports(match: Match) -> bool:
         return False
     if _is_integer(match):
         return match["w0"].shape[1] <= MAX_INT8_DEPTH
-    return all(first % PANEL_WIDTH == 0 for _, first in match._detail.totals)
+    return all(first % PANEL_WIDTH == 0 for _, first in match.detail.totals)
 
 
 def _preferred(match: Match) -> bool:
@@ -39,8 +39,8 @@ def _formats(match: Match) -> Formats:
 
 @kernel("cpu.linear", grown.PRODUCT, priority=10, supports=_supports, preferred=_preferred, formats=_formats)
 def linear(match: Match) -> CFunction:
-    region, weights = match._detail.region, []
-    for name, (_, first) in zip(grown.names(match, "w"), match._detail.totals, strict=True):
+    region, weights = match.detail.region, []
+    for name, (_, first) in zip(grown.names(match, "w"), match.detail.totals, strict=True):
         weights += [(*WEIGHT_TYPES, INT8).index(match.format(name).dtype), first, aligned(match[name].size)]
     match.scratch(library.sdrt_linear_workspace(match.device.processors))
     sizes = region.rows, region.width, match["w0"].shape[1], aligned(match["x0"].size), len(weights) // 3

@@ -16,7 +16,7 @@ _SEVERAL_IN_GGML = ("relu", "leaky_relu", "clip")  # it takes further ops to kee
 
 def _preferred(match: Match) -> bool:
     """Each row costs a dispatch for each step, and stock ggml does a single op as well, where it has that op."""
-    region = match._detail.region
+    region = match.detail.region
     if region.root.op.name == "rotate":
         return region.root.attrs["codes"] == "i8"
     op = region.root.op
@@ -30,7 +30,7 @@ def _formats(match: Match) -> Formats:
 
 @kernel("cpu.rows", grown.ROWS, priority=5, supports=steps.can_run, preferred=_preferred, formats=_formats)
 def rows(match: Match) -> CFunction:
-    expression, region = match._detail, match._detail.region
+    expression, region = match.detail, match.detail.region
     run = region.width if region.whole_rows else min(region.width, _RUN)
     stride = aligned(4 * run) // 4
     match.scratch(4 * stride * (len(expression.steps) + 1) * match.device.processors)

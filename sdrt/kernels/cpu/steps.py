@@ -22,7 +22,7 @@ _MAX_STEPS, _MAX_TERMS, _NO_END = 96, 3, 1 << 62
 
 
 def can_run(match: Match) -> bool:
-    steps: list[Step] = match._detail.steps
+    steps: list[Step] = match.detail.steps
     known = all(
         step.op in _OPS and (step.op != "load" or len(step.attrs["load"].terms) <= _MAX_TERMS) for step in steps
     )
@@ -30,7 +30,7 @@ def can_run(match: Match) -> bool:
 
 
 def program(match: Match) -> bytes:
-    expression, inputs = match._detail, list(match.inputs)
+    expression, inputs = match.detail, list(match.inputs)
     return struct.pack("2q", len(expression.steps), expression.result) + b"".join(
         _packed(x, inputs) for x in expression.steps
     )

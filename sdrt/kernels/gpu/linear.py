@@ -46,12 +46,12 @@ def _preferred(match: Match) -> bool:
 
 def _has_plain_ending(match: Match) -> bool:
     """At most a bias and a GELU."""
-    ops = sorted(node.op.name for node in match._detail.region.nodes)
+    ops = sorted(node.op.name for node in match.detail.region.nodes)
     return ops in (["linear"], ["gelu_tanh", "linear"]) and not isinstance(match["w0"], ScaledWeight)
 
 
 def _formats(match: Match) -> Formats:
-    expression, compute, weights = match._detail, _compute(match), [match[name] for name in grown.names(match, "w")]
+    expression, compute, weights = match.detail, _compute(match), [match[name] for name in grown.names(match, "w")]
     formats = rows.input_formats(match, expression, compute)
     if _has_plain_ending(match) and expression.region.rows > rows.FEW_ROWS:
         formats |= {name: Format(compute) for name in expression.inputs if match.is_weight(name)}
@@ -91,7 +91,7 @@ class _Product:
     """What every way of running one match shares."""
 
     def __init__(self, match: Match) -> None:
-        self.match, self.expression, self.compute = match, match._detail, _compute(match)
+        self.match, self.expression, self.compute = match, match.detail, _compute(match)
         region = self.expression.region
         self.rows, self.width, self.depth = region.rows, region.width, match["w0"].shape[1]
         self.xs = [(_pointer(match, name), match[name].shape[-1]) for name in grown.names(match, "x")]

@@ -52,8 +52,8 @@ def output_formats(match: Match, expression: Expression, compute: Any) -> list[F
 
 
 def _formats(match: Match) -> Formats:
-    expression, compute = match._detail, match.product_type(*match.inputs)
-    region, written = expression.region, output_formats(match, match._detail, compute)
+    expression, compute = match.detail, match.product_type(*match.inputs)
+    region, written = expression.region, output_formats(match, match.detail, compute)
     may_quantise = region.root.op.name == "rotate" and compute is not F32 and not match.precise
     if may_quantise and region.rows > FEW_ROWS and region.width % 16 == 0:
         if region.root.attrs["codes"] == "i8":
@@ -71,7 +71,7 @@ def _tile(region: regions.Region, processors: int) -> dict[str, int]:
 
 
 def _launch(match: Match) -> list[Any]:
-    expression: Expression = match._detail
+    expression: Expression = match.detail
     region, source, columns = expression.region, expressions.Source(expression), "columns"
     arguments: dict[str, Any] = {name: match.pointer(name) for name in match.inputs}
     arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **source.numbers}
@@ -91,4 +91,4 @@ def _launch(match: Match) -> list[Any]:
 
 @common.gpu_kernel("rows", grown.ROWS, priority=5, formats=_formats)
 def rows(match: Match) -> Race:
-    return Race(match, ("rows", match._detail.region.width), [Candidate("rows", functools.partial(_launch, match))])
+    return Race(match, ("rows", match.detail.region.width), [Candidate("rows", functools.partial(_launch, match))])

@@ -219,7 +219,7 @@ def _mode(match: Match) -> str:
         if common.capability(match.device) == 90
         else "sage2++"
     )
-    return best if match._attention == "sage" else match._attention
+    return best if match.attention == "sage" else match.attention
 
 
 def _supports(match: Match) -> bool:

@@ -1,0 +1,1 @@
+"""Codecs: between pictures and the latents that a denoiser works on."""

@@ -1,0 +1,1 @@
+"""Checking and timing kernels and models on this machine."""

@@ -1,0 +1,1 @@
+"""Text encoders. Each has its network, its tokenizer and the recognition of its files."""

@@ -1,0 +1,1 @@
+"""From a request to pictures: loading a model, planning its memory, and the recipe of a generation."""

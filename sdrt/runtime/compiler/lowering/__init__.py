@@ -1,0 +1,6 @@
+"""Ops as stock ggml nodes. These run on every ggml device, and are the reference that kernels are tested against."""
+
+from sdrt.runtime.compiler.lowering import arithmetic, movement, products
+from sdrt.runtime.compiler.lowering.rules import LOWERINGS, covers
+
+__all__ = ["LOWERINGS", "arithmetic", "covers", "movement", "products"]

@@ -1,6 +1,0 @@
-"""Ops as stock ggml nodes. These run on every ggml device, and are the reference that kernels are tested against."""
-
-from sdrt.runtime.lowering import arithmetic, movement, products
-from sdrt.runtime.lowering.rules import LOWERINGS, covers
-
-__all__ = ["LOWERINGS", "arithmetic", "covers", "movement", "products"]
