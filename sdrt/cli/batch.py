@@ -106,11 +106,11 @@ def _on_ray(arguments: argparse.Namespace, missing: list["Task"]) -> Generator[t
 
 
 def _load_in_worker(arguments: argparse.Namespace, folder: str, threads: int | None) -> "Pipeline":
-    from sdrt.runtime.threads import default_threads
+    from sdrt import host
 
     with contextlib.suppress(OSError):  # where there is no such folder, only relative paths fail
         os.chdir(folder)
-    threads = arguments.threads or min(threads or 512, default_threads())
+    threads = arguments.threads or min(threads or 512, host.cpu_count(physical=True))
     return flags.load(_changed(arguments, threads=threads, update=False))  # the command has updated the model
 
 

@@ -5,6 +5,7 @@ import importlib
 import logging
 import re
 
+from sdrt import host
 from sdrt.errors import DeviceError
 from sdrt.ggml import gpu_backends
 from sdrt.ggml.driver import Driver
@@ -14,7 +15,6 @@ from sdrt.kernels.match import DeviceInfo
 from sdrt.runtime.devices import remote as rpc
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
-from sdrt.runtime.threads import default_threads
 
 _LOCAL = [kind for kind in gpu_backends.BACKENDS if kind != "rpc"]
 _TRIED = ("sm_90",)  # the cards that our kernels have run on
@@ -72,7 +72,7 @@ def _gpu_names() -> list[str]:
 def _cpu() -> Device:
     backend = lib.ggml_backend_dev_init(lib.ggml_backend_reg_dev_get(cpu_registry, 0), ffi.NULL)
     cpu = Device("cpu", DeviceInfo("cpu", CPU_VARIANT, 1), backend)
-    cpu.set_threads(default_threads())
+    cpu.set_threads(host.cpu_count(physical=True))
     return cpu
 
 
@@ -92,9 +92,9 @@ def _gpu(kind: str, index: int) -> Device:
 
 
 @functools.cache
-def _remote(host: str, port: int, index: int) -> Device:
-    name = f"rpc:{host}:{port}" + f"/{index}" * (index > 0)
-    return Device(name, DeviceInfo("rpc", "rpc", 0), _backend(rpc.server(host, port), index, name))
+def _remote(hostname: str, port: int, index: int) -> Device:
+    name = f"rpc:{hostname}:{port}" + f"/{index}" * (index > 0)
+    return Device(name, DeviceInfo("rpc", "rpc", 0), _backend(rpc.server(hostname, port), index, name))
 
 
 def _backend(registry: CData, index: int, name: str) -> CData:
