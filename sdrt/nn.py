@@ -1,4 +1,7 @@
-"""Layers with named weights, shaped and named as in PyTorch. Their weights have no values until `load` is called."""
+"""Layers with named weights, shaped and named as in PyTorch.
+
+Their weights have no values until `load` is called.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +18,8 @@ class Linear(Module):
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.weight = placeholder(out_features, in_features)
         self.bias = placeholder(out_features) if bias else None
-        self.low_rank: tuple[Tensor, Tensor] | None = None  # a LoRA that cannot be merged into a quantised weight
+        # A LoRA that cannot be merged, because the weight is quantised.
+        self.low_rank: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias, self.low_rank)
@@ -33,7 +37,8 @@ class Conv2d(Module):
     ) -> None:
         self.weight = placeholder(out_channels, in_channels, kernel_size, kernel_size)
         self.bias = placeholder(out_channels) if bias else None
-        self.stride, self.padding = stride, padding
+        self.stride = stride
+        self.padding = padding
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.conv2d(x, self.weight, self.bias, self.stride, self.padding)
@@ -49,8 +54,10 @@ class Embedding(Module):
 
 class GroupNorm(Module):
     def __init__(self, groups: int, channels: int, eps: float = 1e-5) -> None:
-        self.weight, self.bias = placeholder(channels), placeholder(channels)
-        self.groups, self.eps = groups, eps
+        self.weight = placeholder(channels)
+        self.bias = placeholder(channels)
+        self.groups = groups
+        self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.group_norm(x, self.groups, self.weight, self.bias, self.eps)
@@ -58,7 +65,9 @@ class GroupNorm(Module):
 
 class LayerNorm(Module):
     def __init__(self, width: int, eps: float = 1e-5) -> None:
-        self.weight, self.bias, self.eps = placeholder(width), placeholder(width), eps
+        self.weight = placeholder(width)
+        self.bias = placeholder(width)
+        self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.weight, self.bias, self.eps)
@@ -66,7 +75,8 @@ class LayerNorm(Module):
 
 class RMSNorm(Module):
     def __init__(self, width: int, eps: float = 1e-6) -> None:
-        self.weight, self.eps = placeholder(width), eps
+        self.weight = placeholder(width)
+        self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, eps=self.eps)

@@ -1,81 +1,175 @@
 """What the transformers are built from. They take one sequence at a time, as (tokens, width)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdrt import nn, ops
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.positions import Rope
 
 
 def modulate(x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
-    return x * (1 + scale) if shift is None else x * (1 + scale) + shift
+    """Scale and shift normed tokens, as in adaptive layer norm (adaLN)."""
+    scaled = x * (1 + scale)
+    return scaled if shift is None else scaled + shift
 
 
-def heads_of(x: Tensor, size: int) -> Tensor:
-    return x.reshape(len(x), -1, size)
+class Modulation(NamedTuple):
+    """The adaLN vectors of one layer: `shift` and `scale` for its input, `gate` for its output."""
+
+    shift: Tensor | None
+    scale: Tensor
+    gate: Tensor
+
+    @classmethod
+    def split(cls, vectors: Tensor) -> "Modulation":
+        """Split a projection that is three times the model's width."""
+        shift, scale, gate = ops.split(vectors, 3, axis=-1)
+        return cls(shift, scale, gate)
+
+    def apply(self, x: Tensor) -> Tensor:
+        return modulate(x, self.scale, self.shift)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """From (tokens, heads, size) to (tokens, width)."""
-    q, k, v = (x.swapaxes(0, 1) for x in (q, k, v))
-    return ops.attention(q, k, v, **options).swapaxes(0, 1).reshape(q.shape[1], -1)
+class BlockModulation(NamedTuple):
+    """The modulation of a block's two layers."""
+
+    attention: Modulation
+    mlp: Modulation
+
+    @classmethod
+    def split(cls, vectors: Tensor) -> "BlockModulation":
+        """Split a projection that is six times the model's width."""
+        parts = ops.split(vectors, 6, axis=-1)
+        return cls(attention=Modulation(*parts[:3]), mlp=Modulation(*parts[3:]))
+
+
+class QKV(NamedTuple):
+    """Queries, keys and values, each (tokens, heads, head size)."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+    def concat(self, other: "QKV") -> "QKV":
+        """Append another sequence's tokens, for joint attention over both."""
+        q = ops.concat([self.q, other.q])
+        k = ops.concat([self.k, other.k])
+        v = ops.concat([self.v, other.v])
+        return QKV(q, k, v)
+
+
+def split_heads(x: Tensor, head_size: int) -> Tensor:
+    return x.reshape(len(x), -1, head_size)  # (tokens, heads, head size)
+
+
+def attend(qkv: QKV, **options: Any) -> Tensor:
+    """Compute attention and merge the heads. `options` are those of `ops.attention`."""
+    q, k, v = (x.swapaxes(0, 1) for x in qkv)  # (heads, tokens, head size)
+    attended = ops.attention(q, k, v, **options)
+    return attended.swapaxes(0, 1).reshape(len(qkv.q), -1)  # (tokens, width)
 
 
 class Attention(nn.Module):
-    """Queries and keys are normed and then rotated."""
+    """Self-attention whose queries and keys are normed and then rotated.
 
-    def __init__(self, width: int, head_size: int, bias: bool, eps: float, projects: bool = True) -> None:
-        self.q, self.k, self.v = (nn.Linear(width, width, bias) for _ in range(3))
-        self.q_norm, self.k_norm = nn.RMSNorm(head_size, eps), nn.RMSNorm(head_size, eps)
-        if projects:
+    Without `project_out` it has no last layer, and the block that holds it calls `qkv`.
+    """
+
+    def __init__(self, width: int, head_size: int, bias: bool, eps: float, project_out: bool = True) -> None:
+        self.head_size = head_size
+        self.q = nn.Linear(width, width, bias)
+        self.k = nn.Linear(width, width, bias)
+        self.v = nn.Linear(width, width, bias)
+        self.q_norm = nn.RMSNorm(head_size, eps)
+        self.k_norm = nn.RMSNorm(head_size, eps)
+        if project_out:
             self.out = nn.Linear(width, width, bias)
 
-    def qkv(self, x: Tensor, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (heads_of(layer(x), len(self.q_norm.weight)) for layer in (self.q, self.k, self.v))
-        return rope(self.q_norm(q)), rope(self.k_norm(k)), v
+    def qkv(self, x: Tensor, rope: Rope) -> QKV:
+        """Project tokens to queries, keys and values that are ready for `attend`."""
+        q = split_heads(self.q(x), self.head_size)
+        k = split_heads(self.k(x), self.head_size)
+        v = split_heads(self.v(x), self.head_size)
+        q = rope(self.q_norm(q))
+        k = rope(self.k_norm(k))
+        return QKV(q, k, v)
 
     def __call__(self, x: Tensor, rope: Rope) -> Tensor:
-        return self.out(attend(*self.qkv(x, rope)))
+        return self.out(attend(self.qkv(x, rope)))
 
 
-Gate = Callable[[Tensor, Tensor], Tensor]
+GatedActivation = Callable[[Tensor, Tensor], Tensor]  # of the up projection and the gate's
 
 
 def swiglu(up: Tensor, gate: Tensor) -> Tensor:
     return ops.silu(gate) * up
 
 
+def geglu(up: Tensor, gate: Tensor) -> Tensor:
+    return ops.gelu(gate, "tanh") * up
+
+
 def situ(up: Tensor, gate: Tensor) -> Tensor:
-    """SwiGLU with both factors capped softly, so that it stays below 100."""
+    """Compute SwiGLU with both factors capped softly, so that it stays below 100."""
     return 100 * (ops.tanh(gate / 4) * ops.sigmoid(gate) * ops.tanh(up / 25))
 
 
 class FeedForward(nn.Module):
-    """Without a `gating` it has a GELU."""
+    """A two-layer MLP with a gated activation or, where `gating` is None, a plain GELU.
 
-    def __init__(self, width: int, inner: int, gating: Gate | None, bias: bool, projects: bool = True) -> None:
-        self.up, self.gating = nn.Linear(width, inner, bias), gating
+    Without `project_out` it has no last layer, and the block that holds it calls `hidden`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        inner: int,
+        gating: GatedActivation | None,
+        bias: bool,
+        project_out: bool = True,
+    ) -> None:
+        self.gating = gating
+        self.up = nn.Linear(width, inner, bias)
         if gating:
             self.gate = nn.Linear(width, inner, bias)
-        if projects:
+        if project_out:
             self.down = nn.Linear(inner, width, bias)
 
     def hidden(self, x: Tensor) -> Tensor:
-        return self.gating(self.up(x), self.gate(x)) if self.gating else ops.gelu(self.up(x), "tanh")
+        """Run the first layer and the activation, giving (tokens, inner)."""
+        if self.gating:
+            return self.gating(self.up(x), self.gate(x))
+        return ops.gelu(self.up(x), "tanh")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.hidden(x))
 
 
-def to_patches(x: Tensor, size: int, channels_first: bool = True) -> Tensor:
-    """From (channels, height, width) to a token for each square of pixels."""
-    channels, height, width = x.shape
-    squares = x.reshape(channels, height // size, size, width // size, size)
-    return squares.transpose((1, 3, 0, 2, 4) if channels_first else (1, 3, 2, 4, 0)).reshape(-1, channels * size**2)
+def patchify(latent: Tensor, patch: int, channels_first: bool = True) -> Tensor:
+    """Make a token of each square of `patch` by `patch` pixels, row by row.
+
+    `channels_first` says whether a token's values are ordered by channel or by pixel.
+    """
+    channels, height, width = latent.shape
+    order = (1, 3, 0, 2, 4) if channels_first else (1, 3, 2, 4, 0)
+    x = latent.reshape(channels, height // patch, patch, width // patch, patch)
+    x = x.transpose(order)  # rows and columns of patches come first
+    return x.reshape(-1, channels * patch**2)
 
 
-def from_patches(tokens: Tensor, like: Tensor, size: int, channels_first: bool = True) -> Tensor:
-    _, height, width = like.shape
-    squares = tokens.reshape(height // size, width // size, *((-1, size, size) if channels_first else (size, size, -1)))
-    return squares.transpose((2, 0, 3, 1, 4) if channels_first else (4, 0, 2, 1, 3)).reshape(like.shape)
+def unpatchify(tokens: Tensor, shape: Shape, patch: int, channels_first: bool = True) -> Tensor:
+    """Undo `patchify`, giving a latent of `shape`: (channels, height, width)."""
+    rows, columns = patch_grid(shape, patch)
+    if channels_first:
+        x = tokens.reshape(rows, columns, -1, patch, patch).transpose(2, 0, 3, 1, 4)
+    else:
+        x = tokens.reshape(rows, columns, patch, patch, -1).transpose(4, 0, 2, 1, 3)
+    return x.reshape(shape)  # from (channels, rows, patch, columns, patch)
+
+
+def patch_grid(shape: Shape, patch: int) -> tuple[int, int]:
+    """Count the rows and the columns of patches in a latent of `shape`."""
+    _, height, width = shape
+    return height // patch, width // patch

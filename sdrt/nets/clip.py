@@ -1,6 +1,6 @@
 """CLIP's text encoder (Radford and others, 2021): transformers' CLIPTextModel."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,9 @@ from sdrt.errors import ModelError
 from sdrt.graph.node import block
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
-from sdrt.nets.layers import multi_head
+from sdrt.nets.layers import multi_head_attention
 
-_ACTIVATIONS = {"quick_gelu": ops.quick_gelu, "gelu": ops.gelu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"quick_gelu": ops.quick_gelu, "gelu": ops.gelu}
 
 
 @dataclass(frozen=True)
@@ -28,50 +28,85 @@ class ClipConfig:
     pruned_layers: int = 0  # last layers that the file leaves out, because the model never runs them
 
 
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        self.heads = heads
+        self.q_proj = nn.Linear(width, width)
+        self.k_proj = nn.Linear(width, width)
+        self.v_proj = nn.Linear(width, width)
+        self.out_proj = nn.Linear(width, width)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        q = self.q_proj(x)
+        k = self.k_proj(x)
+        v = self.v_proj(x)
+        return self.out_proj(multi_head_attention(q, k, v, self.heads, causal=True))
+
+
 class Layer(nn.Module):
-    def __init__(self, c: ClipConfig) -> None:
-        width, self.config = c.hidden_size, c
-        self.layer_norm1, self.layer_norm2 = (nn.LayerNorm(width, c.layer_norm_eps) for _ in range(2))
-        self.self_attn = {f"{name}_proj": nn.Linear(width, width) for name in ("q", "k", "v", "out")}
-        self.mlp = {"fc1": nn.Linear(width, c.intermediate_size), "fc2": nn.Linear(c.intermediate_size, width)}
+    def __init__(self, config: ClipConfig) -> None:
+        self.layer_norm1 = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.layer_norm2 = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.self_attn = Attention(config.hidden_size, config.num_attention_heads)
+        self.mlp = {
+            "fc1": nn.Linear(config.hidden_size, config.intermediate_size),
+            "fc2": nn.Linear(config.intermediate_size, config.hidden_size),
+        }
+        self.activation = _ACTIVATIONS[config.hidden_act]
 
     def __call__(self, x: Tensor) -> Tensor:
         with block("clip"):
-            h = self.layer_norm1(x)
-            q, k, v = (self.self_attn[f"{name}_proj"](h) for name in "qkv")
-            x += self.self_attn["out_proj"](multi_head(q, k, v, self.config.num_attention_heads, causal=True))
-            return x + self.mlp["fc2"](_ACTIVATIONS[self.config.hidden_act](self.mlp["fc1"](self.layer_norm2(x))))
+            x = x + self.self_attn(self.layer_norm1(x))
+            h = self.mlp["fc1"](self.layer_norm2(x))
+            return x + self.mlp["fc2"](self.activation(h))
 
 
 class Clip(nn.Module):
-    def __init__(self, config: Mapping[str, Any], normed: bool = True, projected: bool = False) -> None:
-        """`normed`: its states pass through the final norm. `projected`: its pooled vector is projected."""
-        self.config, self.normed = (c := from_json(ClipConfig, config)), normed
-        if c.hidden_act not in _ACTIVATIONS:
-            raise ModelError(
-                f"the text encoder's activation is {c.hidden_act!r}; sdrt runs {' and '.join(_ACTIVATIONS)}"
-            )
+    """Encodes rows of token ids.
+
+    normed: its hidden states pass through the final norm.
+    projected: its pooled vector is projected.
+    """
+
+    def __init__(self, values: Mapping[str, Any], normed: bool = True, projected: bool = False) -> None:
+        self.config = config = from_json(ClipConfig, values)
+        self.normed = normed
+        if config.hidden_act not in _ACTIVATIONS:
+            known = " and ".join(_ACTIVATIONS)
+            raise ModelError(f"the text encoder's activation is {config.hidden_act!r}; sdrt runs {known}")
+
+        width = config.hidden_size
         self.embeddings = {
-            "token_embedding": nn.Embedding(c.vocab_size, c.hidden_size),
-            "position_embedding": nn.Embedding(c.max_position_embeddings, c.hidden_size),
+            "token_embedding": nn.Embedding(config.vocab_size, width),
+            "position_embedding": nn.Embedding(config.max_position_embeddings, width),
         }
-        self.encoder = {"layers": [Layer(c) for _ in range(c.num_hidden_layers)]}
-        self.final_layer_norm = nn.LayerNorm(c.hidden_size, c.layer_norm_eps) if normed or projected else None
-        self.text_projection = nn.Linear(c.hidden_size, c.projection_dim, bias=False) if projected else None
+        self.encoder = {"layers": [Layer(config) for _ in range(config.num_hidden_layers)]}
+        self.final_layer_norm = nn.LayerNorm(width, config.layer_norm_eps) if normed or projected else None
+        self.text_projection = nn.Linear(width, config.projection_dim, bias=False) if projected else None
 
     def __call__(
         self, ids: Tensor, keep: Tensor, learned: Tensor, end: Tensor, depth: int
     ) -> tuple[Tensor, Tensor | None]:
-        """The states after `depth` layers, and the pooled vector, which is read at position `end` of the first row.
+        """Return the hidden states after `depth` layers, and the pooled vector.
 
-        Where `keep` is 0, the vector in `learned` takes the token's place.
+        Where `keep` is 0, the vector in `learned` takes the token's place (textual inversion).
+        The pooled vector is read at position `end` of the first row.
         """
-        tokens, positions = self.embeddings.values()
-        states = [tokens(ids) * keep[..., None] + learned + positions.weight]
+        x = self.embeddings["token_embedding"](ids)  # (rows, tokens, width)
+        x = x * keep[..., None] + learned
+        x = x + self.embeddings["position_embedding"].weight
+
+        hidden_states = [x]
         for layer in self.encoder["layers"]:
-            states.append(layer(states[-1]))
+            x = layer(x)
+            hidden_states.append(x)
+        states = hidden_states[depth]
         if not self.final_layer_norm:
-            return states[depth], None
-        last = self.final_layer_norm(states[-1][0][end])
-        pooled = self.text_projection(last) if self.text_projection else last
-        return self.final_layer_norm(states[depth]) if self.normed else states[depth], pooled
+            return states, None
+
+        pooled = self.final_layer_norm(x[0][end])
+        if self.text_projection:
+            pooled = self.text_projection(pooled)
+        if self.normed:
+            states = self.final_layer_norm(states)
+        return states, pooled

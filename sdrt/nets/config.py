@@ -1,7 +1,6 @@
 """Filling a network's dataclass of sizes from a file's configuration."""
 
 import dataclasses
-import math
 import types
 import typing
 from collections.abc import Mapping
@@ -9,27 +8,39 @@ from typing import Any, TypeVar
 
 from sdrt.errors import ModelError
 
-T = TypeVar("T")
+Config = TypeVar("Config")
 MAX_SIZE = 1 << 20
+_MAX_FLOAT = 2.0**127  # within F32
 
 
-def from_json(cls: type[T], values: Mapping[str, Any]) -> T:
-    """Fill a dataclass from the keys that are its fields. families/vetting.py judges the others."""
-    kinds = {field.name: field.type for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    given = {key: tuple(value) if isinstance(value, list) else value for key, value in values.items() if key in kinds}
-    for key, value in given.items():
-        if not _is_a(value, kinds[key]):
+def from_json(cls: type[Config], values: Mapping[str, Any]) -> Config:
+    """Fill a dataclass from the keys that are its fields, and check their types and ranges.
+
+    Other keys are ignored here; `sdrt.weights.vetting` judges them.
+    """
+    annotations = {field.name: field.type for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    arguments = {}
+    for key, value in values.items():
+        if key not in annotations:
+            continue
+        if isinstance(value, list):
+            value = tuple(value)
+        if not _is_valid(value, annotations[key]):
             raise ModelError(f"the model's configuration cannot have {value!r:.80} as {key}. Download it again.")
-    return cls(**given)
+        arguments[key] = value
+    return cls(**arguments)
 
 
-def _is_a(value: Any, kind: Any) -> bool:
-    if isinstance(kind, types.UnionType):
-        return any(_is_a(value, each) for each in kind.__args__)
-    if typing.get_origin(kind):
-        return isinstance(value, tuple) and all(_is_a(item, kind.__args__[0]) for item in value)
-    if kind is float:
-        return isinstance(value, int | float) and abs(value) < math.ldexp(1, 127)
-    if kind is bool:
+def _is_valid(value: Any, annotation: Any) -> bool:
+    if isinstance(annotation, types.UnionType):
+        return any(_is_valid(value, option) for option in typing.get_args(annotation))
+    if typing.get_origin(annotation):  # Sequence[...]
+        [item_type] = typing.get_args(annotation)
+        return isinstance(value, tuple) and all(_is_valid(item, item_type) for item in value)
+    if annotation is float:
+        return isinstance(value, int | float) and abs(value) < _MAX_FLOAT
+    if annotation is bool:
         return value in (None, False, True)
-    return isinstance(value, kind) and (kind is not int or 0 <= value <= MAX_SIZE)
+    if annotation is int:
+        return isinstance(value, int) and 0 <= value <= MAX_SIZE
+    return isinstance(value, annotation)

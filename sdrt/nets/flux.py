@@ -1,21 +1,37 @@
-"""FLUX.1 and FLUX.2 (Black Forest Labs): blocks with a stream each for text and image, then blocks with one for both.
+"""FLUX.1 and FLUX.2 (Black Forest Labs).
 
-FLUX.2 has no biases and no pooled text, gates its feed-forward layers, and shares each modulation among its blocks.
+Double blocks keep a stream each for the text and the image; single blocks then run both as one.
+FLUX.2 has no biases and no pooled text, gates its feed-forward layers, and shares each modulation
+among its blocks.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdrt import nn, ops
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.node import block
 from sdrt.graph.tensor import Tensor
-from sdrt.nets.blocks import Attention, FeedForward, attend, from_patches, modulate, swiglu, to_patches
+from sdrt.nets.blocks import (
+    QKV,
+    Attention,
+    BlockModulation,
+    FeedForward,
+    Modulation,
+    attend,
+    modulate,
+    patch_grid,
+    patchify,
+    swiglu,
+    unpatchify,
+)
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import TimeEmbedding
-from sdrt.nets.positions import Rope, grid
+from sdrt.nets.positions import Positions, Rope, grid
+from sdrt.nets.staged import StagedNetwork
 
 _EPS = 1e-6
 
@@ -36,107 +52,194 @@ class FluxConfig:
     axes_dims_rope: Sequence[int] = (16, 56, 56)
     rope_theta: float = 10000
 
+    @property
+    def is_flux1(self) -> bool:
+        return self.version == 1
+
+
+class SharedModulation(NamedTuple):
+    """FLUX.2's modulation, which is the same in every block."""
+
+    text: BlockModulation
+    image: BlockModulation
+    single: Modulation
+
+
+class FluxState(NamedTuple):
+    x: Tensor  # (image tokens, width)
+    text: Tensor  # (text tokens, width)
+    condition: Tensor  # the time, pooled text and guidance, summed and after a SiLU
+    shared: SharedModulation | None  # None in FLUX.1, whose blocks each project the condition
+    latent_shape: Shape
+
+
+class Ropes(NamedTuple):
+    text: Rope
+    image: Rope
+    joint: Rope
+
 
 def _norm(x: Tensor) -> Tensor:
     return ops.layer_norm(x, eps=_EPS)
 
 
 class Stream(nn.Module):
-    """One stream's layers in a block, which takes so many `vectors` of modulation."""
+    """The layers that a double block has for the text, and again for the image."""
 
-    def __init__(self, c: FluxConfig, vectors: int) -> None:
-        first, double, self.vectors = c.version == 1, vectors == 6, vectors
-        self.mod = nn.Linear(c.width, vectors * c.width) if first else None
-        self.attn = Attention(c.width, c.head_size, first, _EPS, projects=double)
-        self.mlp = FeedForward(c.width, c.inner, None if first else swiglu, first, projects=double)
+    def __init__(self, config: FluxConfig) -> None:
+        bias = config.is_flux1
+        gating = None if config.is_flux1 else swiglu
+        if config.is_flux1:
+            self.mod = nn.Linear(config.width, 6 * config.width)
+        self.attn = Attention(config.width, config.head_size, bias, _EPS)
+        self.mlp = FeedForward(config.width, config.inner, gating, bias)
 
-    def modulation(self, condition: Tensor, shared: Sequence[Tensor]) -> Sequence[Tensor]:
-        return ops.split(self.mod(condition), self.vectors, -1) if self.mod else shared
+    def qkv(self, x: Tensor, rope: Rope, mod: BlockModulation) -> QKV:
+        """Project this stream for the joint attention."""
+        return self.attn.qkv(mod.attention.apply(_norm(x)), rope)
+
+    def update(self, x: Tensor, attended: Tensor, mod: BlockModulation) -> Tensor:
+        """Add the attention and the feed-forward layer to this stream, each through its gate."""
+        x = x + mod.attention.gate * self.attn.out(attended)
+        h = mod.mlp.apply(_norm(x))
+        return x + mod.mlp.gate * self.mlp(h)
 
 
 class DoubleBlock(nn.Module):
-    def __init__(self, c: FluxConfig) -> None:
-        self.txt, self.img = Stream(c, 6), Stream(c, 6)
+    """Text and image have their own weights, and meet only in the attention."""
+
+    def __init__(self, config: FluxConfig) -> None:
+        self.txt = Stream(config)
+        self.img = Stream(config)
 
     def __call__(
-        self, xs: Sequence[Tensor], ropes: Sequence[Rope], condition: Tensor, shared: Sequence[Sequence[Tensor]]
-    ) -> list[Tensor]:
-        """Each sequence has the text's item and then the image's."""
+        self,
+        text: Tensor,
+        image: Tensor,
+        ropes: Ropes,
+        condition: Tensor,
+        shared: SharedModulation | None,
+    ) -> tuple[Tensor, Tensor]:
         with block("double"):
-            streams = self.txt, self.img
-            modulations = [stream.modulation(condition, given) for stream, given in zip(streams, shared, strict=True)]
-            each = [
-                stream.attn.qkv(modulate(_norm(x), scale, shift), rope)
-                for stream, x, rope, (shift, scale, *_) in zip(streams, xs, ropes, modulations, strict=True)
-            ]
-            mixed = ops.split(attend(*map(ops.concat, zip(*each, strict=True))), [len(xs[0])])
-            results = []
-            for stream, x, seen, (*_, gate_a, shift, scale, gate_f) in zip(
-                streams, xs, mixed, modulations, strict=True
-            ):
-                x += gate_a * stream.attn.out(seen)
-                results.append(x + gate_f * stream.mlp(modulate(_norm(x), scale, shift)))
-            return results
+            text_mod = shared.text if shared else BlockModulation.split(self.txt.mod(condition))
+            image_mod = shared.image if shared else BlockModulation.split(self.img.mod(condition))
+
+            text_qkv = self.txt.qkv(text, ropes.text, text_mod)
+            image_qkv = self.img.qkv(image, ropes.image, image_mod)
+            attended = attend(text_qkv.concat(image_qkv))
+            text_attended, image_attended = ops.split(attended, [len(text)])
+
+            text = self.txt.update(text, text_attended, text_mod)
+            image = self.img.update(image, image_attended, image_mod)
+            return text, image
 
 
-class SingleBlock(Stream):
-    def __init__(self, c: FluxConfig) -> None:
-        super().__init__(c, 3)
-        self.out = nn.Linear(c.width + c.inner, c.width, bias=c.version == 1)
+class SingleBlock(nn.Module):
+    """The attention and the feed-forward layer run side by side, and share their last layer."""
 
-    def __call__(self, x: Tensor, rope: Rope, condition: Tensor, shared: Sequence[Tensor]) -> Tensor:
+    def __init__(self, config: FluxConfig) -> None:
+        bias = config.is_flux1
+        gating = None if config.is_flux1 else swiglu
+        if config.is_flux1:
+            self.mod = nn.Linear(config.width, 3 * config.width)
+        self.attn = Attention(config.width, config.head_size, bias, _EPS, project_out=False)
+        self.mlp = FeedForward(config.width, config.inner, gating, bias, project_out=False)
+        self.out = nn.Linear(config.width + config.inner, config.width, bias)
+
+    def __call__(self, x: Tensor, rope: Rope, condition: Tensor, shared: SharedModulation | None) -> Tensor:
         with block("single"):
-            shift, scale, gate = self.modulation(condition, shared)
-            h = modulate(_norm(x), scale, shift)
-            return x + gate * self.out(ops.concat([attend(*self.attn.qkv(h, rope)), self.mlp.hidden(h)], -1))
+            mod = shared.single if shared else Modulation.split(self.mod(condition))
+            h = mod.apply(_norm(x))
+            attended = attend(self.attn.qkv(h, rope))  # (tokens, width)
+            hidden = self.mlp.hidden(h)  # (tokens, inner)
+            return x + mod.gate * self.out(ops.concat([attended, hidden], axis=-1))
 
 
-class Flux(nn.Module):
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(FluxConfig, config)
-        first = c.version == 1
-        self.patch = 2 if first else 1  # FLUX.2's VAE has done the packing
-        self.img_in, self.txt_in = nn.Linear(c.channels, c.width, first), nn.Linear(c.text_width, c.width, first)
-        self.time_in = TimeEmbedding(c.frequencies, c.width, bias=first)
-        self.guidance_in = TimeEmbedding(c.frequencies, c.width, bias=first) if c.guided else None
-        self.vector_in = TimeEmbedding(c.pooled_width, c.width) if first else None
-        vectors = {} if first else {"txt": 6, "img": 6, "single": 3}
-        self.shared_mod = {name: nn.Linear(c.width, count * c.width, bias=False) for name, count in vectors.items()}
-        self.double_blocks = [DoubleBlock(c) for _ in range(c.double_layers)]
-        self.single_blocks = [SingleBlock(c) for _ in range(c.single_layers)]
-        self.final_shift, self.final_scale = (nn.Linear(c.width, c.width, first) for _ in range(2))
-        self.img_out = nn.Linear(c.width, c.channels, first)
+class Flux(StagedNetwork[FluxState]):
+    """Predicts the velocity of a latent of (channels, height, width)."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.config = config = from_json(FluxConfig, values)
+        self.patch = 2 if config.is_flux1 else 1  # FLUX.2's VAE has done the packing
+        width = config.width
+        bias = config.is_flux1
+
+        self.img_in = nn.Linear(config.channels, width, bias)
+        self.txt_in = nn.Linear(config.text_width, width, bias)
+        self.time_in = TimeEmbedding(config.frequencies, width, bias=bias)
+        self.guidance_in = TimeEmbedding(config.frequencies, width, bias=bias) if config.guided else None
+        self.vector_in = TimeEmbedding(config.pooled_width, width) if config.is_flux1 else None
+        if not config.is_flux1:
+            self.shared_mod = {
+                "txt": nn.Linear(width, 6 * width, bias=False),
+                "img": nn.Linear(width, 6 * width, bias=False),
+                "single": nn.Linear(width, 3 * width, bias=False),
+            }
+        self.double_blocks = [DoubleBlock(config) for _ in range(config.double_layers)]
+        self.single_blocks = [SingleBlock(config) for _ in range(config.single_layers)]
+        self.final_shift = nn.Linear(width, width, bias)
+        self.final_scale = nn.Linear(width, width, bias)
+        self.img_out = nn.Linear(width, config.channels, bias)
 
     def embed_text(self, states: Tensor, pooled: Tensor | None = None, guidance: Tensor | None = None) -> list[Tensor]:
-        """The text's tokens, and then whatever joins the time as a condition."""
-        conditions = [self.vector_in(pooled)] if self.vector_in and pooled is not None else []
+        """Embed what is the same at every step: the text's tokens, then vectors to add to the time's."""
+        vectors = []
+        if self.vector_in and pooled is not None:
+            vectors.append(self.vector_in(pooled))
         if self.guidance_in and guidance is not None:
-            conditions.append(self.guidance_in(ops.timestep_embedding(1000 * guidance, self.config.frequencies)))
-        return [self.txt_in(states), *conditions]
+            vectors.append(self.guidance_in(self._sinusoids(guidance)))
+        return [self.txt_in(states), *vectors]
 
-    def _ropes(self, tokens: int, latent: Tensor) -> list[Rope]:
-        """For the text, the image, and both."""
-        c, (rows, columns) = self.config, (range(side // self.patch) for side in latent.shape[1:])
-        text = np.zeros((tokens, 3)) if c.version == 1 else grid(0, 0, 0, range(tokens))
-        image = grid(0, rows, columns) if c.version == 1 else grid(0, rows, columns, 0)
-        return [Rope(x, c.axes_dims_rope, c.rope_theta, True) for x in (text, image, np.concatenate([text, image]))]
+    def embed(self, latent: Tensor, sigma: Tensor, embedded: Sequence[Tensor]) -> FluxState:
+        """Embed the latent and the time. `embedded` is what `embed_text` returned."""
+        text, *vectors = embedded
+        condition = self.time_in(self._sinusoids(sigma))
+        for vector in vectors:
+            condition = condition + vector
+        condition = ops.silu(condition)
+        shared = None if self.config.is_flux1 else self._shared_modulation(condition)
+        image = self.img_in(patchify(latent, self.patch))
+        return FluxState(image, text, condition, shared, latent.shape)
 
-    def __call__(self, latent: Tensor, sigma: Tensor, embedded: Sequence[Tensor]) -> Tensor:
-        """The velocity."""
-        text, *conditions = embedded
-        condition = ops.silu(
-            sum(conditions, self.time_in(ops.timestep_embedding(1000 * sigma, self.config.frequencies)))
+    def run_blocks(self, state: FluxState) -> FluxState:
+        text = state.text
+        image = state.x
+        ropes = self._ropes(len(text), state.latent_shape)
+        for double_block in self.double_blocks:
+            text, image = double_block(text, image, ropes, state.condition, state.shared)
+
+        x = ops.concat([text, image])
+        for single_block in self.single_blocks:
+            x = single_block(x, ropes.joint, state.condition, state.shared)
+        return state._replace(x=x[len(text) :])
+
+    def finish(self, state: FluxState) -> Tensor:
+        image = _norm(state.x)
+        scale = self.final_scale(state.condition)
+        shift = self.final_shift(state.condition)
+        patches = self.img_out(modulate(image, scale, shift))
+        return unpatchify(patches, state.latent_shape, self.patch)
+
+    def _sinusoids(self, value: Tensor) -> Tensor:
+        return ops.timestep_embedding(1000 * value, self.config.frequencies)
+
+    def _shared_modulation(self, condition: Tensor) -> SharedModulation:
+        return SharedModulation(
+            text=BlockModulation.split(self.shared_mod["txt"](condition)),
+            image=BlockModulation.split(self.shared_mod["img"](condition)),
+            single=Modulation.split(self.shared_mod["single"](condition)),
         )
-        shared = [ops.split(x(condition), len(x.weight) // self.config.width, -1) for x in self.shared_mod.values()]
-        *shared_apart, shared_joint = shared or [[], [], []]
-        *ropes_apart, rope = self._ropes(len(text), latent)
 
-        xs = [text, self.img_in(to_patches(latent, self.patch))]
-        for double in self.double_blocks:
-            xs = double(xs, ropes_apart, condition, shared_apart)
-        x = ops.concat(xs)
-        for single in self.single_blocks:
-            x = single(x, rope, condition, shared_joint)
+    def _ropes(self, text_tokens: int, latent_shape: Shape) -> Ropes:
+        rows, columns = patch_grid(latent_shape, self.patch)
+        if self.config.is_flux1:
+            text = np.zeros((text_tokens, 3))
+            image = grid(0, range(rows), range(columns))
+        else:  # a fourth axis counts the text's tokens
+            text = grid(0, 0, 0, range(text_tokens))
+            image = grid(0, range(rows), range(columns), 0)
+        joint = np.concatenate([text, image])
+        return Ropes(self._rope(text), self._rope(image), self._rope(joint))
 
-        image = modulate(_norm(x[len(text) :]), self.final_scale(condition), self.final_shift(condition))
-        return from_patches(self.img_out(image), latent, self.patch)
+    def _rope(self, positions: Positions) -> Rope:
+        return Rope(positions, self.config.axes_dims_rope, self.config.rope_theta, interleaved=True)

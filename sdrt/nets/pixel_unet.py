@@ -7,7 +7,7 @@ from typing import Any
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import PixelAttention
-from sdrt.nets.unet import UNet, UNetConfig
+from sdrt.nets.unet import UNet, UNetConfig, UNetState
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,24 @@ class PixelUNetConfig(UNetConfig):
 
 
 class PixelUNet(UNet):
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(PixelUNetConfig, config)
-        c.check_blocks("Attn")
+    """Denoises pixels, with self-attention and no prompt."""
 
-        def attention(level: int, groups: int | None = None) -> PixelAttention:
-            width = c.block_out_channels[level]
-            return PixelAttention(
-                width, width // (c.attention_head_dim or width), groups or c.norm_num_groups, c.norm_eps
-            )
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.config = config = from_json(PixelUNetConfig, values)
+        config.check_blocks("Attn")
 
-        super().__init__(c, attention, [attention(-1, c.attn_norm_num_groups)] if c.add_attention else [])
+        def make_attention(level: int, groups: int | None = None) -> PixelAttention:
+            channels = config.block_out_channels[level]
+            head_size = config.attention_head_dim or channels
+            groups = groups or config.norm_num_groups
+            return PixelAttention(channels, channels // head_size, groups, config.norm_eps)
 
-    def __call__(self, x: Tensor, timestep: Tensor) -> Tensor:
-        """`timestep` has one value, or one for each sample."""
-        return self.body(x, self.time_embedding(self.config.waves(timestep, self.config.block_out_channels[0])))
+        mid_attentions = []
+        if config.add_attention:
+            mid_attentions.append(make_attention(-1, config.attn_norm_num_groups))
+        super().__init__(config, make_attention, mid_attentions)
+
+    def embed(self, sample: Tensor, timestep: Tensor) -> UNetState:
+        """Embed the sample and the timestep, which has one value, or one for each sample."""
+        sinusoids = self.config.sinusoids(timestep, self.config.block_out_channels[0])
+        return self.embed_sample(sample, self.time_embedding(sinusoids))

@@ -1,4 +1,4 @@
-"""Rotary positions (Su and others, 2021) along several axes."""
+"""Rotary position embeddings (RoPE; Su and others, 2021) along several axes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,22 +10,38 @@ from sdrt import ops
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight
 
+Positions = NDArray[Any]  # (tokens, axes)
 
-def grid(*axes: Any) -> NDArray[Any]:
-    """A row of coordinates for each combination, with the last axis running fastest. An axis is a number or a range."""
-    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
+
+def grid(*axes: Any) -> Positions:
+    """List every combination of coordinates, with the last axis running fastest.
+
+    An axis is a number or a range: `grid(7, range(2))` is [[7, 0], [7, 1]].
+    """
+    coordinates = np.meshgrid(*axes, indexing="ij")
+    return np.stack(coordinates, axis=-1).reshape(-1, len(axes))
 
 
 class Rope:
-    """Its tables are constants of the graph, so each plan has those of its own sizes."""
+    """Rotates queries or keys by their tokens' positions.
 
-    def __init__(self, positions: NDArray[Any], channels: Sequence[int], base: float, interleaved: bool) -> None:
-        """`positions` is (tokens, axes), and each axis turns so many `channels` of a head."""
-        angles = [x[:, None] * base ** -(np.arange(0, n, 2) / n) for x, n in zip(positions.T, channels, strict=True)]
-        self._tables = [Weight(f(np.concatenate(angles, 1))[:, None], "positions") for f in (np.cos, np.sin)]
+    Its tables are constants of the graph, so each plan has those of its own sizes.
+    """
+
+    def __init__(self, positions: Positions, axes_dims: Sequence[int], theta: float, interleaved: bool) -> None:
+        """Compute the tables. `axes_dims` says how many of a head's channels each axis rotates.
+
+        `interleaved` pairs neighbouring channels, and not the first half with the second.
+        """
+        angles_by_axis = []
+        for coordinates, dims in zip(positions.T, axes_dims, strict=True):
+            frequencies = theta ** -(np.arange(0, dims, 2) / dims)
+            angles_by_axis.append(coordinates[:, None] * frequencies)
+        angles = np.concatenate(angles_by_axis, axis=1)  # (tokens, pairs of channels)
+        self._cos = Weight(np.cos(angles)[:, None], "positions")
+        self._sin = Weight(np.sin(angles)[:, None], "positions")
         self._interleaved = interleaved
 
     def __call__(self, x: Tensor) -> Tensor:
-        """On (tokens, heads, size)."""
-        cos, sin = self._tables
-        return ops.rope(x, cos, sin, self._interleaved)
+        """Rotate `x`, which is (tokens, heads, head size)."""
+        return ops.rope(x, self._cos, self._sin, self._interleaved)

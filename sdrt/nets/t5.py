@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sdrt import nn, ops
 from sdrt.graph.node import block
 from sdrt.graph.tensor import Tensor
-from sdrt.nets.blocks import FeedForward, attend, heads_of
+from sdrt.nets.blocks import QKV, FeedForward, attend, geglu, split_heads
 from sdrt.nets.config import from_json
 
 
@@ -27,44 +27,62 @@ class T5Config:
     layer_norm_epsilon: float = 1e-6
 
 
-def _geglu(up: Tensor, gate: Tensor) -> Tensor:
-    return ops.gelu(gate, "tanh") * up
+def _relative_position_buckets(tokens: int, config: T5Config) -> NDArray[Any]:
+    """Find the bucket of each key's distance from each query, as (queries, keys).
 
+    Half the buckets are for keys that come later. Of each half, half count single steps, and the
+    rest grow geometrically.
+    """
+    per_direction = config.relative_attention_num_buckets // 2
+    exact = per_direction // 2
+    offset = np.arange(tokens) - np.arange(tokens)[:, None]
+    distance = np.abs(offset)
 
-def _buckets(tokens: int, c: T5Config) -> NDArray[Any]:
-    """Half are for keys that come later. Of each half, half count single steps, and the rest grow geometrically."""
-    half, offsets = c.relative_attention_num_buckets // 2, np.arange(tokens) - np.arange(tokens)[:, None]
-    near, distance = half // 2, np.abs(offsets)
-    growth = np.log(np.maximum(distance, 1) / near) / np.log(c.relative_attention_max_distance / near)
-    far = np.minimum(near + (growth * (half - near) + 1e-9).astype(int), half - 1)
-    return np.where(distance < near, distance, far) + half * (offsets > 0)
+    log_range = np.log(config.relative_attention_max_distance / exact)
+    fraction = np.log(np.maximum(distance, 1) / exact) / log_range
+    far_bucket = exact + (fraction * (per_direction - exact) + 1e-9).astype(int)
+    far_bucket = np.minimum(far_bucket, per_direction - 1)
+
+    bucket = np.where(distance < exact, distance, far_bucket)
+    return np.where(offset > 0, bucket + per_direction, bucket)
 
 
 class Layer(nn.Module):
-    def __init__(self, c: T5Config) -> None:
-        inner, self.head_size = c.num_heads * c.d_kv, c.d_kv
-        self.norm1, self.norm2 = (nn.RMSNorm(c.d_model, c.layer_norm_epsilon) for _ in range(2))
-        self.q, self.k, self.v = (nn.Linear(c.d_model, inner, bias=False) for _ in range(3))
-        self.out, self.mlp = nn.Linear(inner, c.d_model, bias=False), FeedForward(c.d_model, c.d_ff, _geglu, False)
+    def __init__(self, config: T5Config) -> None:
+        width = config.d_model
+        inner = config.num_heads * config.d_kv
+        self.head_size = config.d_kv
+        self.norm1 = nn.RMSNorm(width, config.layer_norm_epsilon)
+        self.norm2 = nn.RMSNorm(width, config.layer_norm_epsilon)
+        self.q = nn.Linear(width, inner, bias=False)
+        self.k = nn.Linear(width, inner, bias=False)
+        self.v = nn.Linear(width, inner, bias=False)
+        self.out = nn.Linear(inner, width, bias=False)
+        self.mlp = FeedForward(width, config.d_ff, geglu, bias=False)
 
-    def __call__(self, x: Tensor, bias: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, position_bias: Tensor) -> Tensor:
         with block("t5"):
             h = self.norm1(x)
-            q, k, v = (heads_of(layer(h), self.head_size) for layer in (self.q, self.k, self.v))
-            x += self.out(attend(q, k, v, mask=bias, scale=1))
+            q = split_heads(self.q(h), self.head_size)
+            k = split_heads(self.k(h), self.head_size)
+            v = split_heads(self.v(h), self.head_size)
+            x = x + self.out(attend(QKV(q, k, v), mask=position_bias, scale=1))
             return x + self.mlp(self.norm2(x))
 
 
 class T5(nn.Module):
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(T5Config, config)
-        self.embed_tokens = nn.Embedding(c.vocab_size, c.d_model)
-        self.position_bias = nn.Embedding(c.relative_attention_num_buckets, c.num_heads)
-        self.layers, self.norm = [Layer(c) for _ in range(c.num_layers)], nn.RMSNorm(c.d_model, c.layer_norm_epsilon)
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.config = config = from_json(T5Config, values)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.d_model)
+        self.position_bias = nn.Embedding(config.relative_attention_num_buckets, config.num_heads)
+        self.layers = [Layer(config) for _ in range(config.num_layers)]
+        self.norm = nn.RMSNorm(config.d_model, config.layer_norm_epsilon)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`x` holds rows of `embed_tokens`."""
-        bias = ops.embedding(_buckets(len(x), self.config), self.position_bias.weight).transpose(2, 0, 1)
+        """Encode `x`: rows of `embed_tokens` that the caller has looked up, as (tokens, width)."""
+        buckets = _relative_position_buckets(len(x), self.config)
+        bias = ops.embedding(buckets, self.position_bias.weight)
+        bias = bias.transpose(2, 0, 1)  # (heads, queries, keys)
         for layer in self.layers:
             x = layer(x, bias)
         return self.norm(x)

@@ -1,4 +1,4 @@
-"""Stable Diffusion's UNet, which attends to a prompt (Rombach and others, 2022): diffusers' UNet2DConditionModel."""
+"""Stable Diffusion's UNet (Rombach and others, 2022): diffusers' UNet2DConditionModel."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from sdrt import nn, ops
 from sdrt.graph.node import block
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
-from sdrt.nets.layers import TimeEmbedding, from_tokens, multi_head, to_tokens
-from sdrt.nets.unet import UNet, UNetConfig
+from sdrt.nets.layers import TimeEmbedding, from_tokens, multi_head_attention, to_tokens
+from sdrt.nets.unet import UNet, UNetConfig, UNetState
 
 
 @dataclass(frozen=True)
@@ -27,74 +27,114 @@ class TextUNetConfig(UNetConfig):
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, source_width: int, heads: int) -> None:
-        self.to_q, self.heads = nn.Linear(width, width, bias=False), heads
-        self.to_k, self.to_v = (nn.Linear(source_width, width, bias=False) for _ in range(2))
+    """Attends from `x` to `context`. It is self-attention where the two are the same."""
+
+    def __init__(self, width: int, context_width: int, heads: int) -> None:
+        self.heads = heads
+        self.to_q = nn.Linear(width, width, bias=False)
+        self.to_k = nn.Linear(context_width, width, bias=False)
+        self.to_v = nn.Linear(context_width, width, bias=False)
         self.to_out = [nn.Linear(width, width)]
 
-    def __call__(self, x: Tensor, source: Tensor) -> Tensor:
-        return self.to_out[0](multi_head(self.to_q(x), self.to_k(source), self.to_v(source), self.heads))
+    def __call__(self, x: Tensor, context: Tensor) -> Tensor:
+        q = self.to_q(x)
+        k = self.to_k(context)
+        v = self.to_v(context)
+        return self.to_out[0](multi_head_attention(q, k, v, self.heads))
 
 
 class FeedForward(nn.Module):
+    """A GEGLU layer. One projection gives both the values and their gates."""
+
     def __init__(self, width: int) -> None:
-        self.net = {"0.proj": nn.Linear(width, 8 * width), "2": nn.Linear(4 * width, width)}
+        self.net = {
+            "0.proj": nn.Linear(width, 8 * width),
+            "2": nn.Linear(4 * width, width),
+        }
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.net["2"](ops.glu(self.net["0.proj"](x), "gelu"))
+        hidden = ops.glu(self.net["0.proj"](x), "gelu")
+        return self.net["2"](hidden)
 
 
 class TransformerBlock(nn.Module):
+    """Self-attention, cross-attention to the prompt, and a feed-forward layer."""
+
     def __init__(self, width: int, context_width: int, heads: int) -> None:
-        self.norm1, self.attn1 = nn.LayerNorm(width), Attention(width, width, heads)
-        self.norm2, self.attn2 = nn.LayerNorm(width), Attention(width, context_width, heads)
-        self.norm3, self.ff = nn.LayerNorm(width), FeedForward(width)
+        self.norm1 = nn.LayerNorm(width)
+        self.attn1 = Attention(width, width, heads)
+        self.norm2 = nn.LayerNorm(width)
+        self.attn2 = Attention(width, context_width, heads)
+        self.norm3 = nn.LayerNorm(width)
+        self.ff = FeedForward(width)
 
     def __call__(self, x: Tensor, context: Tensor) -> Tensor:
         with block("transformer"):
             h = self.norm1(x)
-            x += self.attn1(h, h)
-            x += self.attn2(self.norm2(x), context)
+            x = x + self.attn1(h, h)
+            x = x + self.attn2(self.norm2(x), context)
             return x + self.ff(self.norm3(x))
 
 
-class PixelTransformer(nn.Module):
-    def __init__(self, c: TextUNetConfig, level: int) -> None:
-        width = c.block_out_channels[level]
-        heads, depth = (
-            x if isinstance(x, int) else x[level] for x in (c.attention_head_dim, c.transformer_layers_per_block)
-        )
-        self.norm = nn.GroupNorm(c.norm_num_groups, width, 1e-6)
-        self.proj_in, self.proj_out = nn.Linear(width, width), nn.Linear(width, width)  # 1×1 convolutions in SD 1
-        self.transformer_blocks = [TransformerBlock(width, c.cross_attention_dim, heads) for _ in range(depth)]
+def _at_level(setting: int | Sequence[int], level: int) -> int:
+    return setting if isinstance(setting, int) else setting[level]
+
+
+class SpatialTransformer(nn.Module):
+    """Transformer blocks with a token for each pixel: diffusers' Transformer2DModel."""
+
+    def __init__(self, config: TextUNetConfig, level: int) -> None:
+        width = config.block_out_channels[level]
+        heads = _at_level(config.attention_head_dim, level)
+        depth = _at_level(config.transformer_layers_per_block, level)
+        self.norm = nn.GroupNorm(config.norm_num_groups, width, 1e-6)
+        self.proj_in = nn.Linear(width, width)  # this and the next are 1×1 convolutions in SD 1
+        self.proj_out = nn.Linear(width, width)
+        self.transformer_blocks = [TransformerBlock(width, config.cross_attention_dim, heads) for _ in range(depth)]
 
     def __call__(self, x: Tensor, context: Tensor) -> Tensor:
-        h = self.proj_in(to_tokens(self.norm(x)))
-        for layer in self.transformer_blocks:
-            h = layer(h, context)
-        return from_tokens(self.proj_out(h) + to_tokens(x), *x.shape[2:])
+        _, _, height, width = x.shape
+        h = self.proj_in(to_tokens(self.norm(x)))  # (batch, pixels, channels)
+        for transformer_block in self.transformer_blocks:
+            h = transformer_block(h, context)
+        h = self.proj_out(h) + to_tokens(x)
+        return from_tokens(h, height, width)
 
 
 class TextUNet(UNet):
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        added = config.get("addition_embed_type") == "text_time"
-        self.config = c = from_json(TextUNetConfig, config)
-        c.check_blocks("CrossAttn")
-        super().__init__(c, lambda level: PixelTransformer(c, level), [PixelTransformer(c, -1)])
-        self.add_embedding = (
-            TimeEmbedding(c.projection_class_embeddings_input_dim or 0, c.time_width) if added else None
-        )
+    """Denoises latents, with cross-attention to a prompt."""
 
-    def __call__(self, x: Tensor, timestep: Tensor, given: Mapping[str, Tensor]) -> Tensor:
-        """`given` has the context (batch, tokens, width); for SDXL also the pooled text and six sizes; and for a
-        latent consistency model, the guidance."""
-        c = self.config
-        waves = c.waves(timestep, c.block_out_channels[0])
-        if self.time_embedding.cond_proj and c.time_cond_proj_dim:
-            guidance = ops.timestep_embedding(given["guidance"] * 1000, c.time_cond_proj_dim, shift=1, cos_first=False)
-            waves += self.time_embedding.cond_proj(guidance)
-        embedding = self.time_embedding(waves)
-        if self.add_embedding and c.addition_time_embed_dim:
-            sizes = c.waves(given["sizes"], c.addition_time_embed_dim).reshape(len(x), -1)
-            embedding += self.add_embedding(ops.concat([given["pooled"], sizes], 1))
-        return self.body(x, embedding, given["context"])
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.config = config = from_json(TextUNetConfig, values)
+        config.check_blocks("CrossAttn")
+        super().__init__(
+            config,
+            make_attention=lambda level: SpatialTransformer(config, level),
+            mid_attentions=[SpatialTransformer(config, -1)],
+        )
+        self.add_embedding = None
+        if values.get("addition_embed_type") == "text_time":  # SDXL
+            in_features = config.projection_class_embeddings_input_dim or 0
+            self.add_embedding = TimeEmbedding(in_features, config.time_width)
+
+    def embed(self, sample: Tensor, timestep: Tensor, conditions: Mapping[str, Tensor]) -> UNetState:
+        """Embed the sample, the timestep and the conditions, which are:
+
+        context: the prompt's states, as (batch, tokens, width).
+        pooled, sizes: for SDXL, the pooled text and six sizes for each sample.
+        guidance: for a latent consistency model.
+        """
+        config = self.config
+        sinusoids = config.sinusoids(timestep, config.block_out_channels[0])
+        if self.time_embedding.cond_proj and config.time_cond_proj_dim:
+            guidance = conditions["guidance"] * 1000
+            guidance = ops.timestep_embedding(guidance, config.time_cond_proj_dim, shift=1, cos_first=False)
+            sinusoids = sinusoids + self.time_embedding.cond_proj(guidance)
+        embedding = self.time_embedding(sinusoids)
+
+        if self.add_embedding and config.addition_time_embed_dim:
+            sizes = config.sinusoids(conditions["sizes"], config.addition_time_embed_dim)
+            sizes = sizes.reshape(len(sample), -1)
+            added = ops.concat([conditions["pooled"], sizes], axis=1)
+            embedding = embedding + self.add_embedding(added)
+        return self.embed_sample(sample, embedding, conditions["context"])

@@ -1,12 +1,14 @@
-"""The body that UNets share: down through the resolutions, and up again with what was kept on the way."""
+"""What all UNets share: the way down through the resolutions, and up with skip connections."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sdrt import nn, ops
 from sdrt.errors import ModelError
 from sdrt.graph.tensor import Tensor
-from sdrt.nets.layers import Downsample, Resnet, Stage, TimeEmbedding, Upsample
+from sdrt.nets.layers import AttentionLayer, Downsample, Resnet, ResnetStack, TimeEmbedding, Upsample
+from sdrt.nets.staged import StagedNetwork
 
 
 @dataclass(frozen=True)
@@ -31,69 +33,113 @@ class UNetConfig:
     def time_width(self) -> int:
         return self.time_embedding_dim or 4 * self.block_out_channels[0]
 
-    def check_blocks(self, attending: str) -> None:
-        for kind in (*self.down_block_types, *self.up_block_types):
-            if kind.removeprefix(attending) not in ("DownBlock2D", "UpBlock2D"):
-                raise ModelError(f"the UNet has a block of type {kind}; sdrt runs plain and {attending} blocks")
+    def check_blocks(self, prefix: str) -> None:
+        """Refuse block types other than the plain ones and those with `prefix`, such as "Attn"."""
+        for block_type in (*self.down_block_types, *self.up_block_types):
+            if block_type.removeprefix(prefix) not in ("DownBlock2D", "UpBlock2D"):
+                raise ModelError(f"the UNet has a block of type {block_type}; sdrt runs plain and {prefix} blocks")
 
-    def waves(self, values: Tensor, size: int) -> Tensor:
+    def sinusoids(self, values: Tensor, size: int) -> Tensor:
+        """Encode each value as `size` sines and cosines: diffusers' Timesteps."""
         return ops.timestep_embedding(values, size, shift=self.freq_shift, cos_first=self.flip_sin_to_cos)
 
 
-Attention = Callable[..., Tensor]
+class UNetState(NamedTuple):
+    x: Tensor  # (batch, channels, height, width)
+    time: Tensor  # the time embedding, after its SiLU
+    context: Tensor | None  # (batch, tokens, width), for cross-attention
+    skips: tuple[Tensor, ...] = ()  # between `run_down` and `run_up`; the finest comes first
 
 
-class UNet(nn.Module):
-    def __init__(self, c: UNetConfig, attention: Callable[[int], Attention], middle: Sequence[Attention]) -> None:
-        """`attention` makes one for a level, the finest being 0."""
-        widths, depth = c.block_out_channels, c.layers_per_block
+MakeAttention = Callable[[int], AttentionLayer]  # for a level, the finest being 0
 
-        def stage(level: int, inputs: Sequence[int], kind: str) -> Stage:
-            resnets = [Resnet(each, widths[level], c.time_width, c.norm_num_groups, c.norm_eps) for each in inputs]
-            return Stage(resnets, (attention(level) for _ in inputs if "Attn" in kind))
 
-        self.centred = c.center_input_sample
-        self.time_embedding = TimeEmbedding(widths[0], c.time_width, c.time_cond_proj_dim)
-        self.conv_in = nn.Conv2d(c.in_channels, widths[0], 3, padding=1)
+class UNet(StagedNetwork[UNetState]):
+    """A subclass supplies the attention layers, and an `embed` that ends in `embed_sample`."""
 
-        skips = [widths[0]]  # the widths of what the way down keeps for the way up
-        self.down_blocks: list[Stage] = []
-        for level, (width, kind) in enumerate(zip(widths, c.down_block_types, strict=True)):
-            self.down_blocks.append(stage(level, [skips[-1], *[width] * (depth - 1)], kind))
-            skips += [width] * depth
-            if level + 1 < len(widths):
-                self.down_blocks[-1].downsamplers = [Downsample(width, c.downsample_padding)]
-                skips.append(width)
+    def __init__(
+        self,
+        config: UNetConfig,
+        make_attention: MakeAttention,
+        mid_attentions: Sequence[AttentionLayer],
+    ) -> None:
+        widths = config.block_out_channels
+        levels = range(len(widths))
 
-        below = widths[-1]
-        self.mid_block = Stage(stage(-1, [below] * 2, "plain").resnets, middle)
+        def resnet(in_channels: int, out_channels: int) -> Resnet:
+            return Resnet(in_channels, out_channels, config.time_width, config.norm_num_groups, config.norm_eps)
 
-        self.up_blocks: list[Stage] = []
-        for level, kind in zip(reversed(range(len(widths))), c.up_block_types, strict=True):
-            self.up_blocks.append(
-                stage(level, [each + skips.pop() for each in (below, *[widths[level]] * depth)], kind)
-            )
-            below = widths[level]
-            self.up_blocks[-1].upsamplers = [Upsample(below)] if level else []
+        def stack(level: int, block_type: str, resnets: list[Resnet]) -> ResnetStack:
+            attentions = [make_attention(level) for _ in resnets] if "Attn" in block_type else []
+            return ResnetStack(resnets, attentions)
 
-        self.conv_norm_out = nn.GroupNorm(c.norm_num_groups, widths[0], c.norm_eps)
-        self.conv_out = nn.Conv2d(widths[0], c.out_channels, 3, padding=1)
+        self.center_input = config.center_input_sample
+        self.time_embedding = TimeEmbedding(widths[0], config.time_width, config.time_cond_proj_dim)
+        self.conv_in = nn.Conv2d(config.in_channels, widths[0], 3, padding=1)
 
-    def body(self, x: Tensor, embedding: Tensor, *context: Tensor) -> Tensor:
-        time = ops.silu(embedding)
-        skips = [x := self.conv_in(2 * x - 1 if self.centred else x)]
-        for stage in self.down_blocks:
-            for i in range(len(stage.resnets)):
-                skips.append(x := stage.layer(i, x, time, *context))
-            for downsample in stage.downsamplers:
-                skips.append(x := downsample(x))
+        channels = widths[0]  # of the residual stream, at this point of the network
+        skip_channels = [channels]
+        self.down_blocks: list[ResnetStack] = []
+        for level, block_type in zip(levels, config.down_block_types, strict=True):
+            resnets = []
+            for _ in range(config.layers_per_block):
+                resnets.append(resnet(channels, widths[level]))
+                channels = widths[level]
+                skip_channels.append(channels)
+            down_block = stack(level, block_type, resnets)
+            if level != levels[-1]:
+                down_block.downsamplers = [Downsample(channels, config.downsample_padding)]
+                skip_channels.append(channels)
+            self.down_blocks.append(down_block)
 
-        x = self.mid_block(x, time, *context)
+        self.mid_block = ResnetStack([resnet(channels, channels) for _ in range(2)], mid_attentions)
 
-        for stage in self.up_blocks:
-            for i in range(len(stage.resnets)):
-                x = stage.layer(i, ops.concat([x, skips.pop()], 1), time, *context)
-            for upsample in stage.upsamplers:
+        self.up_blocks: list[ResnetStack] = []
+        for level, block_type in zip(reversed(levels), config.up_block_types, strict=True):
+            resnets = []
+            for _ in range(config.layers_per_block + 1):
+                resnets.append(resnet(channels + skip_channels.pop(), widths[level]))
+                channels = widths[level]
+            up_block = stack(level, block_type, resnets)
+            if level != 0:
+                up_block.upsamplers = [Upsample(channels)]
+            self.up_blocks.append(up_block)
+
+        self.conv_norm_out = nn.GroupNorm(config.norm_num_groups, channels, config.norm_eps)
+        self.conv_out = nn.Conv2d(channels, config.out_channels, 3, padding=1)
+
+    def embed_sample(self, sample: Tensor, time_embedding: Tensor, context: Tensor | None = None) -> UNetState:
+        """Run the first convolution, and gather what the blocks will read."""
+        time = ops.silu(time_embedding)
+        if self.center_input:
+            sample = 2 * sample - 1
+        return UNetState(self.conv_in(sample), time, context)
+
+    def run_blocks(self, state: UNetState) -> UNetState:
+        return self.run_up(self.run_down(state))
+
+    def run_down(self, state: UNetState) -> UNetState:
+        """Run the down blocks and the mid block, and keep the skip connections in the state."""
+        x = state.x
+        skips = [x]
+        for down_block in self.down_blocks:
+            for layer in down_block.layers(state.time, state.context):
+                x = layer(x)
+                skips.append(x)
+        x = self.mid_block(x, state.time, state.context)
+        return state._replace(x=x, skips=tuple(skips))
+
+    def run_up(self, state: UNetState) -> UNetState:
+        """Run the up blocks, each of whose resnets takes one skip connection."""
+        x = state.x
+        skips = list(state.skips)
+        for up_block in self.up_blocks:
+            for i in range(len(up_block.resnets)):
+                x = ops.concat([x, skips.pop()], axis=1)
+                x = up_block.run_layer(i, x, state.time, state.context)
+            for upsample in up_block.upsamplers:
                 x = upsample(x, skips[-1].shape[2:])  # an odd side was rounded up on the way down
+        return state._replace(x=x, skips=())
 
-        return self.conv_out(ops.silu(self.conv_norm_out(x)))
+    def finish(self, state: UNetState) -> Tensor:
+        return self.conv_out(ops.silu(self.conv_norm_out(state.x)))

@@ -1,20 +1,22 @@
-"""Z-Image (Tongyi-MAI): text and image are refined apart and then run as one stream, with norms around each layer."""
+"""Z-Image (Tongyi-MAI): text and image are refined apart, and then run as one stream."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdrt import nn, ops
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.node import block
 from sdrt.graph.tensor import Tensor
-from sdrt.nets.blocks import Attention, FeedForward, from_patches, modulate, swiglu, to_patches
+from sdrt.nets.blocks import Attention, FeedForward, modulate, patch_grid, patchify, swiglu, unpatchify
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import TimeEmbedding
-from sdrt.nets.positions import Rope, grid
+from sdrt.nets.positions import Positions, Rope, grid
+from sdrt.nets.staged import StagedNetwork
 
-_MULTIPLE = 32  # learned tokens pad the text and the image to this, and take part in attention
+_TOKEN_MULTIPLE = 32  # learned tokens pad the text and the image to this, and take part in attention
 _FREQUENCIES = 256
 
 
@@ -34,68 +36,128 @@ class ZImageConfig:
     rope_theta: float = 256
 
 
+class ZImageState(NamedTuple):
+    x: Tensor  # (image tokens, width), without padding
+    text: Tensor  # (text tokens, width), with padding
+    time: Tensor
+    latent_shape: Shape
+
+
 class Block(nn.Module):
-    def __init__(self, c: ZImageConfig, timed: bool) -> None:
-        self.attn, self.mlp = Attention(c.width, c.head_size, False, 1e-5), FeedForward(c.width, c.inner, swiglu, False)
-        self.attention_norm1, self.attention_norm2 = (nn.RMSNorm(c.width, c.norm_eps) for _ in range(2))
-        self.ffn_norm1, self.ffn_norm2 = (nn.RMSNorm(c.width, c.norm_eps) for _ in range(2))
-        if timed:
-            self.mod = nn.Linear(c.time_width, 4 * c.width)
+    """Each layer has a norm before it and another after it. The modulation has no shift."""
+
+    def __init__(self, config: ZImageConfig, modulated: bool) -> None:
+        width = config.width
+        self.attn = Attention(width, config.head_size, bias=False, eps=1e-5)
+        self.mlp = FeedForward(width, config.inner, swiglu, bias=False)
+        self.attention_norm1 = nn.RMSNorm(width, config.norm_eps)
+        self.attention_norm2 = nn.RMSNorm(width, config.norm_eps)
+        self.ffn_norm1 = nn.RMSNorm(width, config.norm_eps)
+        self.ffn_norm2 = nn.RMSNorm(width, config.norm_eps)
+        if modulated:
+            self.mod = nn.Linear(config.time_width, 4 * width)
 
     def unmodulated(self, x: Tensor, rope: Rope) -> Tensor:
+        """Run the block without the time, as the text's refiner does."""
         with block("text"):
-            x += self.attention_norm2(self.attn(self.attention_norm1(x), rope))
-            return x + self.ffn_norm2(self.mlp(self.ffn_norm1(x)))
+            h = self.attn(self.attention_norm1(x), rope)
+            x = x + self.attention_norm2(h)
+            h = self.mlp(self.ffn_norm1(x))
+            return x + self.ffn_norm2(h)
 
     def __call__(self, x: Tensor, rope: Rope, time: Tensor) -> Tensor:
         with block("block"):
-            scale_a, gate_a, scale_f, gate_f = ops.split(self.mod(time), 4, -1)
-            x += ops.tanh(gate_a) * self.attention_norm2(self.attn(modulate(self.attention_norm1(x), scale_a), rope))
-            return x + ops.tanh(gate_f) * self.ffn_norm2(self.mlp(modulate(self.ffn_norm1(x), scale_f)))
+            attention_scale, attention_gate, mlp_scale, mlp_gate = ops.split(self.mod(time), 4, axis=-1)
+
+            attention_gate = ops.tanh(attention_gate)
+            h = modulate(self.attention_norm1(x), attention_scale)
+            x = x + attention_gate * self.attention_norm2(self.attn(h, rope))
+
+            mlp_gate = ops.tanh(mlp_gate)
+            h = modulate(self.ffn_norm1(x), mlp_scale)
+            return x + mlp_gate * self.ffn_norm2(self.mlp(h))
 
 
-def _padded(x: Tensor, token: Tensor) -> Tensor:
-    extra = -len(x) % _MULTIPLE
-    return ops.concat([x, ops.broadcast_to(token, (extra, x.shape[1]))]) if extra else x
+def _pad_tokens(x: Tensor, pad_token: Tensor) -> Tensor:
+    """Append copies of `pad_token` up to a multiple of `_TOKEN_MULTIPLE` tokens."""
+    tokens, width = x.shape
+    missing = -tokens % _TOKEN_MULTIPLE
+    if not missing:
+        return x
+    return ops.concat([x, ops.broadcast_to(pad_token, (missing, width))])
 
 
-class ZImage(nn.Module):
+def _text_positions(tokens: int) -> Positions:
+    return grid(range(1, tokens + 1), 0, 0)
+
+
+class ZImage(StagedNetwork[ZImageState]):
+    """Predicts the velocity of a latent of (channels, height, width).
+
+    The network's own time runs the other way, from 0 at pure noise. So `embed` reverses the time,
+    and `finish` negates the result.
+    """
+
     patch = 2
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = c = from_json(ZImageConfig, config)
-        self.image_in, self.text_in = nn.Linear(c.channels, c.width), nn.Linear(c.text_width, c.width)
-        self.text_norm = nn.RMSNorm(c.text_width, c.norm_eps)
-        self.time_in = TimeEmbedding(_FREQUENCIES, c.time_width, inner=c.time_inner)
-        self.x_pad_token, self.cap_pad_token = nn.placeholder(1, c.width), nn.placeholder(1, c.width)
-        self.context_refiner = [Block(c, timed=False) for _ in range(c.refiner_layers)]
-        self.noise_refiner = [Block(c, timed=True) for _ in range(c.refiner_layers)]
-        self.layers = [Block(c, timed=True) for _ in range(c.layers)]
-        self.final_scale, self.image_out = nn.Linear(c.time_width, c.width), nn.Linear(c.width, c.channels)
-
-    def _rope(self, *positions: Any) -> Rope:
-        return Rope(np.concatenate(positions), self.config.axes_dims, self.config.rope_theta, interleaved=True)
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.config = config = from_json(ZImageConfig, values)
+        width = config.width
+        self.image_in = nn.Linear(config.channels, width)
+        self.text_in = nn.Linear(config.text_width, width)
+        self.text_norm = nn.RMSNorm(config.text_width, config.norm_eps)
+        self.time_in = TimeEmbedding(_FREQUENCIES, config.time_width, inner=config.time_inner)
+        self.x_pad_token = nn.placeholder(1, width)
+        self.cap_pad_token = nn.placeholder(1, width)
+        self.context_refiner = [Block(config, modulated=False) for _ in range(config.refiner_layers)]
+        self.noise_refiner = [Block(config, modulated=True) for _ in range(config.refiner_layers)]
+        self.layers = [Block(config, modulated=True) for _ in range(config.layers)]
+        self.final_scale = nn.Linear(config.time_width, width)
+        self.image_out = nn.Linear(width, config.channels)
 
     def embed_text(self, states: Tensor) -> Tensor:
-        text = _padded(self.text_in(self.text_norm(states)), self.cap_pad_token)
-        rope = self._rope(grid(range(1, len(text) + 1), 0, 0))
+        """Project, pad and refine the text encoder's states, which are the same at every step."""
+        text = self.text_in(self.text_norm(states))
+        text = _pad_tokens(text, self.cap_pad_token)
+        rope = self._rope(_text_positions(len(text)))
         for layer in self.context_refiner:
             text = layer.unmodulated(text, rope)
         return text
 
-    def __call__(self, latent: Tensor, sigma: Tensor, text: Tensor) -> Tensor:
-        """The velocity. The network's own time runs the other way."""
+    def embed(self, latent: Tensor, sigma: Tensor, text: Tensor) -> ZImageState:
+        """Embed the latent and the time. `text` is what `embed_text` returned."""
         time = self.time_in(ops.timestep_embedding(1000 - 1000 * sigma, _FREQUENCIES))
-        pixels = grid(len(text) + 1, *(range(side // self.patch) for side in latent.shape[1:]))
-        places = np.pad(pixels, [(0, -len(pixels) % _MULTIPLE), (0, 0)])
+        image = self.image_in(patchify(latent, self.patch, channels_first=False))
+        return ZImageState(image, text, time, latent.shape)
 
-        x = _padded(self.image_in(to_patches(latent, self.patch, channels_first=False)), self.x_pad_token)
-        rope = self._rope(places)
+    def run_blocks(self, state: ZImageState) -> ZImageState:
+        image_tokens = len(state.x)
+        text_tokens = len(state.text)
+
+        image = _pad_tokens(state.x, self.x_pad_token)
+        image_positions = self._image_positions(state.latent_shape, text_tokens)
+        rope = self._rope(image_positions)
         for layer in self.noise_refiner:
-            x = layer(x, rope, time)
-        x, rope = ops.concat([x, text]), self._rope(places, grid(range(1, len(text) + 1), 0, 0))
-        for layer in self.layers:
-            x = layer(x, rope, time)
+            image = layer(image, rope, state.time)
 
-        image = modulate(ops.layer_norm(x[: len(pixels)], eps=1e-6), self.final_scale(ops.silu(time)))
-        return -from_patches(self.image_out(image), latent, self.patch, channels_first=False)
+        x = ops.concat([image, state.text])
+        rope = self._rope(np.concatenate([image_positions, _text_positions(text_tokens)]))
+        for layer in self.layers:
+            x = layer(x, rope, state.time)
+        return state._replace(x=x[:image_tokens])
+
+    def finish(self, state: ZImageState) -> Tensor:
+        image = ops.layer_norm(state.x, eps=1e-6)
+        scale = self.final_scale(ops.silu(state.time))
+        patches = self.image_out(modulate(image, scale))
+        return -unpatchify(patches, state.latent_shape, self.patch, channels_first=False)
+
+    def _image_positions(self, latent_shape: Shape, text_tokens: int) -> Positions:
+        """Place the image after the text, and its padding at the origin."""
+        rows, columns = patch_grid(latent_shape, self.patch)
+        positions = grid(text_tokens + 1, range(rows), range(columns))
+        padding = -len(positions) % _TOKEN_MULTIPLE
+        return np.pad(positions, [(0, padding), (0, 0)])
+
+    def _rope(self, positions: Positions) -> Rope:
+        return Rope(positions, self.config.axes_dims, self.config.rope_theta, interleaved=True)

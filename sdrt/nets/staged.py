@@ -1,0 +1,37 @@
+"""The base class of denoisers, which run in three stages: embed, blocks, finish."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+from sdrt import nn
+from sdrt.graph.tensor import Tensor
+
+State = TypeVar("State")
+
+
+class StagedNetwork(nn.Module, ABC, Generic[State]):
+    """A denoiser whose stages can be called, and compiled, one by one.
+
+    The stages pass on a state: a NamedTuple of tensors and hashable values, which can therefore
+    leave one `sdrt.jit` function and enter the next. Its field `x` is the residual stream.
+    `run_blocks` changes only `x` and keeps its shape, so a caller may skip that stage and add
+    what it added at an earlier step.
+    """
+
+    @abstractmethod
+    def embed(self, *arguments: Any, **keywords: Any) -> State:
+        """Project the noisy sample into the residual stream, and embed the time and conditions."""
+
+    @abstractmethod
+    def run_blocks(self, state: State) -> State:
+        """Run the repeated blocks, which are nearly all of the work."""
+
+    @abstractmethod
+    def finish(self, state: State) -> Tensor:
+        """Project the residual stream to the network's prediction."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
+        """Run the three stages in a row. The arguments are those of `embed`."""
+        state = self.embed(*arguments, **keywords)
+        state = self.run_blocks(state)
+        return self.finish(state)
