@@ -15,7 +15,7 @@ if(SKBUILD)
   if(status)
     message(FATAL_ERROR "build_ggml.py failed; the cause is printed above.")
   endif()
-  install(DIRECTORY ${CMAKE_BINARY_DIR}/_native models DESTINATION sdrt USE_SOURCE_PERMISSIONS)
+  install(DIRECTORY ${CMAKE_BINARY_DIR}/_native DESTINATION sdrt USE_SOURCE_PERMISSIONS)
   # What `sdrt add-backend` builds with.
   install(FILES build_ggml.py CMakeLists.txt DESTINATION sdrt/_build)
   install(DIRECTORY builder DESTINATION sdrt/_build FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)

@@ -1,16 +1,20 @@
-"""The cards in models/: what sdrt knows about published models without downloading them."""
+"""The cards in sdrt/models/: what is known of published models without downloading them."""
 
 import functools
 import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from importlib import resources
 from typing import Any, NamedTuple
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")  # also within CamelCase
 
 
 @dataclass(frozen=True)
 class Card:
+    """One published model: where to download it, and its default settings."""
+
     name: str
     description: str
     family: str
@@ -33,41 +37,56 @@ class Match(NamedTuple):
         return f"from the card {self.card.name}, going by {self.reason}"
 
     def note(self) -> dict[str, str]:
-        """The keys that record this match in a configuration."""
+        """Return the keys that record this match in a configuration."""
         return {"sdrt_card": self.card.name, "sdrt_card_reason": self.reason}
 
 
 @functools.cache
 def cards() -> list[Card]:
-    package = Path(__file__).resolve().parents[1]
-    folder = package / "models" if (package / "models").is_dir() else package.parent / "models"  # a wheel, a checkout
-    files = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in sorted(folder.glob("*.toml"))}
+    """Read every card, in the order of their file names."""
+    contents = {}
+    for file in sorted(resources.files("sdrt").joinpath("models").iterdir(), key=lambda file: file.name):
+        if file.name.endswith(".toml"):
+            contents[file.name.removesuffix(".toml")] = tomllib.loads(file.read_text("utf-8"))
 
-    def parts_of(name: str | None) -> dict[str, dict[str, Any]]:
-        """`like` names a card to take the sizes from."""
-        base, own = (parts_of(files[name].get("like")), files[name].get("parts", {})) if name else ({}, {})
-        return {part: base.get(part, {}) | own.get(part, {}) for part in base | own}
+    result = []
+    for name, content in contents.items():
+        fields = {key: value for key, value in content.items() if key not in ("like", "parts")}
+        result.append(Card(name, parts=_parts_of(name, contents), **fields))
+    return result
 
-    facts = {name: {key: x for key, x in card.items() if key not in ("like", "parts")} for name, card in files.items()}
-    return [Card(name, parts=parts_of(name), **card) for name, card in facts.items()]
+
+def _parts_of(name: str, contents: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return a card's configurations, on top of those of the card that its `like` names."""
+    content = contents[name]
+    inherited = _parts_of(content["like"], contents) if "like" in content else {}
+    own = content.get("parts", {})
+    return {part: inherited.get(part, {}) | own.get(part, {}) for part in inherited | own}
 
 
 def find_card(name: str) -> Card | None:
-    return next((card for card in cards() if name.lower() in (card.name, card.repository.lower())), None)
+    """Find a card by its name or its repository, in any letter case."""
+    for card in cards():
+        if name.lower() in (card.name, card.repository.lower()):
+            return card
+    return None
 
 
 def match_name(name: str, family: str) -> Match | None:
-    """The family's card that a file or folder of this name seems to hold."""
-    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)).lower()
-    matching = (card for card in cards() if card.family == family and re.search(card.named, words))
-    return next((Match(card, "its name") for card in matching), None)
+    """Find the family's card that a file or folder of this name seems to hold."""
+    words = " ".join(_WORD.findall(name)).lower()
+    for card in cards():
+        if card.family == family and re.search(card.named, words):
+            return Match(card, "its name")
+    return None
 
 
 def match_card(name: str, reason: str) -> Match | None:
+    """Pair the card of this name, if there is one, with the reason for choosing it."""
     card = find_card(name)
     return Match(card, reason) if card else None
 
 
 def noted_match(config: Mapping[str, Any]) -> Match | None:
-    """What `Match.note` recorded."""
+    """Read back what `Match.note` recorded."""
     return match_card(str(config.get("sdrt_card")), str(config.get("sdrt_card_reason"))[:80])
