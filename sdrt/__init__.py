@@ -7,6 +7,8 @@ All else is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from sdrt.runtime.devices import untried as _untried
+
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that `import sdrt` loads neither NumPy nor ggml.
@@ -83,6 +85,16 @@ if TYPE_CHECKING:
     from sdrt.runtime.jit import jit as jit
     from sdrt.diagnostics.selftest.yours import check_kernel as check_kernel
     from sdrt.weights.files import load_weights as load_weights
+
+
+def _is_kernel_sound(device: "Device", kernel: "Kernel") -> bool:
+    """Check a kernel on an untried card. The self-test is imported only if such a card is used."""
+    from sdrt.diagnostics.selftest import vetting
+
+    return vetting.is_sound(device, kernel)
+
+
+_untried.set_kernel_check(_is_kernel_sound)
 
 
 def __getattr__(name: str) -> Any:

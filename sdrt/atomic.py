@@ -1,12 +1,12 @@
 """Writing files: never half of one, and never over one that is not sdrt's to replace.
 
-sdrt replaces only a file that the user named outright (`written_atomically`), or one that it made and that has not
-changed since (`write_own`). Any other gets a name that is free (`Output`). It never writes a file that
-it is reading (`Inputs`). A link is replaced itself, and what it points to is left alone.
+sdrt replaces only a file that the user named outright (`written_atomically`), or one that it made
+and that has not changed since (`write_own`). Any other gets a name that is free (`Output`). It
+never writes a file that it is reading (`Inputs`). A link is replaced itself, and what it points to
+is left alone.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import os
@@ -18,19 +18,21 @@ import threading
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from sdrt import host
 from sdrt.errors import SdrtError, SettingError
 
-_PARTIAL = ".sdrt-{}.partial"
+_PARTIAL_NAME = ".sdrt-{}.partial"  # of a file while it is written, with 16 random hex digits
 
 
 class Inputs:
     """The files that a command reads. They are known by device and inode, so any path or link to one counts."""
 
     def __init__(self, paths: Iterable[str | os.PathLike[str] | None]) -> None:
-        self._identities = {_identity(os.path.expanduser(path)) for path in set(paths) if path} - {None}
+        identities = {_identity(os.path.expanduser(path)) for path in set(paths) if path}
+        self._identities = identities - {None}
 
     def protect(self, output: Path) -> None:
-        """Refuse an output that is one of them."""
+        """Refuse an output that is one of the inputs."""
         if _identity(output) in self._identities:
             raise SettingError(f"{output} is one of the inputs, and would be replaced. Choose another output.")
 
@@ -39,9 +41,10 @@ class Output:
     """Where a command writes its files: one that the user named outright, or a series of names."""
 
     def __init__(self, names: Path | Iterator[Path]) -> None:
-        """Of an endless series, only names that are free are used."""
+        """Take one name, or an endless series, of which only the free names are used."""
         self._series = None if isinstance(names, Path) else names
-        self.path = names if isinstance(names, Path) else _first_free(names)  # of the file to come, or the last written
+        # The name of the file to come, or of the last one written.
+        self.path = names if isinstance(names, Path) else _first_free(names)
 
     @contextlib.contextmanager
     def written(self) -> Iterator[Path]:
@@ -55,19 +58,20 @@ class Output:
         with explained(self.path), _partial_beside(self.path) as partial:
             yield partial
             _sync(partial)
-            while not _created(self.path, partial):  # another command took the name meanwhile
+            while not _claim_name(self.path, partial):  # another command took the name meanwhile
                 self.path = _first_free(self._series)
                 _prepare(self.path)
 
 
 def numbered(path: Path, start: int = 0) -> Iterator[Path]:
-    """a_0.png, a_1.png and so on, for a.png."""
+    """Return an endless series of names: a_0.png, a_1.png and so on, for a.png."""
     return (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(start))
 
 
 def default_output(name: str) -> Output:
-    """For a name that the user did not choose: that name if it is free, or else the next free one after it."""
-    return Output(itertools.chain([Path(name)], numbered(Path(name), 1)))
+    """Make the output for a name that the user did not choose: that name, or the next free one."""
+    path = Path(name)
+    return Output(itertools.chain([path], numbered(path, start=1)))
 
 
 def check_writable(path: Path) -> None:
@@ -75,9 +79,9 @@ def check_writable(path: Path) -> None:
     _prepare(path)
     with explained(path):
         tempfile.TemporaryFile(dir=path.parent).close()
-    for partial in path.parent.glob(_PARTIAL.format("[0-9a-f]" * 16)):
+    for partial in path.parent.glob(_PARTIAL_NAME.format("[0-9a-f]" * 16)):
         with contextlib.suppress(OSError), open(partial, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while its writer lives
+            host.lock_file(file, blocking=False)  # fails while its writer lives
             partial.unlink()
 
 
@@ -86,26 +90,28 @@ def written_atomically(path: Path) -> Iterator[Path]:
     """Yield a path to write to. If the block finishes, that file takes the place and the permissions of `path`."""
     _prepare(path)
     with explained(path), _partial_beside(path) as partial:
-        old = path.stat() if path.exists() else None
-        if old:
-            with contextlib.suppress(OSError):  # only root gives files away
-                os.chown(partial, old.st_uid, old.st_gid)
-            _set_mode(partial, old.st_mode | stat.S_IRUSR | stat.S_IWUSR)
+        replaced = path.stat() if path.exists() else None
+        if replaced:
+            host.copy_owner(partial, replaced)
+            _set_mode(partial, replaced.st_mode | stat.S_IRUSR | stat.S_IWUSR)
         yield partial
         _sync(partial)
-        if old:
-            _set_mode(partial, old.st_mode)
+        if replaced:
+            _set_mode(partial, replaced.st_mode)
         partial.replace(path)
 
 
 def digest(path: Path) -> str:
-    """The SHA-256 of a file."""
+    """Compute the SHA-256 of a file, in hex."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_own(path: Path, made: Collection[str]) -> None:
-    """Refuse to replace `path` unless it is what sdrt wrote there, or empty. `made` are the digests of that."""
+    """Refuse to replace `path` unless it is what sdrt wrote there, or empty.
+
+    `made` holds the digests of what sdrt has written there.
+    """
     if not os.path.lexists(path):
         return
     if not made:
@@ -126,7 +132,7 @@ def write_own(path: Path, content: bytes, made: Collection[str]) -> None:
     with explained(path), _partial_beside(path) as partial:
         partial.write_bytes(content)
         _sync(partial)
-        if not _created(path, partial):
+        if not _claim_name(path, partial):
             raise SettingError(f"another program has just written {path}; move it away, or choose another name")
 
 
@@ -136,17 +142,17 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise SdrtError(
-            f"cannot write {path}: {error.strerror or error}. Choose another place, or make room."
-        ) from None
+        reason = error.strerror or error
+        raise SdrtError(f"cannot write {path}: {reason}. Choose another place, or make room.") from None
 
 
 def _identity(path: str | Path) -> tuple[int, int] | None:
+    """Return a file's device and inode, or None if there is no such file."""
     try:
-        facts = os.stat(os.path.realpath(path))  # new/../a.png is a.png, once its folder is made
+        status = os.stat(os.path.realpath(path))  # new/../a.png is a.png, once its folder is made
     except (OSError, ValueError):
         return None
-    return facts.st_dev, facts.st_ino
+    return status.st_dev, status.st_ino
 
 
 def _first_free(names: Iterator[Path]) -> Path:
@@ -154,7 +160,7 @@ def _first_free(names: Iterator[Path]) -> Path:
 
 
 def _prepare(path: Path) -> None:
-    """Make the folder of a path that can be an ordinary file."""
+    """Check that `path` can be an ordinary file, and make its folder."""
     with explained(path):
         if path.exists() and not path.is_file():
             kind = "a folder" if path.is_dir() else "not an ordinary file"
@@ -166,10 +172,10 @@ def _prepare(path: Path) -> None:
 def _partial_beside(path: Path) -> Iterator[Path]:
     """Yield a hidden, empty file that is removed afterwards. Its lock tells other runs that it is in use."""
     while True:
-        partial = path.with_name(_PARTIAL.format(secrets.token_hex(8)))
+        partial = path.with_name(_PARTIAL_NAME.format(secrets.token_hex(8)))
         with _removed_at_end(partial), open(partial, "xb") as file:
             with contextlib.suppress(OSError):  # a file system without locks
-                fcntl.flock(file, fcntl.LOCK_EX)
+                host.lock_file(file)
             if partial.exists():  # or else another run cleared it away before it was locked
                 yield partial
                 return
@@ -185,16 +191,22 @@ def _removed_at_end(partial: Path) -> Iterator[None]:
         signal.raise_signal(number)
         os._exit(128 + number)  # a container's first process survives that
 
-    may_handle = threading.current_thread() is threading.main_thread()
-    fatal = [x for x in (signal.SIGTERM, signal.SIGHUP) if may_handle and signal.getsignal(x) is signal.SIG_DFL]
+    fatal_signals = _unhandled_terminating_signals()
     try:
-        for number in fatal:
+        for number in fatal_signals:
             signal.signal(number, remove_and_die)
         yield
     finally:
         partial.unlink(missing_ok=True)
-        for number in fatal:
+        for number in fatal_signals:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _unhandled_terminating_signals() -> list[signal.Signals]:
+    """List the signals that would end the process, and that this thread may set a handler for."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    return [number for number in host.TERMINATING_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
 
 
 def _set_mode(path: Path, mode: int) -> None:
@@ -207,8 +219,11 @@ def _sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _created(path: Path, partial: Path) -> bool:
-    """Give `partial` the name `path`, unless something has it. Of several that try at once, one succeeds."""
+def _claim_name(path: Path, partial: Path) -> bool:
+    """Give `partial` the name `path`, and return False if something else has that name.
+
+    Of several processes that try at once, one succeeds.
+    """
     try:
         try:
             os.link(partial, path)

@@ -1,1 +1,5 @@
-"""From a traced graph to work on a device: rewriting, formats, lowering, scheduling and capture."""
+"""From a Python function to work on a device.
+
+`jit.py` traces a function once for each kind of call. `compiler/` turns the graph into programs.
+Each program becomes an `ExecutionPlan`, which runs on one of `devices/`.
+"""

@@ -1,4 +1,4 @@
-"""Making a graph's plans: one, one for each block, or those spread over several devices."""
+"""Compiling a graph into execution plans: one in all, or one for each block, on one device or several."""
 
 import bisect
 import itertools
@@ -11,36 +11,74 @@ from sdrt.runtime.compiler.assemble import assemble
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.compiler.rewrite import rewrite
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.plan import Plan, with_cpu
+from sdrt.runtime.plan import ExecutionPlan, with_cpu
 
-Shares: TypeAlias = tuple[tuple[Device, int], ...]  # devices, each with its share of the weights
-
-
-def make_plans(graph: Graph, shares: Shares, options: Options, cut: bool) -> tuple[Graph, list[Plan]]:
-    """Also the graph that they are pieces of: this one, or a copy with the same inputs."""
-    if len(shares) == 1 or not cut:
-        return _on_one_device(graph, shares[0][0], options, cut)
-    pieces = graph.cut_at_blocks()
-    placed = zip(pieces, _spread(pieces, shares), strict=True)
-    return graph, [plan for piece, device in placed for plan in _on_one_device(piece, device, options, cut=False)[1]]
+# Devices, each with the proportion of the weights that it takes, as in llama.cpp's --tensor-split.
+DeviceSplit: TypeAlias = tuple[tuple[Device, int], ...]
 
 
-def _on_one_device(graph: Graph, device: Device, options: Options, cut: bool) -> tuple[Graph, list[Plan]]:
-    """Kernels are chosen before cutting, so a streamed network gives the bytes of one that is whole."""
-    infos = [each.info for each in with_cpu(device)]
-    whole = rewrite(graph, infos, options, device.is_kernel_sound)
+def make_plans(graph: Graph, split: DeviceSplit, options: Options, cut: bool) -> tuple[Graph, list[ExecutionPlan]]:
+    """Compile a graph into plans that run in turn. With `cut`, each block is a plan of its own.
+
+    Also returns the graph that the plans are pieces of: this one, or a copy with the same inputs.
+    """
+    first_device, _ = split[0]
     if not cut:
-        [program] = assemble(whole, [whole], infos, device.is_kernel_sound)
-        return graph, [Plan(graph, program, whole.refusals, device, options)]
+        return graph, [_compile_whole(graph, first_device, options)]
+    if len(split) == 1:
+        return _compile_and_cut(graph, first_device, options)
+
+    pieces = graph.cut_at_blocks()
+    devices = _assign_devices(pieces, split)
+    plans = [_compile_whole(piece, device, options) for piece, device in zip(pieces, devices, strict=True)]
+    return graph, plans
+
+
+def _compile_whole(graph: Graph, device: Device, options: Options) -> ExecutionPlan:
+    targets = [target.info for target in with_cpu(device)]
+    whole = rewrite(graph, targets, options, device.is_kernel_sound)
+    [program] = assemble(whole, [whole], targets, device.is_kernel_sound)
+    return ExecutionPlan(graph, program, whole.refusals, device, options)
+
+
+def _compile_and_cut(graph: Graph, device: Device, options: Options) -> tuple[Graph, list[ExecutionPlan]]:
+    """Choose kernels first and cut afterwards, so a streamed network gives the bytes of a whole one."""
+    targets = [target.info for target in with_cpu(device)]
+    whole = rewrite(graph, targets, options, device.is_kernel_sound)
     pieces = whole.cut_at_blocks()
-    pairs = zip(pieces, assemble(whole, pieces, infos, device.is_kernel_sound), strict=True)
-    return whole.graph, [Plan(piece.graph, program, piece.refusals, device, options) for piece, program in pairs]
+    programs = assemble(whole, pieces, targets, device.is_kernel_sound)
+    plans = [
+        ExecutionPlan(piece.graph, program, piece.refusals, device, options)
+        for piece, program in zip(pieces, programs, strict=True)
+    ]
+    return whole.graph, plans
 
 
-def _spread(pieces: Sequence[Graph], shares: Shares) -> list[Device]:
-    """Each device takes a run of pieces."""
-    weights = ({id(x): x for node in piece.nodes for x in node.inputs if isinstance(x, Weight)} for piece in pieces)
-    ends = [0, *itertools.accumulate(sum(x.dtype.nbytes(x.shape) for x in each.values()) for each in weights)]
-    *bounds, total = itertools.accumulate(share for _, share in shares)
-    middles = ((start + end) / 2 / max(ends[-1], 1) for start, end in itertools.pairwise(ends))
-    return [shares[bisect.bisect(bounds, middle * total)][0] for middle in middles]
+def _assign_devices(pieces: Sequence[Graph], split: DeviceSplit) -> list[Device]:
+    """Give each device a run of pieces, whose weights are about its proportion of all weights.
+
+    With the weights laid end to end, a piece goes to the device in whose part its middle lies.
+    """
+    devices = [device for device, _ in split]
+    *boundaries, total_proportion = itertools.accumulate(proportion for _, proportion in split)
+    sizes = [_weight_bytes(piece) for piece in pieces]
+    total_bytes = max(sum(sizes), 1)
+
+    assigned = []
+    start = 0
+    for size in sizes:
+        end = start + size
+        middle = (start + end) / 2 / total_bytes
+        assigned.append(devices[bisect.bisect(boundaries, middle * total_proportion)])
+        start = end
+    return assigned
+
+
+def _weight_bytes(graph: Graph) -> int:
+    """Add up the sizes of a graph's weights, counting each once."""
+    sizes = {}
+    for node in graph.nodes:
+        for tensor in node.inputs:
+            if isinstance(tensor, Weight):
+                sizes[id(tensor)] = tensor.dtype.nbytes(tensor.shape)
+    return sum(sizes.values())

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, overload
 
+from cachetools import LRUCache
+
 from sdrt.errors import GraphError, SettingError
 from sdrt.graph import module
 from sdrt.graph.dtypes import BF16, F16, F32, activation_type, as_dtype, as_host_array
@@ -15,34 +17,42 @@ from sdrt.graph.weight import Weight
 from sdrt.kernels import registry
 from sdrt.runtime.compiler.options import ATTENTIONS, Options
 from sdrt.runtime.compiler.report import PlanReport, StepReport
-from sdrt.runtime.cutting import Shares
+from sdrt.runtime.cutting import DeviceSplit
 from sdrt.runtime.devices import discovery
-from sdrt.runtime.devices.array import DeviceArray, native
+from sdrt.runtime.devices.array import DeviceArray, from_dlpack
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.devices.lock import LOCK, collector_paused
-from sdrt.runtime.devices.store import Key
-from sdrt.runtime.devices.streaming import Streaming
-from sdrt.runtime.lru import Lru
-from sdrt.runtime.plan import Argument
-from sdrt.runtime.traced import Parcels, Traced
-from sdrt.runtime.tracing import ArrayArgument, FixedArgument, trace
-from sdrt.runtime.trees import frozen, leaves, map_leaves
+from sdrt.runtime.devices.lock import LOCK, gc_paused
+from sdrt.runtime.devices.streaming import StreamingConfig
+from sdrt.runtime.plan import Argument, ExecutionPlan
+from sdrt.runtime.traced import BlockKey, PlanCallback, StreamedBlocks, Traced
+from sdrt.runtime.tracing import ArrayArgument, StaticArgument, trace
+from sdrt.runtime.trees import cache_key, leaves, map_leaves
 
 
 class Jitted:
-    """What `sdrt.jit` returns."""
+    """A function that is traced, compiled and run on a device. `sdrt.jit` returns one."""
 
     def __init__(
-        self, function: Callable[..., Any], device: str | Device | None, options: Options, cut: bool, max_plans: int
+        self,
+        function: Callable[..., Any],
+        device: str | Device | None,
+        options: Options,
+        cut: bool,
+        max_plans: int,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._device, self._options, self._cut = function, device, options, cut
-        self._traced: Lru[Traced] = Lru(max_plans)
-        self.shares: Shares = ()  # over which a cut function is spread
-        self._streaming: dict[Device, Streaming] = {}
-        self._parcels: Parcels = {}
-        self._ticketed: weakref.WeakSet[Traced] = weakref.WeakSet()
-        self._revisions: tuple[int, int] | None = None
+        self._function = function
+        self._device = device
+        self._options = options
+        self._cut = cut
+        self.shares: DeviceSplit = ()  # the devices that a cut function's blocks are spread over
+
+        self._traces: LRUCache[Hashable, Traced] = LRUCache(maxsize=max_plans)
+        self._revisions: tuple[int, int] | None = None  # of the kernels and modules that were traced
+
+        self._streaming: dict[Device, StreamingConfig] = {}
+        self._streamed_blocks: StreamedBlocks = {}
+        self._streaming_traces: weakref.WeakSet[Traced] = weakref.WeakSet()  # those set up for it
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(leaf, Tensor) and not isinstance(leaf, Weight) for leaf in leaves((args, kwargs))):
@@ -52,99 +62,139 @@ class Jitted:
             return self._run(traced, arrays)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Bind `self`, so that `sdrt.jit` can decorate a method."""
         return self if instance is None else types.MethodType(self, instance)
 
     def explain(self, *args: Any, **kwargs: Any) -> PlanReport:
-        """The plan for these arguments: its kernels, refusals, fallbacks and workspace. Nothing is allocated or run."""
+        """Report the plan for these arguments: its kernels, refusals, fallbacks and workspace.
+
+        Nothing is allocated or run.
+        """
         with LOCK:
-            return self._prepare(args, kwargs)[0].report
+            traced, _ = self._prepare(args, kwargs)
+            return traced.report
 
     def profile(self, *args: Any, **kwargs: Any) -> list[tuple[StepReport, float]]:
-        """Each step with its seconds, timed apart from the others after one ordinary run."""
+        """Time each step apart from the others, in seconds, after one ordinary run."""
         timings: list[tuple[StepReport, float]] = []
+
+        def time_steps(plan: ExecutionPlan, arguments: list[Argument]) -> None:
+            timings.extend(plan.profile(arguments))
+
         with LOCK:
             traced, arrays = self._prepare(args, kwargs)
-            self._run(traced, arrays, lambda plan, given: timings.extend(plan.profile(given)))
+            self._run(traced, arrays, after_plan=time_steps)
         return timings
 
     @property
     def options(self) -> Options:
+        """The compiler's switches. Setting them drops every trace."""
         return self._options
 
     @options.setter
     def options(self, options: Options) -> None:
         with LOCK:
             self._options = options
-            self._traced.clear()
-            self._parcels = {}
+            self._traces.clear()
+            self._streamed_blocks = {}
 
     def traced_for(self, args: tuple[Any, ...]) -> Traced:
-        """Arrays are not read."""
-        return self._prepare(args, {}, shapes_only=True)[0]
+        """Trace and compile for these arguments, without reading their values or running anything."""
+        traced, _ = self._prepare(args, {}, shapes_only=True)
+        return traced
 
-    def set_streaming(self, wanted: dict[Device, Streaming]) -> None:
-        if wanted != self._streaming:
-            self._streaming = wanted
-            for traced in self._traced.values():
-                traced.stream({}, {})
-            self._ticketed.clear()
-            self._parcels = {key: x for key, x in self._parcels.items() if _is_wanted(key, wanted)}
+    def set_streaming(self, configs: dict[Device, StreamingConfig]) -> None:
+        """Choose which weights later calls stream, and free the staging buffers of the others."""
+        if configs == self._streaming:
+            return
+        self._streaming = configs
+        for traced in self._streaming_traces:
+            traced.set_streaming({}, {})
+        self._streaming_traces.clear()
+        self._streamed_blocks = {
+            key: block for key, block in self._streamed_blocks.items() if _is_streamed(key, configs)
+        }
 
-    def _run(self, traced: Traced, arrays: list[Argument], visit: Any = None) -> Any:
-        if self._streaming and traced not in self._ticketed:
-            self._parcels |= traced.stream(self._streaming, self._parcels)
-            self._ticketed.add(traced)
-        return traced.run(arrays, visit)
+    def _run(self, traced: Traced, arrays: list[Argument], after_plan: PlanCallback | None = None) -> Any:
+        if self._streaming and traced not in self._streaming_traces:
+            self._streamed_blocks |= traced.set_streaming(self._streaming, self._streamed_blocks)
+            self._streaming_traces.add(traced)
+        return traced.run(arrays, after_plan)
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes_only: bool = False
     ) -> tuple[Traced, list[Argument]]:
+        """Find or make the trace for a call, and return it with the call's arrays."""
         name = getattr(self._function, "__name__", type(self._function).__name__)
-        args, kwargs = map_leaves(native, (args, kwargs))
-        on_device = (leaf.device for leaf in leaves((args, kwargs)) if isinstance(leaf, DeviceArray))
-        device = discovery.device(self._device or next(on_device, None))
+        call = map_leaves(from_dlpack, (args, kwargs))
+        device = discovery.device(self._device or _device_of_first_array(call))
         arrays: list[Argument] = []
 
-        def describe(leaf: Any) -> ArrayArgument | FixedArgument:
+        def describe(leaf: Any) -> ArrayArgument | StaticArgument:
             if isinstance(leaf, Weight) or not hasattr(leaf, "__array__"):
-                return _fixed(name, leaf)
-            as_it_is = shapes_only or (isinstance(leaf, DeviceArray) and leaf.device is device)
-            arrays.append(array := leaf if as_it_is else as_host_array(leaf, name))
-            return ArrayArgument(checks.check_shape(name, array.shape), activation_type(as_dtype(array.dtype)))
+                return _static_argument(name, leaf)
+            is_on_device = isinstance(leaf, DeviceArray) and leaf.device is device
+            array = leaf if shapes_only or is_on_device else as_host_array(leaf, name)
+            arrays.append(array)
+            shape = checks.check_shape(name, array.shape)
+            return ArrayArgument(shape, activation_type(as_dtype(array.dtype)))
 
-        call = map_leaves(describe, (args, kwargs))
-        if self._revisions != (
-            revisions := (registry.revision(device.kind, "cpu", *(x.kind for x, _ in self.shares)), module.revision())
-        ):
-            self._traced.clear()
-            self._revisions = revisions
-        key = (frozen(call), device, discovery.device("cpu").info)  # kernels are prepared for a number of threads
-        if not (traced := self._traced.get(key)):
-            with collector_paused():
-                traced = self._traced.put(key, self._trace(name, call, device))
+        signature = map_leaves(describe, call)
+        self._drop_stale_traces(device)
+        # The CPU's info is in the key because kernels are prepared for its number of threads.
+        key = (cache_key(signature), device, discovery.device("cpu").info)
+        traced = self._traces.get(key)
+        if traced is None:
+            with gc_paused():
+                traced = self._trace(name, signature, device)
+                self._traces[key] = traced
         return traced, arrays
 
-    def _trace(self, name: str, call: Any, device: Device) -> Traced:
+    def _drop_stale_traces(self, device: Device) -> None:
+        """Drop every trace if the registered kernels, or any module's weights, have changed."""
+        split_kinds = [split_device.kind for split_device, _ in self.shares]
+        revisions = (registry.revision(device.kind, "cpu", *split_kinds), module.revision())
+        if revisions != self._revisions:
+            self._traces.clear()
+            self._revisions = revisions
+
+    def _trace(self, name: str, signature: Any, device: Device) -> Traced:
         if self._options.disable:
-            known = {label for item in registry.registered_kernels() for label in (item.name, item.full_name)}
-            if unknown := self._options.disable - known:
-                raise SettingError(f"cannot disable {', '.join(sorted(unknown))}: `sdrt kernels` lists the kernels")
-        graph, results = trace(name, self._function, call)
-        return Traced(graph, results, self.shares or ((device, 1),), self._options, self._cut)
+            _check_kernel_names(self._options.disable)
+        graph, results = trace(name, self._function, signature)
+        split = self.shares or ((device, 1),)
+        return Traced(graph, results, split, self._options, self._cut)
 
 
-def _is_wanted(parcel: tuple[Device, bool, frozenset[Key]], wanted: dict[Device, Streaming]) -> bool:
-    device, staged, keys = parcel
-    streaming = wanted.get(device, Streaming())
-    return streaming.staged == staged and all(weight in streaming.weights for weight, _ in keys)
+def _device_of_first_array(call: Any) -> Device | None:
+    for leaf in leaves(call):
+        if isinstance(leaf, DeviceArray):
+            return leaf.device
+    return None
 
 
-def _fixed(name: str, value: Any) -> FixedArgument:
+def _static_argument(name: str, value: Any) -> StaticArgument:
     if isinstance(value, Weight):
-        return FixedArgument((Weight, id(value)), value)
+        return StaticArgument((Weight, id(value)), value)
     if not isinstance(value, Hashable):
         raise GraphError(f"{name}: an argument must be an array or hashable, got {type(value).__name__}")
-    return FixedArgument((type(value), value.hex() if isinstance(value, float) else value), value)
+    # In hex, NaN equals itself, and 0.0 differs from -0.0.
+    comparable = value.hex() if isinstance(value, float) else value
+    return StaticArgument((type(value), comparable), value)
+
+
+def _check_kernel_names(names: frozenset[str]) -> None:
+    known = set()
+    for kernel in registry.registered_kernels():
+        known |= {kernel.name, kernel.full_name}
+    if unknown := names - known:
+        raise SettingError(f"cannot disable {', '.join(sorted(unknown))}: `sdrt kernels` lists the kernels")
+
+
+def _is_streamed(block: BlockKey, configs: dict[Device, StreamingConfig]) -> bool:
+    """Say whether these configs stream all of a block, and stage it as it is staged now."""
+    config = configs.get(block.device, StreamingConfig())
+    return config.staged == block.staged and all(weight_id in config.weights for weight_id, _ in block.weights)
 
 
 @overload
@@ -170,13 +220,17 @@ def jit(  # type: ignore[misc]
     The function is traced once for each combination of shapes, types and other arguments.
 
     device: by default, where the device arrays are; or else the first GPU; or else the CPU.
-    precision: "f16" or "bf16" lets a GPU multiply in that type. By default it keeps the types that it is given.
-    precise: on a GPU, keep what norms and sums read in F32, round no activation to 8 bits, and scale what a
-        convolution reads into F16's range.
-    attention: "sage" lets a GPU attend in 8 bits, in the best of the modes "sage1", "sage2" and "sage2++" that it has.
-    stock: use kernels only where stock ggml has nothing. disable: names of kernels to leave out.
-    capture: record a GPU's work on the second run, and replay it from then on.
-    cut: run each `sdrt.block` as a plan of its own. max_plans: how many traces to keep.
+    precision: "f16" or "bf16" lets a GPU multiply in that type. By default it keeps the types
+        that it is given.
+    precise: on a GPU, keep what norms and sums read in F32, round no activation to 8 bits, and
+        scale what a convolution reads into F16's range.
+    attention: "sage" lets a GPU attend in 8 bits, in the best of the modes "sage1", "sage2" and
+        "sage2++" that it has.
+    stock: use kernels only where stock ggml has nothing.
+    disable: names of kernels to leave out.
+    capture: record a GPU's work as a CUDA graph on the second run, and replay it from then on.
+    cut: run each `sdrt.block` as a plan of its own.
+    max_plans: how many traces to keep.
     """
     dtype = None if precision is None else as_dtype(precision)
     if dtype not in (None, F32, F16, BF16):
@@ -185,8 +239,14 @@ def jit(  # type: ignore[misc]
         raise SettingError(f"attention must be one of {', '.join(ATTENTIONS)}; got {attention!r}")
     if not isinstance(max_plans, int) or max_plans < 1:
         raise SettingError(f"max_plans must be at least 1, got {max_plans!r}")
-    disabled = frozenset([disable] if isinstance(disable, str) else disable)
-    options = Options(stock, disabled, capture, dtype, attention, precise)
+    options = Options(
+        stock=stock,
+        disable=frozenset([disable] if isinstance(disable, str) else disable),
+        capture=capture,
+        precision=dtype,
+        attention=attention,
+        precise=precise,
+    )
 
     def wrap(function: Callable[..., Any]) -> Jitted:
         if not callable(function):

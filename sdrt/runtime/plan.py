@@ -1,10 +1,11 @@
-"""One graph, made ready for one device."""
+"""An execution plan: one compiled graph on one device, with its workspace and its captures."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,165 +24,226 @@ from sdrt.runtime.compiler.views import VIEW_OPS
 from sdrt.runtime.devices import discovery
 from sdrt.runtime.devices.array import DeviceArray
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.devices.lock import LOCK, collector_paused
-from sdrt.runtime.devices.streaming import Ticket
+from sdrt.runtime.devices.lock import LOCK, gc_paused
+from sdrt.runtime.devices.streaming import SlotAssignment
 from sdrt.runtime.schedule import Measurement, Schedule, measure
 
 Argument = NDArray[Any] | DeviceArray
 
 
-def with_cpu(device: Device) -> list[Device]:
-    return list(dict.fromkeys([device, discovery.device("cpu")]))
+class StepPlacement(NamedTuple):
+    """The names of what runs a step, and of where it runs."""
+
+    kernel: str | None  # None for stock ggml
+    device: str
+
+
+class _EmbeddingLookup(NamedTuple):
+    """An argument that holds ids, and the embedding table that they index."""
+
+    position: int
+    table: Tensor
 
 
 class _Captures:
+    """Owns the bridge's record of a plan's captures (CUDA graphs), one for each split."""
+
     def __init__(self) -> None:
         self.handle = lib.sdrt_captures_new()
         LOCK.free_with(self, functools.partial(lib.sdrt_captures_free, self.handle))
 
 
-class Plan:
-    """Making one measures it; its first run allocates. Every method needs the device lock held."""
+def with_cpu(device: Device) -> list[Device]:
+    """List the devices that a plan can use: its own, then the CPU to fall back on, if that is another."""
+    cpu = discovery.device("cpu")
+    return [device] if device is cpu else [device, cpu]
 
-    _running: ClassVar[bool] = False
+
+class ExecutionPlan:
+    """Runs one program on one device.
+
+    Making a plan measures it, and its first run allocates. Every method needs the device lock held.
+    """
+
+    _running: ClassVar[bool] = False  # whether any plan is computing
 
     def __init__(
-        self, graph: Graph, program: Program, refusals: Sequence[tuple[Node, Refusal]], device: Device, options: Options
+        self,
+        graph: Graph,
+        program: Program,
+        refusals: Sequence[tuple[Node, Refusal]],
+        device: Device,
+        options: Options,
     ) -> None:
-        self.graph, self._program, self._refusals, self.device = graph, program, refusals, device
+        self.graph = graph
+        self.program = program
+        self.device = device
         self.devices = with_cpu(device)
-        self._tables = _tables_indexed_by_inputs(graph)
-        self._signature, self._capture = self._program.signature(), options.capture and device.driver is not None
-        self._measurement: Measurement = device.measurements.get(self._signature) or self._measure()
+        self.kernels = [step.prepared for step in program.steps if isinstance(step, KernelStep)]
+        self._refusals = refusals
+        self._lookups = _embedding_lookups(graph)
+        self._may_capture = options.capture and device.driver is not None
+
+        self._signature = program.signature()
+        self.measurement: Measurement = device.measurements.get(self._signature) or self._measure()
+
         self._schedule: Schedule | None = None
         self._captures: _Captures | None = None
-        self._ticket: Ticket | None = None
-        self.weights, self.workspaces = self._program.weights, self._measurement.workspaces
-        self.outputs = program.outputs
-        self.kernels = [step.prepared for step in program.steps if isinstance(step, KernelStep)]
-        for each in self.devices:
-            each.plans.add(self)
-
-    def unload(self) -> None:
-        """Let go of all memory until the next run."""
-        self._schedule = None
-
-    def stream(self, ticket: Ticket | None) -> None:
-        if ticket or self._ticket:
-            self._ticket, self._schedule = ticket, None
+        self._streaming: SlotAssignment | None = None
+        for used_device in self.devices:
+            used_device.plans.add(self)
 
     def run(self, arguments: Sequence[Argument]) -> list[DeviceArray]:
+        """Queue one run, and return its results, which are copied out of the shared workspace."""
         schedule = self._load(arguments)
-        self._compute(schedule, self._captures.handle if self._captures else ffi.NULL)
+        captures = self._captures.handle if self._captures else ffi.NULL
+        self._compute(schedule, captures, profiler=ffi.NULL)
+
         results = []
-        for value, (span, holder) in zip(self._program.outputs, schedule.outputs, strict=True):
+        for value, output in zip(self.program.outputs, schedule.outputs, strict=True):
             dtype, shape = value.stored
-            results.append(result := DeviceArray(self.device, shape, dtype))
-            if holder is self.device:
-                self.device.copy(result.span, span)
+            result = DeviceArray(self.device, shape, dtype)
+            if output.device is self.device:
+                self.device.copy(result.span, output.span)
             else:
-                self.device.upload(result.span, holder.download(span))
+                self.device.upload(result.span, output.device.download(output.span))
+            results.append(result)
         return results
 
     def profile(self, arguments: Sequence[Argument]) -> list[tuple[StepReport, float]]:
-        """Seconds for each step, timed apart from the others."""
+        """Time each step apart from the others, in seconds."""
         schedule = self._load(arguments)
         seconds: dict[int | None, float] = defaultdict(float)
 
         def record(node: CData, elapsed: float) -> None:
             seconds[schedule.emitted.step_of.get(node)] += elapsed
 
-        self._compute(schedule, ffi.NULL, ffi.callback("sdrt_profile_fn", record))
+        self._compute(schedule, captures=ffi.NULL, profiler=ffi.callback("sdrt_profile_fn", record))
         return [(step, seconds[number]) for number, step in enumerate(self.report().steps)]
 
-    def placements(self) -> Iterator[tuple[str | None, str]]:
-        """The names of each step's kernel, if it has one, and of its device."""
-        for number, step in enumerate(self._program.steps):
+    def unload(self) -> None:
+        """Let go of all memory until the next run."""
+        self._schedule = None
+
+    def set_streaming(self, assignment: SlotAssignment | None) -> None:
+        """Read streamed weights from a slot from now on, or with None, stream nothing."""
+        if assignment or self._streaming:
+            self._streaming = assignment
+            self._schedule = None
+
+    def placements(self) -> Iterator[StepPlacement]:
+        """Yield each step's kernel and device."""
+        for number, step in enumerate(self.program.steps):
             kernel = step.choice.kernel.full_name if isinstance(step, KernelStep) else None
-            yield kernel, "cpu" if number in self._measurement.steps_on_cpu else self.device.name
+            device = "cpu" if number in self.measurement.steps_on_cpu else self.device.name
+            yield StepPlacement(kernel, device)
 
     def report(self) -> PlanReport:
-        steps, makers = [], dict[int, int]()
-        parts = {join.whole.storage: join.parts for join in self._program.joins}
-        for number, (step, (kernel, device)) in enumerate(zip(self._program.steps, self.placements(), strict=True)):
+        """Describe the plan's steps, the kernels that were refused, and its workspace."""
+        steps = []
+        dependencies = self.program.dependencies()
+        for number, placement in enumerate(self.placements()):
+            step = self.program.steps[number]
             shapes = tuple(value.shape for value in step.outputs)
-            read = (part.storage for x in step.inputs if x for part in parts.get(x.storage, [x]))
-            reads = tuple(dict.fromkeys(makers[storage] for storage in read if storage in makers))
-            makers |= dict.fromkeys((value.storage for value in step.outputs), number)
-            if isinstance(step, KernelStep):
-                ops = tuple(node.op.name for node in step.choice.nodes)
-            else:
-                ops = ("convert" if step.converts else step.op,)
-            steps.append(StepReport(ops, kernel, device, shapes, reads))
-        workspace, splits = self._measurement.workspaces[0], self._measurement.splits
-        refusals = tuple(replace(x, step=self._program.step_of.get(node)) for node, x in self._refusals)
-        return PlanReport(self.device.name, tuple(steps), refusals, workspace, splits)
+            steps.append(StepReport(step.op_names, placement.kernel, placement.device, shapes, dependencies[number]))
+        refusals = [replace(refusal, step=self.program.step_of.get(node)) for node, refusal in self._refusals]
+        return PlanReport(
+            device=self.device.name,
+            steps=tuple(steps),
+            refusals=tuple(refusals),
+            workspace_bytes=self.measurement.workspaces[0],
+            splits=self.measurement.splits,
+        )
 
     def _measure(self) -> Measurement:
-        measurement = measure(self._program, self.devices)
+        measurement = measure(self.program, self.devices)
         self.device.measurement_count += 1
-        self.device.measurements.put(self._signature, measurement)
+        self.device.measurements[self._signature] = measurement
         return measurement
 
     def _load(self, arguments: Sequence[Argument]) -> Schedule:
-        if Plan._running:
+        """Put the weights, the workspace and the arguments in place on the device."""
+        if ExecutionPlan._running:
             raise GraphError("a kernel cannot call a jitted function: both would work in the same memory")
-        for position, table in self._tables:
-            if isinstance(ids := arguments[position], np.ndarray):
+        for position, table in self._lookups:
+            ids = arguments[position]
+            if isinstance(ids, np.ndarray):
                 check_ids(ids, table)
+
         self.device.activate()
-        if ticket := self._ticket:
-            self._bring_weights(ticket)
+        if self._streaming:
+            self._fetch_streamed_weights(self._streaming)
         if not self._schedule or not self._schedule.is_current:
-            self._schedule = None
-            streamed = ticket.parcel.places(self.device.streamer.span(ticket.slot)) if ticket else {}
-            with compiling_ahead(self.kernels), collector_paused():
-                self._schedule = Schedule(self._program, self.devices, self._measurement, streamed)
-            if self._capture and not self._captures:
+            self._schedule = None  # which frees the old one before the new one allocates
+            self._schedule = self._make_schedule()
+            if self._may_capture and not self._captures:
                 self._adopt_captures()
+
         for position, span in self._schedule.inputs.items():
-            if isinstance(argument := arguments[position], DeviceArray):
+            argument = arguments[position]
+            if isinstance(argument, DeviceArray):
                 self.device.copy(span, argument.span)
             else:
                 self.device.upload(span, argument)
         return self._schedule
 
-    def _bring_weights(self, ticket: Ticket) -> None:
-        conveyor = self.device.streamer
-        if not conveyor.fits(ticket.streaming):
+    def _make_schedule(self) -> Schedule:
+        """Allocate and upload, while the kernels compile on other threads."""
+        streamed = {}
+        if self._streaming:
+            slot = self.device.streamer.span(self._streaming.slot)
+            streamed = self._streaming.block.addresses_in(slot)
+        with compiling_ahead(self.kernels), gc_paused():
+            return Schedule(self.program, self.devices, self.measurement, streamed)
+
+    def _fetch_streamed_weights(self, streaming: SlotAssignment) -> None:
+        """Bring this plan's block into its slot, unless it has been prefetched."""
+        streamer = self.device.streamer
+        if not streamer.fits(streaming.config):
             self.device.unload_plans()
-            conveyor.reserve(ticket.streaming)
-        conveyor.fetch(ticket.parcel, ticket.slot)
+            streamer.reserve(streaming.config)
+        streamer.fetch(streaming.block, streaming.slot)
 
     def _adopt_captures(self) -> None:
-        """Take up those of an equal plan that is gone. The bridge drops any that moved or are not replay-reusable."""
+        """Take over the captures of an equal plan that is gone, and leave them to the next in turn.
+
+        The bridge drops any whose addresses moved, or whose kernels are not replay-reusable.
+        """
         LOCK.collect()
-        parked = self.device.spare_captures
-        self._captures = parked.pop(self._signature) or _Captures()
-        LOCK.free_with(self, functools.partial(parked.put, self._signature, self._captures))
+        spare = self.device.spare_captures
+        self._captures = spare.pop(self._signature, None) or _Captures()
+        LOCK.free_with(self, functools.partial(operator.setitem, spare, self._signature, self._captures))
 
-    def _compute(self, schedule: Schedule, *arguments: CData) -> None:
-        conveyor, ticket = self.device.streamer, self._ticket
+    def _compute(self, schedule: Schedule, captures: CData, profiler: CData) -> None:
+        """Queue the plan's work, then prefetch the next streamed block if there is a slot for it."""
+        streamer = self.device.streamer
+        streaming = self._streaming
         try:
-            Plan._running = True
-            if ticket:
-                conveyor.before_use(ticket.slot)
-            schedule.compute(*arguments)
+            ExecutionPlan._running = True
+            if streaming:
+                streamer.before_use(streaming.slot)
+            schedule.compute(captures, profiler)
         finally:
-            Plan._running = False
-            if ticket:
-                conveyor.after_use(ticket.slot)
-        if ticket and ticket.streaming.slots > 1:
-            conveyor.fetch(*ticket.following)
+            ExecutionPlan._running = False
+            if streaming:
+                streamer.after_use(streaming.slot)
+        if streaming and streaming.config.slots > 1:
+            streamer.fetch(streaming.next_block, streaming.next_slot)
 
 
-def _tables_indexed_by_inputs(graph: Graph) -> list[tuple[int, Tensor]]:
-    """The position of each input that is used whole as ids, with its table."""
+def _embedding_lookups(graph: Graph) -> list[_EmbeddingLookup]:
+    """Find the inputs that are used whole as ids, so that a run can check their range."""
     positions = {key_of(tensor): position for position, tensor in enumerate(graph.inputs)}
-    found = []
-    for ids, table in (node.present_inputs for node in graph.nodes if node.op is EMBEDDING):
-        while key_of(ids) not in positions and (node := producer(ids)) and node.op.name in VIEW_OPS:
-            ids = node.present_inputs[0]
+    lookups = []
+    for node in graph.nodes:
+        if node.op is not EMBEDDING:
+            continue
+        ids, table = node.present_inputs
+        while key_of(ids) not in positions:  # look back through reshapes and transposes
+            source = producer(ids)
+            if not source or source.op.name not in VIEW_OPS:
+                break
+            ids = source.present_inputs[0]
         if key_of(ids) in positions:
-            found.append((positions[key_of(ids)], table))
-    return found
+            lookups.append(_EmbeddingLookup(positions[key_of(ids)], table))
+    return lookups

@@ -1,38 +1,66 @@
-"""An emitted graph in a ggml scheduler of its own: one that is reused keeps stale offsets."""
+"""Giving a program to ggml's scheduler, to measure its workspace or to run it.
+
+Each emitted graph gets a scheduler of its own: one that is reused keeps stale offsets.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sdrt.errors import DeviceError, OutOfMemoryError
-from sdrt.ggml.library import CData, ffi, lib, text
-from sdrt.runtime.compiler.emit import Emitted
-from sdrt.runtime.compiler.program import HeldWeight, Program
+from sdrt.ggml.library import CData, lib, text
+from sdrt.runtime.compiler.emit import GgmlGraph
+from sdrt.runtime.compiler.program import BoundWeight, Program
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.interrupts import raise_if_interrupted
 from sdrt.runtime.devices.lock import LOCK
-from sdrt.runtime.devices.memory import Span, span_of
-from sdrt.runtime.devices.store import Key
+from sdrt.runtime.devices.memory import Arena, Span, span_of
+from sdrt.runtime.devices.store import WeightKey
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """What scheduling a program shows, before any memory is allocated."""
+
     workspaces: tuple[int, ...]  # bytes on each of the plan's devices
     steps_on_cpu: frozenset[int]  # of a plan for another device
     splits: int
 
 
+class ScheduledOutput(NamedTuple):
+    """Where a run leaves one of its results."""
+
+    span: Span
+    device: Device
+
+
+def device_of_weight(weight: BoundWeight, devices: Sequence[Device]) -> Device:
+    """Return the one of a plan's devices that holds a weight. The CPU is the last of them."""
+    return devices[-1] if weight.on_cpu else devices[0]
+
+
 class _Scheduler:
-    def __init__(self, emitted: Emitted, devices: Sequence[Device], buffer_types: list[CData]) -> None:
-        self.emitted, self.devices = emitted, devices
+    """Owns a `ggml_backend_sched`, with one graph allocated in it."""
+
+    def __init__(self, emitted: GgmlGraph, devices: Sequence[Device], buffer_types: list[CData]) -> None:
+        self.emitted = emitted
+        self.devices = devices
         backends = [device.backend for device in devices]
-        self.sched = lib.ggml_backend_sched_new(backends, buffer_types, len(devices), emitted.size, False, False)
-        loans: list[CData] = []
-        LOCK.free_with(self, functools.partial(_free, self.sched, loans))
+        parallel = False
+        op_offload = False
+        self.sched = lib.ggml_backend_sched_new(
+            backends, buffer_types, len(devices), emitted.size, parallel, op_offload
+        )
+        loans: list[CData] = []  # the buffers that the arenas lend to this scheduler
+        LOCK.free_with(self, functools.partial(_free_scheduler, self.sched, loans))
+
         for tensor, device in emitted.pins:
             lib.ggml_backend_sched_set_tensor_backend(self.sched, tensor, device.backend)
         allocated = lib.ggml_backend_sched_alloc_graph(self.sched, emitted.graph)
-        loans += filter(None, map(lib.sdrt_arena_confirm_loan, buffer_types))
+        for buffer_type in buffer_types:
+            if loan := lib.sdrt_arena_confirm_loan(buffer_type):
+                loans.append(loan)
         if not allocated:
             raise OutOfMemoryError(f"a plan outgrew the workspace measured for it on {devices[0].name}")
 
@@ -41,55 +69,70 @@ class _Scheduler:
         return next(device for device in self.devices if device.backend == backend)
 
 
-def _free(sched: CData, loans: list[CData]) -> None:
+def _free_scheduler(sched: CData, loans: list[CData]) -> None:
     for loan in loans:
         lib.sdrt_arena_end_loan(loan)
     lib.ggml_backend_sched_free(sched)
 
 
 def measure(program: Program, devices: Sequence[Device]) -> Measurement:
-    """Lay the graph out in buffers that have no memory. ggml's own way of measuring would forget our pins."""
-    emitted = Emitted(program, devices, lambda held: devices[-1 if held.on_cpu else 0].arena.placeholder)
+    """Measure a program's workspace, by laying its graph out in buffers that have no memory.
+
+    ggml's own way of measuring would forget which device each node is pinned to.
+    """
+    emitted = GgmlGraph(program, devices, lambda weight: device_of_weight(weight, devices).arena.placeholder)
     trial = _Scheduler(emitted, devices, [device.arena.measuring_type for device in devices])
-    computing = (node for node in emitted.step_of if not node.view_src)
-    return Measurement(
-        tuple(lib.ggml_backend_sched_get_buffer_size(trial.sched, device.backend) for device in devices),
-        frozenset(emitted.step_of[node] for node in computing if trial.device_of(node) is not devices[0]),
-        lib.ggml_backend_sched_get_n_splits(trial.sched),
+
+    workspaces = tuple(lib.ggml_backend_sched_get_buffer_size(trial.sched, device.backend) for device in devices)
+    steps_on_cpu = frozenset(
+        step for node, step in emitted.step_of.items() if not node.view_src and trial.device_of(node) is not devices[0]
     )
+    splits = lib.ggml_backend_sched_get_n_splits(trial.sched)
+    return Measurement(workspaces, steps_on_cpu, splits)
 
 
 class Schedule(_Scheduler):
-    """Ready to run, until an arena that it works in moves."""
+    """A program with its weights and its workspace in place: ready to run, until an arena moves."""
 
     def __init__(
-        self, program: Program, devices: Sequence[Device], measurement: Measurement, streamed: Mapping[Key, Span]
+        self,
+        program: Program,
+        devices: Sequence[Device],
+        measurement: Measurement,
+        streamed: Mapping[WeightKey, Span],
     ) -> None:
+        """Allocate the workspace and upload the weights, except those with a place in `streamed`."""
+        self._arena_generations: list[tuple[Arena, int]] = []
         for device, nbytes in zip(devices, measurement.workspaces, strict=True):
             device.arena.reserve(nbytes)
+            if nbytes:
+                self._arena_generations.append((device.arena, device.arena.generation))
 
-        def locate(held: HeldWeight) -> Span:
-            if held.key in streamed and not held.on_cpu:
-                return streamed[held.key]
-            return devices[-1 if held.on_cpu else 0].weights.get(held.weight, held.layout)
+        def locate(bound: BoundWeight) -> Span:
+            if bound.key in streamed and not bound.on_cpu:
+                return streamed[bound.key]
+            return device_of_weight(bound, devices).weights.get(bound.weight, bound.layout)
 
-        emitted = Emitted(program, devices, locate)
+        emitted = GgmlGraph(program, devices, locate)
         super().__init__(emitted, devices, [device.arena.buffer_type for device in devices])
-        used = (device for device, nbytes in zip(devices, measurement.workspaces, strict=True) if nbytes)
-        self._generations = [(device.arena, device.arena.generation) for device in used]
         self.inputs = {position: span_of(leaf) for position, leaf in emitted.inputs.items()}
-        self.outputs = [(span_of(tensor), self.device_of(tensor.view_src or tensor)) for tensor in emitted.outputs]
+        self.outputs = [
+            ScheduledOutput(span_of(tensor), self.device_of(tensor.view_src or tensor)) for tensor in emitted.outputs
+        ]
 
     @property
     def is_current(self) -> bool:
-        return all(arena.generation == generation for arena, generation in self._generations)
+        """Whether the arenas that it works in are still where they were."""
+        return all(arena.generation == generation for arena, generation in self._arena_generations)
 
-    def compute(self, captures: CData, profile: CData = ffi.NULL) -> None:
-        """Queue the work. Kernels' errors are raised here."""
+    def compute(self, captures: CData, profiler: CData) -> None:
+        """Queue the work, and raise any kernel's error. Either argument may be NULL."""
         for device in self.devices:
-            lib.sdrt_begin_run(device.backend, captures, profile)
-        if status := lib.ggml_backend_sched_graph_compute_async(self.sched, self.emitted.graph):
+            lib.sdrt_begin_run(device.backend, captures, profiler)
+        status = lib.ggml_backend_sched_graph_compute_async(self.sched, self.emitted.graph)
+        if status:
             raise_if_interrupted()
             for kernel in self.emitted.kernels:
                 kernel.raise_if_failed()
-            raise DeviceError(f"{self.devices[0].name} failed to compute: {text(lib.ggml_status_to_string(status))}")
+            reason = text(lib.ggml_status_to_string(status))
+            raise DeviceError(f"{self.devices[0].name} failed to compute: {reason}")

@@ -1,98 +1,180 @@
-"""One trace of a function: its plans, the devices that they are on, and running them in turn."""
+"""One trace of a function: its execution plans, and running them in turn."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Tensor, key_of
 from sdrt.kernels.tuner import compiling_ahead
 from sdrt.runtime.compiler.options import Options
-from sdrt.runtime.compiler.report import PlanReport, in_sequence
-from sdrt.runtime.cutting import Shares, make_plans
+from sdrt.runtime.compiler.report import PlanReport, concatenated
+from sdrt.runtime.cutting import DeviceSplit, make_plans
 from sdrt.runtime.devices.array import DeviceArray, to_device
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.devices.store import Key
-from sdrt.runtime.devices.streaming import Parcel, Streaming, Ticket
-from sdrt.runtime.footprint import Footprint, footprints
-from sdrt.runtime.plan import Argument, Plan
+from sdrt.runtime.devices.store import WeightKey
+from sdrt.runtime.devices.streaming import SlotAssignment, StreamedBlock, StreamingConfig
+from sdrt.runtime.footprint import Footprint, LiveArray, footprints
+from sdrt.runtime.plan import Argument, ExecutionPlan
 from sdrt.runtime.trees import map_leaves
 
-Parcels: TypeAlias = dict[tuple[Device, bool, frozenset[Key]], Parcel]
+PlanCallback: TypeAlias = Callable[[ExecutionPlan, list[Argument]], None]
+
+
+class BlockKey(NamedTuple):
+    """Identifies a streamed block, so that a function's traces share its staging buffer."""
+
+    device: Device
+    staged: bool
+    weights: frozenset[WeightKey]
+
+
+StreamedBlocks: TypeAlias = dict[BlockKey, StreamedBlock]
 
 
 class Traced:
-    def __init__(self, graph: Graph, results: Any, shares: Shares, options: Options, cut: bool) -> None:
-        """`results` is what the function returned."""
-        self.graph, self.plans = make_plans(graph, shares, options, cut)
-        moved = dict(zip(map(key_of, graph.outputs), self.graph.outputs, strict=True))
-        self.results = map_leaves(lambda leaf: moved[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, results)
-        self._shared = _shared_arguments(self.graph, self.plans)
-        self._uncompiled = [kernel for plan in self.plans[1:] for kernel in plan.kernels]
-        self._last_use = {key_of(tensor): plan for plan in self.plans for tensor in plan.graph.inputs}
+    """A function, compiled for one signature of its arguments."""
+
+    def __init__(self, graph: Graph, results: Any, split: DeviceSplit, options: Options, cut: bool) -> None:
+        """Compile a graph. `results` is what the function returned when it was traced."""
+        self.graph, self.plans = make_plans(graph, split, options, cut)
+        # Compiling may have copied the graph, and the results must refer to the copy.
+        new_outputs = dict(zip(map(key_of, graph.outputs), self.graph.outputs, strict=True))
+        self.results = _replace_tensors(results, new_outputs)
+
+        self._shared_arguments = _find_shared_arguments(self.graph, self.plans)
+        self._last_reader: dict[Hashable, ExecutionPlan] = {}
+        for plan in self.plans:
+            for tensor in plan.graph.inputs:
+                self._last_reader[key_of(tensor)] = plan
+        # The first plan starts on its own kernels when it loads.
+        self._uncompiled_kernels = [kernel for plan in self.plans[1:] for kernel in plan.kernels]
 
     @functools.cached_property
     def footprints(self) -> dict[Device, Footprint]:
-        return footprints(self.plans, self._last_use, self._shared)
-
-    def run(self, arguments: Sequence[Argument], visit: Callable[[Plan, list[Argument]], None] | None = None) -> Any:
-        values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))
-        returned: dict[Hashable, Argument] = {}
-        if self._uncompiled:  # a block by itself has too few kernels to keep the cores busy
-            with compiling_ahead(self._uncompiled):
-                self._uncompiled = []
-        values |= {key: to_device(values[key], device) for key, (_, device) in self._shared.items()}
-        for plan in self.plans:
-            keys = [key_of(tensor) for tensor in plan.graph.inputs]
-            values |= {key: _for_device(values[key], plan.device) for key in keys}
-            for tensor, result in zip(plan.graph.outputs, plan.run([values[key] for key in keys]), strict=True):
-                values[key_of(tensor)] = result
-                if self.graph.is_output(tensor):
-                    returned[key_of(tensor)] = result
-            if visit:
-                visit(plan, [values[key] for key in keys])
-            values = {key: value for key, value in values.items() if self._last_use.get(key, plan) is not plan}
-        return map_leaves(lambda leaf: returned[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, self.results)
+        """The memory that a call needs on each device."""
+        return footprints(self.plans, self._last_reader, self._shared_arguments)
 
     @functools.cached_property
     def report(self) -> PlanReport:
-        return in_sequence([plan.report() for plan in self.plans])
+        """The steps of all the plans, as one."""
+        return concatenated([plan.report() for plan in self.plans])
+
+    def run(self, arguments: Sequence[Argument], after_plan: PlanCallback | None = None) -> Any:
+        """Run the plans in turn, and return device arrays in the structure of the function's results.
+
+        `after_plan` is called with each plan and its arguments, once that plan has run.
+        """
+        values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))
+        returned: dict[Hashable, Argument] = {}
+        if self._uncompiled_kernels:  # a block by itself has too few kernels to keep the cores busy
+            with compiling_ahead(self._uncompiled_kernels):
+                self._uncompiled_kernels = []
+        for key, shared in self._shared_arguments.items():
+            values[key] = to_device(values[key], shared.device)
+
+        for plan in self.plans:
+            input_keys = [key_of(tensor) for tensor in plan.graph.inputs]
+            for key in input_keys:
+                values[key] = _readable_on(plan.device, values[key])
+            inputs = [values[key] for key in input_keys]
+            for tensor, result in zip(plan.graph.outputs, plan.run(inputs), strict=True):
+                values[key_of(tensor)] = result
+                if self.graph.is_output(tensor):
+                    returned[key_of(tensor)] = result
+            if after_plan:
+                after_plan(plan, inputs)
+            # Free what no later plan reads.
+            del inputs
+            values = {key: value for key, value in values.items() if self._last_reader.get(key, plan) is not plan}
+        return _replace_tensors(self.results, returned)
 
     def labels(self, device: Device) -> list[str]:
-        """Of the kernels on this device, and then "ggml" if it runs stock ops too."""
-        kernels = {kernel for plan in self.plans for kernel, on in plan.placements() if on == device.name}
-        return [*sorted(filter(None, kernels)), *["ggml"] * (None in kernels)]
-
-    def stream(self, wanted: Mapping[Device, Streaming], known: Parcels) -> Parcels:
-        """Give each plan its ticket, or none. Returns the parcels in use, which are those `known` where possible."""
-        used, tickets = Parcels(), {}
-        for device, streaming in wanted.items():
-            parcels, staging = {}, device.streamer.staging if streaming.staged else None
-            for plan in (plan for plan in self.plans if plan.device is device):
-                if weights := [x for x in plan.weights if id(x.weight) in streaming.weights and not x.on_cpu]:
-                    key = device, streaming.staged, frozenset(held.key for held in weights)
-                    parcels[plan] = used[key] = known.get(key) or Parcel(weights, staging)
-            turns = [(parcel, turn % streaming.slots) for turn, parcel in enumerate(parcels.values())]
-            for plan, turn, following in zip(parcels, turns, turns[1:] + turns[:1], strict=True):
-                tickets[plan] = Ticket(streaming, *turn, following)
+        """List the kernels that run on a device, and then "ggml" if it runs stock ops too."""
+        kernels: set[str | None] = set()
         for plan in self.plans:
-            plan.stream(tickets.get(plan))
-        return used
+            kernels.update(step.kernel for step in plan.placements() if step.device == device.name)
+        labels = sorted(kernel for kernel in kernels if kernel)
+        if None in kernels:
+            labels.append("ggml")
+        return labels
+
+    def set_streaming(self, configs: Mapping[Device, StreamingConfig], known: StreamedBlocks) -> StreamedBlocks:
+        """Tell each plan which of its weights to stream, if any, and through which slot.
+
+        Returns the streamed blocks in use, which are taken from `known` where possible.
+        """
+        in_use: StreamedBlocks = {}
+        assignments: dict[ExecutionPlan, SlotAssignment] = {}
+        for device, config in configs.items():
+            staging = device.streamer.staging if config.staged else None
+            blocks: dict[ExecutionPlan, StreamedBlock] = {}
+            for plan in self.plans:
+                if plan.device is not device:
+                    continue
+                weights = [
+                    bound for bound in plan.program.weights if id(bound.weight) in config.weights and not bound.on_cpu
+                ]
+                if not weights:
+                    continue
+                key = BlockKey(device, config.staged, frozenset(bound.key for bound in weights))
+                block = known.get(key)
+                if block is None:
+                    block = StreamedBlock([(bound.weight, bound.layout) for bound in weights], staging)
+                blocks[plan] = block
+                in_use[key] = block
+            assignments |= _assign_slots(blocks, config)
+
+        for plan in self.plans:
+            plan.set_streaming(assignments.get(plan))
+        return in_use
 
 
-def _shared_arguments(graph: Graph, plans: Sequence[Plan]) -> dict[Hashable, tuple[Tensor, Device]]:
-    """Those to upload once, as each plan's own upload would queue behind streamed weights. Ids stay, to be checked."""
-    readers = defaultdict(list)
+def _assign_slots(
+    blocks: dict[ExecutionPlan, StreamedBlock], config: StreamingConfig
+) -> dict[ExecutionPlan, SlotAssignment]:
+    """Give the blocks the slots in rotation. Each prefetches the next, and the last the first."""
+    plans = list(blocks)
+    assignments = {}
+    for turn, plan in enumerate(plans):
+        next_turn = (turn + 1) % len(plans)
+        assignments[plan] = SlotAssignment(
+            config=config,
+            block=blocks[plan],
+            slot=turn % config.slots,
+            next_block=blocks[plans[next_turn]],
+            next_slot=next_turn % config.slots,
+        )
+    return assignments
+
+
+def _find_shared_arguments(graph: Graph, plans: Sequence[ExecutionPlan]) -> dict[Hashable, LiveArray]:
+    """Find the arguments that several plans on one GPU read.
+
+    They are uploaded once, since each plan's own upload would queue behind streamed weights.
+    Ids stay on the host, where their range is checked.
+    """
+    readers: dict[Hashable, list[Device]] = defaultdict(list)
     for plan in plans:
         for tensor in plan.graph.inputs:
             readers[key_of(tensor)].append(plan.device)
-    return {
-        key_of(x): (x, devices[0])
-        for x in graph.inputs
-        if x.dtype.is_float and len(devices := readers[key_of(x)]) > 1 and len(set(devices)) == 1 and devices[0].driver
-    }
+
+    shared = {}
+    for tensor in graph.inputs:
+        devices = readers[key_of(tensor)]
+        is_shared_on_one_device = len(devices) > 1 and len(set(devices)) == 1
+        if tensor.dtype.is_float and is_shared_on_one_device and devices[0].driver:
+            shared[key_of(tensor)] = LiveArray(devices[0], tensor.dtype.nbytes(tensor.shape))
+    return shared
 
 
-def _for_device(value: Argument, device: Device) -> Argument:
-    return value.numpy() if isinstance(value, DeviceArray) and value.device is not device else value
+def _readable_on(device: Device, value: Argument) -> Argument:
+    """Bring an array that is on another device to the host, from where a plan uploads it."""
+    if isinstance(value, DeviceArray) and value.device is not device:
+        return value.numpy()
+    return value
+
+
+def _replace_tensors(tree: Any, by_key: Mapping[Hashable, Any]) -> Any:
+    return map_leaves(lambda leaf: by_key[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, tree)

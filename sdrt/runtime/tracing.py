@@ -25,64 +25,82 @@ class ArrayArgument:
 
 
 @dataclass(frozen=True)
-class FixedArgument:
+class StaticArgument:
     """Any other argument. It is part of the signature, so a new value traces again."""
 
     key: Hashable
     value: Any = field(compare=False)
 
 
-def trace(name: str, function: Callable[..., Any], call: Any) -> tuple[Graph, Any]:
-    """The graph, and what the function returned. `call` is its (args, kwargs), with the classes above as leaves.
+def trace(name: str, function: Callable[..., Any], signature: Any) -> tuple[Graph, Any]:
+    """Call a function on symbolic tensors, and return its graph and what it returned.
 
-    Python runs the function only this once, so a value that it keeps would never be updated, and is an error.
+    `signature` is the call's (args, kwargs), with the two classes above as leaves.
+    Python runs the function only this once, so a tensor that it keeps would never be updated, and
+    is an error.
     """
-    handed_out: list[weakref.ref[Tensor]] = []
-    graph, results = _trace_with_own_handles(name, function, call, handed_out)
-    if any(handle() is not None for handle in handed_out):
-        gc.collect()  # it may only be in a cycle
-    if kept := [tensor for handle in handed_out if (tensor := handle()) is not None]:
+    seen: list[weakref.ref[Tensor]] = []
+    graph, results = _trace_with_own_handles(name, function, signature, seen)
+    if _still_alive(seen):
+        gc.collect()  # they may only be in a cycle
+    if leaked := _still_alive(seen):
         raise GraphError(
-            f"{name} keeps the traced value {kept[-1]} in an attribute, a list or another object that outlives the "
+            f"{name} keeps the traced value {leaked[-1]} in an attribute, a list or another object that outlives the "
             "call, where later calls would not update it. To keep state, take it as an argument and return its new "
             "value: `y, state = step(x, state)`."
         )
     return graph, results
 
 
+def _still_alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
+    tensors = (reference() for reference in references)
+    return [tensor for tensor in tensors if tensor is not None]
+
+
 def _trace_with_own_handles(
-    name: str, function: Callable[..., Any], call: Any, handed_out: list[weakref.ref[Tensor]]
+    name: str, function: Callable[..., Any], signature: Any, seen: list[weakref.ref[Tensor]]
 ) -> tuple[Graph, Any]:
-    """Nothing in the result holds a tensor that the function saw, so those that stay alive are kept by it."""
+    """Trace a function, and add to `seen` every Tensor object that it was given or made.
+
+    The result holds none of those objects, only other handles on the same values. So any that
+    stay alive afterwards are kept by the function.
+    """
     inputs: list[Tensor] = []
 
-    def stand_in(leaf: ArrayArgument | FixedArgument) -> Any:
-        if isinstance(leaf, FixedArgument):
+    def make_argument(leaf: ArrayArgument | StaticArgument) -> Any:
+        if isinstance(leaf, StaticArgument):
             return leaf.value
-        inputs.append(Tensor(leaf.shape, leaf.dtype))
-        return inputs[-1]
+        tensor = Tensor(leaf.shape, leaf.dtype)
+        inputs.append(tensor)
+        return tensor
 
-    args, kwargs = map_leaves(stand_in, call)
-    handed_out += map(weakref.ref, inputs)
-    token = made_while_tracing.set(handed_out)
+    args, kwargs = map_leaves(make_argument, signature)
+    seen.extend(map(weakref.ref, inputs))
+    token = made_while_tracing.set(seen)
     try:
         returned = function(*args, **kwargs)
     finally:
         made_while_tracing.reset(token)
 
-    results = map_leaves(lambda leaf: checks.tensor(name, leaf) if isinstance(leaf, np.ndarray) else leaf, returned)
-    if not (outputs := {key_of(leaf): leaf for leaf in leaves(results) if isinstance(leaf, Tensor)}):
+    def array_as_constant(leaf: Any) -> Any:
+        return checks.tensor(name, leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    results = map_leaves(array_as_constant, returned)
+    outputs = {key_of(leaf): leaf for leaf in leaves(results) if isinstance(leaf, Tensor)}
+    if not outputs:
         raise GraphError(
             f"{name} must return tensors, alone or in tuples, lists or dicts; it returned {returned!r:.80}"
         )
 
     own_inputs = {id(tensor): Tensor(tensor.shape, tensor.dtype) for tensor in inputs}
 
-    def own(leaf: Any) -> Any:
+    def own_handle(leaf: Any) -> Any:
         if isinstance(leaf, Tensor) and producer(leaf):
             return another_handle(leaf)
         return own_inputs.get(id(leaf), leaf)
 
     for node in reachable_nodes(inputs, outputs.values()):
-        node.set_inputs([own(tensor) for tensor in node.inputs])
-    return Graph(list(own_inputs.values()), [own(tensor) for tensor in outputs.values()]), map_leaves(own, results)
+        node.set_inputs([own_handle(tensor) for tensor in node.inputs])
+    own_outputs = [own_handle(tensor) for tensor in outputs.values()]
+    graph = Graph(list(own_inputs.values()), own_outputs)
+    return graph, map_leaves(own_handle, results)

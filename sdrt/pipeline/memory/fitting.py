@@ -1,75 +1,116 @@
-"""Choosing which of a function's blocks to stream."""
+"""Choosing which of a function's blocks to stream, so that it fits a device's memory."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sdrt.kernels.formats import aligned
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.devices.store import Key
-from sdrt.runtime.devices.streaming import Streaming
+from sdrt.runtime.devices.store import WeightKey
+from sdrt.runtime.devices.streaming import StreamingConfig
 from sdrt.runtime.footprint import Block, Footprint
 
-_GOLDEN = (5**0.5 - 1) / 2
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples, modulo 1, spread out evenly
 
 
 @dataclass(frozen=True)
 class Fit:
-    """One way for a function to lie on one device."""
+    """Which of a function's weights are resident on one device, and which are streamed."""
 
-    resident: dict[Key, int]
+    resident: dict[WeightKey, int]  # the bytes of each
     footprint: Footprint
-    streaming: Streaming
+    streaming: StreamingConfig
     slot_bytes: int  # of all slots
 
     @property
     def streamed(self) -> int:
+        """The bytes of the weights that are not resident."""
         return sum(size for key, size in self.footprint.weights.items() if key not in self.resident)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the function needs on the device while it runs."""
         return sum(self.resident.values()) + self.slot_bytes + self.footprint.working
 
 
 def resident(footprint: Footprint, device: Device) -> Fit:
+    """Keep every weight on the device."""
     sizes = {key: device.allocator.rounded(size) for key, size in footprint.weights.items()}
-    return Fit(sizes, footprint, Streaming(), 0)
+    return Fit(sizes, footprint, StreamingConfig(), slot_bytes=0)
 
 
 def streamed(footprint: Footprint, device: Device, room: int, staging_room: int) -> Fit:
-    """It streams as little as lets it fit `room`; if nothing does, this is the smallest way."""
-    if staging_room > 0 and device.streamer.can_overlap:
-        fit = _fewest_blocks(footprint, device, room, slots=2, staged=True)
+    """Stream as little as lets a function fit in `room` bytes. If nothing does, take the least memory.
+
+    `staging_room` is the host memory that staging buffers may take. From the fastest to the slowest:
+    two slots with prefetching, one slot with staging buffers, one slot that is filled from the file.
+    """
+    if staging_room > 0 and device.streamer.can_prefetch:
+        fit = _stream_fewest_blocks(footprint, device, room, slots=2, staged=True)
         if fit.nbytes <= room and fit.streamed <= staging_room:
             return fit
-    fit = _fewest_blocks(footprint, device, room, slots=1, staged=True)
-    return fit if fit.streamed <= staging_room else _fewest_blocks(footprint, device, room, slots=1, staged=False)
+    fit = _stream_fewest_blocks(footprint, device, room, slots=1, staged=True)
+    if fit.streamed <= staging_room:
+        return fit
+    return _stream_fewest_blocks(footprint, device, room, slots=1, staged=False)
 
 
-def _fewest_blocks(footprint: Footprint, device: Device, room: int, slots: int, staged: bool) -> Fit:
-    best = whole = resident(footprint, device)
-    chosen = frozenset[int]()
-    for block in _in_order_of_streaming(footprint.blocks):
+def _stream_fewest_blocks(footprint: Footprint, device: Device, room: int, slots: int, staged: bool) -> Fit:
+    """Stream one more block at a time until the function fits, and return the smallest fit seen."""
+    all_resident = resident(footprint, device)
+    best = all_resident
+    streamed_ids: frozenset[int] = frozenset()
+    for weight_ids in _in_order_of_streaming(footprint.blocks):
         if best.nbytes <= room:
             break
-        chosen |= block
-        slot = max(sum(aligned(size) for key, size in x.weights.items() if key[0] in chosen) for x in footprint.blocks)
-        staying = {key: size for key, size in whole.resident.items() if key[0] not in chosen}
-        fit = Fit(staying, footprint, Streaming(chosen, slots, slot, staged), slots * device.allocator.rounded(slot))
-        best = min(best, fit, key=lambda each: each.nbytes)
+        streamed_ids |= weight_ids
+        slot_bytes = max(_bytes_in_slot(block, streamed_ids) for block in footprint.blocks)
+        fit = Fit(
+            resident=_without(all_resident.resident, streamed_ids),
+            footprint=footprint,
+            streaming=StreamingConfig(streamed_ids, slots, slot_bytes, staged),
+            slot_bytes=slots * device.allocator.rounded(slot_bytes),
+        )
+        if fit.nbytes < best.nbytes:
+            best = fit
     return best
 
 
-def _in_order_of_streaming(blocks: Sequence[Block]) -> list[frozenset[int]]:
-    """Their weights, in an order that hides the copying.
+def _bytes_in_slot(block: Block, streamed_ids: frozenset[int]) -> int:
+    return sum(aligned(size) for (weight_id, _), size in block.weights.items() if weight_id in streamed_ids)
 
-    Blocks with larger results compute longer for each weight, and go first. Equal ones stay evenly spaced, so that
-    those which remain work during a copy. Tiny ones go last: they would take a slot's turn and save next to nothing.
-    """
-    distinct = {frozenset(weight for weight, _ in block.weights): block for block in blocks}
-    tiny = max((block.nbytes for block in blocks), default=0) // 16
-    ranks = {
-        weights: (block.nbytes < tiny, -round(math.log2(block.values)), number * _GOLDEN % 1)
-        for number, (weights, block) in enumerate(distinct.items())
-    }
-    return sorted(ranks, key=ranks.__getitem__)
+
+def _without(weights: dict[WeightKey, int], streamed_ids: frozenset[int]) -> dict[WeightKey, int]:
+    kept = {}
+    for key, size in weights.items():
+        weight_id, _ = key
+        if weight_id not in streamed_ids:
+            kept[key] = size
+    return kept
+
+
+class _Rank(NamedTuple):
+    """Sorts the blocks that are best to stream first."""
+
+    is_tiny: bool  # such a block would take a slot's turn and save next to nothing
+    brevity: int  # a block with larger results computes longer for each weight, which hides a copy
+    spacing: float  # equal blocks stay evenly spaced, so that resident ones work during a copy
+
+
+def _in_order_of_streaming(blocks: Sequence[Block]) -> list[frozenset[int]]:
+    """List the ids of each block's weights, in an order of streaming that hides the copying."""
+    distinct: dict[frozenset[int], Block] = {}
+    for block in blocks:
+        weight_ids = frozenset(weight_id for weight_id, _ in block.weights)
+        distinct[weight_ids] = block
+
+    largest = max((block.nbytes for block in blocks), default=0)
+    ranks = {}
+    for number, (weight_ids, block) in enumerate(distinct.items()):
+        ranks[weight_ids] = _Rank(
+            is_tiny=block.nbytes < largest // 16,
+            brevity=-round(math.log2(block.result_elements)),
+            spacing=number * _GOLDEN_RATIO % 1,
+        )
+    return sorted(ranks, key=lambda weight_ids: ranks[weight_ids])

@@ -1,241 +1,211 @@
-"""Turning the rewrite's choices into a program: giving each value a format, and converting where readers differ."""
+"""Turning the rewrite's choices into a program.
 
-import itertools
+Each value gets a format, and is converted where a reader wants another.
+"""
+
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
-from sdrt.errors import KernelError
-from sdrt.graph.dtypes import F32, I8, DType, Shape, activation_type
-from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node, Op
+from sdrt.graph.dtypes import F32, I8, activation_type
+from sdrt.graph.node import Node
 from sdrt.graph.tensor import Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
-from sdrt.kernels.call import CFunction
-from sdrt.kernels.formats import ALIGNMENT, DEQUANTISE_ROWS, QUANTISE_ROWS, Format, Layout, long_axes, plain, same_bytes
+from sdrt.kernels.formats import ALIGNMENT, Format, Layout, long_axes, plain, same_bytes
 from sdrt.kernels.match import DeviceInfo
 from sdrt.kernels.registry import is_built_in
 from sdrt.runtime.compiler import lowering
-from sdrt.runtime.compiler.negotiation import Negotiator, offers_of
-from sdrt.runtime.compiler.options import Options
-from sdrt.runtime.compiler.program import HeldWeight, Join, KernelStep, Program, StockStep
-from sdrt.runtime.compiler.rewrite import Choice, Rewritten, Vet, nodes_of, rewrite
+from sdrt.runtime.compiler.format_selection import FormatSelector
+from sdrt.runtime.compiler.program import InPlaceConcat, Program
+from sdrt.runtime.compiler.program_builder import ProgramBuilder
+from sdrt.runtime.compiler.rewrite import KernelCheck, KernelChoice, Rewritten, Unit, nodes_of
 from sdrt.runtime.compiler.value import Value
-from sdrt.runtime.compiler.views import VIEW_OPS, reshaped, viewed
+from sdrt.runtime.compiler.views import VIEW_OPS, reshaped_format, view_format
 
 
 def assemble(
-    whole: Rewritten, pieces: Sequence[Rewritten], devices: Sequence[DeviceInfo], is_sound: Vet | None
+    whole: Rewritten, pieces: Sequence[Rewritten], devices: Sequence[DeviceInfo], is_sound: KernelCheck | None
 ) -> Iterator[Program]:
-    """Values pass from piece to piece in the formats that they have in the whole, so cutting changes no result."""
-    negotiator, carried = Negotiator(whole), dict[Hashable, Format]()
+    """Yield a program for each piece of a rewritten graph.
+
+    Values pass from piece to piece in the formats that they have in the whole, so cutting changes
+    no result.
+    """
+    selector = FormatSelector(whole)
+    passed_formats: dict[Hashable, Format] = {}
     for piece in pieces:
-        assembler = _Assembler(negotiator, devices, is_sound)
+        builder = ProgramBuilder(devices, is_sound)
+        assembler = _Assembler(builder, selector)
         for tensor in piece.graph.inputs:
-            assembler.add_input(tensor, carried.get(key_of(tensor)) or Format(tensor.dtype))
+            form = passed_formats.get(key_of(tensor)) or Format(tensor.dtype)
+            assembler.add_input(tensor, form)
         for unit in piece.units:
             assembler.add_unit(unit)
         for tensor in piece.graph.outputs:
-            carried[key_of(tensor)] = assembler.add_output(tensor, is_result=whole.graph.is_output(tensor))
-        yield assembler.program
-
-
-def _as_stored(value: Value) -> Value:
-    if not value.format.order:
-        return value
-    return Value(value.storage, value.format.stored_shape(value.shape), Format(value.format.dtype))
+            output = assembler.add_output(tensor, is_result=whole.graph.is_output(tensor))
+            passed_formats[key_of(tensor)] = output.format
+        yield builder.program
 
 
 class _Assembler:
-    def __init__(self, negotiator: Negotiator, devices: Sequence[DeviceInfo], is_sound: Vet | None) -> None:
-        self.program, self._negotiator, self._devices, self._is_sound = Program(), negotiator, devices, is_sound
-        self._storages = itertools.count()
+    """Goes through one piece's units, and keeps track of the value that each tensor has become."""
+
+    def __init__(self, builder: ProgramBuilder, selector: FormatSelector) -> None:
+        self._builder = builder
+        self._program = builder.program
+        self._selector = selector
         self._values: dict[Hashable, Value] = {}
-        self._made: dict[Hashable, Value] = {}  # conversions and weight layouts, each made once
-        self._movable: set[int] = set()  # storages that a kernel fills, and could fill as part of a join
 
     def add_input(self, tensor: Tensor, form: Format) -> None:
-        self._values[key_of(tensor)] = value = self._new(tensor.shape, form)
-        self.program.inputs.append(value)
+        value = self._builder.new_value(tensor.shape, form)
+        self._values[key_of(tensor)] = value
+        self._program.inputs.append(value)
 
-    def add_unit(self, unit: Choice | Node) -> None:
-        if isinstance(unit, Choice):
-            if self._join_in_place(unit):
+    def add_unit(self, unit: Unit) -> None:
+        """Append the steps of a kernel or a node. Views and in-place concatenations need none."""
+        if isinstance(unit, KernelChoice):
+            if self._try_concat_in_place(unit):
                 return
-            self.add_kernel(unit)
+            self._add_kernel(unit)
         elif unit.op.name in VIEW_OPS:
-            self.add_view(unit)
+            self._add_view(unit)
             return
         else:
-            self.add_stock(unit)
-        self.program.step_of |= dict.fromkeys(nodes_of(unit), len(self.program.steps) - 1)
+            self._add_stock(unit)
+        for node in nodes_of(unit):
+            self._program.step_of[node] = len(self._program.steps) - 1
 
-    def add_output(self, tensor: Tensor, is_result: bool) -> Format:
-        value = self.read(tensor, Format(activation_type(tensor.dtype))) if is_result else self._current(tensor)
-        self.program.outputs.append(value)
-        return value.format
+    def add_output(self, tensor: Tensor, is_result: bool) -> Value:
+        """Make a tensor an output: in C order if the function returns it, or else as it lies."""
+        if is_result:
+            form = Format(activation_type(tensor.dtype))
+            value = self._read(tensor, form)
+        else:
+            value = self._value_of(tensor)
+        self._program.outputs.append(value)
+        return value
 
-    def read(self, tensor: Tensor, form: Format | Layout, on_cpu: bool = False) -> Value:
+    def _value_of(self, tensor: Tensor) -> Value:
+        """Return a tensor's value as it lies now. A weight's is in the plain format."""
         if isinstance(tensor, Weight):
-            return self._hold(tensor, form, on_cpu)
-        assert isinstance(form, Format)
-        return self._convert(self._values[key_of(tensor)], form)
+            return self._builder.bind_weight(tensor, plain(tensor), on_cpu=False)
+        return self._values[key_of(tensor)]
 
-    def add_view(self, node: Node) -> None:
-        value = self._current(node.present_inputs[0])
-        if not viewed(node, value.format):
-            value = self._convert(value, Format(F32 if value.format.dtype is I8 else value.format.dtype))
-        form, result = viewed(node, value.format), outputs_of(node)[0]
-        assert form
+    def _read(self, tensor: Tensor, form: Format | Layout, on_cpu: bool = False) -> Value:
+        """Return a tensor's value in a format, converting it if need be."""
+        if isinstance(tensor, Weight):
+            return self._builder.bind_weight(tensor, form, on_cpu)
+        assert isinstance(form, Format)
+        return self._builder.convert(self._values[key_of(tensor)], form)
+
+    def _add_view(self, node: Node) -> None:
+        value = self._value_of(node.present_inputs[0])
+        form = view_format(node, value.format)
+        if not form:  # any view can be taken of plain values in C order
+            dtype = F32 if value.format.dtype is I8 else value.format.dtype
+            value = self._builder.convert(value, Format(dtype))
+            form = view_format(node, value.format)
+            assert form
+        result = outputs_of(node)[0]
         self._values[key_of(result)] = Value(value.storage, result.shape, form)
 
-    def add_stock(self, node: Node) -> None:
-        rule, result, attrs = lowering.LOWERINGS[node.op.name], outputs_of(node)[0], dict(node.attrs)
+    def _add_stock(self, node: Node) -> None:
+        rule = lowering.LOWERINGS[node.op.name]
+        result = outputs_of(node)[0]
+        attrs = dict(node.attrs)
         inputs: list[Value | None]
         if rule.any_order:
             order = self._common_order(node)
-            inputs = [self._in_order(tensor, result.ndim, order) for tensor in node.present_inputs]
+            inputs = [self._read_in_order(tensor, result.ndim, order) for tensor in node.present_inputs]
             if order and "axis" in attrs:
                 attrs["axis"] = order.index(attrs["axis"])
         else:
             order = rule.result_order
-            inputs = [None if x is None else self.read(x, rule.reads(node, i)) for i, x in enumerate(node.inputs)]
+            inputs = [
+                None if tensor is None else self._read(tensor, rule.reads(node, position))
+                for position, tensor in enumerate(node.inputs)
+            ]
         dtype = result.dtype if node.op.name == "cast" else plain(result).dtype
-        self._values[key_of(result)] = self._stock(node.op.name, attrs, inputs, result.shape, Format(dtype, order))
-
-    def add_kernel(self, choice: Choice) -> None:
-        match, offers = choice.match, self._negotiator.offers[choice]
-        inputs: list[Value | None] = []
-        for name, tensor in match.inputs.items():
-            if tensor is None:
-                inputs.append(None)
-                continue
-            match.formats[name] = self._nearest(tensor, offers[name])
-            inputs.append(self.read(tensor, match.formats[name], match.device != self._devices[0]))
-        for number in range(len(match.outputs)):
-            match.formats[number] = self._negotiator.written(choice, number)
-        self._values.update(zip(map(key_of, match.outputs), self._kernel(choice, inputs), strict=True))
-
-    def _join_in_place(self, choice: Choice) -> bool:
-        """Whether the kernel would only copy other kernels' results one after another, and so is left out."""
-        node, result = choice.nodes[-1], choice.match.outputs[0]
-        if choice.nodes[1:] or node.op.name != "concat" or not is_built_in(choice.kernel.prepare):
-            return False
-        parts = [self._values[key_of(x)] for x in node.present_inputs if not isinstance(x, Weight)]
-        storages = {part.storage for part in parts} & self._movable
-        form = self._negotiator.written(choice, 0)
-        if (
-            len(storages) != len(node.inputs)
-            or math.prod(result.shape[: node.attrs["axis"]]) > 1
-            or form.order
-            or form.has_scales
-            or any(part.format != form or form.nbytes(part.shape) % ALIGNMENT for part in parts)
-        ):
-            return False
-        self._movable -= storages
-        self._values[key_of(result)] = whole = self._new(result.shape, form)
-        self.program.joins.append(Join(tuple(parts), whole))
-        return True
-
-    def _new(self, shape: Shape, form: Format) -> Value:
-        return Value(next(self._storages), shape, form)
-
-    def _current(self, tensor: Tensor) -> Value:
-        return self._hold(tensor, plain(tensor), False) if isinstance(tensor, Weight) else self._values[key_of(tensor)]
-
-    def _nearest(self, tensor: Tensor, offered: Sequence[Format | Layout]) -> Format | Layout:
-        """The offer that the value is in already, or else the first."""
-        now = Format(tensor.dtype) if isinstance(tensor, Weight) else self._values[key_of(tensor)].format
-        return next((x for x in offered if isinstance(x, Format) and same_bytes(x, now, tensor.shape)), offered[0])
+        value = self._builder.add_stock_step(node.op.name, attrs, inputs, result.shape, Format(dtype, order))
+        self._values[key_of(result)] = value
 
     def _common_order(self, node: Node) -> tuple[int, ...] | None:
-        """Pointwise ops and joins work on memory as it lies, so they follow an operand that has the result's axes."""
-        shape = node.results[0][0]
+        """Choose the order of axes for a pointwise op or a concatenation. None is C order.
+
+        They work on memory as it lies, so they follow an operand that has the result's axes.
+        """
+        result_shape, _ = node.results[0]
+        is_concat = "axis" in node.attrs
         for tensor in node.present_inputs:
-            if not isinstance(tensor, Weight) and (tensor.shape == shape or "axis" in node.attrs):
+            if isinstance(tensor, Weight):
+                continue
+            if is_concat or tensor.shape == result_shape:
                 form = self._values[key_of(tensor)].format
                 if form.order and long_axes(form, tensor.shape) != long_axes(Format(), tensor.shape):
                     return form.order
         return None
 
-    def _in_order(self, tensor: Tensor, ndim: int, order: tuple[int, ...] | None) -> Value:
-        value, shape = self._current(tensor), (1,) * (ndim - tensor.ndim) + tensor.shape
-        padded = reshaped(value.format, value.shape, shape) if shape != value.shape else value.format
-        assert padded
-        return self._convert(
-            Value(value.storage, shape, padded), Format(plain(tensor).dtype, order) if order else plain(tensor)
-        )
+    def _read_in_order(self, tensor: Tensor, ndim: int, order: tuple[int, ...] | None) -> Value:
+        """Return a tensor's plain values in an order of `ndim` axes. Missing ones lead, with size 1."""
+        value = self._value_of(tensor)
+        shape = (1,) * (ndim - tensor.ndim) + tensor.shape
+        if shape != value.shape:
+            form = reshaped_format(value.format, value.shape, shape)
+            assert form
+            value = Value(value.storage, shape, form)
+        wanted = Format(plain(tensor).dtype, order) if order else plain(tensor)
+        return self._builder.convert(value, wanted)
 
-    def _hold(self, weight: Weight, layout: Format | Layout, on_cpu: bool) -> Value:
-        if (key := (id(weight), layout, on_cpu)) not in self._made:
-            self._made[key] = self._new(weight.shape, layout if isinstance(layout, Format) else Format(layout.dtype))
-            self.program.weights.append(HeldWeight(self._made[key], weight, layout, on_cpu))
-        return self._made[key]
+    def _add_kernel(self, choice: KernelChoice) -> None:
+        match = choice.match
+        supported = self._selector.supported[choice]
+        on_cpu = self._builder.runs_on_cpu(choice)
+        inputs: list[Value | None] = []
+        for name, tensor in match.inputs.items():
+            if tensor is None:
+                inputs.append(None)
+                continue
+            form = self._input_format(tensor, supported[name])
+            match.formats[name] = form
+            inputs.append(self._read(tensor, form, on_cpu))
+        for number in range(len(match.outputs)):
+            match.formats[number] = self._selector.output_format(choice, number)
 
-    def _convert(self, value: Value, form: Format) -> Value:
-        if same_bytes(value.format, form, value.shape):
-            return Value(value.storage, value.shape, form)
-        if (value, form) not in self._made:
-            self._made[value, form] = self._convert(self._step_towards(value, form), form)
-        return self._made[value, form]
+        outputs = self._builder.add_kernel_step(choice, inputs)
+        for tensor, value in zip(match.outputs, outputs, strict=True):
+            self._values[key_of(tensor)] = value
 
-    def _step_towards(self, value: Value, form: Format) -> Value:
-        now, shape = value.format, value.shape
-        if now.dtype is I8:
-            return self._converter(DEQUANTISE_ROWS, value)
-        if long_axes(now, shape) != long_axes(form, shape):
-            axes = tuple(now.axes(shape).index(axis) for axis in form.axes(shape))
-            return self._stock(
-                "transpose", {"axes": axes}, [value], shape, Format(now.dtype, form.order), converts=True
-            )
-        if now.dtype is F32 and form.dtype is I8:
-            return self._converter(QUANTISE_ROWS, value)
-        dtype: DType = form.dtype if now.dtype is F32 else F32
-        return self._stock("cast", {}, [value], shape, Format(dtype, now.order), converts=True)
+    def _input_format(self, tensor: Tensor, supported: Sequence[Format | Layout]) -> Format | Layout:
+        """Choose the supported format that a tensor is in already, or else the first."""
+        current = Format(tensor.dtype) if isinstance(tensor, Weight) else self._values[key_of(tensor)].format
+        for form in supported:
+            if isinstance(form, Format) and same_bytes(form, current, tensor.shape):
+                return form
+        return supported[0]
 
-    def _converter(self, op: Op, value: Value) -> Value:
-        """A conversion that only a kernel can do."""
-        x = Tensor(value.shape, F32)
-        graph = Graph([x], outputs_of(Node(op, [x], {}, [(value.shape, F32)])))
-        [choice] = rewrite(graph, self._devices, Options(), self._is_sound).units
-        assert isinstance(choice, Choice)
-        choice.match.formats = {key: offered[0] for key, offered in offers_of(choice).items()}
-        return self._kernel(choice, [value])[0]
+    def _try_concat_in_place(self, choice: KernelChoice) -> bool:
+        """Leave out a kernel that would only copy other kernels' results one after another.
 
-    def _stock(
-        self,
-        op: str,
-        attrs: Mapping[str, Any],
-        inputs: Sequence[Value | None],
-        shape: Shape,
-        form: Format,
-        converts: bool = False,
-    ) -> Value:
-        output = self._new(shape, form)
-        stored = tuple(value and _as_stored(value) for value in inputs)
-        self.program.steps.append(StockStep(op, attrs, stored, _as_stored(output), converts))
-        return output
+        Those kernels then write straight into the concatenation. Returns whether that was possible.
+        """
+        node = choice.nodes[-1]
+        is_lone_concat = len(choice.nodes) == 1 and node.op.name == "concat"
+        if not is_lone_concat or not is_built_in(choice.kernel.prepare):
+            return False
+        result = choice.match.outputs[0]
+        form = self._selector.output_format(choice, 0)
+        parts = [self._values[key_of(tensor)] for tensor in node.present_inputs if not isinstance(tensor, Weight)]
 
-    def _kernel(self, choice: Choice, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
-        kernel, match = choice.kernel, choice.match
-        workspace = kernel.workspace(match) if callable(kernel.workspace) else kernel.workspace
-        if not isinstance(workspace, int) or workspace < 0:
-            raise KernelError(f"kernel {kernel.full_name}: its workspace must be a number of bytes, got {workspace!r}")
-        match.scratch(workspace)
-        prepared = kernel.prepare(match)
-        runnable = prepared if isinstance(prepared, Sequence) else [prepared]
-        if not isinstance(prepared, CFunction) and not (runnable and all(map(callable, runnable))):
-            raise KernelError(f"kernel {kernel.full_name} must return a CFunction, a callable or a list of callables")
-        outputs = tuple(self._new(tensor.shape, match.format(number)) for number, tensor in enumerate(match.outputs))
-        ops = [(node.op.name, node.attrs, node.results) for node in choice.nodes]
-        given = [None if tensor is None else tensor.dtype for tensor in match.inputs.values()]
-        wiring = match.detail and (match.detail.steps, [first for _, first in match.detail.totals])
-        options = (match.precision, match.attention, match.precise)
-        identity = repr((kernel.serial, ops, wiring, given, match.device, options))
-        on_cpu = match.device != self._devices[0]
-        if len(outputs) == 1 and not on_cpu:
-            self._movable.add(outputs[0].storage)
-        self.program.steps.append(
-            KernelStep(choice, prepared, identity, tuple(inputs), outputs, match.workspace_bytes, on_cpu)
-        )
-        return outputs
+        storages = {part.storage for part in parts} & self._builder.relocatable
+        if len(storages) != len(node.inputs):  # each part must be a different kernel's result
+            return False
+        outer_size = math.prod(result.shape[: node.attrs["axis"]])
+        if outer_size > 1 or form.order or form.has_scales:  # the parts would be interleaved
+            return False
+        if any(part.format != form or form.nbytes(part.shape) % ALIGNMENT for part in parts):
+            return False
+
+        self._builder.relocatable -= storages
+        whole = self._builder.new_value(result.shape, form)
+        self._values[key_of(result)] = whole
+        self._program.concats.append(InPlaceConcat(tuple(parts), whole))
+        return True

@@ -6,132 +6,206 @@ from collections.abc import Callable, Sequence
 from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.dtypes import I8, DType
 from sdrt.kernels.formats import aligned
-from sdrt.runtime.compiler.kernel_node import KernelNode
+from sdrt.runtime.compiler.kernel_node import NO_SOURCE, KernelNode, Operand
 from sdrt.runtime.compiler.lowering import LOWERINGS
 from sdrt.runtime.compiler.lowering.context import Context, Dense
-from sdrt.runtime.compiler.program import HeldWeight, Join, KernelStep, Program, StockStep
+from sdrt.runtime.compiler.program import BoundWeight, InPlaceConcat, KernelStep, Program, StockStep
 from sdrt.runtime.compiler.rewrite import MAX_SOURCES
 from sdrt.runtime.compiler.value import Value
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.memory import Span
 
 
-class Emitted:
-    """A ggml graph, and everything that it points at. A scheduler edits its graph, so each needs its own."""
+class GgmlGraph:
+    """A program's ggml graph, and everything that it points at.
 
-    def __init__(self, program: Program, devices: Sequence[Device], locate: Callable[[HeldWeight], Span]) -> None:
-        self._devices, self._context = devices, Context(is_cpu=devices[0].kind == "cpu")
-        self._tensors: dict[int, CData] = {}
-        self._spans = [locate(held) for held in program.weights]
-        self._weights = {held.value.storage for held in program.weights}
-        self._joins = {part.storage: join for join in program.joins for part in join.parts}
-        self._rooms: dict[Join, CData] = {}
-        self.pins: list[tuple[CData, Device]] = []
+    A scheduler edits its graph, so each needs its own.
+    """
+
+    def __init__(self, program: Program, devices: Sequence[Device], locate: Callable[[BoundWeight], Span]) -> None:
+        """Emit a program. `devices` is the plan's, then the CPU; `locate` gives a weight's memory."""
+        self._device = devices[0]
+        self._cpu = devices[-1]
+        self._ctx = Context(is_cpu=self._device.kind == "cpu")
+        self._tensors: dict[int, CData] = {}  # by storage
+        self._concat_of: dict[int, InPlaceConcat] = {}  # by the storage of each part
+        for concat in program.concats:
+            for part in concat.parts:
+                self._concat_of[part.storage] = concat
+        self._concat_buffers: dict[InPlaceConcat, CData] = {}
+        self.pins: list[tuple[CData, Device]] = []  # where the scheduler must put each tensor
         self.kernels: list[KernelNode] = []
 
-        for held, span in zip(program.weights, self._spans, strict=True):
-            leaf = self._leaf(held.value)
-            leaf.buffer, leaf.data = span.buffer, ffi.cast("void *", span.address)
-        used = {value.storage for step in program.steps for value in step.inputs if value}
-        used |= {value.storage for value in program.outputs}
-        self.inputs = {i: self._leaf(value) for i, value in enumerate(program.inputs) if value.storage in used}
-        self._input_storages = {program.inputs[i].storage for i in self.inputs}
-        self.pins += [(leaf, devices[0]) for leaf in self.inputs.values()]
+        self._weight_spans = [locate(bound) for bound in program.weights]
+        self._weight_storages = {bound.value.storage for bound in program.weights}
+        for bound, span in zip(program.weights, self._weight_spans, strict=True):
+            leaf = self._emit_leaf(bound.value)
+            leaf.buffer = span.buffer
+            leaf.data = ffi.cast("void *", span.address)
 
-        results = [self._kernel(step) if isinstance(step, KernelStep) else self._stock(step) for step in program.steps]
-        self.outputs = [self._output(value) for value in program.outputs]
+        self.inputs = self._emit_inputs(program)  # by position among the arguments
+        self._input_storages = {program.inputs[position].storage for position in self.inputs}
+        tensors_by_step = [self._emit_step(step) for step in program.steps]
+        self.outputs = [self._emit_output(value) for value in program.outputs]
 
-        self.size = self._context.count + 1
-        room = self._context.chunk(lib.ggml_graph_overhead_custom(self.size, False))
-        self.graph = lib.ggml_new_graph_custom(room, self.size, False)
+        self.size = self._ctx.count + 1
+        graph_context = self._ctx.new_chunk(lib.ggml_graph_overhead_custom(self.size, False))
+        self.graph = lib.ggml_new_graph_custom(graph_context, self.size, False)
+        self.step_of: dict[CData, int] = {}  # for each ggml node, the number of its step
+        self._build_graph(tensors_by_step)
+        self._pin_stock_nodes()
+
+    def _build_graph(self, tensors_by_step: list[list[CData]]) -> None:
+        """Add the tensors step by step, which keeps their order and keeps ggml's recursion shallow."""
         for leaf in self.inputs.values():
             lib.ggml_build_forward_expand(self.graph, leaf)
-        self.step_of: dict[CData, int] = {}
-        for number, tensors in enumerate(results):  # step by step, which keeps the order and ggml's recursion shallow
+        for number, tensors in enumerate(tensors_by_step):
             for tensor in tensors:
                 lib.ggml_build_forward_expand(self.graph, tensor)
             for index in range(len(self.step_of), lib.ggml_graph_n_nodes(self.graph)):
                 self.step_of[lib.ggml_graph_node(self.graph, index)] = number
         for tensor in self.outputs:
             lib.ggml_build_forward_expand(self.graph, tensor)
-        # Left to itself, the scheduler would spread from a node on the CPU to neighbours that the device can run.
-        for node in (lib.ggml_graph_node(self.graph, i) for i in range(lib.ggml_graph_n_nodes(self.graph))):
+
+    def _pin_stock_nodes(self) -> None:
+        """Pin each stock node to the plan's device, or to the CPU if that device lacks its op.
+
+        Left to itself, the scheduler would spread from a node on the CPU to neighbours that the
+        device can run.
+        """
+        for index in range(lib.ggml_graph_n_nodes(self.graph)):
+            node = lib.ggml_graph_node(self.graph, index)
             if node.op != lib.GGML_OP_CUSTOM and not node.view_src:
-                self.pins.append((node, devices[0 if lib.ggml_backend_supports_op(devices[0].backend, node) else -1]))
+                is_supported = lib.ggml_backend_supports_op(self._device.backend, node)
+                self.pins.append((node, self._device if is_supported else self._cpu))
 
-    def _leaf(self, value: Value) -> CData:
-        self._tensors[value.storage] = self._context.leaf(*value.stored)
-        return self._tensors[value.storage]
+    def _emit_leaf(self, value: Value) -> CData:
+        dtype, shape = value.stored
+        leaf = self._ctx.leaf(dtype, shape)
+        self._tensors[value.storage] = leaf
+        return leaf
 
-    def _output(self, value: Value) -> CData:
+    def _emit_inputs(self, program: Program) -> dict[int, CData]:
+        """Make a leaf for each input that is read or returned."""
+        used = {value.storage for value in program.outputs}
+        for step in program.steps:
+            for value in step.inputs:
+                if value:
+                    used.add(value.storage)
+
+        leaves = {}
+        for position, value in enumerate(program.inputs):
+            if value.storage in used:
+                leaves[position] = self._emit_leaf(value)
+                self.pins.append((leaves[position], self._device))
+        return leaves
+
+    def _emit_output(self, value: Value) -> CData:
         tensor = self._tensors[value.storage]
-        if tensor.op == lib.GGML_OP_NONE:
-            tensor = self._context.cont(tensor)
+        if tensor.op == lib.GGML_OP_NONE:  # an input or a weight, which is returned as a copy
+            tensor = self._ctx.cont(tensor)
         lib.ggml_set_output(tensor)
         if tensor.view_src:
             lib.ggml_set_output(tensor.view_src)
         return tensor
 
-    def _stock(self, step: StockStep) -> list[CData]:
-        operands = [value and Dense(self._tensors[value.storage], value.shape) for value in step.inputs]
-        self._tensors[step.output.storage] = LOWERINGS[step.op].emit(
-            self._context, step.output, *operands, **step.attrs
-        )
-        return [self._tensors[step.output.storage]]
+    def _emit_step(self, step: StockStep | KernelStep) -> list[CData]:
+        """Make a step's tensors, and return those to add to the graph, in order."""
+        if isinstance(step, KernelStep):
+            return self._emit_kernel(step)
+        operands = [Dense(self._tensors[value.storage], value.shape) if value else None for value in step.inputs]
+        result = LOWERINGS[step.op].emit(self._ctx, step.output, *operands, **step.attrs)
+        self._tensors[step.output.storage] = result
+        return [result]
 
-    def _kernel(self, step: KernelStep) -> list[CData]:
-        device = self._devices[-1 if step.on_cpu else 0]
-        beside = self._weights
-        if sum(value is not None and value.storage not in beside for value in step.inputs) > MAX_SOURCES:
-            beside = beside | self._input_storages
-        sources: list[CData] = []
-        operands = []
-        for value in step.inputs:
-            tensor = self._tensors[value.storage] if value else ffi.NULL
-            if value and value.storage not in beside:
-                operands.append((len(sources), ffi.NULL))
-                sources.append(tensor)
-                continue
-            operands.append((-1, tensor))
-            if value and value.storage in self._input_storages:
-                lib.ggml_set_output(tensor)  # the allocator cannot see this use, so it must never reuse the input
-        if step.workspace:
-            sources.append(self._custom(device, I8, step.workspace, [], ffi.NULL))
+    def _emit_kernel(self, step: KernelStep) -> list[CData]:
+        """Make a kernel's custom node. Several outputs are views of that one node."""
+        device = self._cpu if step.on_cpu else self._device
+        sources, operands = self._kernel_inputs(step)
+        workspace_source = NO_SOURCE
+        if step.workspace:  # a node without sources, so that ggml's allocator measures and reuses it
+            workspace_source = len(sources)
+            sources.append(self._custom_node(device, I8, step.workspace, [], ffi.NULL))
 
         sizes = [value.format.nbytes(value.shape) for value in step.outputs]
         offsets = [0, *itertools.accumulate(map(aligned, sizes[:-1]))]
-        workspace_source = len(sources) - 1 if step.workspace else -1
-        self.kernels.append(KernelNode(step, device, operands, offsets, workspace_source, self._spans))
-        dtype = step.outputs[0].stored[0] if len(sizes) == 1 else I8
-        node = self._custom(device, dtype, offsets[-1] + sizes[-1], sources, self.kernels[-1].record)
-        for value, offset, nbytes in zip(step.outputs, offsets, sizes, strict=True):
-            self._tensors[value.storage] = (
-                node if len(sizes) == 1 else self._part(node, value.format.dtype, offset, nbytes)
-            )
-        join = self._joins.get(step.outputs[0].storage)
-        return [self._place(step.outputs[0].storage, join), node] if join else [node]
+        kernel = KernelNode(step, device, operands, offsets, workspace_source, self._weight_spans)
+        self.kernels.append(kernel)
 
-    def _place(self, storage: int, join: Join) -> CData:
-        """Makes a kernel's node a view of the join's room, which is returned."""
-        dtype, sizes = join.whole.format.dtype, [part.format.nbytes(part.shape) for part in join.parts]
-        if join not in self._rooms:
-            self._rooms[join] = self._custom(self._devices[0], dtype, sum(sizes), [], ffi.NULL)
-        room, node, storages = self._rooms[join], self._tensors[storage], [part.storage for part in join.parts]
-        node.view_src, node.view_offs = room, sum(sizes[: storages.index(storage)])
-        if all(each in self._tensors for each in storages):
-            self._tensors[join.whole.storage] = whole = self._context.view_1d(room, room.ne[0], 0)
-            for number, each in enumerate(storages, start=1):  # the allocator frees a view only after a use
-                whole.src[number] = self._tensors[each]
-        return room
+        if len(step.outputs) > 1:
+            node = self._custom_node(device, I8, offsets[-1] + sizes[-1], sources, kernel.record)
+            for value, offset, nbytes in zip(step.outputs, offsets, sizes, strict=True):
+                self._tensors[value.storage] = self._typed_view(node, value.format.dtype, offset, nbytes)
+            return [node]
 
-    def _custom(self, device: Device, dtype: DType, nbytes: int, sources: list[CData], record: CData) -> CData:
-        count, room = nbytes // dtype.block_bytes, self._context.room()
-        node = lib.sdrt_custom_node(room, dtype.ggml, count, sources, len(sources), record)
+        [output] = step.outputs
+        dtype, _ = output.stored
+        node = self._custom_node(device, dtype, sizes[0], sources, kernel.record)
+        self._tensors[output.storage] = node
+        if concat := self._concat_of.get(output.storage):
+            buffer = self._place_in_concat(output.storage, concat)
+            return [buffer, node]
+        return [node]
+
+    def _kernel_inputs(self, step: KernelStep) -> tuple[list[CData], list[Operand]]:
+        """Return the sources of a kernel's node, and where the bridge finds each of its inputs.
+
+        A node has few sources, so weights are passed beside it. So are the plan's inputs, if need be.
+        """
+        passed_beside = self._weight_storages
+        source_count = sum(value is not None and value.storage not in passed_beside for value in step.inputs)
+        if source_count > MAX_SOURCES:
+            passed_beside = self._weight_storages | self._input_storages
+
+        sources: list[CData] = []
+        operands = []
+        for value in step.inputs:
+            if value is None:
+                operands.append(Operand(NO_SOURCE, ffi.NULL))
+                continue
+            tensor = self._tensors[value.storage]
+            if value.storage in passed_beside:
+                operands.append(Operand(NO_SOURCE, tensor))
+                if value.storage in self._input_storages:
+                    # The allocator cannot see this use, so it must never reuse the input.
+                    lib.ggml_set_output(tensor)
+            else:
+                operands.append(Operand(len(sources), ffi.NULL))
+                sources.append(tensor)
+        return sources, operands
+
+    def _place_in_concat(self, storage: int, concat: InPlaceConcat) -> CData:
+        """Make a kernel's node a view into the buffer of a concatenation, and return that buffer."""
+        storages = [part.storage for part in concat.parts]
+        sizes = [part.format.nbytes(part.shape) for part in concat.parts]
+        if concat not in self._concat_buffers:
+            dtype = concat.whole.format.dtype
+            self._concat_buffers[concat] = self._custom_node(self._device, dtype, sum(sizes), [], ffi.NULL)
+        buffer = self._concat_buffers[concat]
+
+        node = self._tensors[storage]
+        node.view_src = buffer
+        node.view_offs = sum(sizes[: storages.index(storage)])
+
+        if all(part in self._tensors for part in storages):
+            whole = self._ctx.view_1d(buffer, buffer.ne[0], 0)
+            # The allocator frees a view only after a use, so the whole lists each part as a source.
+            for number, part in enumerate(storages, start=1):
+                whole.src[number] = self._tensors[part]
+            self._tensors[concat.whole.storage] = whole
+        return buffer
+
+    def _custom_node(self, device: Device, dtype: DType, nbytes: int, sources: list[CData], record: CData) -> CData:
+        """Make a node that is pinned to a device. With no `record` it runs nothing, and is only memory."""
+        count = nbytes // dtype.block_bytes
+        node = lib.sdrt_custom_node(self._ctx.for_next_tensor(), dtype.ggml, count, sources, len(sources), record)
         self.pins.append((node, device))
         return node
 
-    def _part(self, node: CData, dtype: DType, offset: int, nbytes: int) -> CData:
-        """One of several outputs: a view of the node's bytes, given its own type."""
-        view = self._context.view_1d(node, nbytes, offset)
-        view.type, view.ne[0], view.nb[0] = dtype.ggml, nbytes // dtype.block_bytes, dtype.block_bytes
+    def _typed_view(self, node: CData, dtype: DType, offset: int, nbytes: int) -> CData:
+        """Make a view of some of a node's bytes, with a type of its own."""
+        view = self._ctx.view_1d(node, nbytes, offset)
+        view.type = dtype.ggml
+        view.ne[0] = nbytes // dtype.block_bytes
+        view.nb[0] = dtype.block_bytes
         return view

@@ -1,7 +1,7 @@
 """A kernel step as the record that the bridge runs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import CData, address_of, ffi
@@ -10,34 +10,50 @@ from sdrt.runtime.compiler.program import KernelStep
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.memory import Span
 
+NO_SOURCE = -1
+
+
+class Operand(NamedTuple):
+    """Where the bridge finds an input: among the ggml node's sources, or else `beside` the node."""
+
+    source: int  # an index, or NO_SOURCE
+    beside: CData  # a tensor; NULL for a source, and for an input that is absent
+
 
 class _PythonKernel:
+    """Calls a kernel that is written in Python, with the addresses that the bridge gives."""
+
     def __init__(self, step: KernelStep, device: Device, weights: Sequence[Span]) -> None:
         assert not isinstance(step.prepared, CFunction)
-        self.executes = step.prepared if isinstance(step.prepared, Sequence) else [step.prepared]
-        self.match, self.driver = step.choice.match, device.driver
-        self.arena = device.arena
-        self.weights = weights
+        self._functions = step.prepared if isinstance(step.prepared, Sequence) else [step.prepared]
+        self._match = step.choice.match
+        self._driver = device.driver
+        self._arena = device.arena
+        self._weights = weights
 
-    def run(self, raw: CData) -> None:
-        inputs = {name: address_of(raw.inputs[i]) for i, name in enumerate(self.match.inputs)}
-        outputs = [address_of(raw.outputs[i]) for i in range(len(self.match.outputs))]
-        owners = (self.arena.span, self.weights)
-        call = Call(self.match, inputs, outputs, address_of(raw.workspace), address_of(raw.stream), self.driver, owners)
-        for execute in self.executes:
-            execute(call)
+    def run(self, c_call: CData) -> None:
+        match = self._match
+        inputs = {name: address_of(c_call.inputs[index]) for index, name in enumerate(match.inputs)}
+        outputs = [address_of(c_call.outputs[index]) for index in range(len(match.outputs))]
+        workspace = address_of(c_call.workspace)
+        stream = address_of(c_call.stream)
+        owners = (self._arena.span, self._weights)  # of the memory at those addresses
+        call = Call(match, inputs, outputs, workspace, stream, self._driver, owners)
+        for function in self._functions:
+            function(call)
 
 
-_raised: list[BaseException] = []  # guarded by the device lock
+_pending_errors: list[BaseException] = []  # guarded by the device lock
 
 
 def _keep_error(kind: Any, error: BaseException, traceback: Any) -> None:
-    _raised.append(error.with_traceback(traceback))
+    """Keep an exception for later, since it cannot pass through C."""
+    _pending_errors.append(error.with_traceback(traceback))
 
 
 @ffi.callback("sdrt_kernel_fn", error=1, onerror=_keep_error)  # type: ignore[untyped-decorator]
-def _run_python(raw: CData) -> int:
-    ffi.from_handle(raw.state).run(raw)
+def _run_python_kernel(c_call: CData) -> int:
+    ffi.from_handle(c_call.state).run(c_call)
     return 0
 
 
@@ -48,37 +64,45 @@ class KernelNode:
         self,
         step: KernelStep,
         device: Device,
-        operands: list[tuple[int, CData]],
-        offsets: list[int],
+        operands: list[Operand],
+        output_offsets: list[int],
         workspace_source: int,
         weights: Sequence[Span],
     ) -> None:
         self._kernel = step.choice.kernel
         if isinstance(step.prepared, CFunction):
-            function, state = step.prepared.address, ffi.new("char[]", step.prepared.state)
+            function = step.prepared.address
+            state = ffi.new("char[]", step.prepared.state)
         else:
-            function, state = _run_python, ffi.new_handle(_PythonKernel(step, device, weights))
-        self._owned = {
+            function = _run_python_kernel
+            state = ffi.new_handle(_PythonKernel(step, device, weights))
+
+        # The record holds only pointers to these, which would not keep them alive.
+        self._pointed_at = {
             "state": state,
             "inputs": ffi.new("sdrt_operand[]", operands),
-            "output_offsets": ffi.new("size_t[]", offsets),
-            "addresses": ffi.new("void *[]", len(operands) + len(offsets)),
+            "output_offsets": ffi.new("size_t[]", output_offsets),
+            "addresses": ffi.new("void *[]", len(operands) + len(output_offsets)),
         }
-        facts = {
+        fields = {
+            **self._pointed_at,
             "function": ffi.cast("sdrt_kernel_fn", function),
             "on_pool": isinstance(step.prepared, CFunction) and device.kind == "cpu",
             "capture_safe": self._kernel.capture_safe,
             "replay_reusable": self._kernel.replay_reusable,
             "n_inputs": len(operands),
-            "n_outputs": len(offsets),
+            "n_outputs": len(output_offsets),
             "workspace_source": workspace_source,
         }
-        self.record = ffi.new("sdrt_kernel_node *", {**self._owned, **facts})
+        self.record = ffi.new("sdrt_kernel_node *", fields)
 
     def raise_if_failed(self) -> None:
-        status, self.record.status = self.record.status, 0
-        if status and _raised:
-            _raised[-1].add_note(f"raised in kernel {self._kernel.full_name}")
-            raise _raised.pop()
-        if status:
-            raise KernelError(f"kernel {self._kernel.full_name} failed with status {status}")
+        """Raise the error of this kernel's latest run, if it had one, and clear it."""
+        status = self.record.status
+        self.record.status = 0
+        if not status:
+            return
+        if _pending_errors:
+            _pending_errors[-1].add_note(f"raised in kernel {self._kernel.full_name}")
+            raise _pending_errors.pop()  # a variable would put the error in a cycle with its traceback
+        raise KernelError(f"kernel {self._kernel.full_name} failed with status {status}")

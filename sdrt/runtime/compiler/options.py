@@ -9,7 +9,7 @@ ATTENTIONS = ("exact", "sage", "sage1", "sage2", "sage2++")
 
 @dataclass(frozen=True)
 class Options:
-    """`sdrt.jit` describes them."""
+    """The options of `sdrt.jit` that the compiler reads. Its docstring describes them."""
 
     stock: bool = False
     disable: frozenset[str] = frozenset()

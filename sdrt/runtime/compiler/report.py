@@ -1,4 +1,4 @@
-"""What a plan says about itself."""
+"""What `explain` returns: a plan's steps, the kernels that were refused, and its workspace."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Refusal:
+    """Why a kernel whose pattern matched at a node was not used there."""
+
     kernel: str
     node: str
     reason: str
-    step: int | None = None  # the one that took the node instead, unless the op was replaced by its reference
+    step: int | None = None  # that took the node instead; None if the op was replaced by its reference
 
 
 @dataclass(frozen=True)
 class StepReport:
+    """One step of a plan: a call of a kernel, or an op of stock ggml."""
+
     ops: tuple[str, ...]  # "convert" for a change of format
     kernel: str | None  # None for stock ggml
     device: str
@@ -28,11 +32,13 @@ class StepReport:
 
 @dataclass(frozen=True)
 class PlanReport:
+    """How a call would run. Printing it gives a summary."""
+
     device: str
     steps: tuple[StepReport, ...]
     refusals: tuple[Refusal, ...]
     workspace_bytes: int
-    splits: int
+    splits: int  # runs of steps on one device
 
     @property
     def fallbacks(self) -> tuple[StepReport, ...]:
@@ -43,32 +49,48 @@ class PlanReport:
         lines = [
             f"{self.device}: {len(self.steps)} steps, {self.splits} split(s), workspace {self.workspace_bytes:,} bytes"
         ]
-        taken = Counter((step.label, "+".join(step.ops), step.device) for step in self.steps)
-        lines += [f"{count:6} x {label}: {ops} on {device}" for (label, ops, device), count in taken.most_common()]
-        refused = Counter((item.kernel, item.node.partition("(")[0], item.reason) for item in self.refusals)
-        lines += [f"{count:6} x {kernel} refused at {op}: {reason}" for (kernel, op, reason), count in refused.items()]
+        steps = Counter(f"{step.label}: {'+'.join(step.ops)} on {step.device}" for step in self.steps)
+        lines += [f"{count:6} x {text}" for text, count in steps.most_common()]
+
+        refusals: Counter[str] = Counter()
+        for refusal in self.refusals:
+            op, _, _ = refusal.node.partition("(")
+            refusals[f"{refusal.kernel} refused at {op}: {refusal.reason}"] += 1
+        lines += [f"{count:6} x {text}" for text, count in refusals.items()]
         return "\n".join(lines)
 
     def listing(self) -> str:
-        """Every step, each with the kernels that were refused there."""
-        described = self._described()
-        lines = [f"{i:5}  " + "\n         ".join(described[i]) for i in range(len(self.steps))]
-        return "\n".join([*lines, *described[None]])
+        """List every step, each with the kernels that were refused there."""
+        described = self._lines_by_step()
+        lines = []
+        for number in range(len(self.steps)):
+            heading, *refusals = described[number]
+            lines.append(f"{number:5}  {heading}")
+            lines += [f"         {refusal}" for refusal in refusals]
+        lines += described[None]
+        return "\n".join(lines)
 
     def graphviz(self) -> str:
-        """The same, for `dot`. Kernels are green, and what fell to another device is red."""
+        """Draw the listing, for `dot`. Kernels are green, and what fell to another device is red."""
         lines = ["digraph plan {", "node [shape=box, style=filled, fillcolor=white, fontname=monospace]"]
-        for number, text in self._described().items():
-            label = "".join(line.replace("\\", "\\\\").replace('"', '\\"') + "\\l" for line in text)
+        for number, text in self._lines_by_step().items():
+            label = _graphviz_label(text)
             if number is None:
-                lines += [f'replaced [shape=note, label="{label}"]'] * bool(text)
+                lines.append(f'replaced [shape=note, label="{label}"]')
                 continue
             step = self.steps[number]
-            colour = "mistyrose" if step.device != self.device else "palegreen" if step.kernel else "white"
-            lines += [f'{number} [label="{label}", fillcolor={colour}]', *(f"{i} -> {number}" for i in step.reads)]
-        return "\n".join([*lines, "}\n"])
+            lines.append(f'{number} [label="{label}", fillcolor={self._colour(step)}]')
+            lines += [f"{source} -> {number}" for source in step.reads]
+        lines.append("}\n")
+        return "\n".join(lines)
 
-    def _described(self) -> dict[int | None, list[str]]:
+    def _colour(self, step: StepReport) -> str:
+        if step.device != self.device:
+            return "mistyrose"
+        return "palegreen" if step.kernel else "white"
+
+    def _lines_by_step(self) -> dict[int | None, list[str]]:
+        """Describe each step, then its refusals. Those of ops that were replaced go under None."""
         lines: dict[int | None, list[str]] = defaultdict(list)
         for number, step in enumerate(self.steps):
             shapes = ", ".join(str(list(shape)) for shape in step.shapes)
@@ -78,12 +100,29 @@ class PlanReport:
         return lines
 
 
-def in_sequence(reports: Sequence[PlanReport]) -> PlanReport:
-    """Plans that run in turn, as one."""
-    steps, refusals = list[StepReport](), list[Refusal]()
+def _graphviz_label(lines: list[str]) -> str:
+    """Escape lines of text, and end each with Graphviz's left-aligning line break."""
+    escaped = (line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
+    return "".join(line + "\\l" for line in escaped)
+
+
+def concatenated(reports: Sequence[PlanReport]) -> PlanReport:
+    """Combine the reports of plans that run in turn into one, numbering their steps through."""
+    steps: list[StepReport] = []
+    refusals: list[Refusal] = []
     for report in reports:
-        first = len(steps)
-        steps += [replace(step, reads=tuple(first + i for i in step.reads)) for step in report.steps]
-        refusals += [x if x.step is None else replace(x, step=first + x.step) for x in report.refusals]
-    workspace, splits = max(x.workspace_bytes for x in reports), sum(x.splits for x in reports)
-    return PlanReport(reports[0].device, tuple(steps), tuple(refusals), workspace, splits)
+        offset = len(steps)
+        for step in report.steps:
+            reads = tuple(offset + source for source in step.reads)
+            steps.append(replace(step, reads=reads))
+        for refusal in report.refusals:
+            if refusal.step is not None:
+                refusal = replace(refusal, step=offset + refusal.step)
+            refusals.append(refusal)
+    return PlanReport(
+        device=reports[0].device,
+        steps=tuple(steps),
+        refusals=tuple(refusals),
+        workspace_bytes=max(report.workspace_bytes for report in reports),
+        splits=sum(report.splits for report in reports),
+    )

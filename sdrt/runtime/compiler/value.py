@@ -1,4 +1,4 @@
-"""A value as the runtime sees it."""
+"""A value as the compiler sees it: a tensor that has been given memory and a format."""
 
 from typing import NamedTuple
 
@@ -7,15 +7,15 @@ from sdrt.kernels.formats import Format
 
 
 class Value(NamedTuple):
-    """One reading of a piece of memory. Reshaping and transposing give another reading of the same storage."""
+    """One view of a piece of memory. Reshaping and transposing give another view of the same storage."""
 
-    storage: int
+    storage: int  # numbers the pieces of memory within a program
     shape: Shape
     format: Format
 
     @property
     def stored(self) -> tuple[DType, Shape]:
-        """The array that holds it."""
+        """The type and the shape of the array that holds it. Codes with scales are plain bytes."""
         if self.format.has_scales:
             return I8, (self.format.nbytes(self.shape),)
         return self.format.dtype, self.format.stored_shape(self.shape)

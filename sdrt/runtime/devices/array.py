@@ -19,7 +19,7 @@ from sdrt.runtime.devices.memory import Span
 
 
 def _on_values(operation: Callable[..., Any]) -> Any:
-    """A method that reads the array, and answers as NumPy does."""
+    """Make a method that reads the array, and answers as NumPy does."""
     return lambda self, *others: operation(self.numpy(), *others)
 
 
@@ -42,8 +42,10 @@ class DeviceArray:
     __hash__ = object.__hash__
 
     def __init__(self, device: Device, shape: Shape, dtype: DType) -> None:
-        self.device, self.shape, self._type = device, shape, dtype
-        self.span = device.allocator.recycled(dtype.nbytes(shape))
+        self.device = device
+        self.shape = shape
+        self._type = dtype
+        self.span = device.allocator.allocate_pooled(dtype.nbytes(shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -58,6 +60,7 @@ class DeviceArray:
         return math.prod(self.shape)
 
     def numpy(self) -> NDArray[Any]:
+        """Wait for the values, and copy them to the host."""
         with LOCK:
             self.device.activate()
             return self.device.download(self.span).view(self.dtype).reshape(self.shape)
@@ -70,22 +73,25 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.device.kind not in dlpack.DEVICE_TYPES:
             raise BufferError(f"DLPack has no name for {self.device.name}; read the array with np.asarray")
-        return dlpack.DEVICE_TYPES[self.device.kind], int(self.device.name.partition(":")[2] or 0)
+        _, _, index = self.device.name.partition(":")
+        return dlpack.DEVICE_TYPES[self.device.kind], int(index or 0)
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
-        """Waits for the values, and lends their memory."""
-        here, versioned = self.__dlpack_device__(), max_version is not None and max_version[0] >= 1
-        if tuple(dl_device or here) != here:
+        """Wait for the values, and lend their memory to another library."""
+        location = self.__dlpack_device__()
+        versioned = max_version is not None and max_version[0] >= 1
+        if dl_device and tuple(dl_device) != location:
             raise BufferError(f"the array is on {self.device.name}; move it with np.asarray or sdrt.to_device")
         with LOCK:
-            lent = DeviceArray(self.device, self.shape, self._type) if copy else self
+            lent = self
             if copy:
+                lent = DeviceArray(self.device, self.shape, self._type)
                 self.device.activate()
                 self.device.copy(lent.span, self.span)
             self.device.synchronize()
-        return dlpack.exported(lent, lent.span.address, self.shape, self._type, here, versioned)
+        return dlpack.exported(lent, lent.span.address, self.shape, self._type, location, versioned)
 
     def __float__(self) -> float:
         return float(self.numpy().item())
@@ -105,16 +111,18 @@ class DeviceArray:
         return f"DeviceArray({self.shape}, {self._type}, {self.device.name})"
 
 
-def native(value: Any) -> Any:
-    """Another library's array as NumPy's, or if it is on a GPU, copied there to a DeviceArray. Else `value`."""
+def from_dlpack(value: Any) -> Any:
+    """Take in another library's array, such as PyTorch's. Any other value is returned as it is.
+
+    An array on the host is viewed as NumPy's. One on a GPU is copied to a DeviceArray on that GPU.
+    """
     if isinstance(value, np.ndarray | DeviceArray) or not hasattr(value, "__dlpack_device__"):
         return value
-    code, index = value.__dlpack_device__()
-    if code in dlpack.HOST_TYPES:
+    device_type, index = value.__dlpack_device__()
+    if device_type in dlpack.HOST_TYPES:
         return dlpack.imported(value).view()
-    if not (kind := next((kind for kind, known in dlpack.DEVICE_TYPES.items() if known == code), None)):
-        raise DeviceError(f"sdrt cannot reach DLPack's devices of type {int(code)}; move the array to the host")
-    device = discovery.device(f"{kind}:{index}")
+
+    device = _device_from_dlpack(device_type, index)
     theirs = dlpack.imported(value, device.stream)
     if theirs.dtype not in ACTIVATION_TYPES or not theirs.view().flags.c_contiguous:
         raise DTypeError(f"an array on a GPU must be contiguous, and f32, f16, bf16 or i32; this one is {theirs.dtype}")
@@ -126,11 +134,19 @@ def native(value: Any) -> Any:
     return result
 
 
+def _device_from_dlpack(device_type: int, index: int) -> Device:
+    for kind, known_type in dlpack.DEVICE_TYPES.items():
+        if known_type == device_type:
+            return discovery.device(f"{kind}:{index}")
+    raise DeviceError(f"sdrt cannot reach DLPack's devices of type {int(device_type)}; move the array to the host")
+
+
 def to_device(values: Any, device: str | Device | None = None) -> DeviceArray:
     """Copy an array to a device. F64 becomes F32, and integers become I32."""
-    values = native(values)
-    target = discovery.device(device or (values.device if isinstance(values, DeviceArray) else None))
-    if isinstance(values, DeviceArray) and values.device is target:
+    values = from_dlpack(values)
+    source = values.device if isinstance(values, DeviceArray) else None
+    target = discovery.device(device or source)
+    if source is target:
         return values
     array = as_host_array(values, "to_device")
     with LOCK:

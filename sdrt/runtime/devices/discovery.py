@@ -1,7 +1,6 @@
-"""Finding devices by name."""
+"""Finding devices by name, and opening each of them once."""
 
 import functools
-import importlib
 import logging
 import re
 
@@ -12,44 +11,61 @@ from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import CPU_VARIANT, CData, cpu_registry, ffi, lib
 from sdrt.kernels import triton_start
 from sdrt.kernels.match import DeviceInfo
-from sdrt.runtime.devices import remote as rpc
+from sdrt.runtime.devices import remote, untried
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
 
-_LOCAL = [kind for kind in gpu_backends.BACKENDS if kind != "rpc"]
-_TRIED = ("sm_90",)  # the cards that our kernels have run on
+_LOCAL_GPU_KINDS = [kind for kind in gpu_backends.BACKENDS if kind != "rpc"]
+_LOCAL_NAME = re.compile(r"(?P<kind>[a-z]+):?(?P<index>\d*)")  # cpu, cuda, cuda:1 or cuda1
+_REMOTE_NAME = re.compile(r"rpc:(?P<hostname>[\w.-]+):(?P<port>\d+)(?:/(?P<index>\d+))?")
 
 
 def device(name: str | Device | None = None) -> Device:
-    """The device called "cpu" or, say, "cuda:0". By default, the first GPU if there is one, and otherwise the CPU."""
+    """Return the device called "cpu" or, say, "cuda:0".
+
+    The default is the first GPU if there is one, and otherwise the CPU.
+    """
     if isinstance(name, Device):
         return name
     with LOCK:
         try:
-            return _named(name)
+            return _open_by_name(name)
         finally:
             triton_start.wait_for_import()
 
 
 def devices() -> list[Device]:
-    """Every device that works, the CPU first."""
+    """List every device that works, the CPU first."""
     return [device(name) for name in ("cpu", *_gpu_names())]
 
 
-def _named(name: str | None) -> Device:
+def describe_card(kind: str, driver: Driver) -> DeviceInfo:
+    """Ask a card's driver for what kernels need to know about it."""
+    architecture = driver.architecture()
+    processors = driver.attribute("processors")
+    shared_memory = driver.attribute("shared_memory")
+    return DeviceInfo(kind, architecture, processors, shared_memory)
+
+
+def _open_by_name(name: str | None) -> Device:
     if name in (None, "auto"):
-        name = (*_gpu_names(), "cpu")[0]
-    if remote := re.fullmatch(r"rpc:([\w.-]+):(\d+)(?:/(\d+))?", str(name).strip()):
-        return _remote(remote[1], int(remote[2]), int(remote[3] or 0))
-    parts = re.fullmatch(r"([a-z]+):?(\d*)", str(name).strip().lower())
-    if parts and parts[1] == "cpu" and parts[2] in ("", "0"):
-        return _cpu()
-    if parts and parts[1] in _LOCAL:
-        return _gpu(parts[1], int(parts[2] or 0))
-    raise DeviceError(f"there is no device {name!r}; this machine has {', '.join(['cpu', *_gpu_names()])}")
+        gpus = _gpu_names()
+        name = gpus[0] if gpus else "cpu"
+    stripped = str(name).strip()
+
+    if parts := _REMOTE_NAME.fullmatch(stripped):
+        return _open_remote(parts["hostname"], int(parts["port"]), int(parts["index"] or 0))
+    if parts := _LOCAL_NAME.fullmatch(stripped.lower()):
+        if parts["kind"] == "cpu" and parts["index"] in ("", "0"):
+            return _open_cpu()
+        if parts["kind"] in _LOCAL_GPU_KINDS:
+            return _open_gpu(parts["kind"], int(parts["index"] or 0))
+    known = ", ".join(["cpu", *_gpu_names()])
+    raise DeviceError(f"there is no device {name!r}; this machine has {known}")
 
 
-def _registry(kind: str) -> CData:
+def _gpu_registry(kind: str) -> CData:
+    """Load a GPU backend's registry of devices, while another thread imports Triton."""
     if kind in triton_start.TRITON_KINDS and gpu_backends.is_built(kind):
         triton_start.begin()
     return gpu_backends.registry(kind)
@@ -58,9 +74,9 @@ def _registry(kind: str) -> CData:
 @functools.cache
 def _gpu_names() -> list[str]:
     names = []
-    for kind in filter(gpu_backends.is_built, _LOCAL):
+    for kind in filter(gpu_backends.is_built, _LOCAL_GPU_KINDS):
         try:
-            count = lib.ggml_backend_reg_dev_count(_registry(kind))
+            count = lib.ggml_backend_reg_dev_count(_gpu_registry(kind))
         except DeviceError as error:
             logging.getLogger("sdrt").warning("%s is not available: %s", kind, error)
         else:
@@ -69,7 +85,7 @@ def _gpu_names() -> list[str]:
 
 
 @functools.cache
-def _cpu() -> Device:
+def _open_cpu() -> Device:
     backend = lib.ggml_backend_dev_init(lib.ggml_backend_reg_dev_get(cpu_registry, 0), ffi.NULL)
     cpu = Device("cpu", DeviceInfo("cpu", CPU_VARIANT, 1), backend)
     cpu.set_threads(host.cpu_count(physical=True))
@@ -77,33 +93,34 @@ def _cpu() -> Device:
 
 
 @functools.cache
-def _gpu(kind: str, index: int) -> Device:
-    name, names = f"{kind}:{index}", gpu_backends.BACKENDS[kind].driver
-    backend = _backend(_registry(kind), index, name)
-    if not names:
+def _open_gpu(kind: str, index: int) -> Device:
+    name = f"{kind}:{index}"
+    backend = _init_backend(_gpu_registry(kind), index, name)
+    driver_names = gpu_backends.BACKENDS[kind].driver
+    if not driver_names:  # sdrt can launch nothing there, so the device runs stock ggml alone
         return Device(name, DeviceInfo(kind, kind, 0), backend)
-    driver = Driver(names, index)
-    card = Device(name, describe_card(kind, driver), backend, driver, gpu_backends.stream_of(kind, backend))
-    if card.info.architecture not in _TRIED:  # the self-test stands on the runtime, so it is found by name
-        card.is_kernel_sound = lambda kernel: importlib.import_module("sdrt.diagnostics.selftest.vetting").is_sound(
-            card, kernel
-        )
+
+    driver = Driver(driver_names, index)
+    info = describe_card(kind, driver)
+    card = Device(name, info, backend, driver, gpu_backends.stream_of(kind, backend))
+    untried.check_kernels_if_untried(card)
     return card
 
 
 @functools.cache
-def _remote(hostname: str, port: int, index: int) -> Device:
-    name = f"rpc:{hostname}:{port}" + f"/{index}" * (index > 0)
-    return Device(name, DeviceInfo("rpc", "rpc", 0), _backend(rpc.server(hostname, port), index, name))
+def _open_remote(hostname: str, port: int, index: int) -> Device:
+    name = f"rpc:{hostname}:{port}"
+    if index > 0:
+        name += f"/{index}"
+    backend = _init_backend(remote.connect(hostname, port), index, name)
+    return Device(name, DeviceInfo("rpc", "rpc", 0), backend)
 
 
-def _backend(registry: CData, index: int, name: str) -> CData:
-    if index >= (count := lib.ggml_backend_reg_dev_count(registry)):
+def _init_backend(registry: CData, index: int, name: str) -> CData:
+    count = lib.ggml_backend_reg_dev_count(registry)
+    if index >= count:
         raise DeviceError(f"there is no device {name}; the driver reports {count} cards. See `sdrt devices`.")
-    if not (backend := lib.ggml_backend_dev_init(lib.ggml_backend_reg_dev_get(registry, index), ffi.NULL)):
+    backend = lib.ggml_backend_dev_init(lib.ggml_backend_reg_dev_get(registry, index), ffi.NULL)
+    if not backend:
         raise DeviceError(f"ggml could not open {name}. Check the driver, or use the CPU.")
     return backend
-
-
-def describe_card(kind: str, driver: Driver) -> DeviceInfo:
-    return DeviceInfo(kind, driver.architecture(), driver.attribute("processors"), driver.attribute("shared_memory"))

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from sdrt import host
 from sdrt.errors import DeviceError
 from sdrt.ggml.library import FOLDER
 
@@ -14,11 +15,15 @@ _REMEDY = 'Start the process by spawning, as with multiprocessing.get_context("s
 _OMP_PAUSE_SOFT = 1
 
 _locks: "weakref.WeakSet[ForkAwareLock]" = weakref.WeakSet()
-_opened_by: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # for each device, a process id
+# For each device that is tied to a process, that process's id.
+_opened_by: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 class ForkAwareLock:
-    """A reentrant lock that raises, where it would wait for ever, if a thread held it when the process forked."""
+    """A reentrant lock that raises in a forked child, if another thread held it at the fork.
+
+    That thread does not exist in the child, so an ordinary lock would wait for ever.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -26,9 +31,11 @@ class ForkAwareLock:
         _locks.add(self)
 
     def acquire(self, blocking: bool = True) -> bool:
-        if self._orphaned and blocking:
+        if not self._orphaned:
+            return self._lock.acquire(blocking)
+        if blocking:
             raise DeviceError(f"this process was forked while another thread was using sdrt. {_REMEDY}")
-        return not self._orphaned and self._lock.acquire(blocking)
+        return False
 
     def release(self) -> None:
         self._lock.release()
@@ -54,13 +61,17 @@ def tie_to_process(device: Any) -> None:
 
 def refuse_inherited(devices: Iterable[Any]) -> None:
     """Raise if one of these devices is tied to a process that this one was forked from."""
+    this_process = os.getpid()
     for device in devices:
-        if _opened_by.get(device, os.getpid()) != os.getpid():
+        if _opened_by.get(device, this_process) != this_process:
             raise DeviceError(f"{device.name} was opened before this process was forked, and cannot be used. {_REMEDY}")
 
 
 def _end_openmp_threads() -> None:
-    """GNU OpenMP would wait in the child for threads that only the parent has. Both start new ones when needed."""
+    """End OpenMP's threads before a fork. Parent and child start new ones when they need them.
+
+    GNU OpenMP would otherwise wait in the child for threads that only the parent has.
+    """
     if pause := getattr(_cpu_backend, "omp_pause_resource_all", None):
         pause(_OMP_PAUSE_SOFT)
 
@@ -70,5 +81,7 @@ def _find_orphaned_locks() -> None:
         lock.after_fork()
 
 
-_cpu_backend = ctypes.CDLL(str(next(FOLDER.glob("libggml-cpu*.so"))))  # all variants link the same OpenMP
-os.register_at_fork(before=_end_openmp_threads, after_in_child=_find_orphaned_locks)
+# Any variant of the CPU backend will do, since all link the same OpenMP.
+_cpu_backend_path = next(FOLDER.glob(host.library_file("ggml-cpu*")))
+_cpu_backend = ctypes.CDLL(str(_cpu_backend_path))
+host.on_fork(before=_end_openmp_threads, after_in_child=_find_orphaned_locks)

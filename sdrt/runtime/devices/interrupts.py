@@ -1,4 +1,7 @@
-"""Stopping a long run on the CPU. Between nodes the bridge enters Python, which then runs its signal handlers."""
+"""Stopping a long run on the CPU.
+
+Between nodes the bridge enters Python, which then runs its signal handlers.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,12 +11,12 @@ from typing import Any
 from sdrt.ggml.library import ffi, lib
 
 _check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
-_raised: list[BaseException] = []  # guarded by the device lock
+_pending_error: list[BaseException] = []  # one at most; guarded by the device lock
 
 
 @contextlib.contextmanager
 def checking(check: Callable[[], None]) -> Iterator[None]:
-    """This thread's runs on the CPU call `check` now and then, and end with whatever it raises."""
+    """Make this thread's runs on the CPU call `check` now and then, and end with what it raises."""
     token = _check.set(check)
     try:
         yield
@@ -22,16 +25,19 @@ def checking(check: Callable[[], None]) -> Iterator[None]:
 
 
 def raise_if_interrupted() -> None:
-    if _raised:
-        raise _raised.pop()
+    """Raise the exception that stopped the latest run, if one did."""
+    if _pending_error:
+        raise _pending_error.pop()
 
 
-def _keep(kind: Any, error: BaseException, traceback: Any) -> None:
-    _raised[:] = [error]
+def _keep_error(kind: Any, error: BaseException, traceback: Any) -> None:
+    """Keep an exception for later, since it cannot pass through C."""
+    _pending_error[:] = [error]
 
 
-@ffi.callback("sdrt_poll_fn", error=1, onerror=_keep)  # type: ignore[untyped-decorator]
+@ffi.callback("sdrt_poll_fn", error=1, onerror=_keep_error)  # type: ignore[untyped-decorator]
 def _poll() -> int:
+    """Tell the bridge to go on (0). On an exception cffi returns 1, which stops the run."""
     if check := _check.get():
         check()
     return 0

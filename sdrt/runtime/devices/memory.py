@@ -10,122 +10,158 @@ from sdrt.errors import OutOfMemoryError
 from sdrt.ggml.library import CData, address_of, ffi, lib, text
 from sdrt.runtime.devices.lock import LOCK
 
-POOL_LIMIT = 256 << 20
+POOL_LIMIT = 256 << 20  # the most bytes of freed arrays that a device keeps for reuse
+_HOST_BUFFER_ALIGNMENT = 64
 
 
 class Span:
-    """Bytes inside a ggml buffer, which `owner` keeps alive."""
+    """A range of bytes inside a ggml buffer, which `owner` keeps alive."""
 
     def __init__(self, buffer: CData, address: int, nbytes: int, owner: object = None) -> None:
-        self.buffer, self.address, self.nbytes, self.owner = buffer, address, nbytes, owner
+        self.buffer = buffer
+        self.address = address
+        self.nbytes = nbytes
+        self.owner = owner
 
     @functools.cached_property
     def tensor(self) -> CData:
-        """The span as a row of bytes, for ggml's copy functions."""
-        shape = {"type": lib.GGML_TYPE_I8, "ne": [self.nbytes, 1, 1, 1], "nb": [1, *[self.nbytes] * 3]}
-        return ffi.new(
-            "struct ggml_tensor *", {**shape, "buffer": self.buffer, "data": ffi.cast("void *", self.address)}
-        )
+        """The span as a ggml tensor of one row of bytes, for ggml's copy functions."""
+        fields = {
+            "type": lib.GGML_TYPE_I8,
+            "ne": [self.nbytes, 1, 1, 1],
+            "nb": [1, self.nbytes, self.nbytes, self.nbytes],
+            "buffer": self.buffer,
+            "data": ffi.cast("void *", self.address),
+        }
+        return ffi.new("struct ggml_tensor *", fields)
 
 
 def span_of(tensor: CData) -> Span:
+    """Return the memory of an allocated ggml tensor."""
     return Span(tensor.buffer, address_of(tensor.data), lib.ggml_nbytes(tensor))
 
 
 def borrow_host(array: NDArray[Any]) -> Span:
-    """A CPU buffer over an array's own memory."""
+    """Wrap an array's own memory in a CPU buffer, without copying it."""
     address = array.ctypes.data
-    start = address - address % 64  # ggml wants the buffer aligned, though not what is in it
-    buffer = lib.ggml_backend_cpu_buffer_from_ptr(ffi.cast("void *", start), array.nbytes + address - start)
-    span = Span(buffer, address, array.nbytes, array)
-    LOCK.free_with(span, functools.partial(lib.ggml_backend_buffer_free, span.buffer))
+    # ggml wants the buffer aligned, though not what is in it, so the buffer starts a little earlier.
+    misalignment = address % _HOST_BUFFER_ALIGNMENT
+    start = ffi.cast("void *", address - misalignment)
+    buffer = lib.ggml_backend_cpu_buffer_from_ptr(start, misalignment + array.nbytes)
+    span = Span(buffer, address, array.nbytes, owner=array)
+    LOCK.free_with(span, functools.partial(lib.ggml_backend_buffer_free, buffer))
     return span
 
 
 class Allocator:
-    """Allocates on one device. Small results are recycled, because a GPU's free waits for all its work."""
+    """Allocates on one device. Small results are pooled, because a GPU's free waits for all its work."""
 
-    def __init__(self, ggml_device: CData, granule: int = 0, buffer_type: CData = None) -> None:
-        """The driver hands out memory of over half a `granule` in whole ones."""
-        self._device, self._granule = ggml_device, granule
+    def __init__(self, ggml_device: CData, granularity: int = 0, buffer_type: CData = None) -> None:
+        """`granularity` is the driver's: it rounds requests of over half that up to whole multiples."""
+        self._ggml_device = ggml_device
+        self._granularity = granularity
         self.buffer_type = buffer_type or lib.ggml_backend_dev_buffer_type(ggml_device)
-        self._pool: dict[int, list[Span]] = defaultdict(list)
-        self._pooled = self.allocated = self.peak = 0
-        self.total = self.free_and_total()[1]
+        self._pool: dict[int, list[Span]] = defaultdict(list)  # by size
+        self._pooled_bytes = 0
+        self.allocated = 0  # bytes, the pool's included
+        self.peak = 0
+        _, self.total = self.free_and_total()
 
     def rounded(self, nbytes: int) -> int:
-        """What an allocation takes."""
-        return nbytes + -nbytes % self._granule if 0 < self._granule < 2 * nbytes else nbytes
+        """Return the bytes that an allocation of this size really takes."""
+        if 0 < self._granularity < 2 * nbytes:
+            padding = -nbytes % self._granularity
+            return nbytes + padding
+        return nbytes
 
     def free_and_total(self) -> tuple[int, int]:
-        sizes = ffi.new("size_t[2]")
-        lib.ggml_backend_dev_memory(self._device, sizes, sizes + 1)
-        return sizes[0], sizes[1]
+        """Ask the device for its free and total bytes."""
+        free = ffi.new("size_t *")
+        total = ffi.new("size_t *")
+        lib.ggml_backend_dev_memory(self._ggml_device, free, total)
+        return free[0], total[0]
 
     def allocate(self, nbytes: int, purpose: str) -> Span:
+        """Allocate a buffer that is freed with the span. `purpose` is for the error message."""
         LOCK.collect()
-        for _ in range(2):
-            # The host would grant more than it has, and end the process on first use.
-            if nbytes <= self.total and (buffer := lib.ggml_backend_buft_alloc_buffer(self.buffer_type, nbytes)):
-                self.allocated += self.rounded(nbytes)
-                self.peak = max(self.peak, self.allocated)
-                span = Span(buffer, address_of(lib.ggml_backend_buffer_get_base(buffer)), nbytes)
-                LOCK.free_with(span, functools.partial(self._free, buffer, nbytes))
+        for _attempt in range(2):  # the second with an empty pool
+            if span := self._try_to_allocate(nbytes):
                 return span
             self.empty_pool()
+        name = text(lib.ggml_backend_dev_name(self._ggml_device))
         raise OutOfMemoryError(
-            f"{text(lib.ggml_backend_dev_name(self._device))} cannot spare {nbytes / 2**20:,.0f} MiB for {purpose}; "
+            f"{name} cannot spare {nbytes / 2**20:,.0f} MiB for {purpose}; "
             f"it has {self.total / 2**20:,.0f} MiB in all. Use smaller sizes or a smaller weight type."
         )
 
-    def recycled(self, nbytes: int) -> Span:
-        """Memory that is safe to use in the order of the device's stream."""
+    def allocate_pooled(self, nbytes: int) -> Span:
+        """Take a buffer from the pool, or else allocate one. It goes back to the pool with the span.
+
+        Queued work may still use it, so it is safe only in the order of the device's stream.
+        """
         LOCK.collect()
         if self._pool.get(nbytes):
-            self._pooled -= nbytes
-            held = self._pool[nbytes].pop()
+            self._pooled_bytes -= nbytes
+            allocation = self._pool[nbytes].pop()
         else:
-            held = self.allocate(nbytes, "an array")
-        loan = Span(held.buffer, held.address, nbytes)
-        LOCK.free_with(loan, functools.partial(self._take_back, held))
+            allocation = self.allocate(nbytes, "an array")
+        loan = Span(allocation.buffer, allocation.address, nbytes)
+        LOCK.free_with(loan, functools.partial(self._return_to_pool, allocation))
         return loan
 
     def empty_pool(self) -> None:
-        LOCK.collect()
+        """Free the pooled buffers."""
+        LOCK.collect()  # which returns buffers to the pool
         self._pool.clear()
-        self._pooled = 0
-        LOCK.collect()
+        self._pooled_bytes = 0
+        LOCK.collect()  # which frees them
+
+    def _try_to_allocate(self, nbytes: int) -> Span | None:
+        if nbytes > self.total:  # the host would grant it, and end the process on first use
+            return None
+        buffer = lib.ggml_backend_buft_alloc_buffer(self.buffer_type, nbytes)
+        if not buffer:
+            return None
+        self.allocated += self.rounded(nbytes)
+        self.peak = max(self.peak, self.allocated)
+        span = Span(buffer, address_of(lib.ggml_backend_buffer_get_base(buffer)), nbytes)
+        LOCK.free_with(span, functools.partial(self._free, buffer, nbytes))
+        return span
 
     def _free(self, buffer: CData, nbytes: int) -> None:
         self.allocated -= self.rounded(nbytes)
         lib.ggml_backend_buffer_free(buffer)
 
-    def _take_back(self, span: Span) -> None:
-        if self._pooled + span.nbytes > POOL_LIMIT:
+    def _return_to_pool(self, span: Span) -> None:
+        if self._pooled_bytes + span.nbytes > POOL_LIMIT:
             self._pool.clear()
-            self._pooled = 0
+            self._pooled_bytes = 0
         if span.nbytes <= POOL_LIMIT:
             self._pool[span.nbytes].append(span)
-            self._pooled += span.nbytes
+            self._pooled_bytes += span.nbytes
 
 
 class Arena:
-    """One buffer, as large as the largest workspace asked of it."""
+    """The workspace that a device's plans share: one buffer, as large as the largest of them needs."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
         self.span: Span | None = None
         self.generation = 0  # rises whenever addresses inside the arena stop being valid
         self.allocations = 0
+        # A scheduler that allocates with this buffer type gets the arena's memory.
         self.buffer_type = lib.sdrt_arena_new(allocator.buffer_type)
+        # With this one it gets no memory, and only measures. Weights then point at the placeholder.
         self.measuring_type = lib.sdrt_arena_new(allocator.buffer_type)
-        self.placeholder = Span(lib.ggml_backend_buft_alloc_buffer(self.measuring_type, 1 << 60), 4096, 0)
+        endless_buffer = lib.ggml_backend_buft_alloc_buffer(self.measuring_type, 1 << 60)
+        self.placeholder = Span(endless_buffer, address=4096, nbytes=0)
 
     @property
     def nbytes(self) -> int:
         return self.span.nbytes if self.span else 0
 
     def reserve(self, nbytes: int) -> None:
+        """Grow to `nbytes`, if the arena is smaller. That moves it."""
         if nbytes > self.nbytes:
             self.release()
             self.span = self._allocator.allocate(nbytes, "a plan's workspace")
@@ -133,6 +169,7 @@ class Arena:
             lib.sdrt_arena_set_buffer(self.buffer_type, self.span.buffer)
 
     def release(self) -> None:
+        """Free the memory. Plans that worked in it schedule again on their next run."""
         lib.sdrt_arena_set_buffer(self.buffer_type, ffi.NULL)
         self.span = None
         self.generation += 1

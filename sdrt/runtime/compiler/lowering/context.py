@@ -15,16 +15,16 @@ _TENSORS_PER_CHUNK = 1024
 
 @dataclass(frozen=True)
 class Dense:
-    """Values in C order. `data` is contiguous, and its own axes are of no account."""
+    """A contiguous ggml tensor, read as values of `shape` in C order. Its own axes do not matter."""
 
     data: CData
     shape: Shape
 
 
 def four_axes(shape: Shape) -> Shape:
-    """ggml's sizes, innermost first, with any axes past four folded into the outermost."""
-    inner = (1, 1, 1, *shape)[:-4:-1]
-    return (*inner, math.prod(shape[:-3]))
+    """Turn a shape into ggml's four sizes, innermost first. Axes past four fold into the outermost."""
+    ne2, ne1, ne0 = (1, 1, 1, *shape)[-3:]
+    return ne0, ne1, ne2, math.prod(shape[:-3])
 
 
 def _free_all(chunks: list[CData]) -> None:
@@ -33,44 +33,56 @@ def _free_all(chunks: list[CData]) -> None:
 
 
 class Context:
-    """`context.op(...)` calls `ggml_op`. It grows as tensors are added."""
+    """A ggml context that grows as tensors are added. `ctx.op(...)` calls `ggml_op(ctx, ...)`.
+
+    ggml's own contexts have a fixed size, so this one is a list of them, called chunks.
+    """
 
     def __init__(self, is_cpu: bool) -> None:
         self.is_cpu = is_cpu
         self.count = 0  # no fewer than the tensors made
         self._chunks: list[CData] = []
+        self._tensor_chunk: CData = None
         LOCK.free_with(self, functools.partial(_free_all, self._chunks))
 
-    def chunk(self, nbytes: int) -> CData:
-        self._chunks.append(lib.ggml_init((nbytes, ffi.NULL, True)))
-        return self._chunks[-1]
+    def new_chunk(self, nbytes: int) -> CData:
+        """Make a ggml context that holds descriptions but no values, and is freed with this one."""
+        chunk = lib.ggml_init({"mem_size": nbytes, "mem_buffer": ffi.NULL, "no_alloc": True})
+        self._chunks.append(chunk)
+        return chunk
 
-    def room(self) -> CData:
-        """A ggml context with room for one more tensor."""
+    def for_next_tensor(self) -> CData:
+        """Return a ggml context with room for one more tensor."""
         if self.count % _TENSORS_PER_CHUNK == 0:
-            self._current = self.chunk(_TENSORS_PER_CHUNK * lib.ggml_tensor_overhead())
+            self._tensor_chunk = self.new_chunk(_TENSORS_PER_CHUNK * lib.ggml_tensor_overhead())
         self.count += 1
-        return self._current
+        return self._tensor_chunk
 
     def __getattr__(self, op: str) -> Callable[..., CData]:
         function = getattr(lib, f"ggml_{op}")
 
         def make(*arguments: Any) -> CData:
-            return function(self.room(), *arguments)
+            return function(self.for_next_tensor(), *arguments)
 
         return make
 
     def leaf(self, dtype: DType, shape: Shape) -> CData:
+        """Make a tensor that no op computes: an input or a weight."""
         return self.new_tensor_4d(dtype.ggml, *four_axes(shape))
 
     def shaped(self, data: CData, *shape: int) -> CData:
-        """`data` with these sizes, in NumPy's order. One may be -1."""
-        known = math.prod(size for size in shape if size != -1)
-        sizes = four_axes(tuple(lib.ggml_nelements(data) // known if size == -1 else size for size in shape))
+        """Reshape a tensor to these sizes, in NumPy's order. One may be -1."""
+        if -1 in shape:
+            known = math.prod(size for size in shape if size != -1)
+            missing = lib.ggml_nelements(data) // known
+            shape = tuple(missing if size == -1 else size for size in shape)
+        sizes = four_axes(shape)
         return data if tuple(data.ne) == sizes else self.reshape_4d(data, *sizes)
 
     def rows(self, x: Dense) -> CData:
-        return self.shaped(x.data, -1, (1, *x.shape)[-1])
+        """Reshape to a matrix, keeping the last axis."""
+        width = x.shape[-1] if x.shape else 1
+        return self.shaped(x.data, -1, width)
 
-    def widened(self, data: CData) -> CData:
+    def as_f32(self, data: CData) -> CData:
         return data if data.type == lib.GGML_TYPE_F32 else self.cast(data, lib.GGML_TYPE_F32)

@@ -15,68 +15,94 @@ from sdrt.runtime.compiler.lowering.movement import broadcast, pad, read_weight_
 from sdrt.runtime.compiler.lowering.rules import lowers, read_plain
 from sdrt.runtime.compiler.value import Value
 
-_FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)  # those that ggml's GPU kernels take without grouped queries
-_DIRECT_LIMIT = 1 << 20  # ggml's direct convolution asserts that a patch and its results fit in 16 MiB
+# Those that ggml's GPU kernels take without grouped queries.
+_FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)
+# In elements. ggml's direct convolution asserts that a patch and its results fit in 16 MiB.
+_DIRECT_CONV_LIMIT = 1 << 20
 
 
-def _without_low_rank(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
-    return node.inputs[3] is None
+def _has_no_lora(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
+    _x, _weight, _bias, lora_down, _lora_up = node.inputs
+    return lora_down is None
 
 
 def _is_plain_linear(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
-    return _without_low_rank(node, device, precision) and not isinstance(node.inputs[1], ScaledWeight)
+    weight = node.inputs[1]
+    return _has_no_lora(node, device, precision) and not isinstance(weight, ScaledWeight)
 
 
-def _product(c: Context, weight: CData, x: CData) -> CData:
-    """Left to itself, ggml narrows activations to the weight's type, and cuBLAS sums in F16. Either can overflow."""
-    if weight.type == E4M3.ggml or (c.is_cpu and not lib.ggml_is_quantized(weight.type)):
-        weight = c.widened(weight)
-    result = c.mul_mat(weight, x)
+def _mul_mat(ctx: Context, weight: CData, x: CData) -> CData:
+    """Compute x @ weight.T with wide sums.
+
+    Left to itself, ggml narrows activations to the weight's type, and cuBLAS sums in F16. Either can
+    overflow.
+    """
+    if weight.type == E4M3.ggml or (ctx.is_cpu and not lib.ggml_is_quantized(weight.type)):
+        weight = ctx.as_f32(weight)
+    result = ctx.mul_mat(weight, x)
     if weight.type == lib.GGML_TYPE_F16:
         lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
-    elif not c.is_cpu and lib.ggml_is_quantized(weight.type):
+    elif not ctx.is_cpu and lib.ggml_is_quantized(weight.type):
         lib.ggml_prec_set_acc(result, lib.GGML_PREC_BF16)
     return result
 
 
-def _product_in_range(c: Context, weight: CData, x: CData) -> CData:
-    """Where activations, or their sums over a block, are held in F16, each row is first brought to unit size."""
-    if c.is_cpu:
-        narrows = lib.ggml_get_type_traits_cpu(weight.type).vec_dot_type == lib.GGML_TYPE_Q8_1
+def _mul_mat_in_range(ctx: Context, weight: CData, x: CData) -> CData:
+    """Compute x @ weight.T within F16's range.
+
+    Where ggml holds activations, or their sums over a block, in F16, each row of x is first brought
+    to unit size, and the result is scaled back.
+    """
+    if ctx.is_cpu:
+        uses_f16 = lib.ggml_get_type_traits_cpu(weight.type).vec_dot_type == lib.GGML_TYPE_Q8_1
     else:
-        narrows = weight.type == F16.ggml or lib.ggml_is_quantized(weight.type)
-    if not narrows:
-        return _product(c, weight, x)
-    size = c.scale_bias(c.mean(c.abs(x)), 1, 1e-30)
-    return c.mul(_product(c, weight, c.div(x, size)), size)
+        uses_f16 = weight.type == F16.ggml or lib.ggml_is_quantized(weight.type)
+    if not uses_f16:
+        return _mul_mat(ctx, weight, x)
+    mean_magnitude = ctx.mean(ctx.abs(x))
+    row_scale = ctx.scale_bias(mean_magnitude, 1, 1e-30)  # never 0
+    product = _mul_mat(ctx, weight, ctx.div(x, row_scale))
+    return ctx.mul(product, row_scale)
 
 
 @lowers("linear", reads=read_weight_as_stored, when=_is_plain_linear)
-def _linear(c: Context, out: Value, x: Dense, weight: Dense, bias: Dense | None, *_: None) -> CData:
-    return scale_and_shift(c, Dense(_product_in_range(c, c.rows(weight), c.rows(x)), out.shape), None, bias)
+def _linear(ctx: Context, out: Value, x: Dense, weight: Dense, bias: Dense | None, *_: None) -> CData:
+    product = _mul_mat_in_range(ctx, ctx.rows(weight), ctx.rows(x))
+    return scale_and_shift(ctx, Dense(product, out.shape), None, bias)
 
 
 def _read_second_transposed(node: Node, position: int) -> Format:
+    """Ask for the second operand with its last two axes swapped, as ggml_mul_mat wants it."""
+    if position == 0:
+        return Format(F32)
     ndim = node.present_inputs[position].ndim
-    return Format(F32, (*range(ndim - 2), ndim - 1, ndim - 2) if position else None)
+    return Format(F32, (*range(ndim - 2), ndim - 1, ndim - 2))
 
 
 @lowers("matmul", reads=_read_second_transposed)
-def _matmul(c: Context, out: Value, a: Dense, b: Dense) -> CData:
+def _matmul(ctx: Context, out: Value, a: Dense, b: Dense) -> CData:
     if math.prod(b.shape[:-2]) == 1:
-        return c.mul_mat(c.rows(b), c.rows(a))
-    full = (c.shaped(broadcast(c, x, out.shape[:-2] + x.shape[-2:]), -1, *x.shape[-2:]) for x in (b, a))
-    return c.mul_mat(*full)
+        return ctx.mul_mat(ctx.rows(b), ctx.rows(a))
+
+    def as_batch(x: Dense) -> CData:
+        matrix_shape = x.shape[-2:]
+        repeated = broadcast(ctx, x, out.shape[:-2] + matrix_shape)
+        return ctx.shaped(repeated, -1, *matrix_shape)
+
+    return ctx.mul_mat(as_batch(b), as_batch(a))
 
 
 def _read_unquantised(node: Node, position: int) -> Format:
+    """Leave a weight in 16 bits, but ask for a quantised or FP8 one in F32."""
     stored = read_weight_as_stored(node, position)
-    return read_plain(node, position) if stored.dtype.quantised or stored.dtype is E4M3 else stored
+    if stored.dtype.quantised or stored.dtype is E4M3:
+        return read_plain(node, position)
+    return stored
 
 
-@lowers("conv2d", reads=_read_unquantised, when=_without_low_rank)
+@lowers("conv2d", reads=_read_unquantised, when=_has_no_lora)
 def _conv2d(
-    c: Context,
+    ctx: Context,
     out: Value,
     x: Dense,
     weight: Dense,
@@ -87,44 +113,68 @@ def _conv2d(
     dilation: Sequence[int],
     groups: int,
 ) -> CData:
-    even = [min(sides) for sides in padding]
-    x = pad(
-        c, x, [(0, 0), (0, 0), *((before - n, after - n) for (before, after), n in zip(padding, even, strict=True))]
-    )
-    geometry = (*stride[::-1], *even[::-1], *dilation[::-1])
-    (batch, out_channels, *size), patch = out.shape, math.prod(weight.shape[1:])
-    kernel, picture = c.shaped(weight.data, *weight.shape), c.shaped(x.data, batch * groups, -1, *x.shape[2:])
-    if c.is_cpu and groups == 1 and patch + out_channels < _DIRECT_LIMIT:
-        result = c.conv_2d_direct(c.widened(kernel), picture, *geometry)
+    """Convolve directly on the CPU where ggml can, and otherwise by im2col and a matrix product."""
+    # ggml pads both sides alike, so what one side has more is added first.
+    (top, bottom), (left, right) = padding
+    pad_y = min(top, bottom)
+    pad_x = min(left, right)
+    x = pad(ctx, x, [(0, 0), (0, 0), (top - pad_y, bottom - pad_y), (left - pad_x, right - pad_x)])
+
+    stride_y, stride_x = stride
+    dilation_y, dilation_x = dilation
+    geometry = (stride_x, stride_y, pad_x, pad_y, dilation_x, dilation_y)
+    batch, out_channels, out_height, out_width = out.shape
+    patch_size = math.prod(weight.shape[1:])
+    filters = ctx.shaped(weight.data, *weight.shape)
+    pictures = ctx.shaped(x.data, batch * groups, -1, *x.shape[2:])
+
+    if ctx.is_cpu and groups == 1 and patch_size + out_channels < _DIRECT_CONV_LIMIT:
+        result = ctx.conv_2d_direct(ctx.as_f32(filters), pictures, *geometry)
     else:
-        patches = c.shaped(c.im2col(kernel, picture, *geometry, True, F32.ggml), batch, groups, math.prod(size), patch)
-        result = c.cont(c.transpose(_product(c, c.shaped(kernel, groups, -1, patch), patches)))
-    return scale_and_shift(c, Dense(result, out.shape), None, bias, trailing_axes=2)
+        is_2d = True
+        patches = ctx.im2col(filters, pictures, *geometry, is_2d, F32.ggml)
+        patches = ctx.shaped(patches, batch, groups, out_height * out_width, patch_size)
+        channels_last = _mul_mat(ctx, ctx.shaped(filters, groups, -1, patch_size), patches)
+        result = ctx.cont(ctx.transpose(channels_last))
+    return scale_and_shift(ctx, Dense(result, out.shape), None, bias, trailing_axes=2)
 
 
-def _is_flash(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
-    """Masks, and keys on a GPU, would be narrowed to F16."""
+def _suits_flash_attention(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
+    """Say whether ggml's flash attention can run a node. It narrows masks, and keys on a GPU, to F16."""
     q, _, v, *mask = node.present_inputs
-    narrow = (precision or node.results[0][1]) is F16 and q.shape[-1] in _FLASH_HEAD_SIZES
-    plain = not mask and not node.attrs["causal"] and "cap" not in node.attrs
-    return plain and q.shape[-1] == v.shape[-1] and (device.kind == "cpu" or narrow)
+    head_size = q.shape[-1]
+    if mask or node.attrs["causal"] or "cap" in node.attrs or v.shape[-1] != head_size:
+        return False
+    if device.kind == "cpu":
+        return True
+    _, result_type = node.results[0]
+    return (precision or result_type) is F16 and head_size in _FLASH_HEAD_SIZES
 
 
-@lowers("attention", when=_is_flash, result_order=(0, 2, 1, 3))
-def _attention(c: Context, out: Value, q: Dense, k: Dense, v: Dense, *_: None, scale: float, causal: bool) -> CData:
-    query, keys, values = (c.shaped(x.data, *x.shape) for x in (q, k, v))
-    if not c.is_cpu:
-        keys, values = c.cast(keys, F16.ggml), c.cast(values, F16.ggml)
-    result = c.flash_attn_ext(query, keys, values, ffi.NULL, scale, 0, 0)
+@lowers("attention", when=_suits_flash_attention, result_order=(0, 2, 1, 3))
+def _attention(ctx: Context, out: Value, q: Dense, k: Dense, v: Dense, *_: None, scale: float, causal: bool) -> CData:
+    queries = ctx.shaped(q.data, *q.shape)
+    keys = ctx.shaped(k.data, *k.shape)
+    values = ctx.shaped(v.data, *v.shape)
+    if not ctx.is_cpu:
+        keys = ctx.cast(keys, F16.ggml)
+        values = ctx.cast(values, F16.ggml)
+    # No mask, no ALiBi bias and no soft cap.
+    result = ctx.flash_attn_ext(queries, keys, values, ffi.NULL, scale, 0, 0)
     lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
     return result
 
 
 @lowers("gated_delta")
 def _gated_delta(
-    c: Context, out: Value, q: Dense, k: Dense, v: Dense, decay: Dense, rate: Dense, zeros: Dense
+    ctx: Context, out: Value, q: Dense, k: Dense, v: Dense, decay: Dense, rate: Dense, zeros: Dense
 ) -> CData:
-    vectors = (c.shaped(x.data, *x.shape) for x in (q, k, v))
-    scalars = (c.shaped(x.data, *x.shape, 1) for x in (decay, rate))
-    with_state = c.gated_delta_net(*vectors, *scalars, c.shaped(zeros.data, *zeros.shape), 1)
-    return c.cont(c.view_1d(with_state, math.prod(out.shape), 0))
+    queries = ctx.shaped(q.data, *q.shape)
+    keys = ctx.shaped(k.data, *k.shape)
+    values = ctx.shaped(v.data, *v.shape)
+    decays = ctx.shaped(decay.data, *decay.shape, 1)
+    rates = ctx.shaped(rate.data, *rate.shape, 1)
+    initial_state = ctx.shaped(zeros.data, *zeros.shape)
+    # ggml writes the final state after the outputs, and only those are wanted.
+    outputs_and_state = ctx.gated_delta_net(queries, keys, values, decays, rates, initial_state, 1)
+    return ctx.cont(ctx.view_1d(outputs_and_state, math.prod(out.shape), 0))

@@ -1,4 +1,4 @@
-"""The table of lowerings."""
+"""The table of lowerings: for each op, how stock ggml runs it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ Emit = Callable[..., CData]
 
 
 def read_plain(node: Node, position: int) -> Format:
+    """Ask for an operand as F32 or I32, in C order."""
     tensor = node.inputs[position]
     assert tensor is not None
     return plain(tensor)
@@ -21,19 +22,26 @@ def read_plain(node: Node, position: int) -> Format:
 
 @dataclass(frozen=True)
 class Lowering:
-    """`emit` takes a Context, the result, the operands and the attributes, and returns a contiguous tensor."""
+    """How one op becomes ggml nodes."""
 
+    # Takes a Context, the result, the operands and the attributes, and returns a contiguous tensor.
     emit: Emit
-    any_order: bool = False  # it works on memory however the axes lie
+    # Whether the op works on memory however the axes lie. If so, the next two are not used.
+    any_order: bool = False
+    # Gives the format to read the operand at a position in.
     reads: Callable[[Node, int], Format] = read_plain
+    # The order of the result's axes in memory, if it is not C order.
     result_order: tuple[int, ...] | None = None
-    when: Callable[[Node, DeviceInfo, DType | None], bool] | None = None  # elsewhere the op's reference serves
+    # Says whether it suits a node, a device and a precision. Elsewhere the op's reference serves.
+    when: Callable[[Node, DeviceInfo, DType | None], bool] | None = None
 
 
 LOWERINGS: dict[str, Lowering] = {}
 
 
 def lowers(op: str, **options: Any) -> Callable[[Emit], Emit]:
+    """Register the decorated function as an op's lowering. The options are `Lowering`'s fields."""
+
     def register(emit: Emit) -> Emit:
         LOWERINGS[op] = Lowering(emit, **options)
         return emit
@@ -41,6 +49,11 @@ def lowers(op: str, **options: Any) -> Callable[[Emit], Emit]:
     return register
 
 
-def covers(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
+def can_lower(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
+    """Say whether stock ggml can run a node."""
+    if node.op.name == "reshape":  # it is always a view, and needs no lowering
+        return True
     rule = LOWERINGS.get(node.op.name)
-    return node.op.name == "reshape" or (rule is not None and (rule.when is None or rule.when(node, device, precision)))
+    if rule is None:
+        return False
+    return rule.when is None or rule.when(node, device, precision)
