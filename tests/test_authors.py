@@ -35,7 +35,8 @@ def test_the_triton_example_overrides_and_is_captured(gpu, monkeypatch, capsys):
 
 
 def test_other_packages_add_kernels_and_families(tmp_path):
-    (info := tmp_path / "extra-1.dist-info").mkdir()
+    info = tmp_path / "extra-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[sdrt.kernels]\na = absent\nb = mine\n[sdrt.families]\nc = new_family\n")
     (tmp_path / "mine.py").write_text("import sdrt\nsdrt.numpy_kernel('mine.abs', 'abs')(abs)")
@@ -43,9 +44,10 @@ def test_other_packages_add_kernels_and_families(tmp_path):
     shapes = {"in.weight": (8, 3, 3, 3), "in.bias": (8,), "out.weight": (3, 8, 3, 3), "out.bias": (3,)}
     torch.save({f"pixels_{name}": torch.randn(shape) for name, shape in shapes.items()}, tmp_path / "m.pt")
     options = {"env": {**os.environ, "PYTHONPATH": f"{tmp_path}:{EXAMPLES[0].parents[1]}"}, "cwd": tmp_path}
-    run = lambda *words: subprocess.run(
-        [sys.executable, "-m", "sdrt", *words], text=True, capture_output=True, **options
-    )
+
+    def run(*words):
+        return subprocess.run([sys.executable, "-m", "sdrt", *words], text=True, capture_output=True, **options)
+
     listed = run("kernels")
     assert "mine.abs.v1" in listed.stdout and "a of sdrt.kernels is left out" in listed.stderr
     assert run("generate", "-m", "m.pt").stdout == "output.png (seed 42)\n"
@@ -112,8 +114,11 @@ def test_dlpack_with_numpy_and_what_it_refuses():
 
 
 def test_a_gpus_arrays_never_pass_through_the_host(standin, monkeypatch):
+    array = sdrt.to_device(X, standin)
+
     class Foreign:
-        __dlpack__, __dlpack_device__ = (array := sdrt.to_device(X, standin)).__dlpack__, array.__dlpack_device__
+        __dlpack__ = array.__dlpack__
+        __dlpack_device__ = array.__dlpack_device__
 
     assert Foreign().__dlpack_device__() == (2, 0)
     with monkeypatch.context() as patch:

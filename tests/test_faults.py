@@ -57,8 +57,10 @@ def test_eight_loras_on_quantised_weights(sd, lora, tmp_path):
 @pytest.mark.parametrize("size", [(64, 72), (8, 8)])
 def test_vae_tiling_changes_nothing(size, sd, tmp_path):
     flags = ["-m", sd("sd1").folder, "-W", size[0], "-H", size[1], "--steps", 1]
-    run_cli(*flags, "-o", tmp_path / "a.png"), run_cli(*flags, "--vae-tiling", "-o", tmp_path / "b.png")
-    plain, tiled = Image.open(tmp_path / "a.png"), Image.open(tmp_path / "b.png")
+    run_cli(*flags, "-o", tmp_path / "a.png")
+    run_cli(*flags, "--vae-tiling", "-o", tmp_path / "b.png")
+    plain = Image.open(tmp_path / "a.png")
+    tiled = Image.open(tmp_path / "b.png")
     assert (tiled.size, tiled.tobytes()) == (size, plain.tobytes())
 
 
@@ -81,7 +83,8 @@ def test_a_mistyped_or_dangling_part(sd, tmp_path):
 
 
 def test_every_path_may_be_unicode_in_any_locale(sd, lora, tmp_path):
-    (folder := tmp_path / "模型 é").mkdir()
+    folder = tmp_path / "模型 é"
+    folder.mkdir()
     sdrt.convert(sd("sd1").folder, folder / "模.gguf")
     (tmp_path / "a.safetensors").rename(folder / "墨.safetensors")
     Image.new("RGB", (16, 16), "red").save(folder / "入.png")
@@ -92,9 +95,14 @@ def test_every_path_may_be_unicode_in_any_locale(sd, lora, tmp_path):
 
 
 def test_ctrl_c_stops_a_run_on_the_cpu_between_kernels(cpu, interruptible):
-    reached, weight = [], sdrt.Weight(drawer(0)(512, 512) / 23)
+    reached = []
+    weight = sdrt.Weight(drawer(0)(512, 512) / 23)
     mark = sdrt.define_op("end_mark", lambda x: (x.shape, x.dtype))
-    sdrt.numpy_kernel("end_mark", mark)(lambda x: reached.append(1) or x)
+
+    @sdrt.numpy_kernel("end_mark", mark)
+    def note_the_end(x):
+        reached.append(1)
+        return x
 
     @sdrt.jit(device=cpu)
     def long(x):
@@ -103,7 +111,8 @@ def test_ctrl_c_stops_a_run_on_the_cpu_between_kernels(cpu, interruptible):
         return mark(x)
 
     x = drawer(1)(2048, 512)
-    wanted, runs = np.asarray(long(x)), cpu.stats().eager_runs
+    wanted = np.asarray(long(x))
+    runs = cpu.stats().eager_runs
 
     def interrupt():
         while cpu.counters.eager == runs:
@@ -128,7 +137,9 @@ def test_ctrl_c_stops_a_run_on_the_cpu_between_kernels(cpu, interruptible):
 )
 def test_a_pipeline_works_after_an_interruption(place, call, sd, lora, tmp_path, monkeypatch):
     load = lambda: sdrt.load(sd("sd1").folder, "cpu", lora_model_dir=tmp_path)
-    pipeline, real, calls = load(), pkgutil.resolve_name(place), itertools.count(1)
+    pipeline = load()
+    real = pkgutil.resolve_name(place)
+    calls = itertools.count(1)
 
     def interrupted(*arguments):
         if next(calls) == call:
@@ -144,7 +155,8 @@ def test_a_pipeline_works_after_an_interruption(place, call, sd, lora, tmp_path,
 
 @pytest.mark.parametrize(("fault", "status"), [(OSError(errno.ENOSPC, "No space left"), 1), (KeyboardInterrupt(), 130)])
 def test_a_save_that_fails_keeps_what_is_written(fault, status, tiny_ddpm, tmp_path, monkeypatch):
-    real, calls = Path.write_bytes, itertools.count()
+    real = Path.write_bytes
+    calls = itertools.count()
 
     def write(path, content):
         if next(calls) == 2:
@@ -162,19 +174,31 @@ def test_a_save_that_fails_keeps_what_is_written(fault, status, tiny_ddpm, tmp_p
 def test_threads_share_a_pipeline(sd, lora, tmp_path):
     pipeline = sdrt.load(sd("sd1").folder, "cpu", lora_model_dir=tmp_path)
     jobs = [("a <lora:a:1>", 16), ("b", 24), ("c <lora:a:-1>", 8)]
-    make = lambda job: [x.tobytes() for x in pipeline.generate(job[0], steps=1, width=job[1], height=8, batch_count=3)]
+    settings = {"steps": 1, "height": 8, "batch_count": 3}
+
+    def make(job):
+        prompt, width = job
+        return [picture.tobytes() for picture in pipeline.generate(prompt, width=width, **settings)]
+
     alone = list(map(make, jobs))
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(make, jobs)) == alone
-    streams = [pipeline.stream(p, steps=1, width=w, height=8, batch_count=3) for p, w in jobs]
-    assert [[x.tobytes() for x in each] for each in zip(*zip(*streams, strict=True), strict=True)] == alone
+
+    streams = [pipeline.stream(prompt, width=width, **settings) for prompt, width in jobs]
+    interleaved = [[] for _ in jobs]
+    for one_of_each in zip(*streams, strict=True):
+        for pictures, picture in zip(interleaved, one_of_each, strict=True):
+            pictures.append(picture.tobytes())
+    assert interleaved == alone
 
 
 def test_processes_agree_on_the_tuners_winners(tmp_path):
     stored = "tuner._store(str(i), sys.argv[1], 'abc') for i in range(300)"
     script = f"import sys; from sdrt.kernels import tuner; print(*({stored}))"
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
-    children = [subprocess.Popen([sys.executable, "-c", script, x], env=environment, stdout=-1) for x in "abc"]
+    children = [
+        subprocess.Popen([sys.executable, "-c", script, x], env=environment, stdout=subprocess.PIPE) for x in "abc"
+    ]
     assert len({child.communicate()[0] for child in children}) == 1
     assert len(os.listdir(tmp_path / "sdrt/tuning")) == 300
 
@@ -260,7 +284,8 @@ def test_a_configuration_cannot_ask_for_endless_work(file, changes, words, tiny_
 
 def test_a_header_cannot_either(tmp_path):
     for kind, count, words in [(8, 5_000_000, "over 4,000,000 items"), (0, 200_000_000, "over 100,000,000 bytes")]:
-        (path := tmp_path / "m.gguf").write_bytes(b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, kind, count))
+        path = tmp_path / "m.gguf"
+        path.write_bytes(b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, kind, count))
         os.truncate(path, 1 << 28)
         with pytest.raises(sdrt.ModelError, match=words):
             sdrt.load_weights(path)

@@ -24,7 +24,9 @@ def test_the_example_of_the_readme():
     def mlp(x, w1, w2):
         return ops.linear(ops.silu(ops.linear(x, w1)), w2) + x
 
-    x, w1, w2 = draw(5, 7), draw(11, 7), draw(7, 11)
+    x = draw(5, 7)
+    w1 = draw(11, 7)
+    w2 = draw(7, 11)
     assert error(mlp(x, w1, w2), silu(x @ w1.T) @ w2.T + x) < 1e-5
 
 
@@ -71,7 +73,8 @@ def test_arguments_nest_and_other_values_trace_again():
         return Pair(pair.a * factor, pair.b * weights["w"][0])
 
     for factor in (2, 2, 3.0, 2):
-        a, b = draw(3), draw(3)
+        a = draw(3)
+        b = draw(3)
         got = function(Pair(a, b), weights={"w": [np.float32(factor)]}, factor=factor)
         assert error(got.a, a * factor) == error(got.b, b * factor) == 0
     assert traces == [2, 3.0]
@@ -101,12 +104,14 @@ def test_ten_thousand_nodes(device):
 
 
 def test_threads_share_a_function():
-    function, failures = sdrt.jit(lambda x: ops.square(x) + 1, max_plans=2), []
+    function = sdrt.jit(lambda x: ops.square(x) + 1, max_plans=2)
+    failures = []
 
     def work(size):
         for i in range(50):
             x = np.full(size * 100, i, np.float32)
-            failures.extend([size] * (not np.array_equal(function(x), x * x + 1)))
+            if not np.array_equal(function(x), x * x + 1):
+                failures.append(size)
 
     threads = [threading.Thread(target=work, args=[size]) for size in range(1, 5)]
     for thread in threads:
@@ -145,7 +150,8 @@ def test_modules_name_their_weights():
 
 
 def test_loading_other_weights_reaches_a_traced_function():
-    stack, x = Stack(2), draw(4, 6)
+    stack = Stack(2)
+    x = draw(4, 6)
     jitted = sdrt.jit(stack)
     for weights in (weights_for(stack), weights_for(stack)):
         stack.load(weights)
@@ -170,8 +176,10 @@ def test_running_an_unloaded_module_says_so():
     [(True, 7, 3), (False, 5, 2)],  # before, five blocks, after; with kernels, the two ends fuse into the last block
 )
 def test_a_plan_is_cut_at_blocks_and_equal_blocks_are_measured_once(stock, runs, measurements, cpu):
-    stack, x = Stack(5), draw(13, 6)
-    stack.load(weights := weights_for(stack))
+    stack = Stack(5)
+    x = draw(13, 6)
+    weights = weights_for(stack)
+    stack.load(weights)
     before = cpu.stats()
     assert error(sdrt.jit(stack, cpu, cut=True, stock=stock)(x), stack_oracle(weights, x)) < 1e-5
     assert cpu.stats().eager_runs - before.eager_runs == runs
@@ -197,7 +205,8 @@ def test_cutting_changes_no_kernel_format_or_byte(gpu):
         return product
 
     for function, x in ((pictures, draw(1, 16, 5, 6)), (rows, draw(20, 256))):
-        whole, cut = (sdrt.jit(function, gpu, precision="f16", cut=cut) for cut in (False, True))
+        whole = sdrt.jit(function, gpu, precision="f16")
+        cut = sdrt.jit(function, gpu, precision="f16", cut=True)
         assert np.array_equal(whole(x), cut(x))
         assert [step.ops for step in whole.explain(x).steps] == [step.ops for step in cut.explain(x).steps]
         assert cut.explain(x).splits == 2

@@ -115,7 +115,8 @@ def test_two_commands_at_once_take_two_names(hard_links, monkeypatch):
 
     if not hard_links:
         monkeypatch.setattr(os, "link", no_links)
-    slow, quick = atomic.default_output("a.txt"), atomic.default_output("a.txt")
+    slow = atomic.default_output("a.txt")
+    quick = atomic.default_output("a.txt")
     with slow.written() as first, quick.written() as second:
         first.write_text("slow")
         second.write_text("quick")
@@ -128,7 +129,8 @@ def test_a_killed_conversion_leaves_nothing_behind(number):
     script = f"import os, sys, sdrt; sdrt.convert(*sys.argv[1:], progress=lambda *_: os.kill(os.getpid(), {number:d}))"
     heed = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup ignores it
     assert subprocess.run([sys.executable, "-c", script, MODEL, "m.gguf"], preexec_fn=heed).returncode == -number
-    assert [Path(name).suffix for name in os.listdir()] == [".partial"] * (number == signal.SIGKILL)
+    left_behind = [".partial"] if number == signal.SIGKILL else []
+    assert [Path(name).suffix for name in os.listdir()] == left_behind
     with atomic.written_atomically(Path("meanwhile.txt")):
         sdrt.convert(MODEL, "m.gguf")
     assert sorted(os.listdir()) == ["m.gguf", "meanwhile.txt"]
