@@ -25,7 +25,10 @@ _PARTIAL_NAME = ".sdrt-{}.partial"  # of a file while it is written, with 16 ran
 
 
 class Inputs:
-    """The files that a command reads. They are known by device and inode, so any path or link to one counts."""
+    """The files that a command reads.
+
+    They are known by device and inode, so any path or link to one counts.
+    """
 
     def __init__(self, paths: Iterable[str | os.PathLike[str] | None]) -> None:
         identities = {_identity(os.path.expanduser(path)) for path in set(paths) if path}
@@ -87,7 +90,10 @@ def check_writable(path: Path) -> None:
 
 @contextlib.contextmanager
 def written_atomically(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. If the block finishes, that file takes the place and the permissions of `path`."""
+    """Yield a path to write to.
+
+    If the block finishes, that file takes the place and the permissions of `path`.
+    """
     _prepare(path)
     with explained(path), _partial_beside(path) as partial:
         replaced = path.stat() if path.exists() else None
@@ -170,7 +176,10 @@ def _prepare(path: Path) -> None:
 
 @contextlib.contextmanager
 def _partial_beside(path: Path) -> Iterator[Path]:
-    """Yield a hidden, empty file that is removed afterwards. Its lock tells other runs that it is in use."""
+    """Yield a hidden, empty file that is removed afterwards.
+
+    Its lock tells other runs that it is in use.
+    """
     while True:
         partial = path.with_name(_PARTIAL_NAME.format(secrets.token_hex(8)))
         with _removed_at_end(partial), open(partial, "xb") as file:

@@ -51,7 +51,10 @@ def library_file(name: str) -> str:
 
 
 def drop_pages(mapping: mmap.mmap, start: int, length: int) -> None:
-    """Take a mapped file's pages out of the resident set. They are read again when they are next touched."""
+    """Take a mapped file's pages out of the resident set.
+
+    They are read again when they are next touched.
+    """
     mapping.madvise(mmap.MADV_DONTNEED, start, length)
 
 

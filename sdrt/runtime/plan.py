@@ -142,10 +142,10 @@ class ExecutionPlan:
         """Describe the plan's steps, the kernels that were refused, and its workspace."""
         steps = []
         dependencies = self.program.dependencies()
-        for number, placement in enumerate(self.placements()):
+        for number, (kernel, device) in enumerate(self.placements()):
             step = self.program.steps[number]
             shapes = tuple(value.shape for value in step.outputs)
-            steps.append(StepReport(step.op_names, placement.kernel, placement.device, shapes, dependencies[number]))
+            steps.append(StepReport(step.op_names, kernel, device, shapes, dependencies[number]))
         refusals = [replace(refusal, step=self.program.step_of.get(node)) for node, refusal in self._refusals]
         return PlanReport(
             device=self.device.name,
@@ -212,7 +212,8 @@ class ExecutionPlan:
         LOCK.collect()
         spare = self.device.spare_captures
         self._captures = spare.pop(self._signature, None) or _Captures()
-        LOCK.free_with(self, functools.partial(operator.setitem, spare, self._signature, self._captures))
+        hand_on = functools.partial(operator.setitem, spare, self._signature, self._captures)
+        LOCK.free_with(self, hand_on)
 
     def _compute(self, schedule: Schedule, captures: CData, profiler: CData) -> None:
         """Queue the plan's work, then prefetch the next streamed block if there is a slot for it."""

@@ -64,6 +64,9 @@ class _Scheduler:
         if not allocated:
             raise OutOfMemoryError(f"a plan outgrew the workspace measured for it on {devices[0].name}")
 
+    def workspace_on(self, device: Device) -> int:
+        return lib.ggml_backend_sched_get_buffer_size(self.sched, device.backend)
+
     def device_of(self, tensor: CData) -> Device:
         backend = lib.ggml_backend_sched_get_tensor_backend(self.sched, tensor)
         return next(device for device in self.devices if device.backend == backend)
@@ -80,15 +83,20 @@ def measure(program: Program, devices: Sequence[Device]) -> Measurement:
 
     ggml's own way of measuring would forget which device each node is pinned to.
     """
-    emitted = GgmlGraph(program, devices, lambda weight: device_of_weight(weight, devices).arena.placeholder)
+
+    def placeholder_for(weight: BoundWeight) -> Span:
+        return device_of_weight(weight, devices).arena.placeholder
+
+    emitted = GgmlGraph(program, devices, placeholder_for)
     trial = _Scheduler(emitted, devices, [device.arena.measuring_type for device in devices])
 
-    workspaces = tuple(lib.ggml_backend_sched_get_buffer_size(trial.sched, device.backend) for device in devices)
-    steps_on_cpu = frozenset(
-        step for node, step in emitted.step_of.items() if not node.view_src and trial.device_of(node) is not devices[0]
-    )
+    workspaces = tuple(map(trial.workspace_on, devices))
+    steps_on_cpu = set()
+    for node, step in emitted.step_of.items():
+        if not node.view_src and trial.device_of(node) is not devices[0]:
+            steps_on_cpu.add(step)
     splits = lib.ggml_backend_sched_get_n_splits(trial.sched)
-    return Measurement(workspaces, steps_on_cpu, splits)
+    return Measurement(workspaces, frozenset(steps_on_cpu), splits)
 
 
 class Schedule(_Scheduler):
@@ -116,9 +124,10 @@ class Schedule(_Scheduler):
         emitted = GgmlGraph(program, devices, locate)
         super().__init__(emitted, devices, [device.arena.buffer_type for device in devices])
         self.inputs = {position: span_of(leaf) for position, leaf in emitted.inputs.items()}
-        self.outputs = [
-            ScheduledOutput(span_of(tensor), self.device_of(tensor.view_src or tensor)) for tensor in emitted.outputs
-        ]
+        self.outputs: list[ScheduledOutput] = []
+        for tensor in emitted.outputs:
+            device = self.device_of(tensor.view_src or tensor)
+            self.outputs.append(ScheduledOutput(span_of(tensor), device))
 
     @property
     def is_current(self) -> bool:

@@ -9,6 +9,7 @@ from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Tensor, key_of
 from sdrt.kernels.tuner import compiling_ahead
 from sdrt.runtime.compiler.options import Options
+from sdrt.runtime.compiler.program import BoundWeight
 from sdrt.runtime.compiler.report import PlanReport, concatenated
 from sdrt.runtime.cutting import DeviceSplit, make_plans
 from sdrt.runtime.devices.array import DeviceArray, to_device
@@ -111,11 +112,7 @@ class Traced:
             staging = device.streamer.staging if config.staged else None
             blocks: dict[ExecutionPlan, StreamedBlock] = {}
             for plan in self.plans:
-                if plan.device is not device:
-                    continue
-                weights = [
-                    bound for bound in plan.program.weights if id(bound.weight) in config.weights and not bound.on_cpu
-                ]
+                weights = _streamed_weights(plan, config) if plan.device is device else []
                 if not weights:
                     continue
                 key = BlockKey(device, config.staged, frozenset(bound.key for bound in weights))
@@ -129,6 +126,11 @@ class Traced:
         for plan in self.plans:
             plan.set_streaming(assignments.get(plan))
         return in_use
+
+
+def _streamed_weights(plan: ExecutionPlan, config: StreamingConfig) -> list[BoundWeight]:
+    on_device = (bound for bound in plan.program.weights if not bound.on_cpu)
+    return [bound for bound in on_device if id(bound.weight) in config.weights]
 
 
 def _assign_slots(

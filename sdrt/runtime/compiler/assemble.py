@@ -145,7 +145,10 @@ class _Assembler:
         return None
 
     def _read_in_order(self, tensor: Tensor, ndim: int, order: tuple[int, ...] | None) -> Value:
-        """Return a tensor's plain values in an order of `ndim` axes. Missing ones lead, with size 1."""
+        """Return a tensor's plain values in an order of `ndim` axes.
+
+        Missing ones lead, with size 1.
+        """
         value = self._value_of(tensor)
         shape = (1,) * (ndim - tensor.ndim) + tensor.shape
         if shape != value.shape:

@@ -23,7 +23,10 @@ class GgmlGraph:
     """
 
     def __init__(self, program: Program, devices: Sequence[Device], locate: Callable[[BoundWeight], Span]) -> None:
-        """Emit a program. `devices` is the plan's, then the CPU; `locate` gives a weight's memory."""
+        """Emit a program.
+
+        `devices` is the plan's, then the CPU; `locate` gives a weight's memory.
+        """
         self._device = devices[0]
         self._cpu = devices[-1]
         self._ctx = Context(is_cpu=self._device.kind == "cpu")
@@ -196,7 +199,10 @@ class GgmlGraph:
         return buffer
 
     def _custom_node(self, device: Device, dtype: DType, nbytes: int, sources: list[CData], record: CData) -> CData:
-        """Make a node that is pinned to a device. With no `record` it runs nothing, and is only memory."""
+        """Make a node that is pinned to a device.
+
+        With no `record` it runs nothing, and is only memory.
+        """
         count = nbytes // dtype.block_bytes
         node = lib.sdrt_custom_node(self._ctx.for_next_tensor(), dtype.ggml, count, sources, len(sources), record)
         self.pins.append((node, device))

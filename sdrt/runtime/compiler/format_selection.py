@@ -73,7 +73,10 @@ class FormatSelector:
                     self._choice_of[node] = unit
 
     def output_format(self, choice: KernelChoice, number: int) -> Format:
-        """Choose the format that a kernel writes an output in. Among equals, the kernel's first wins."""
+        """Choose the format that a kernel writes an output in.
+
+        Among equals, the kernel's first wins.
+        """
         tensor = choice.match.outputs[number]
         candidates = [form for form in self.supported[choice][number] if isinstance(form, Format)]
         if len(candidates) == 1:
@@ -86,8 +89,8 @@ class FormatSelector:
         if self._graph.is_output(tensor):
             total += _conversion_cost(tensor, form, [Format(activation_type(tensor.dtype))])
 
-        readers: dict[Unit, None] = dict.fromkeys(self._choice_of.get(node, node) for node in self._graph.users(tensor))
-        for reader in readers:
+        readers: list[Unit] = [self._choice_of.get(node, node) for node in self._graph.users(tensor)]
+        for reader in dict.fromkeys(readers):
             if isinstance(reader, KernelChoice):
                 for name, operand in reader.match.inputs.items():
                     if operand is not None and key_of(operand) == key_of(tensor):

@@ -30,7 +30,10 @@ class BoundWeight:
 
 @dataclass(frozen=True)
 class StockStep:
-    """One op for stock ggml. Its values are all in C order: shapes are given as they lie in memory."""
+    """One op for stock ggml.
+
+    Its values are all in C order: shapes are given as they lie in memory.
+    """
 
     op: str
     attrs: Mapping[str, Any]
@@ -74,7 +77,10 @@ class InPlaceConcat:
 
 @dataclass
 class Program:
-    """The steps of one plan, in running order. Fields that are left out of `repr` are not hashed."""
+    """The steps of one plan, in running order.
+
+    Fields that are left out of `repr` are not hashed.
+    """
 
     inputs: list[Value] = field(default_factory=list)
     weights: list[BoundWeight] = field(default_factory=list)

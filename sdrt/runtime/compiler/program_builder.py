@@ -63,7 +63,8 @@ class ProgramBuilder:
         """Append an op of stock ggml, and return its result, which has this shape and format."""
         output = self.new_value(shape, form)
         stored_inputs = tuple(_in_memory_order(value) if value else None for value in inputs)
-        self.program.steps.append(StockStep(op, attrs, stored_inputs, _in_memory_order(output), is_conversion))
+        step = StockStep(op, attrs, stored_inputs, _in_memory_order(output), is_conversion)
+        self.program.steps.append(step)
         return output
 
     def add_kernel_step(self, choice: KernelChoice, inputs: Sequence[Value | None]) -> tuple[Value, ...]:

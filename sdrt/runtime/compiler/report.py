@@ -71,7 +71,10 @@ class PlanReport:
         return "\n".join(lines)
 
     def graphviz(self) -> str:
-        """Draw the listing, for `dot`. Kernels are green, and what fell to another device is red."""
+        """Draw the listing, for `dot`.
+
+        Kernels are green, and what fell to another device is red.
+        """
         lines = ["digraph plan {", "node [shape=box, style=filled, fillcolor=white, fontname=monospace]"]
         for number, text in self._lines_by_step().items():
             label = _graphviz_label(text)

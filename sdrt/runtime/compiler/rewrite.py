@@ -46,7 +46,10 @@ class Rewritten:
     refusals: list[tuple[Node, Refusal]]
 
     def cut_at_blocks(self) -> list["Rewritten"]:
-        """Cut into pieces that keep these choices. A kernel belongs to the block of its last node."""
+        """Cut into pieces that keep these choices.
+
+        A kernel belongs to the block of its last node.
+        """
         by_block = itertools.groupby(self.units, lambda unit: nodes_of(unit)[-1].block)
         unit_runs = [list(units) for _, units in by_block]
         node_runs = [itertools.chain.from_iterable(map(nodes_of, units)) for units in unit_runs]

@@ -7,7 +7,10 @@ from sdrt.kernels.formats import Format
 
 
 class Value(NamedTuple):
-    """One view of a piece of memory. Reshaping and transposing give another view of the same storage."""
+    """One view of a piece of memory.
+
+    Reshaping and transposing give another view of the same storage.
+    """
 
     storage: int  # numbers the pieces of memory within a program
     shape: Shape

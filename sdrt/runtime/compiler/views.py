@@ -8,7 +8,10 @@ VIEW_OPS = ("reshape", "transpose")
 
 
 def view_format(node: Node, form: Format) -> Format | None:
-    """Return the format of a view op's result, given its input's. None means that it needs a copy."""
+    """Return the format of a view op's result, given its input's.
+
+    None means that it needs a copy.
+    """
     before = node.present_inputs[0].shape
     after, _ = node.results[0]
     if form.has_scales:  # each row has a scale, so rows must stay whole and in order

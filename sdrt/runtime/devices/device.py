@@ -127,7 +127,10 @@ class Device:
             self.spare_captures.clear()
 
     def held_bytes(self, mapped: bool = True) -> int:
-        """Count the bytes in buffers and weights. `mapped` includes weights that are a file's pages."""
+        """Count the bytes in buffers and weights.
+
+        `mapped` includes weights that are a file's pages.
+        """
         nbytes = self.allocator.allocated + self.weights.borrowed_bytes(mapped=False)
         if mapped:
             nbytes += self.weights.borrowed_bytes(mapped=True)

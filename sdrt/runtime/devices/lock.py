@@ -1,4 +1,7 @@
-"""One lock for all work on devices. It also defers frees: freeing during a capture would break it."""
+"""One lock for all work on devices.
+
+It also defers frees: freeing during a capture would break it.
+"""
 
 import collections
 import contextlib

@@ -54,7 +54,10 @@ def borrow_host(array: NDArray[Any]) -> Span:
 
 
 class Allocator:
-    """Allocates on one device. Small results are pooled, because a GPU's free waits for all its work."""
+    """Allocates on one device.
+
+    Small results are pooled, because a GPU's free waits for all its work.
+    """
 
     def __init__(self, ggml_device: CData, granularity: int = 0, buffer_type: CData = None) -> None:
         """`granularity` is the driver's: it rounds requests of over half that up to whole multiples."""

@@ -58,7 +58,10 @@ class WeightStore:
         return key in self._copies
 
     def get(self, weight: Weight, layout: Format | Layout) -> Span:
-        """Return a weight's copy, making it on first use. It lasts as long as the weight, unless evicted."""
+        """Return a weight's copy, making it on first use.
+
+        It lasts as long as the weight, unless evicted.
+        """
         key = (id(weight), layout)
         if key not in self._copies:
             span = self._make(weight, layout)
@@ -67,7 +70,10 @@ class WeightStore:
         return self._copies[key].span
 
     def evict(self, nbytes: int, kept: Container[WeightKey]) -> None:
-        """Drop copies, oldest first, until they add up to `nbytes`. Plans that use them must be unloaded."""
+        """Drop copies, oldest first, until they add up to `nbytes`.
+
+        Plans that use them must be unloaded.
+        """
         for key in list(self._copies):
             if nbytes <= 0:
                 break

@@ -40,7 +40,10 @@ class StreamedBlock:
     """One block's streamed weights, packed side by side in the layouts that the device wants."""
 
     def __init__(self, weights: Iterable[tuple[Weight, Format | Layout]], staging: Allocator | None) -> None:
-        """Lay the weights out. `staging` is where to allocate a staging buffer, if there is to be one."""
+        """Lay the weights out.
+
+        `staging` is where to allocate a staging buffer, if there is to be one.
+        """
         self.nbytes = 0
         self._weights: list[_PackedWeight] = []
         for weight, layout in weights:
@@ -58,7 +61,10 @@ class StreamedBlock:
         }
 
     def copy_to(self, slot: Span, copy_backend: CData | None) -> None:
-        """Copy the weights into a slot. With a `copy_backend`, the copy is only queued on its stream."""
+        """Copy the weights into a slot.
+
+        With a `copy_backend`, the copy is only queued on its stream.
+        """
         if not self._staging_allocator:
             self._write_weights(slot)
             return
@@ -96,7 +102,10 @@ class _Slot:
 
 
 class WeightStreamer:
-    """A device's slots. Their addresses are fixed, so a streamed block is captured like any other."""
+    """A device's slots.
+
+    Their addresses are fixed, so a streamed block is captured like any other.
+    """
 
     def __init__(self, backend: CData, allocator: Allocator, has_streams: bool) -> None:
         self._backend = backend
@@ -143,7 +152,10 @@ class WeightStreamer:
         return self._slots[index].span
 
     def fetch(self, block: StreamedBlock, index: int) -> None:
-        """Copy a block into a slot, unless it is there. With two slots, a staged block is only queued."""
+        """Copy a block into a slot, unless it is there.
+
+        With two slots, a staged block is only queued.
+        """
         slot = self._slots[index]
         if slot.block is block:
             return

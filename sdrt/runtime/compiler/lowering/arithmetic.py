@@ -97,7 +97,10 @@ def _leaky_relu(ctx: Context, out: Value, x: Dense, slope: float) -> CData:
 
 
 def scale_and_shift(ctx: Context, x: Dense, weight: Dense | None, bias: Dense | None, trailing_axes: int = 0) -> CData:
-    """Compute x * weight + bias, with either absent. They repeat along the last `trailing_axes` of x."""
+    """Compute x * weight + bias, with either absent.
+
+    They repeat along the last `trailing_axes` of x.
+    """
     for ggml_op, operand in (("mul", weight), ("add", bias)):
         if operand:
             per_channel = Dense(operand.data, operand.shape + (1,) * trailing_axes)

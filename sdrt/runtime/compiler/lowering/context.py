@@ -15,14 +15,20 @@ _TENSORS_PER_CHUNK = 1024
 
 @dataclass(frozen=True)
 class Dense:
-    """A contiguous ggml tensor, read as values of `shape` in C order. Its own axes do not matter."""
+    """A contiguous ggml tensor, read as values of `shape` in C order.
+
+    Its own axes do not matter.
+    """
 
     data: CData
     shape: Shape
 
 
 def four_axes(shape: Shape) -> Shape:
-    """Turn a shape into ggml's four sizes, innermost first. Axes past four fold into the outermost."""
+    """Turn a shape into ggml's four sizes, innermost first.
+
+    Axes past four fold into the outermost.
+    """
     ne2, ne1, ne0 = (1, 1, 1, *shape)[-3:]
     return ne0, ne1, ne2, math.prod(shape[:-3])
 

@@ -93,7 +93,8 @@ def _transpose(ctx: Context, out: Value, x: Dense, axes: Sequence[int]) -> CData
     def size(runs: Sequence[list[int]]) -> int:
         return math.prod(x.shape[axis] for run in runs for axis in run)
 
-    # Bring one run forward at a time, until four axes suffice: one for the placed runs, three for the rest.
+    # Bring one run forward at a time, until four axes suffice:
+    # one for the runs that are placed, and three for the rest.
     placed = 0
     while len(wanted) > 4 and len(wanted) - placed > 3:
         index = current.index(wanted[placed])

@@ -140,7 +140,10 @@ def _conv2d(
 
 
 def _suits_flash_attention(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
-    """Say whether ggml's flash attention can run a node. It narrows masks, and keys on a GPU, to F16."""
+    """Say whether ggml's flash attention can run a node.
+
+    It narrows masks, and keys on a GPU, to F16.
+    """
     q, _, v, *mask = node.present_inputs
     head_size = q.shape[-1]
     if mask or node.attrs["causal"] or "cap" in node.attrs or v.shape[-1] != head_size:
