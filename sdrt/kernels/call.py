@@ -19,48 +19,54 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Call:
-    """One run of a kernel. The addresses are on the kernel's device, and hold only during the call."""
+    """One run of a kernel. The addresses are on its device, and hold only during the call."""
 
     match: Match
     inputs: dict[str, int]  # 0 for an absent input
     outputs: list[int]
     workspace: int
     stream: int
-    driver: "Driver | None"
+    driver: "Driver | None"  # None on the CPU
     _owners: object = None  # of the memory at those addresses
 
     def address(self, pointer: Pointer) -> int:
+        """Return the address that a Pointer stands for in this run."""
         if pointer.target is None:
             return self.workspace + pointer.offset
-        base = self.inputs[pointer.target] if isinstance(pointer.target, str) else self.outputs[pointer.target]
-        return base + pointer.offset
+        if isinstance(pointer.target, str):
+            return self.inputs[pointer.target] + pointer.offset
+        return self.outputs[pointer.target] + pointer.offset
 
     def array(self, operand: str | int) -> NDArray[Any]:
-        """On the CPU, a view of an input (by name, read-only) or an output (by number).
+        """Return a view of an input (by name, read-only) or an output (by number), on the CPU.
 
-        A view that is kept stays readable, but later runs write over it: copy the values that you need.
+        A view that is kept stays readable, but later runs write over it: copy what you need.
         """
         form = self.match.format(operand)
         if self.driver or not isinstance(form, Format) or form.dtype.quantised or form.has_scales:
             raise KernelError(f"{operand!r} is on a GPU or in {form}, which NumPy cannot view; use its address")
-        shape = (self.match[operand] if isinstance(operand, str) else self.match.outputs[operand]).shape
-        memory = (ctypes.c_char * form.nbytes(shape)).from_address(self.address(Pointer(operand, form.dtype)))
-        vars(memory)["owners"] = self._owners
-        stored = np.frombuffer(memoryview(memory), form.dtype.numpy).reshape(form.stored_shape(shape))
-        view = stored.transpose(np.argsort(form.axes(shape)))
+        tensor = self.match[operand] if isinstance(operand, str) else self.match.outputs[operand]
+        shape = tensor.shape
+
+        address = self.address(Pointer(operand, form.dtype))
+        memory = (ctypes.c_char * form.nbytes(shape)).from_address(address)
+        vars(memory)["owners"] = self._owners  # so that the view keeps the memory alive
+        flat = np.frombuffer(memoryview(memory), form.dtype.numpy)
+        view = flat.reshape(form.stored_shape(shape)).transpose(np.argsort(form.axes(shape)))
         view.flags.writeable = not isinstance(operand, str)
         return view
 
 
 def include_folder() -> Path:
-    """Where sdrt_kernel.h is, for a compiler's -I."""
+    """Return the folder of sdrt_kernel.h, for a compiler's -I."""
     return Path(__file__).resolve().parents[1] / "ggml/bridge"
 
 
 class CFunction:
-    """A C function of type `sdrt_kernel_fn` (see sdrt_kernel.h), from ctypes or cffi or as an address.
+    """A C function of type `sdrt_kernel_fn` (see sdrt_kernel.h): ctypes, cffi or an address.
 
-    It is handed a copy of `state`. On the CPU it runs on every thread of ggml's pool; on a GPU, once.
+    It is handed a copy of `state`. On the CPU it runs on every thread of ggml's pool; on a GPU,
+    once.
     """
 
     def __init__(self, function: Any, state: Any = b"") -> None:
@@ -68,12 +74,14 @@ class CFunction:
 
         if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
             self.address = ctypes.cast(function, ctypes.c_void_p).value or 0
+        elif isinstance(function, int | ffi.CData):
+            self.address = address_of(function)
         else:
-            self.address = address_of(function) if isinstance(function, int | ffi.CData) else 0
+            self.address = 0
         if not self.address:
             raise KernelError(f"expected a C function from ctypes or cffi, or its address; got {function!r}")
         self.state = bytes(memoryview(state))
-        self._keep = function
+        self._keep_alive = function
 
 
 Execute: TypeAlias = Callable[[Call], None]

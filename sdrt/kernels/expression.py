@@ -1,4 +1,7 @@
-"""A region as a list of steps on a tile of rows and columns, for each device's generator to spell out."""
+"""A fused region as a straight-line program on a tile of rows and columns.
+
+The CPU interprets the program's instructions, and a GPU gets them written out as Triton source.
+"""
 
 import itertools
 import math
@@ -12,155 +15,260 @@ from sdrt.kernels.regions import NORMS, Region
 
 
 class Term(NamedTuple):
-    """(row // below % size) * stride, where a size of 0 means no remainder is taken."""
+    """One term of a load's index: (row // below % size) * stride."""
 
     below: int
-    size: int
+    size: int  # 0 means that no remainder is taken
     stride: int
 
 
+class Window(NamedTuple):
+    """The side of an edge on which a load reads its input. On the other side it gives zeros."""
+
+    along: str  # "rows" or "columns"
+    below: bool  # whether it reads below the edge, or from the edge on
+    edge: int
+
+
 class Load(NamedTuple):
-    """Reads `name` at its terms for the row, plus `offset`, plus what `columns` says."""
+    """Reads the input `name`, at the sum of its terms, its offset and a column."""
 
     name: str
     terms: tuple[Term, ...] = ()
     offset: int = 0
-    columns: str = "tile"  # or "none"; "head", for the column within a head; "pairs", for a table of RoPE
-    window: tuple[str, bool, int] | None = None  # zeros, except where "rows" or "columns" are (not) below an edge
+    # "tile" for the tile's own columns, "none" for one value that is broadcast, "head" for the
+    # column within a head, or "pairs" for a table of RoPE
+    columns: str = "tile"
+    window: Window | None = None
 
 
-class Step(NamedTuple):
-    """`op` is a pointwise op, or load, total, norm, head_norm, rope or low_rank. Operands are earlier steps."""
+class Step(NamedTuple):  # of an Expression
+    """One instruction of the program.
+
+    `op` is a pointwise op, or load, norm, head_norm, rope, low_rank or total, which reads the
+    accumulators of a matrix product.
+    """
 
     op: str
-    operands: tuple[int, ...]
+    operands: tuple[int, ...]  # the numbers of earlier instructions
     attrs: Mapping[str, Any]
 
 
-class _Place(NamedTuple):
-    """Where the tile lies in a value: the axes that its rows run over, and its first column."""
+class Total(NamedTuple):
+    """The accumulators of a linear layer, from one of its columns on."""
 
-    axes: Shape
-    offset: int = 0
+    node: Node
+    first_column: int
 
 
-def _terms(shape: Shape, axes: Shape, stride: int) -> tuple[Term, ...]:
-    """For a value whose leading `shape` broadcasts to `axes`."""
-    if (rows := math.prod(shape)) in (1, math.prod(axes)):
-        return (Term(1, 0, stride),) * (rows > 1)
-    pairs = [pair for pair in zip((1,) * (len(axes) - len(shape)) + shape, axes, strict=True) if pair[1] > 1]
-    runs = [(kept, math.prod(size for _, size in run)) for kept, run in itertools.groupby(pairs, lambda x: x[0] > 1)]
-    terms, below = [], 1
-    for i, (kept, size) in reversed(list(enumerate(runs))):
-        if kept:
-            terms.append(Term(below, size if i else 0, stride))
+class _Position(NamedTuple):
+    """Where the tile lies in a value."""
+
+    row_axes: Shape  # the sizes of the axes that its rows run over
+    first_column: int = 0
+
+
+def _index_terms(shape: Shape, row_axes: Shape, stride: int) -> tuple[Term, ...]:
+    """Return the terms that find a row in a value whose leading `shape` broadcasts to `row_axes`."""
+    rows = math.prod(shape)
+    if rows == 1:
+        return ()
+    if rows == math.prod(row_axes):
+        return (Term(1, 0, stride),)
+
+    # Merge neighbouring axes that the value has, and likewise those along which it is broadcast.
+    padded = (1,) * (len(row_axes) - len(shape)) + shape
+    axes = [(own > 1, size) for own, size in zip(padded, row_axes, strict=True) if size > 1]
+    merged = [
+        (is_present, math.prod(size for _, size in run))
+        for is_present, run in itertools.groupby(axes, lambda axis: axis[0])
+    ]
+
+    terms = []
+    divisor = 1
+    for number, (is_present, size) in reversed(list(enumerate(merged))):
+        if is_present:
+            terms.append(Term(divisor, size if number else 0, stride))
             stride *= size
-        below *= size
+        divisor *= size
     return tuple(terms)
 
 
 class Expression:
+    """Compiles a region into instructions. Methods that emit one return its number."""
+
     def __init__(self, region: Region) -> None:
         self.region = region
-        self.steps: list[Step] = []
+        self.steps: list[Step] = []  # in the order of running
         self.inputs: dict[str, Tensor] = {}
-        self.summed: set[str] = set()  # inputs that are added to: a residual stream must not be narrowed
-        self.normed: set[str] = set()  # inputs that are normed or only moved, and so may be residual streams too
-        self.factors: set[str] = set()  # inputs of low-rank terms
-        self.totals: list[tuple[Node, int]] = []  # the products that it reads, each from some column on
-        self._names: dict[Hashable, str] = {}
-        self._values: dict[Hashable, int] = {}
-        root, rotates = outputs_of(region.root)[0], region.root.op.name == "rotate"
-        self.group: int = region.root.attrs["group"] if rotates else 0  # by which the result is then rotated
-        start = region.root.present_inputs[0] if rotates else root
-        self.result = self._value(start, _Place(root.shape[: -2 if region.head_size else -1]))
+        self.totals: list[Total] = []
+        # Inputs that are added to: a residual stream must not be narrowed.
+        self.summed: set[str] = set()
+        # Inputs that are normed or only moved, and so may be residual streams too.
+        self.normed: set[str] = set()
+        # Inputs of low-rank terms.
+        self.factors: set[str] = set()
+        # The group size of the rotation that follows the program, or 0.
+        self.group: int = 0
+        self._input_names: dict[Hashable, str] = {}
+        self._emitted: dict[Hashable, int] = {}
 
-    def _name(self, tensor: Tensor) -> str:
-        name = self._names.setdefault(key_of(tensor), f"in{len(self._names)}")
+        output = outputs_of(region.root)[0]
+        row_axes = output.shape[:-2] if region.head_size else output.shape[:-1]
+        if region.root.op.name == "rotate":
+            self.group = region.root.attrs["group"]
+            output = region.root.present_inputs[0]
+        self.result = self._value(output, _Position(row_axes))
+
+    def _input(self, tensor: Tensor) -> str:
+        """Make a tensor one of the inputs, and return its name."""
+        name = self._input_names.setdefault(key_of(tensor), f"in{len(self._input_names)}")
         self.inputs[name] = tensor
         return name
 
-    def _step(self, op: str, *operands: int, **attrs: Any) -> int:
+    def _emit(self, op: str, *operands: int, **attrs: Any) -> int:
+        emitted = len(self.steps)
         self.steps.append(Step(op, operands, attrs))
-        return len(self.steps) - 1
+        return emitted
 
-    def _value(self, tensor: Tensor, place: _Place) -> int:
-        if (key := (key_of(tensor), place)) not in self._values:
-            node = self.region.inner(tensor)
-            self._values[key] = self._compute(node, place) if node else self._load(tensor, place)
-        return self._values[key]
+    def _value(self, tensor: Tensor, position: _Position) -> int:
+        """Compute or load a tensor, once for each position."""
+        key = (key_of(tensor), position)
+        if key not in self._emitted:
+            if node := self.region.inner(tensor):
+                self._emitted[key] = self._compute(node, position)
+            else:
+                self._emitted[key] = self._load(tensor, position)
+        return self._emitted[key]
 
-    def _compute(self, node: Node, place: _Place) -> int:
-        op, inputs, attrs = node.op.name, node.present_inputs, node.attrs
-        x, last = inputs[0], attrs.get("axis") == len(node.results[0][0]) - 1
+    def _compute(self, node: Node, position: _Position) -> int:
+        op = node.op.name
+        x = node.present_inputs[0]
         if op == "reshape":
-            return self._value(x, _Place(x.shape[:-1], place.offset))
-        if op == "slice" and last:
-            return self._value(x, _Place(place.axes, place.offset + attrs["start"]))
+            return self._value(x, _Position(x.shape[:-1], position.first_column))
         if op == "slice":
-            return self._moved(x, attrs["start"] * x.size // len(x) + place.offset)
+            return self._slice(node, position)
         if op == "concat":
-            along, edge = ("columns", x.shape[-1]) if last else ("rows", x.size // x.shape[-1])
-            second = self._moved(inputs[1], -edge if last else -x.size, (along, False, edge))
-            return self._step("add", self._moved(x, 0, (along, True, edge)), second)
+            return self._concat(node)
         if op == "glu":
-            halves = [self._value(x, _Place(place.axes, place.offset + start)) for start in (0, x.shape[-1] // 2)]
-            value, gate = halves[:: -1 if attrs["gate_first"] else 1]
-            return self._step("multiply", value, self._step(attrs["activation"], gate))
+            return self._glu(node, position)
         if op == "linear":
-            return self._product(node, place)
+            return self._linear(node, position)
         if op in NORMS:
-            return self._norm(node, place)
+            return self._norm(node, position)
         if op == "rope":
-            return self._rope(node, place)
-        if op == "add" and (term := self.region.inner(inputs[1])) and self._is_low_rank(term):
-            return self._plus_low_rank(self._value(x, place), term, place)
+            return self._rope(node, position)
+        if op == "add":
+            term = self.region.inner(node.present_inputs[1])
+            if term and term.op.name == "linear" and term not in self.region.products:
+                return self._add_low_rank(self._value(x, position), term, position)
+        return self._pointwise(node, position)
+
+    def _pointwise(self, node: Node, position: _Position) -> int:
+        op = node.op.name
         if op in ("add", "subtract"):
-            self.summed.update(self._name(each) for each in inputs if not self.region.inner(each))
-        operands = [self._value(each, place) for each in inputs]
-        return self._step(op, *operands, **{"dtype": node.results[0][1]} if op == "cast" else attrs)
+            for tensor in node.present_inputs:
+                if not self.region.inner(tensor):
+                    self.summed.add(self._input(tensor))
+        operands = [self._value(tensor, position) for tensor in node.present_inputs]
+        if op == "cast":
+            _, dtype = node.results[0]
+            return self._emit(op, *operands, dtype=dtype)
+        return self._emit(op, *operands, **node.attrs)
 
-    def _load(self, tensor: Tensor, place: _Place, columns: str = "tile") -> int:
-        width = (1, *tensor.shape)[-1]
-        terms, (offset, columns) = (
-            _terms(tensor.shape[:-1], place.axes, width),
-            (place.offset, columns) if width > 1 else (0, "none"),
-        )
-        return self._step("load", load=Load(self._name(tensor), terms, offset, columns))
+    def _load(self, tensor: Tensor, position: _Position, columns: str = "tile") -> int:
+        """Load a tensor that may be broadcast along any axis."""
+        width = tensor.shape[-1] if tensor.shape else 1
+        terms = _index_terms(tensor.shape[:-1], position.row_axes, width)
+        name = self._input(tensor)
+        if width > 1:
+            return self._emit("load", load=Load(name, terms, position.first_column, columns))
+        return self._emit("load", load=Load(name, terms, 0, "none"))
 
-    def _moved(self, x: Tensor, offset: int, window: tuple[str, bool, int] | None = None) -> int:
-        self.normed.add(name := self._name(x))
-        return self._step("load", load=Load(name, (Term(1, 0, x.shape[-1]),), offset, "tile", window))
+    def _load_shifted(self, x: Tensor, offset: int, window: Window | None = None) -> int:
+        """Load a matrix row by row, `offset` elements further on."""
+        name = self._input(x)
+        self.normed.add(name)
+        return self._emit("load", load=Load(name, (Term(1, 0, x.shape[-1]),), offset, "tile", window))
 
-    def _norm(self, node: Node, place: _Place) -> int:
-        x, heads, centre = node.present_inputs[0], bool(self.region.head_size), node.op.name == "layer_norm"
-        value = self._step(
-            "head_norm" if heads else "norm", self._value(x, place), eps=node.attrs["eps"], centre=centre
-        )
+    def _slice(self, node: Node, position: _Position) -> int:
+        x = node.present_inputs[0]
+        start = node.attrs["start"]
+        if _is_along_columns(node):
+            return self._value(x, _Position(position.row_axes, position.first_column + start))
+        return self._load_shifted(x, start * x.size // len(x) + position.first_column)
+
+    def _concat(self, node: Node) -> int:
+        """Add the two parts, each of which reads as zeros where the other lies."""
+        first, second = node.present_inputs
+        if _is_along_columns(node):
+            along = "columns"
+            edge = first.shape[-1]
+            offset = -edge
+        else:
+            along = "rows"
+            edge = first.size // first.shape[-1]
+            offset = -first.size
+        after_edge = self._load_shifted(second, offset, Window(along, below=False, edge=edge))
+        before_edge = self._load_shifted(first, 0, Window(along, below=True, edge=edge))
+        return self._emit("add", before_edge, after_edge)
+
+    def _glu(self, node: Node, position: _Position) -> int:
+        x = node.present_inputs[0]
+        left = self._value(x, position)
+        right = self._value(x, _Position(position.row_axes, position.first_column + x.shape[-1] // 2))
+        gate, value = (left, right) if node.attrs["gate_first"] else (right, left)
+        return self._emit("multiply", value, self._emit(node.attrs["activation"], gate))
+
+    def _norm(self, node: Node, position: _Position) -> int:
+        x = node.present_inputs[0]
+        op = "head_norm" if self.region.head_size else "norm"
+        centre = node.op.name == "layer_norm"
+        value = self._emit(op, self._value(x, position), eps=node.attrs["eps"], centre=centre)
         if not self.region.inner(x):
-            self.normed.add(self._name(x))
-        for op, factor in zip(("multiply", "add"), node.inputs[1:], strict=True):
-            if factor is not None:
-                value = self._step(op, value, self._load(factor, _Place(()), "head" if heads else "tile"))
+            self.normed.add(self._input(x))
+
+        _, weight, bias = node.inputs
+        columns = "head" if self.region.head_size else "tile"
+        if weight is not None:
+            value = self._emit("multiply", value, self._load(weight, _Position(()), columns))
+        if bias is not None:
+            value = self._emit("add", value, self._load(bias, _Position(()), columns))
         return value
 
-    def _rope(self, node: Node, place: _Place) -> int:
-        (x, *tables), pairs = node.present_inputs, node.present_inputs[1].shape[-1]
-        terms = _terms(tables[0].shape[: -2 if self.region.head_size else -1], place.axes, pairs)
-        value = self._value(x, place)  # first, or the tables would wait in registers while it is computed
-        loads = [self._step("load", load=Load(self._name(table), terms, 0, "pairs"), pairs=pairs) for table in tables]
-        return self._step("rope", value, *loads, size=2 * pairs, interleaved=node.attrs["interleaved"])
+    def _rope(self, node: Node, position: _Position) -> int:
+        x, cos, sin = node.present_inputs
+        pairs = cos.shape[-1]
+        table_rows = cos.shape[:-2] if self.region.head_size else cos.shape[:-1]
+        terms = _index_terms(table_rows, position.row_axes, pairs)
+        # x comes first, or the tables would wait in registers while it is computed.
+        value = self._value(x, position)
+        cosines = self._emit("load", load=Load(self._input(cos), terms, 0, "pairs"), pairs=pairs)
+        sines = self._emit("load", load=Load(self._input(sin), terms, 0, "pairs"), pairs=pairs)
+        return self._emit("rope", value, cosines, sines, size=2 * pairs, interleaved=node.attrs["interleaved"])
 
-    def _product(self, node: Node, place: _Place) -> int:
-        if (node, place.offset) not in self.totals:
-            self.totals.append((node, place.offset))
-        total, bias = self._step("total", number=self.totals.index((node, place.offset))), node.inputs[2]
-        return total if bias is None else self._step("add", total, self._load(bias, place))
+    def _linear(self, node: Node, position: _Position) -> int:
+        """Read a layer's accumulators, and add its bias."""
+        total = Total(node, position.first_column)
+        if total not in self.totals:
+            self.totals.append(total)
+        value = self._emit("total", number=self.totals.index(total))
+        bias = node.inputs[2]
+        if bias is None:
+            return value
+        return self._emit("add", value, self._load(bias, position))
 
-    def _is_low_rank(self, node: Node) -> bool:
-        return node.op.name == "linear" and node not in self.region.products
+    def _add_low_rank(self, value: int, term: Node, position: _Position) -> int:
+        """Add x @ up.T, the second half of a LoRA."""
+        x, up = term.present_inputs
+        rank = up.shape[1]
+        x_name = self._input(x)
+        up_name = self._input(up)
+        self.factors |= {x_name, up_name}
+        offset = position.first_column * rank
+        return self._emit("low_rank", value, x=x_name, up=up_name, offset=offset, rank=rank)
 
-    def _plus_low_rank(self, value: int, term: Node, place: _Place) -> int:
-        (x, up), rank = map(self._name, term.present_inputs), term.present_inputs[1].shape[1]
-        self.factors |= {x, up}
-        return self._step("low_rank", value, x=x, up=up, offset=place.offset * rank, rank=rank)
+
+def _is_along_columns(node: Node) -> bool:
+    shape, _ = node.results[0]
+    return node.attrs["axis"] == len(shape) - 1

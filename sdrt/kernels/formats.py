@@ -1,4 +1,7 @@
-"""How a value lies in memory. Graphs know only shapes; kernels say which formats they read and write."""
+"""How a value lies in memory.
+
+Graphs know only shapes; kernels say which formats they read and write.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,42 +19,51 @@ ALIGNMENT = 256
 CHANNELS_LAST = (0, 2, 3, 1)
 
 # The planner adds these where INT8 rows meet another format; stock ggml has no such conversion.
-QUANTISE_ROWS, DEQUANTISE_ROWS = declare("quantise_rows", "x"), declare("dequantise_rows", "x")
+QUANTISE_ROWS = declare("quantise_rows", "x")
+DEQUANTISE_ROWS = declare("dequantise_rows", "x")
 
 
 def aligned(nbytes: int) -> int:
+    """Round up to a multiple of ALIGNMENT."""
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True, init=False)
 class Format:
-    """Dense values of `dtype`, with the axes laid out in `order`, outermost first (by default, as in C).
+    """Dense values of `dtype`, with the axes laid out in `order`, outermost first.
 
-    The type i8 means INT8 with row scales: the codes, and from the next multiple of 256 bytes one F32 scale for each
-    run along the last axis. A quantised type means a weight's own blocks, or its codes and scales in that way.
+    The type i8 means INT8 with row scales: the codes, and from the next multiple of 256 bytes one
+    F32 scale for each run along the last axis. A quantised type means a weight's own blocks, or its
+    codes and scales laid out likewise.
     """
 
     dtype: DType
-    order: tuple[int, ...] | None
+    order: tuple[int, ...] | None  # None for C order, the default
 
     def __init__(self, dtype: Any = F32, order: tuple[int, ...] | None = None) -> None:
-        plain = order is None or tuple(order) == tuple(range(len(order)))
+        if order is not None:
+            order = tuple(order)
+            if order == tuple(range(len(order))):
+                order = None
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        object.__setattr__(self, "order", None if plain or order is None else tuple(order))
+        object.__setattr__(self, "order", order)
 
     @property
     def has_scales(self) -> bool:
+        """Whether a scale for each row follows the codes."""
         return self.dtype is I8 or (self.dtype.quantised and self.dtype.ggml is None)
 
     def axes(self, shape: Shape) -> tuple[int, ...]:
+        """Return the axes as they lie in memory, outermost first."""
         return self.order or tuple(range(len(shape)))
 
     def stored_shape(self, shape: Shape) -> Shape:
         return tuple(shape[axis] for axis in self.order) if self.order else shape
 
     def strides(self, shape: Shape) -> tuple[int, ...]:
-        """For each axis, in elements."""
-        axes, stored = self.axes(shape), self.stored_shape(shape)
+        """Return the stride of each axis of `shape`, in elements."""
+        axes = self.axes(shape)
+        stored = self.stored_shape(shape)
         return tuple(math.prod(stored[axes.index(axis) + 1 :]) for axis in range(len(shape)))
 
     def nbytes(self, shape: Shape) -> int:
@@ -65,33 +77,39 @@ class Format:
 
 @dataclass(frozen=True)
 class Layout:
-    """A kernel's own arrangement of a weight, made once from its values. Layouts with one name are shared."""
+    """A kernel's own arrangement of a weight, which `make` packs once from its values.
+
+    Layouts with one name are shared.
+    """
 
     name: str
     dtype: Any
     make: Callable[[NDArray[Any]], NDArray[Any]] = field(compare=False, repr=False)
-    size: Callable[[Shape], int] | None = field(default=None, compare=False, repr=False)  # if not the weight's own
+    # The count of packed values for a weight's shape, if that is not the weight's own.
+    size: Callable[[Shape], int] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", as_dtype(self.dtype))
 
 
-_FLOATS, _INTEGERS = Format(F32), Format(I32)
+_FLOATS = Format(F32)
+_INTEGERS = Format(I32)
 INT8_ROWS = Format(I8)
 FP8_ROWS = Format(SCALED_TYPES[E4M3])  # only ever read as it was written: nothing converts it
 
 
 def plain(tensor: Tensor) -> Format:
-    """What stock ggml computes on, and what a kernel gets unless it says otherwise."""
+    """Return the format that stock ggml computes on, and that a kernel gets by default."""
     return _FLOATS if tensor.dtype.is_float else _INTEGERS
 
 
 def long_axes(form: Format, shape: Shape) -> list[int]:
-    """The order of the axes whose place matters."""
+    """Return the axes longer than 1, outermost first. The place of the others does not matter."""
     return [axis for axis in form.axes(shape) if shape[axis] > 1]
 
 
 def same_bytes(first: Format, second: Format, shape: Shape) -> bool:
+    """Say whether a value of this shape has the same bytes in both formats."""
     if first.dtype is not second.dtype:
         return False
     return first.order == second.order or long_axes(first, shape) == long_axes(second, shape)

@@ -1,4 +1,7 @@
-"""The two patterns that generated kernels register for. A match's detail is its Expression."""
+"""The patterns of the generated kernels `rows` and `linear`, which fuse as many ops as they can.
+
+The `detail` of such a match is its Expression.
+"""
 
 import functools
 from collections.abc import Collection
@@ -8,37 +11,53 @@ from sdrt.graph.node import Node
 from sdrt.kernels import regions
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.match import Match
-from sdrt.kernels.pattern import Found, Grown
+from sdrt.kernels.pattern import Fusion, FusionPattern
 
 
-def _rows(root: Node, graph: Graph, free: Collection[Node]) -> Found | None:
-    if not (region := regions.row_region(root, graph, free)):
+def _fuse_rows(root: Node, graph: Graph, free: Collection[Node]) -> Fusion | None:
+    region = regions.row_region(root, graph, free)
+    if not region:
         return None
     expression = Expression(region)
-    return Found(region.nodes, expression.inputs, expression)
+    return Fusion(region.nodes, expression.inputs, expression)
 
 
-def _product(root: Node, graph: Graph, free: Collection[Node], *, extras: bool) -> Found | None:
-    """Its inputs are x0 (and x1), w0 (and w1), and then the ending's."""
+def _fuse_product(root: Node, graph: Graph, free: Collection[Node], *, extras: bool) -> Fusion | None:
+    """Fuse linear layers with their epilogue.
+
+    The inputs are x0 (and x1, of a concatenation), w0 (and w1), and then the epilogue's.
+    """
     region = regions.product_region(root, graph, free, extras)
-    if not region or len((expression := Expression(region)).totals) > 2:
+    if not region:
         return None
+    expression = Expression(region)
+    if len(expression.totals) > 2:
+        return None
+
     x = region.products[0].present_inputs[0]
-    parts = node.present_inputs if (node := region.inner(x)) else [x]
-    sources = {f"x{i}": part for i, part in enumerate(parts)}
-    weights = {f"w{i}": product.present_inputs[1] for i, (product, _) in enumerate(expression.totals)}
-    return Found(region.nodes, sources | weights | expression.inputs, expression)
+    source = region.inner(x)  # a slice or a concatenation that is read in place
+    parts = source.present_inputs if source else [x]
+    activations = {f"x{i}": part for i, part in enumerate(parts)}
+    weights = {f"w{i}": total.node.present_inputs[1] for i, total in enumerate(expression.totals)}
+    return Fusion(region.nodes, activations | weights | expression.inputs, expression)
 
 
 def names(match: Match, letter: str) -> list[str]:
+    """Return the names of a fused product's activations (for "x") or weights (for "w")."""
     return [name for name in match.inputs if name[0] == letter]
 
 
-_ENDINGS = regions.POINTWISE | {"linear", "glu"}
-ROWS = Grown(
-    "pointwise ops and a norm", regions.POINTWISE | regions.NORMS | {"glu", "rope", "rotate", "concat", "slice"}, _rows
+_ROW_OPS = regions.POINTWISE | regions.NORMS | {"glu", "rope", "rotate", "concat", "slice"}
+_PRODUCT_OPS = regions.POINTWISE | {"linear", "glu"}
+
+ROWS = FusionPattern("pointwise ops and a norm", _ROW_OPS, _fuse_rows)
+PRODUCT = FusionPattern(
+    "linear and pointwise ops",
+    _PRODUCT_OPS,
+    functools.partial(_fuse_product, extras=False),
 )
-PRODUCT = Grown("linear and pointwise ops", _ENDINGS, functools.partial(_product, extras=False))
-PRODUCT_WITH_EXTRAS = Grown(
-    "linear and its ending", _ENDINGS | {"rope", "rms_norm"}, functools.partial(_product, extras=True)
+PRODUCT_WITH_EXTRAS = FusionPattern(
+    "linear and its epilogue",
+    _PRODUCT_OPS | {"rope", "rms_norm"},
+    functools.partial(_fuse_product, extras=True),
 )

@@ -1,4 +1,4 @@
-"""What a kernel is told: the metadata of a match when it is chosen, and addresses when it runs."""
+"""What a kernel is told when it is chosen and prepared: the metadata of a match."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from sdrt.kernels.pattern import Binding, unrequested_attributes
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """What a kernel may know of its device."""
+
     kind: str  # "cpu", "cuda", "rocm" and so on
     architecture: str  # ggml's CPU variant, or as in "sm_90"
     processors: int  # threads on the CPU, multiprocessors on a GPU
@@ -42,52 +44,65 @@ class Match:
         attention: str,
         precise: bool,
     ) -> None:
+        # In the order of the pattern's names, with None for those that are absent.
         self.inputs: dict[str, Tensor | None] = {**dict.fromkeys(names), **binding.names}
         self.outputs: list[Tensor] = [tensor for node in binding.roots for tensor in outputs_of(node)]
         self.device = device
-        self.precise = precise  # as given to `jit`
-        self.binding, self.precision, self.detail = binding, precision, binding.detail
+        self.binding = binding
+        self.detail = binding.detail
+        # The options that were given to `jit`.
+        self.precision = precision
         self.attention = attention
+        self.precise = precise
+        # These are filled in when the kernel is prepared.
         self.formats: dict[str | int, Format | Layout] = {}
         self.workspace_bytes = 0
 
     def __getitem__(self, name: str) -> Tensor:
-        """An input that is present; `inputs` has None for those that are not."""
-        if (tensor := self.inputs.get(name)) is None:
+        """Return an input that is present."""
+        tensor = self.inputs.get(name)
+        if tensor is None:
             raise KernelError(f"this match has no input {name!r}; it has {self.inputs}")
         return tensor
 
     def has(self, label: str) -> bool:
-        """Whether the op with this label (by default its name) is part of the match."""
+        """Say whether the op with this label (by default its name) is part of the match."""
         return any(pattern.label == label for pattern in self.binding.nodes)
 
     def attrs(self, label: str | None = None) -> Mapping[str, Any]:
-        """The attributes of one op, by default the one that the match ends in."""
-        return (self._node(label) if label else self.binding.roots[0]).attrs
+        """Return the attributes of one op, by default the one that the match ends in."""
+        node = self._node(label) if label else self.binding.roots[0]
+        return node.attrs
 
     def attribute_names(self) -> set[str]:
-        """Of all the ops of the match."""
+        """Return the names of the attributes of all the matched ops."""
         return {name for node in self.binding.nodes.values() for name in node.attrs}
 
     def unrequested_attributes(self) -> set[str]:
-        """Those that a kernel must ask for, and that the pattern did not."""
+        """Return the attributes that a kernel must ask for, and that the pattern did not."""
         return unrequested_attributes(self.binding)
 
     def result(self, label: str) -> Tensor:
-        """What one op of the match would give by itself."""
+        """Return what one op of the match would give by itself."""
         return outputs_of(self._node(label))[0]
 
     def is_weight(self, name: str) -> bool:
-        """Whether an input is known ahead of the run, and so can be asked for in a Layout."""
+        """Say whether an input is known ahead of the run, and so can be asked for in a Layout."""
         return isinstance(self.inputs[name], Weight)
 
     def product_type(self, *names: str) -> DType:
-        """The type to multiply these inputs in: the plan's precision, or else 16 bits only if all have them."""
+        """Return the type to multiply these inputs in.
+
+        That is the plan's precision, or else 16 bits only if all of them have 16.
+        """
         dtype = self.precision or promote(*(self[name].dtype for name in names))
         return dtype if dtype in (F16, BF16) else F32
 
     def format(self, operand: str | int) -> Any:
-        """The Format or Layout chosen for an input (by name) or an output (by number). For `prepare` only."""
+        """Return the Format or Layout chosen for an input (by name) or an output (by number).
+
+        For `prepare` only.
+        """
         if operand not in self.formats:
             raise KernelError(
                 f"no format is chosen for {operand!r}; formats are known in prepare, for present operands"
@@ -95,7 +110,10 @@ class Match:
         return self.formats[operand]
 
     def pointer(self, operand: str | int, offset: int = 0, dtype: Any = None) -> Pointer | None:
-        """An input (None if it is absent) or an output, as an argument of a launch. For `prepare` only."""
+        """Return an input (None if it is absent) or an output, as an argument of a launch.
+
+        For `prepare` only.
+        """
         if isinstance(operand, str) and self.inputs[operand] is None:
             return None
         return Pointer(operand, as_dtype(dtype or self.format(operand).dtype), offset)

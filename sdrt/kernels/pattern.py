@@ -1,4 +1,7 @@
-"""Patterns of ops, held as data, and the matcher that finds them in a graph."""
+"""Patterns of ops, held as data, and the backtracking matcher that finds them in a graph.
+
+`free` is always the set of nodes that no kernel has taken yet.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,17 +12,22 @@ from sdrt.graph.graph import Graph
 from sdrt.graph.node import OPS, Node
 from sdrt.graph.tensor import Tensor, key_of, producer
 
-_OPT_IN_OPERANDS = ("down", "up", "slopes", "sinks")  # a kernel that ignored these would be wrong in silence
-_OPT_IN_ATTRIBUTES = {"attention": ("cap",)}  # likewise
+# A kernel that ignored these would be wrong in silence, so its pattern must ask for them.
+_OPT_IN_OPERANDS = ("down", "up", "slopes", "sinks")
+_OPT_IN_ATTRIBUTES = {"attention": ("cap",)}
 
 
 class Pattern:
     """An op, and for each operand a name to bind or the pattern that must produce it.
 
-    Operands left out must be absent; with none given, all are bound under the op's own names. Using one Pattern object
-    twice makes a branch. An `optional` op may be missing, its first operand standing in its place.
-    `where` is given the op's operands, and can turn it down before any more is matched.
-    `takes` names the attributes that only some calls of the op have, and that the kernel obeys: attention's "cap".
+    Operands left out must be absent; with none given, all are bound under the op's own names.
+    Using one Pattern object twice makes a branch.
+
+    optional: the op may be missing, its first operand standing in its place.
+    label: what a Match calls this op; by default its name.
+    where: is given the op's operands, and can turn it down before any more is matched.
+    takes: the attributes that only some calls of the op have, and that the kernel obeys, such as
+        attention's "cap".
     """
 
     def __init__(
@@ -37,127 +45,182 @@ class Pattern:
             raise KernelError(
                 f"there is no op named {op!r}; define it with sdrt.define_op, or use one of {sorted(OPS)}"
             )
-        if not all(isinstance(operand, str | Pattern) for operand in operands) or (optional and not operands):
+        well_typed = all(isinstance(operand, str | Pattern) for operand in operands)
+        if not well_typed or (optional and not operands):
             raise KernelError(f"the operands of the pattern for {op} must be names or patterns, got {operands}")
-        self.op, self.optional, self.label, self.where = op, optional, label or op, where
-        self.operands = operands or tuple(name for name in OPS[op].operands if name not in _OPT_IN_OPERANDS)
+        if not operands:
+            operands = tuple(name for name in OPS[op].operands if name not in _OPT_IN_OPERANDS)
+        self.op = op
+        self.operands = operands
+        self.optional = optional
+        self.label = label or op
+        self.where = where
         self.takes = {takes} if isinstance(takes, str) else set(takes)
 
     def __repr__(self) -> str:
-        inner = ", ".join(map(repr, (item for item in self.operands if isinstance(item, Pattern))))
-        return self.op + "?" * self.optional + (f"({inner})" if inner else "")
+        name = f"{self.op}?" if self.optional else self.op
+        nested = [repr(operand) for operand in self.operands if isinstance(operand, Pattern)]
+        return f"{name}({', '.join(nested)})" if nested else name
 
 
-class Found(NamedTuple):
+class Fusion(NamedTuple):
+    """What a FusionPattern has matched."""
+
     nodes: Collection[Node]
     inputs: Mapping[str, Tensor]
     detail: Any  # for the kernel
 
 
-class Grown(Pattern):
-    """Internal: a pattern whose extent is worked out by `grow`, from a node whose op is among `ends`."""
+class FusionPattern(Pattern):
+    """Internal: a pattern of no fixed extent. `fuse` finds it, from a node of one of `root_ops`."""
 
     def __init__(
-        self, label: str, ends: Collection[str], grow: Callable[[Node, Graph, Collection[Node]], Found | None]
+        self,
+        label: str,
+        root_ops: Collection[str],
+        fuse: Callable[[Node, Graph, Collection[Node]], Fusion | None],
     ) -> None:
-        self.op = self.label = label
-        self.optional, self.operands, self.ends, self.grow = False, (), set(ends), grow
+        self.op = label
+        self.label = label
+        self.operands = ()
+        self.optional = False
+        self.root_ops = set(root_ops)
+        self.fuse = fuse
 
 
 @dataclass(frozen=True, eq=False)
-class _Part:
+class _FusedOp:
+    """Stands in a Binding for the pattern of one node of a Fusion."""
+
     label: str
 
 
 @dataclass(frozen=True)
 class Binding:
+    """The tensors that a pattern's names stand for, and the nodes that its ops have matched."""
+
     names: Mapping[str, Tensor | None] = field(default_factory=dict)
-    nodes: Mapping["Pattern | _Part", Node] = field(default_factory=dict)
-    roots: tuple[Node, ...] = ()
+    nodes: Mapping["Pattern | _FusedOp", Node] = field(default_factory=dict)
+    roots: tuple[Node, ...] = ()  # the nodes whose results are the kernel's outputs
     detail: Any = None
 
 
 def unrequested_attributes(binding: Binding) -> set[str]:
-    """The opt-in attributes of the matched ops that their patterns do not take."""
-    return {
-        name
-        for pattern, node in binding.nodes.items()
-        for name in _OPT_IN_ATTRIBUTES.get(node.op.name, ())
-        if name in node.attrs and name not in getattr(pattern, "takes", ())
-    }
+    """Return the opt-in attributes of the matched ops that their patterns do not take."""
+    unrequested = set()
+    for pattern, node in binding.nodes.items():
+        for name in _OPT_IN_ATTRIBUTES.get(node.op.name, ()):
+            if name in node.attrs and name not in getattr(pattern, "takes", ()):
+                unrequested.add(name)
+    return unrequested
 
 
 def operand_names(patterns: Sequence["str | Pattern"]) -> list[str]:
-    """In order of first appearance."""
-    nested = ([item] if isinstance(item, str) else operand_names(item.operands) for item in patterns)
-    return list(dict.fromkeys(name for names in nested for name in names))
+    """Return the names that these patterns bind, in order of first appearance."""
+    names = []
+    for pattern in patterns:
+        if isinstance(pattern, str):
+            names.append(pattern)
+        else:
+            names.extend(operand_names(pattern.operands))
+    return list(dict.fromkeys(names))
 
 
 def root_ops(pattern: "str | Pattern") -> set[str]:
-    """The ops that a match can end in."""
+    """Return the ops that a match can end in."""
     if isinstance(pattern, str):
         return set()
-    if isinstance(pattern, Grown):
-        return pattern.ends
-    return {pattern.op} | (root_ops(pattern.operands[0]) if pattern.optional else set())
+    if isinstance(pattern, FusionPattern):
+        return pattern.root_ops
+    if pattern.optional:
+        return {pattern.op} | root_ops(pattern.operands[0])
+    return {pattern.op}
 
 
 def find(roots: Sequence[Pattern], node: Node, graph: Graph, free: Collection[Node]) -> Iterator[Binding]:
-    """Every way that the first root ends at `node` and the others anywhere, using only `free` nodes; largest first."""
-    if isinstance(roots[0], Grown):
-        if found := roots[0].grow(node, graph, free):
-            yield Binding(found.inputs, {_Part(part.op.name): part for part in found.nodes}, (node,), found.detail)
+    """Yield every match in which the first root ends at `node`, largest first.
+
+    The other roots may end anywhere.
+    """
+    first = roots[0]
+    if isinstance(first, FusionPattern):
+        if fusion := first.fuse(node, graph, free):
+            nodes: dict[Pattern | _FusedOp, Node] = {_FusedOp(part.op.name): part for part in fusion.nodes}
+            yield Binding(fusion.inputs, nodes, (node,), fusion.detail)
         return
-    for bound in _root(roots[0], node, Binding(), free):
-        yield from _other_roots(roots[1:], bound, free)
+    for binding in _match_root(first, node, Binding(), free):
+        yield from _match_other_roots(roots[1:], binding, free)
 
 
-def _other_roots(patterns: Sequence[Pattern], bound: Binding, free: Collection[Node]) -> Iterator[Binding]:
+# Each of the functions below yields every extension of `binding` under which its patterns match.
+
+
+def _match_other_roots(patterns: Sequence[Pattern], binding: Binding, free: Collection[Node]) -> Iterator[Binding]:
     if not patterns:
-        yield bound
+        yield binding
         return
     ops = root_ops(patterns[0])
-    for node in (node for node in free if node.op.name in ops and node not in bound.roots):
-        for more in _root(patterns[0], node, bound, free):
-            yield from _other_roots(patterns[1:], more, free)
+    for node in free:
+        if node.op.name in ops and node not in binding.roots:
+            for extended in _match_root(patterns[0], node, binding, free):
+                yield from _match_other_roots(patterns[1:], extended, free)
 
 
-def _root(pattern: Pattern, node: Node, bound: Binding, free: Collection[Node]) -> Iterator[Binding]:
-    end = Tensor(*node.results[0], node)
-    for more in _tensor(pattern, end, bound, free):
-        if node in more.nodes.values():
-            yield replace(more, roots=(*more.roots, node))
+def _match_root(pattern: Pattern, node: Node, binding: Binding, free: Collection[Node]) -> Iterator[Binding]:
+    shape, dtype = node.results[0]
+    for extended in _match_tensor(pattern, Tensor(shape, dtype, node), binding, free):
+        if node in extended.nodes.values():  # which it is not if every op was optional and missing
+            yield replace(extended, roots=(*extended.roots, node))
 
 
-def _tensor(
-    pattern: "str | Pattern", tensor: Tensor | None, bound: Binding, free: Collection[Node]
+def _match_tensor(
+    pattern: "str | Pattern", tensor: Tensor | None, binding: Binding, free: Collection[Node]
 ) -> Iterator[Binding]:
     if isinstance(pattern, str):
-        before = bound.names.get(pattern, tensor)
-        if before is tensor or (before is not None and tensor is not None and key_of(before) == key_of(tensor)):
-            yield replace(bound, names={**bound.names, pattern: tensor})
+        if _is_same(binding.names.get(pattern, tensor), tensor):
+            yield replace(binding, names={**binding.names, pattern: tensor})
         return
+
     node = None if tensor is None else producer(tensor)
-    if pattern in bound.nodes:
-        if bound.nodes[pattern] is node:
-            yield bound
+    if pattern in binding.nodes:  # a branch, which must reach the same node again
+        if binding.nodes[pattern] is node:
+            yield binding
         return
-    if node is not None and node.op.name == pattern.op and node in free and node not in bound.nodes.values():
-        operands = pattern.operands or tuple(str(i) for i in range(len(node.inputs)))
-        fits = all(extra is None for extra in node.inputs[len(operands) :]) and len(operands) <= len(node.inputs)
-        if fits and (not pattern.where or pattern.where(*node.inputs[: len(operands)])):
-            taken = replace(bound, nodes={**bound.nodes, pattern: node})
-            for inputs in (node.inputs, node.inputs[::-1])[: 1 + node.op.commutative]:
-                yield from _all(operands, inputs, taken, free)
+
+    is_candidate = node is not None and node.op.name == pattern.op and node in free
+    if node is not None and is_candidate and node not in binding.nodes.values():
+        yield from _match_node(pattern, node, binding, free)
     if pattern.optional:
-        yield from _tensor(pattern.operands[0], tensor, bound, free)
+        yield from _match_tensor(pattern.operands[0], tensor, binding, free)
 
 
-def _all(
-    patterns: Sequence["str | Pattern"], tensors: Sequence[Tensor | None], bound: Binding, free: Collection[Node]
+def _match_node(pattern: Pattern, node: Node, binding: Binding, free: Collection[Node]) -> Iterator[Binding]:
+    operands = pattern.operands or tuple(str(i) for i in range(len(node.inputs)))
+    count = len(operands)
+    if count > len(node.inputs) or any(extra is not None for extra in node.inputs[count:]):
+        return
+    if pattern.where and not pattern.where(*node.inputs[:count]):
+        return
+    extended = replace(binding, nodes={**binding.nodes, pattern: node})
+    yield from _match_operands(operands, node.inputs, extended, free)
+    if node.op.commutative:
+        yield from _match_operands(operands, node.inputs[::-1], extended, free)
+
+
+def _match_operands(
+    patterns: Sequence["str | Pattern"],
+    tensors: Sequence[Tensor | None],
+    binding: Binding,
+    free: Collection[Node],
 ) -> Iterator[Binding]:
     if not patterns:
-        yield bound
+        yield binding
         return
-    for more in _tensor(patterns[0], tensors[0], bound, free):
-        yield from _all(patterns[1:], tensors[1:], more, free)
+    for extended in _match_tensor(patterns[0], tensors[0], binding, free):
+        yield from _match_operands(patterns[1:], tensors[1:], extended, free)
+
+
+def _is_same(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is second:
+        return True
+    return first is not None and second is not None and key_of(first) == key_of(second)

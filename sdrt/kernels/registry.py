@@ -1,4 +1,4 @@
-"""Registering kernels."""
+"""The registry of kernels, and the decorators that add to it."""
 
 import functools
 import importlib
@@ -25,7 +25,7 @@ Test: TypeAlias = Callable[[Match], Any]
 
 _BUILT_IN = {"cpu": "sdrt.kernels.cpu", "cuda": "sdrt.kernels.gpu", "rocm": "sdrt.kernels.gpu"}
 _KINDS = (*_BUILT_IN, "musa")  # those with a stream that a kernel can run on
-_changes = itertools.count(1)
+_revisions = itertools.count(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,32 +44,35 @@ class Kernel:
     workspace: int | Callable[[Match], int]
     capture_safe: bool
     replay_reusable: bool
-    serial: int = field(default_factory=_changes.__next__, repr=False)
+    serial: int = field(default_factory=_revisions.__next__, repr=False)
 
     @property
     def full_name(self) -> str:
         return f"{self.name}.v{self.version}"
 
     def untaken_attributes(self, match: Match) -> set[str]:
-        """The attributes of the matched ops that this kernel would ignore, or that its function cannot be given."""
-        if not (function := getattr(self.prepare, "numpy_function", None)):
+        """Return the attributes of the matched ops that this kernel would ignore or cannot be given."""
+        function = getattr(self.prepare, "numpy_function", None)
+        if not function:
             return match.unrequested_attributes()
         try:
             parameters = inspect.signature(function).parameters
         except ValueError:  # some functions written in C do not say
             return match.attribute_names()
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        return (match.unrequested_attributes() if takes_any else match.attribute_names()) - parameters.keys()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return match.unrequested_attributes() - parameters.keys()
+        return match.attribute_names() - parameters.keys()
 
     def unregister(self) -> None:
         if _registry.kernels.get(self.full_name) is self:
             del _registry.kernels[self.full_name]
-            _registry.revision = next(_changes)
+            _registry.revision = next(_revisions)
 
 
 def is_built_in(prepare: Callable[..., object]) -> bool:
-    """A function that `exec` has made may belong to no module."""
-    return (getattr(prepare, "__module__", None) or "").startswith("sdrt.kernels.")
+    """Say whether a kernel's `prepare` is one of sdrt's own."""
+    module = getattr(prepare, "__module__", None) or ""  # what `exec` has made may have none
+    return module.startswith("sdrt.kernels.")
 
 
 @dataclass
@@ -95,44 +98,68 @@ def kernel(
     replay_reusable: bool = False,
     version: int = 1,
 ) -> Callable[[Callable[[Match], Prepared]], Kernel]:
-    """Register the decorated function as a kernel's `prepare`: given a Match, it returns what is to run.
+    """Register the decorated function as a kernel's `prepare`.
+
+    That is given a Match, and returns what is to run.
 
     op: an op or its name, a Pattern, or several Patterns for as many outputs.
     priority: higher goes first; sdrt's own kernels stay below 100.
-    supports: whether the kernel is right for a match. preferred: whether it is faster there than stock ggml.
+    supports: whether the kernel is right for a match.
+    preferred: whether it is faster there than stock ggml.
     formats: what it can read and write, best first; F32 or I32 in C order for operands left out.
-    capture_safe: it does only replayable device work. replay_reusable: and that work needs nothing of one plan's.
+    workspace: the bytes of scratch memory that it needs.
+    capture_safe: it does only replayable device work.
+    replay_reusable: and that work needs nothing of one plan's.
     """
     if device not in _KINDS:
         raise KernelError(f"kernel {name}: device must be a kind ({', '.join(_KINDS)}), got {device!r}")
-    given: list[Any] = list(op) if isinstance(op, tuple | list) else [op]
-    patterns = tuple(item if isinstance(item, Pattern) else Pattern(getattr(item, "__name__", item)) for item in given)
+    roots: list[Any] = list(op) if isinstance(op, tuple | list) else [op]
+    patterns = tuple(_as_pattern(root) for root in roots)
     if not patterns or not isinstance(priority, int):
         raise KernelError(f"kernel {name}: it needs an op or pattern, and a whole number as its priority")
 
     def register(prepare: Callable[[Match], Prepared]) -> Kernel:
         if not is_built_in(prepare) and name.startswith(f"{device}."):
             _load_built_in(device)  # so that a clash with one of ours is reported here
-        flags = capture_safe or replay_reusable, replay_reusable
         new = Kernel(
-            name, version, patterns, device, priority, prepare, supports, preferred, formats or {}, workspace, *flags
+            name=name,
+            version=version,
+            patterns=patterns,
+            device=device,
+            priority=priority,
+            prepare=prepare,
+            supports=supports,
+            preferred=preferred,
+            formats=formats or {},
+            workspace=workspace,
+            capture_safe=capture_safe or replay_reusable,
+            replay_reusable=replay_reusable,
         )
         if new.full_name in _registry.kernels:
             raise KernelError(f"a kernel named {new.full_name} exists already; rename it or raise its version")
         _registry.kernels[new.full_name] = new
-        _registry.revision = next(_changes)
+        _registry.revision = next(_revisions)
         return new
 
     return register
 
 
+def _as_pattern(op: Any) -> Pattern:
+    """Return the Pattern for an op, an op's name or a Pattern."""
+    if isinstance(op, Pattern):
+        return op
+    return Pattern(getattr(op, "__name__", op))
+
+
 def numpy_kernel(name: str, op: Any, **options: Any) -> Callable[[Callable[..., Any]], Kernel]:
     """Register a NumPy function as a CPU kernel. `options` are those of `sdrt.kernel`.
 
-    The function takes the inputs in order (None for an absent one) and the matched ops' attributes by name, and
-    returns an array for each output. It is not used where an op has an attribute that it has no parameter for.
+    The function takes the inputs in order (None for an absent one) and the matched ops' attributes
+    by name, and returns an array for each output. It is not used where an op has an attribute that
+    it has no parameter for.
     """
-    if options.get("device", "cpu") != "cpu" or options.get("capture_safe") or options.get("replay_reusable"):
+    is_captured = options.get("capture_safe") or options.get("replay_reusable")
+    if options.get("device", "cpu") != "cpu" or is_captured:
         raise KernelError(
             f"kernel {name}: a NumPy function runs on the host, so it is for the CPU and not capture-safe"
         )
@@ -140,7 +167,9 @@ def numpy_kernel(name: str, op: Any, **options: Any) -> Callable[[Callable[..., 
     def register(function: Callable[..., Any]) -> Kernel:
         @functools.wraps(function)
         def prepare(match: Match) -> Execute:
-            attrs = {key: value for node in match.binding.nodes.values() for key, value in node.attrs.items()}
+            attrs: dict[str, Any] = {}
+            for node in match.binding.nodes.values():
+                attrs.update(node.attrs)
             return functools.partial(_run_numpy, name, function, attrs)
 
         vars(prepare)["numpy_function"] = function
@@ -150,9 +179,12 @@ def numpy_kernel(name: str, op: Any, **options: Any) -> Callable[[Callable[..., 
 
 
 def _run_numpy(name: str, function: Callable[..., Any], attrs: Mapping[str, Any], call: Call) -> None:
-    returned = function(*(call.array(key) if address else None for key, address in call.inputs.items()), **attrs)
+    """Call a NumPy kernel's function, and copy what it returns into the outputs."""
+    inputs = [call.array(operand) if address else None for operand, address in call.inputs.items()]
+    returned = function(*inputs, **attrs)
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
-    shapes, wanted = [np.shape(result) for result in results], [tensor.shape for tensor in call.match.outputs]
+    shapes = [np.shape(result) for result in results]
+    wanted = [tensor.shape for tensor in call.match.outputs]
     if returned is None or shapes != wanted:
         raise KernelError(f"kernel {name} returned {'None' if returned is None else shapes} instead of shapes {wanted}")
     for number, result in enumerate(results):
@@ -160,16 +192,16 @@ def _run_numpy(name: str, function: Callable[..., Any], attrs: Mapping[str, Any]
 
 
 def registered_kernels(device: str | None = None) -> list[Kernel]:
-    """The kernels for one kind of device, or for all, highest priority first."""
+    """Return the kernels for one kind of device, or for all, highest priority first."""
     for kind in [device] if device else _BUILT_IN:
         _load_built_in(kind)
     plugins.load("sdrt.kernels")
-    chosen = (item for item in _registry.kernels.values() if device in (None, item.device))
-    return sorted(chosen, key=lambda item: -item.priority)
+    kernels = [kernel for kernel in _registry.kernels.values() if device in (None, kernel.device)]
+    return sorted(kernels, key=lambda kernel: -kernel.priority)
 
 
 def revision(*kinds: str) -> int:
-    """Rises with each change to the registry, so that plans made before it are not used again."""
+    """Return a number that rises with each change to the registry, so that older plans are dropped."""
     for kind in kinds:
         _load_built_in(kind)
     plugins.load("sdrt.kernels")
@@ -178,6 +210,7 @@ def revision(*kinds: str) -> int:
 
 @functools.cache
 def _load_built_in(kind: str) -> None:
+    """Register sdrt's own kernels for a kind of device, by importing them."""
     if kind not in _BUILT_IN:
         return
     if kind != "cpu" and not importlib.util.find_spec("triton"):

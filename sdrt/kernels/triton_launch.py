@@ -18,16 +18,26 @@ from sdrt.kernels import triton_start
 from sdrt.kernels.call import Call
 from sdrt.kernels.match import Match, Pointer
 
-_ELEMENT_TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "i8", "i32": "i32", "f8_e4m3": "fp8e4nv"}
-_ELEMENT_TYPES |= {"int8": "i8", "fp8": "fp8e4nv", "fp8_e5m2": "fp8e5"}
+_TRITON_TYPES = {
+    "f32": "fp32",
+    "f16": "fp16",
+    "bf16": "bf16",
+    "i8": "i8",
+    "i32": "i32",
+    "f8_e4m3": "fp8e4nv",
+    "int8": "i8",
+    "fp8": "fp8e4nv",
+    "fp8_e5m2": "fp8e5",
+}
 _C_TYPES = {"i32": "int32_t *", "i64": "int64_t *", "fp32": "float *"}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_compiling: dict[Any, threading.Lock] = {}
-_recompiling = threading.Lock()
+_DAMAGED_CACHE_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error)
+_compile_locks: dict[Any, threading.Lock] = {}
+_recompile_lock = threading.Lock()
 
 
 class SharedMemoryError(KernelError):
-    """A configuration needs more shared memory than the card has."""
+    """A config needs more shared memory than the card has."""
 
 
 class Parameter(NamedTuple):
@@ -41,7 +51,9 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Binary:
-    image: bytes
+    """A compiled kernel, and what launching it takes."""
+
+    image: bytes  # a cubin, or AMD's code object
     name: str
     threads: int
     shared_memory: int
@@ -50,50 +62,66 @@ class Binary:
 
 
 def wave_size(architecture: str) -> int:
+    """Return the number of threads in a warp, or in AMD's wavefront."""
     return 64 if architecture.startswith("gfx9") else 32
 
 
 @functools.cache
 def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: str, warps: int, stages: int) -> Binary:
-    """Triton keeps the result on disk too."""
+    """Compile a `@triton.jit` function for an architecture. Triton keeps the result on disk too."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     triton_start.hash_library()
-    source = triton.compiler.ASTSource(
-        function,
-        {item.name: item.type for item in parameters},
-        {item.name: item.value for item in parameters if item.type == "constexpr"},
-        {(i,): [["tt.divisibility", 16]] for i, item in enumerate(parameters) if item.multiple_of_16},
-    )
+    signature = {}
+    constants = {}
+    hints = {}
+    for position, parameter in enumerate(parameters):
+        signature[parameter.name] = parameter.type
+        if parameter.type == "constexpr":
+            constants[parameter.name] = parameter.value
+        if parameter.multiple_of_16:
+            hints[(position,)] = [["tt.divisibility", 16]]
+    source = triton.compiler.ASTSource(function, signature, constants, hints)
+
     if architecture.startswith("gfx"):
         target = GPUTarget("hip", architecture, wave_size(architecture))
     else:
         target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-    compile = functools.partial(triton.compile, source, target, {"num_warps": warps, "num_stages": stages})
+    options = {"num_warps": warps, "num_stages": stages}
     try:
-        compiled = _whole(compile())
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):  # a damaged entry of that cache
-        with _recompiling, triton.knobs.compilation.scope():
+        compiled = triton.compile(source, target, options)
+        _check_whole_elf(compiled.kernel)
+    except _DAMAGED_CACHE_ERRORS:
+        with _recompile_lock, triton.knobs.compilation.scope():
             triton.knobs.compilation.always_compile = True
-            _forget_damaged(triton.knobs.cache.dir)
-            compiled = compile()
-    facts, text = compiled.metadata, compiled.asm["amdgcn" if target.backend == "hip" else "ptx"]
-    scratch, matrices = getattr(facts, "global_scratch_size", 0), bool(re.search(r"v_wmma|v_mfma|mma[._]", text))
-    return Binary(compiled.kernel, facts.name, facts.num_warps * target.warp_size, facts.shared, scratch, matrices)
+            _delete_damaged_indexes(triton.knobs.cache.dir)
+            compiled = triton.compile(source, target, options)
+
+    metadata = compiled.metadata
+    assembly = compiled.asm["amdgcn" if target.backend == "hip" else "ptx"]
+    return Binary(
+        image=compiled.kernel,
+        name=metadata.name,
+        threads=metadata.num_warps * target.warp_size,
+        shared_memory=metadata.shared,
+        scratch_per_program=getattr(metadata, "global_scratch_size", 0),
+        has_matrix_instructions=bool(re.search(r"v_wmma|v_mfma|mma[._]", assembly)),
+    )
 
 
-def _whole(compiled: Any) -> Any:
-    """A driver is not told an image's length, and would read past the end of one that is cut short."""
-    magic, *starts = struct.unpack_from("<4s28xQQ", compiled.kernel)
-    entry, entries, section, sections = struct.unpack_from("<4H", compiled.kernel, 54)
-    if magic != b"\x7fELF" or max(starts[0] + entry * entries, starts[1] + section * sections) > len(compiled.kernel):
+def _check_whole_elf(image: bytes) -> None:
+    """Refuse an image that is cut short. A driver is not told its length, and would read past the end."""
+    magic, segments_start, sections_start = struct.unpack_from("<4s28xQQ", image)
+    segment_bytes, segments, section_bytes, sections = struct.unpack_from("<4H", image, 54)
+    segments_end = segments_start + segment_bytes * segments
+    sections_end = sections_start + section_bytes * sections
+    if magic != b"\x7fELF" or max(segments_end, sections_end) > len(image):
         raise ValueError("not a whole ELF file")
-    return compiled
 
 
-def _forget_damaged(cache: str) -> None:
-    """Triton reads an entry's index even when it is told to compile."""
+def _delete_damaged_indexes(cache: str) -> None:
+    """Delete the cache's unreadable indexes. Triton reads one even when it is told to compile."""
     for index in Path(cache).glob("*/__grp__*"):
         try:
             json.loads(index.read_bytes())
@@ -104,8 +132,9 @@ def _forget_damaged(cache: str) -> None:
 class TritonLaunch:
     """One launch of a `@triton.jit` function, for `prepare` to return, alone or in a list.
 
-    Arguments are `match.pointer(...)`, `match.scratch(...)`, Python numbers, None, and the function's constants.
-    Triton's own scratch memory is added to the workspace, unless `scratch` has room for it.
+    Arguments are `match.pointer(...)`, `match.scratch(...)`, Python numbers, None, and the
+    function's constants. Triton's own scratch memory is added to the workspace, unless `scratch`
+    has room for it.
     """
 
     def __init__(
@@ -125,50 +154,66 @@ class TritonLaunch:
         bound = function.signature.bind(*arguments, **named)
         bound.apply_defaults()
         values = list(bound.arguments.values())
-        parameters = tuple(_describe(*pair) for pair in zip(function.params, values, strict=True))
-        self._grid = tuple(int(size) for size in grid)
-        if not 0 < len(self._grid) <= 3 or not all(
-            0 < n <= most for n, most in zip(self._grid, _GRID_LIMITS, strict=False)
-        ):
-            raise KernelError(
-                f"{function.__name__}: the grid {self._grid} must have 1 to 3 sizes within {_GRID_LIMITS}"
-            )
+        parameters = tuple(map(_specialise, function.params, values))
+        self._grid = _checked_grid(function, grid)
+
         request = (function, parameters, match.device.architecture, num_warps, num_stages)
-        with _compiling.setdefault(request, threading.Lock()):  # a second thread waits for the first one's result
-            self._binary = compile_for(*request)
-        if self._binary.shared_memory > match.device.shared_memory:
+        # A second thread with the same request waits for the first one's result.
+        with _compile_locks.setdefault(request, threading.Lock()):
+            self.binary = compile_for(*request)
+        if self.binary.shared_memory > match.device.shared_memory:
             raise SharedMemoryError(
-                f"{function.__name__} needs {self._binary.shared_memory} bytes of shared memory, and the card has "
-                f"{match.device.shared_memory}; use smaller tiles or fewer stages"
+                f"{function.__name__} needs {self.binary.shared_memory} bytes of shared memory, "
+                f"and the card has {match.device.shared_memory}; use smaller tiles or fewer stages"
             )
+
         self._arguments = [
-            value if isinstance(value, Pointer) else ffi.new(_C_TYPES[item.type], value)
-            for item, value in zip(parameters, values, strict=True)
-            if item.type != "constexpr"
+            value if isinstance(value, Pointer) else ffi.new(_C_TYPES[parameter.type], value)
+            for parameter, value in zip(parameters, values, strict=True)
+            if parameter.type != "constexpr"
         ]
         # Triton appends two pointers to every function: its own scratch, and its profiler's.
-        nbytes, null = self._binary.scratch_per_program * math.prod(self._grid), ffi.new("uintptr_t *")
-        self._arguments += [(scratch or match.scratch(nbytes)) if nbytes else null, null]
+        null = ffi.new("uintptr_t *")
+        scratch_bytes = self.binary.scratch_per_program * math.prod(self._grid)
+        if scratch_bytes:
+            self._arguments += [scratch or match.scratch(scratch_bytes), null]
+        else:
+            self._arguments += [null, null]
 
     def __call__(self, call: Call) -> None:
         assert call.driver
-        binary = self._binary
-        values = [ffi.new("uintptr_t *", call.address(a)) if isinstance(a, Pointer) else a for a in self._arguments]
+        binary = self.binary
+        values = [
+            ffi.new("uintptr_t *", call.address(value)) if isinstance(value, Pointer) else value
+            for value in self._arguments
+        ]
         function = call.driver.load(binary.image, binary.name, binary.shared_memory)
         call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
 
 
-def _describe(declared: Any, value: Any) -> Parameter:
+def _checked_grid(function: Any, grid: Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(int(size) for size in grid)
+    within_limits = all(0 < size <= limit for size, limit in zip(sizes, _GRID_LIMITS, strict=False))
+    if not 1 <= len(sizes) <= 3 or not within_limits:
+        raise KernelError(f"{function.__name__}: the grid {sizes} must have 1 to 3 sizes within {_GRID_LIMITS}")
+    return sizes
+
+
+def _specialise(declared: Any, value: Any) -> Parameter:
+    """Return what the compiler may assume about a value for one of a function's parameters."""
     name = declared.name
     if declared.is_constexpr or value is None or isinstance(value, bool):
         return Parameter(name, "constexpr", value)
     if isinstance(value, Pointer):
-        return Parameter(name, "*" + _ELEMENT_TYPES.get(value.dtype.name, "u8"), None, value.offset % 16 == 0)
+        element = _TRITON_TYPES.get(value.dtype.name, "u8")
+        return Parameter(name, f"*{element}", multiple_of_16=value.offset % 16 == 0)
     if isinstance(value, numbers.Integral):
-        whole, special = int(value), not declared.do_not_specialize
-        if whole == 1 and special:
+        integer = int(value)
+        may_specialise = not declared.do_not_specialize
+        if may_specialise and integer == 1:
             return Parameter(name, "constexpr", 1)
-        return Parameter(name, "i32" if -(2**31) <= whole < 2**31 else "i64", None, special and whole % 16 == 0)
+        width = "i32" if -(2**31) <= integer < 2**31 else "i64"
+        return Parameter(name, width, multiple_of_16=may_specialise and integer % 16 == 0)
     if isinstance(value, numbers.Real):
         return Parameter(name, "fp32")
     raise KernelError(f"Triton argument {name} must be match.pointer(...), a number or None, got {value!r}")

@@ -11,7 +11,7 @@ _hashing = threading.Lock()
 
 
 def begin() -> None:
-    """Errors, such as Triton's absence, recur where it is used."""
+    """Start that thread, once. Errors, such as Triton's absence, recur where it is used."""
     if not _imports:
         pool = futures.ThreadPoolExecutor(1, "sdrt-compiler")
         _imports.append(pool.submit(importlib.import_module, "triton"))
@@ -20,11 +20,14 @@ def begin() -> None:
 
 
 def wait_for_import() -> None:
-    """Before other code runs: if it imported a part of Triton, it could find that half made."""
+    """Wait until Triton is imported. Other code that imported a part of it could find that half made."""
     futures.wait(_imports)
 
 
 def hash_library() -> None:
-    """The keys of its cache hold a hash of its 400 MB library, which threads that came together would each compute."""
+    """Hash Triton's 400 MB library, for the keys of its cache.
+
+    Without the lock, threads that came together would each compute the hash.
+    """
     with _hashing:
         importlib.import_module("triton.runtime.cache").triton_key()

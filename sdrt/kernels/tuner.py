@@ -1,7 +1,8 @@
-"""Choosing among a kernel's ways of running, by racing them on its first run.
+"""Autotuning: choosing among a GPU kernel's variants by timing them on its first run.
 
-Winners are kept on disk for each card and class of shapes. The first one stored binds every process, so that a seed
-keeps its picture. SDRT_TUNE=0 turns racing off: the first way that can run is used.
+Winners are kept on disk for each card and class of shapes. The first one stored binds every
+process, so that a seed keeps its picture. SDRT_TUNE=0 turns autotuning off: the first variant that
+can run is used.
 """
 
 import contextlib
@@ -15,187 +16,266 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import sdrt
+from sdrt import host
 from sdrt.errors import KernelError
 from sdrt.graph.scaled import E4M3
 from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.match import Match
 
-MARGIN = 0.95  # another way must take this share of the default's time, or less
+MARGIN = 0.95  # another variant must take this share of the default's time, or less
 MAX_STORED = 4096
 _COMPARED_BYTES = 1 << 19  # at each end of a result
-_log = logging.getLogger("sdrt")
-_winners: dict[str, str] = {}
-_forced: list[tuple[int, list[tuple[str, int]]]] = []
+_RUNS_PER_REPLAY = 8
+_REPLAYS = 4
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`make` compiles. A KernelError from it, or from a step, means that this way cannot run here."""
+    """One variant of a kernel: a tile config, or a vendor's library.
+
+    `make` compiles it and returns its launches. A KernelError from that, or from a launch, means
+    that the variant cannot run here. The name is what is stored on disk.
+    """
 
     name: str
     make: Callable[[], Sequence[Execute]]
 
 
+class ForcedChoice(NamedTuple):
+    """The variant that a kernel took under `forcing`."""
+
+    name: str
+    variants: int  # how many the kernel has
+
+
+class _Forcing(NamedTuple):
+    number: int
+    choices: list[ForcedChoice]
+
+
+_log = logging.getLogger("sdrt")
+_winners: dict[str, str] = {}
+_forcings: list[_Forcing] = []  # the innermost is last
+
+
 def size_class(count: int) -> int:
-    """Rounded up: small counts to a power of two, and large ones finely, as a tile more can cost a wave more."""
+    """Round a size up to the class that it is tuned with.
+
+    Small sizes go to a power of two. Large ones are rounded finely, as a tile more can cost a wave
+    more.
+    """
     bits = (count - 1).bit_length()
-    step = min(1 << bits, max(128, 1 << max(bits - 6, 0)))
+    power_of_two = 1 << bits
+    step = min(power_of_two, max(128, power_of_two // 64))
     return -(-count // step) * step
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdrt" / "tuning"
+    """Return the folder of the winners. Each is a file that holds a variant's name."""
+    return host.cache_folder() / "tuning"
 
 
 @contextlib.contextmanager
-def forcing(way: int) -> Iterator[list[tuple[str, int]]]:
-    """Races take this candidate, or their last, and note its name and how many they have."""
-    taken: list[tuple[str, int]] = []
-    _forced.append((way, taken))
+def forcing(number: int) -> Iterator[list[ForcedChoice]]:
+    """Make kernels take the variant of this number, or their last. Yields the list of their choices."""
+    choices: list[ForcedChoice] = []
+    _forcings.append(_Forcing(number, choices))
     try:
-        yield taken
+        yield choices
     finally:
-        _forced.pop()
+        _forcings.pop()
 
 
 class Race:
-    def __init__(
-        self, match: Match, shape_class: tuple[Any, ...], candidates: Sequence[Candidate], tolerance: float = 1e-2
-    ) -> None:
-        """The first candidate is the default. All must have claimed their scratch memory by now.
+    """Runs the fastest of a kernel's variants, which it finds on its first call.
 
-        Their results may differ by `tolerance` in the 2-norm, and by five times that in the largest value.
-        """
+    The first candidate is the default. All must have claimed their scratch memory by now. Their
+    results may differ by `tolerance` in the 2-norm, and by five times that in the largest value.
+    """
+
+    def __init__(
+        self,
+        match: Match,
+        shape_class: tuple[Any, ...],
+        candidates: Sequence[Candidate],
+        tolerance: float = 1e-2,
+    ) -> None:
+        self.candidates = candidates
+        self._match = match
+        self._shape_class = shape_class
         self._tolerance = tolerance
-        self._match, self._shape_class, self.candidates = match, shape_class, candidates
-        self._steps: Sequence[Execute] = ()
+        self._launches: Sequence[Execute] = ()
 
     def __call__(self, call: Call) -> None:
-        self._steps = self._steps or self._choose(call)
-        _run(self._steps, call)
+        if not self._launches:
+            self._launches = self._choose(call)
+        _run(self._launches, call)
 
     @functools.cached_property
-    def _description(self) -> str:
+    def description(self) -> str:
+        """The class of shapes, the ops and the formats."""
         ops = sorted(node.op.name for node in self._match.binding.nodes.values())
         return f"{self._shape_class} {' '.join(ops)} {list(self._match.formats.values())}"
 
     @functools.cached_property
     def _key(self) -> str:
-        facts = (sdrt.__version__, self._match.device, self._description, [item.name for item in self.candidates])
+        """The name of the winner's file."""
+        names = [candidate.name for candidate in self.candidates]
+        facts = (sdrt.__version__, self._match.device, self.description, names)
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
-    def _contenders(self) -> Sequence[Candidate]:
-        """The winner, where it is known."""
-        if _is_off() or len(self.candidates) == 1:
-            return self.candidates[:1]
-        name = _winners.get(self._key) or _read(self._key)
-        if known := [item for item in self.candidates if item.name == name]:
-            _winners[self._key] = known[0].name
-        return known or self.candidates
-
-    def _choose(self, call: Call) -> Sequence[Execute]:
-        """A plan's first run is never captured. One that inherits a capture finds its winners known."""
-        for way, taken in _forced[-1:]:
-            candidate = self.candidates[min(way, len(self.candidates) - 1)]
-            taken.append((candidate.name, len(self.candidates)))
-            return candidate.make()
-        if _is_off():
-            return self._first_that_compiles()
-        if len(self._contenders()) > 1:
-            _winners[self._key] = _store(self._key, self._race(call), [item.name for item in self.candidates])
-        return self._contenders()[0].make()
-
-    def _first_that_compiles(self) -> Sequence[Execute]:
+    def first_that_compiles(self) -> Sequence[Execute]:
+        """Return the launches of the first variant that compiles, or raise the last one's error."""
         for candidate in self.candidates[:-1]:
             with contextlib.suppress(KernelError):
                 return candidate.make()
         return self.candidates[-1].make()
 
-    def _race(self, call: Call) -> str:
-        """On the operands at hand. A way whose result differs from the first one's is dropped."""
-        description = self._description
+    def _contenders(self) -> Sequence[Candidate]:
+        """Return the winner alone where it is known, and otherwise every candidate."""
+        if _is_off() or len(self.candidates) == 1:
+            return self.candidates[:1]
+        winner = _winners.get(self._key) or _read(self._key)
+        known = [candidate for candidate in self.candidates if candidate.name == winner]
+        if not known:
+            return self.candidates
+        _winners[self._key] = known[0].name
+        return known
+
+    def _choose(self, call: Call) -> Sequence[Execute]:
+        """Return the launches of the variant to use, autotuning if need be.
+
+        That is safe, as a plan's first run is never captured, and a plan that inherits a capture
+        finds its winners known.
+        """
+        if _forcings:
+            forced = _forcings[-1]
+            candidate = self.candidates[min(forced.number, len(self.candidates) - 1)]
+            forced.choices.append(ForcedChoice(candidate.name, len(self.candidates)))
+            return candidate.make()
+        if _is_off():
+            return self.first_that_compiles()
+        if len(self._contenders()) > 1:
+            winner = self._autotune(call)
+            names = [candidate.name for candidate in self.candidates]
+            _winners[self._key] = _store(self._key, winner, names)
+        return self._contenders()[0].make()
+
+    def _autotune(self, call: Call) -> str:
+        """Time each variant on the operands at hand, and return the winner's name.
+
+        A variant whose result differs from the first one's is dropped.
+        """
         seconds: dict[str, float] = {}
-        wanted, failure = None, KernelError("no way to run")
-        for name, make in ((item.name, item.make) for item in self.candidates):
+        expected = None
+        failure = KernelError("no variant can run")
+        for candidate in self.candidates:
             try:
-                got = _result(steps := make(), call)
+                launches = candidate.make()
+                result = _sample_result(launches, call)
             except KernelError as error:
-                _log.debug("%s: %s cannot run: %s", description, name, failure := error)
+                _log.debug("%s: %s cannot run: %s", self.description, candidate.name, error)
+                failure = error
                 continue
-            wanted = got if wanted is None else wanted
-            if _agree(got, wanted, self._tolerance):
-                seconds[name] = _seconds(steps, call)
+            if expected is None:
+                expected = result
+            if _agree(result, expected, self._tolerance):
+                seconds[candidate.name] = _seconds(launches, call)
             else:
-                _log.warning("%s gives other results for %s, and is not used", name, description)
+                _log.warning("%s gives other results for %s, and is not used", candidate.name, self.description)
         if not seconds:
             raise failure
-        _log.debug("%s: %s", description, ", ".join(f"{name} {x * 1e6:.1f} us" for name, x in seconds.items()))
-        default, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
+
+        timings = ", ".join(f"{name} {taken * 1e6:.1f} us" for name, taken in seconds.items())
+        _log.debug("%s: %s", self.description, timings)
+        default = next(iter(seconds))
+        fastest = min(seconds, key=seconds.__getitem__)
         return fastest if seconds[fastest] <= MARGIN * seconds[default] else default
 
 
 @contextlib.contextmanager
 def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
-    """Compile on all cores what these kernels will need, while the caller loads weights. Errors recur in the run."""
-    races = {} if _forced else {item._key: item for item in prepared if isinstance(item, Race)}
-    wanted = [candidate for race in races.values() for candidate in race._contenders()]
-    # The assembler inherits the blocked signal. If Ctrl-C killed it, Triton would print all of its input.
-    deafen = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGINT])
-    pool = futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), "sdrt-compiler", deafen)
-    try:
-        jobs = [pool.submit(candidate.make) for candidate in wanted]
+    """Compile on all cores what these kernels will need, while the caller loads weights.
+
+    Errors recur in the run.
+    """
+    candidates: list[Candidate] = []
+    if not _forcings:
+        distinct = {kernel._key: kernel for kernel in prepared if isinstance(kernel, Race)}
+        for autotuner in distinct.values():
+            candidates += autotuner._contenders()
+    if not candidates:  # so that a plan on the CPU does not pay for counting the cores
         yield
-        futures.wait(jobs)  # not a join: Python forgets a thread whose join was interrupted, and crashes at exit
+        return
+
+    pool = futures.ThreadPoolExecutor(host.cpu_count(), "sdrt-compiler", _block_ctrl_c)
+    try:
+        jobs = [pool.submit(candidate.make) for candidate in candidates]
+        yield
+        # Not a join: Python forgets a thread whose join was interrupted, and crashes at exit.
+        futures.wait(jobs)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _block_ctrl_c() -> None:
+    """Block SIGINT in this thread, and so in the assembler that it starts.
+
+    If Ctrl-C killed the assembler, Triton would print all of its input.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 def _is_off() -> bool:
     return os.environ.get("SDRT_TUNE") == "0"
 
 
-def _run(steps: Sequence[Execute], call: Call) -> None:
-    for step in steps:
-        step(call)
+def _run(launches: Sequence[Execute], call: Call) -> None:
+    for launch in launches:
+        launch(call)
 
 
-def _result(steps: Sequence[Execute], call: Call) -> Any:
-    """Both ends of the first output, which is filled with NaN beforehand."""
+def _sample_result(launches: Sequence[Execute], call: Call) -> NDArray[np.float64]:
+    """Run a variant, and return both ends of its first output, which holds NaN beforehand."""
     assert call.driver
-    form, start = call.match.format(0), call.outputs[0]
-    nbytes, dtype = (
-        form.dtype.nbytes(call.match.outputs[0].shape),
-        E4M3.numpy if form.dtype.quantised else form.dtype.numpy,
-    )
+    dtype = call.match.format(0).dtype
+    start = call.outputs[0]
+    nbytes = dtype.nbytes(call.match.outputs[0].shape)
     call.driver.fill(start, 0xFF, nbytes, call.stream)
-    _run(steps, call)
+    _run(launches, call)
+
     size = min(nbytes, _COMPARED_BYTES)
-    ends = [call.driver.download(address, size, call.stream) for address in (start, start + nbytes - size)]
-    return np.frombuffer(b"".join(ends), dtype).astype(np.float64)
+    head = call.driver.download(start, size, call.stream)
+    tail = call.driver.download(start + nbytes - size, size, call.stream)
+    element = E4M3.numpy if dtype.quantised else dtype.numpy
+    return np.frombuffer(b"".join([head, tail]), element).astype(np.float64)
 
 
-def _agree(got: Any, wanted: Any, tolerance: float) -> bool:
-    finite = np.isfinite(wanted)  # where the inputs are at fault, any answer will do
-    difference, size = np.abs(got[finite] - wanted[finite]), np.abs(wanted[finite])
-    overall = np.square(difference).sum() <= tolerance**2 * np.square(size).sum()
-    return bool(overall and difference.max(initial=0) <= 5 * tolerance * size.max(initial=0))
+def _agree(result: NDArray[np.float64], expected: NDArray[np.float64], tolerance: float) -> bool:
+    finite = np.isfinite(expected)  # where the inputs are at fault, any answer will do
+    difference = np.abs(result[finite] - expected[finite])
+    size = np.abs(expected[finite])
+    close_overall = np.square(difference).sum() <= tolerance**2 * np.square(size).sum()
+    return bool(close_overall and difference.max(initial=0) <= 5 * tolerance * size.max(initial=0))
 
 
-def _seconds(steps: Sequence[Execute], call: Call) -> float:
-    """Of a replay, so that Python's share is left out."""
+def _seconds(launches: Sequence[Execute], call: Call) -> float:
+    """Time a variant by replaying a capture of it, so that Python's share is left out."""
     assert call.driver
-    repeats, times = 8, []
-    with call.driver.recorded(call.stream, lambda: _run([*steps] * repeats, call)) as replay:
-        for _ in range(4):
+    repeated = list(launches) * _RUNS_PER_REPLAY
+    times = []
+    with call.driver.recorded(call.stream, lambda: _run(repeated, call)) as replay:
+        for _ in range(_REPLAYS):
             start = time.perf_counter()
             replay()
             times.append(time.perf_counter() - start)
-    return min(times) / repeats
+    return min(times) / _RUNS_PER_REPLAY
 
 
 def _read(key: str) -> str | None:
@@ -204,17 +284,23 @@ def _read(key: str) -> str | None:
     return None
 
 
-def _store(key: str, name: str, known: Sequence[str]) -> str:
-    """The name that is on disk afterwards: a link is made whole or not at all, and fails if another came first."""
+def _store(key: str, winner: str, names: Sequence[str]) -> str:
+    """Store a winner unless another process came first, and return the one that is on disk."""
     folder = cache_folder()
     partial = folder / f"{key}.{os.getpid()}"
-    with contextlib.suppress(OSError):  # without a cache, each process races for itself
+    with contextlib.suppress(OSError):  # without a cache, each process tunes for itself
         folder.mkdir(parents=True, exist_ok=True)
-        if len(stored := list(folder.iterdir())) >= MAX_STORED:
-            min(stored, key=os.path.getmtime).unlink()
-        partial.write_text(name)
+        files = list(folder.iterdir())
+        if len(files) >= MAX_STORED:
+            min(files, key=os.path.getmtime).unlink()
+        partial.write_text(winner)
         try:
-            (os.link if _read(key) in (None, *known) else os.replace)(partial, folder / key)
+            if _read(key) in (None, *names):
+                # A link is made whole or not at all, and fails if another came first.
+                os.link(partial, folder / key)
+            else:  # the file is damaged
+                os.replace(partial, folder / key)
         finally:
             partial.unlink(missing_ok=True)
-    return next((other for other in known if other == _read(key)), name)
+    stored = _read(key)
+    return stored if stored is not None and stored in names else winner

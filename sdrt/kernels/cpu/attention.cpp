@@ -1,123 +1,217 @@
-// Attention with an online softmax. Queries lie along the vectors, so that no head size wastes lanes and the softmax
-// needs no sum across them.
+// Flash attention: tiled, with an online softmax. Queries lie along the vectors, so that no head size
+// wastes lanes and the softmax needs no sum across them.
+//
+// Keys and values are first packed in blocks of block_keys. A task then takes block_panels panels of
+// queries, each of panel_width, through all the blocks of their head.
 #include <cmath>
 
-#include "product.h"
+#include "gemm.h"
 
 namespace {
 
-constexpr int64_t block_panels = 4;
-constexpr int64_t block_keys   = 192;
+constexpr int64_t block_panels  = 4;
+constexpr int64_t block_queries = block_panels * panel_width;
+constexpr int64_t block_keys    = 192;
 
-// The fields match the state in attention.py. Strides are by sample, head and token; the mask's also by key.
-struct attention {
-    int64_t batch, heads, shared, queries, keys, size, value_size, causal;
-    int64_t q[3], k[3], v[3], out[3], mask[4];
-    double  scale;
-
-    int64_t blocks() const { return ceil_div(keys, block_keys); }
-    int64_t block_floats() const { return block_keys * (size + value_size); }
-    int64_t packed_floats() const { return batch * shared * blocks() * block_floats(); }
-    int64_t thread_floats() const { return panel_width * (block_keys + block_panels * (size + value_size + 2)); }
+// In elements.
+struct strides {
+    int64_t sample;
+    int64_t head;
+    int64_t token;
 };
 
-const float * input(const sdrt_call * call, int number, const int64_t * strides, int64_t sample, int64_t head) {
+// The fields match the state in attention.py.
+struct attention_params {
+    int64_t batch;
+    int64_t heads;
+    int64_t kv_heads;
+    int64_t queries;
+    int64_t keys;
+    int64_t head_size;
+    int64_t value_size;
+    int64_t causal;
+    strides q;
+    strides k;
+    strides v;
+    strides out;
+    strides mask;  // whose tokens are the queries
+    int64_t mask_key_stride;
+    double  scale;
+
+    int64_t key_blocks() const { return ceil_div(keys, block_keys); }
+    int64_t block_floats() const { return block_keys * (head_size + value_size); }
+    int64_t packed_floats() const { return batch * kv_heads * key_blocks() * block_floats(); }
+
+    // For a panel of queries: q transposed, the output so far, and the softmax's maximum and sum.
+    int64_t panel_floats() const { return (head_size + value_size + 2) * panel_width; }
+
+    // A thread has block_panels of those, and then the scores of one panel for one block of keys.
+    int64_t thread_floats() const { return block_panels * panel_floats() + block_keys * panel_width; }
+};
+
+enum input_number { q_input, k_input, v_input, mask_input };
+
+// Returns the start of one head of an input, or null if the input is absent.
+const float * input_head(const sdrt_call * call, input_number number, const strides & stride,
+                         int64_t sample, int64_t head) {
     const auto * start = static_cast<const float *>(call->inputs[number]);
-    return start ? start + sample * strides[0] + head * strides[1] : nullptr;
+    return start ? start + sample * stride.sample + head * stride.head : nullptr;
 }
 
-// One block of one head: its keys by rows, and then its values by channels.
-void pack(const sdrt_call * call, const attention & s, int64_t number, float * packed) {
-    const int64_t pair = number / s.blocks(), first = number % s.blocks() * block_keys;
-    const float * k = input(call, 1, s.k, pair / s.shared, pair % s.shared) + first * s.k[2];
-    const float * v = input(call, 2, s.v, pair / s.shared, pair % s.shared) + first * s.v[2];
-    float *       values = packed + block_keys * s.size;
-    for (int64_t key = 0; key < std::min(block_keys, s.keys - first); key++) {
-        std::copy_n(k + key * s.k[2], s.size, packed + key * s.size);
-        for (int64_t e = 0; e < s.value_size; e++) values[e * block_keys + key] = v[key * s.v[2] + e];
+// Packs one block of one head: its keys as [key][channel], and then its values as [channel][key].
+void pack_kv_block(const sdrt_call * call, const attention_params & params, int64_t block,
+                   float * packed) {
+    const int64_t batch_head = block / params.key_blocks();
+    const int64_t first_key  = block % params.key_blocks() * block_keys;
+    const int64_t sample     = batch_head / params.kv_heads;
+    const int64_t head       = batch_head % params.kv_heads;
+
+    const float * k = input_head(call, k_input, params.k, sample, head) + first_key * params.k.token;
+    const float * v = input_head(call, v_input, params.v, sample, head) + first_key * params.v.token;
+    float *       packed_values = packed + block_keys * params.head_size;
+    for (int64_t key = 0; key < std::min(block_keys, params.keys - first_key); key++) {
+        std::copy_n(k + key * params.k.token, params.head_size, packed + key * params.head_size);
+        for (int64_t channel = 0; channel < params.value_size; channel++) {
+            packed_values[channel * block_keys + key] = v[key * params.v.token + channel];
+        }
     }
 }
 
-void hide(const attention & s, const float * mask, int64_t query, int64_t key, int64_t keys, float * scores) {
+// Applies the additive mask, if there is one, and the causal mask to scores[keys][panel_width].
+void apply_masks(const attention_params & params, const float * mask, int64_t first_query,
+                 int64_t first_key, int64_t keys, float * scores) {
     for (int64_t i = 0; i < keys * panel_width; i++) {
-        const int64_t at = key + i / panel_width, row = std::min(query + i % panel_width, s.queries - 1);
-        const float bias = mask ? mask[row * s.mask[2] + at * s.mask[3]] : 0.0f;
+        const int64_t key   = first_key + i / panel_width;
+        const int64_t query = std::min(first_query + i % panel_width, params.queries - 1);
+        const float   bias =
+            mask ? mask[query * params.mask.token + key * params.mask_key_stride] : 0.0f;
         scores[i] += std::max(bias, -1e38f);
-        if (bias == -INFINITY || (s.causal && at > row)) scores[i] = -INFINITY;
+        if (bias == -INFINITY || (params.causal && key > query)) scores[i] = -INFINITY;
     }
 }
 
-// Turns scores into weights, and fades what has been summed so far. `state` is each query's top score and weight.
-void soften(float * scores, int64_t keys, float * state, float * totals, int64_t channels) {
-    for (int half = 0; half < panel_width; half += lanes) {
-        const floats before = load(state + half);
-        floats       top = before, weight = {};
+// Turns scores[keys][panel_width] into exp(score - maximum), and rescales output[channels][panel_width]
+// to the new maximum. `running` has each query's maximum so far, and then each one's sum.
+void online_softmax(float * scores, int64_t keys, float * running, float * output,
+                    int64_t channels) {
+    for (int query = 0; query < panel_width; query += lanes) {
+        const floats old_maximum = load(running + query);
+
+        floats maximum = old_maximum;
         for (int64_t key = 0; key < keys; key++) {
-            const floats score = load(scores + key * panel_width + half);
-            top                = score > top ? score : top;
+            const floats score = load(scores + key * panel_width + query);
+            maximum            = score > maximum ? score : maximum;
         }
-        const auto share_of = [&](floats score) { return score - top < -80.0f ? floats{} : exp(score - top); };
-        for (float * at = scores + half; at < scores + keys * panel_width; at += panel_width) {
-            const floats p = share_of(load(at));
-            store(at, p), weight += p;
+        const auto shifted_exp = [&](floats score) {
+            return score - maximum < -80.0f ? floats{} : exp(score - maximum);
+        };
+
+        floats sum = {};
+        for (float * at = scores + query; at < scores + keys * panel_width; at += panel_width) {
+            const floats probability = shifted_exp(load(at));
+            store(at, probability);
+            sum += probability;
         }
-        const floats fade = share_of(before);
-        for (float * at = totals + half; at < totals + channels * panel_width; at += panel_width) store(at, load(at) * fade);
-        store(state + half, top);
-        store(state + panel_width + half, load(state + panel_width + half) * fade + weight);
+
+        const floats rescale = shifted_exp(old_maximum);
+        for (float * at = output + query; at < output + channels * panel_width; at += panel_width) {
+            store(at, load(at) * rescale);
+        }
+        store(running + query, maximum);
+        float * running_sum = running + panel_width + query;
+        store(running_sum, load(running_sum) * rescale + sum);
     }
 }
 
-void attend(const sdrt_call * call, const attention & s, int64_t pair, int64_t first, const float * packed, float * room) {
-    const int64_t sample = pair / s.heads, head = pair % s.heads, each = (s.size + s.value_size + 2) * panel_width;
-    const int64_t queries = std::min(block_panels * panel_width, s.queries - first), panels = ceil_div(queries, panel_width);
-    const float * q = input(call, 0, s.q, sample, head) + first * s.q[2], *mask = input(call, 3, s.mask, sample, head);
-    float *       scores = room + block_panels * each;
-    const auto    totals = [&](int64_t p) { return room + p * each + s.size * panel_width; };
-    const auto    state  = [&](int64_t p) { return totals(p) + s.value_size * panel_width; };
+// Computes the output of up to block_queries queries of one head.
+void attend(const sdrt_call * call, const attention_params & params, int64_t batch_head,
+            int64_t first_query, const float * packed, float * scratch) {
+    const int64_t sample       = batch_head / params.heads;
+    const int64_t head         = batch_head % params.heads;
+    const int64_t panel_floats = params.panel_floats();
+    const int64_t queries      = std::min(block_queries, params.queries - first_query);
+    const int64_t panels       = ceil_div(queries, panel_width);
 
-    std::fill_n(room, panels * each, 0.0f);
-    for (int64_t i = 0; i < panels * panel_width; i++) {
-        const int64_t p = i / panel_width, lane = i % panel_width;
-        for (int64_t d = 0; i < queries && d < s.size; d++) room[p * each + d * panel_width + lane] = q[i * s.q[2] + d] * float(s.scale);
-        state(p)[lane] = -3e38f;
-    }
-    packed += pair / (s.heads / s.shared) * s.blocks() * s.block_floats();
-    const int64_t end = s.causal ? std::min(s.keys, first + queries) : s.keys;
-    for (int64_t key = 0; key < end; key += block_keys, packed += s.block_floats()) {
-        const int64_t keys = std::min(block_keys, end - key);
-        for (int64_t p = 0; p < panels; p++) {
-            multiply(strided_rows{ packed, s.size }, keys, room + p * each, s.size, scores, false);
-            if (mask || s.causal) hide(s, mask, first + p * panel_width, key, keys, scores);
-            soften(scores, keys, state(p), totals(p), s.value_size);
-            multiply(strided_rows{ packed + block_keys * s.size, block_keys }, s.value_size, scores, keys, totals(p), true);
+    const float * q = input_head(call, q_input, params.q, sample, head) + first_query * params.q.token;
+    const float * mask   = input_head(call, mask_input, params.mask, sample, head);
+    float *       scores = scratch + block_panels * panel_floats;
+
+    // The three parts of a panel's scratch memory.
+    const auto q_of = [&](int64_t panel) { return scratch + panel * panel_floats; };
+    const auto output_of = [&](int64_t panel) {
+        return scratch + panel * panel_floats + params.head_size * panel_width;
+    };
+    const auto running_of = [&](int64_t panel) {
+        return output_of(panel) + params.value_size * panel_width;
+    };
+
+    // Transpose and scale the queries. Lanes past the last one stay zero.
+    std::fill_n(scratch, panels * panel_floats, 0.0f);
+    for (int64_t query = 0; query < panels * panel_width; query++) {
+        const int64_t panel = query / panel_width;
+        const int64_t lane  = query % panel_width;
+        for (int64_t channel = 0; query < queries && channel < params.head_size; channel++) {
+            const float scaled = q[query * params.q.token + channel] * float(params.scale);
+            q_of(panel)[channel * panel_width + lane] = scaled;
         }
+        running_of(panel)[lane] = -3e38f;
     }
-    float * out = static_cast<float *>(call->outputs[0]) + sample * s.out[0] + head * s.out[1] + first * s.out[2];
-    for (int64_t i = 0; i < queries; i++) {
-        const int64_t p = i / panel_width, lane = i % panel_width;
-        const float   weight  = state(p)[panel_width + lane];
-        const float   inverse = weight == 0 ? 0 : 1 / weight;  // a query that sees no key gives zeros
-        for (int64_t e = 0; e < s.value_size; e++) out[i * s.out[2] + e] = totals(p)[e * panel_width + lane] * inverse;
+
+    const int64_t batch_kv_head = batch_head / (params.heads / params.kv_heads);
+    packed += batch_kv_head * params.key_blocks() * params.block_floats();
+    const int64_t end = params.causal ? std::min(params.keys, first_query + queries) : params.keys;
+    for (int64_t first_key = 0; first_key < end; first_key += block_keys) {
+        const int64_t keys = std::min(block_keys, end - first_key);
+        for (int64_t panel = 0; panel < panels; panel++) {
+            const strided_rows k{ packed, params.head_size };
+            gemm(k, keys, q_of(panel), params.head_size, scores, /*accumulate=*/false);
+            if (mask || params.causal) {
+                apply_masks(params, mask, first_query + panel * panel_width, first_key, keys, scores);
+            }
+            online_softmax(scores, keys, running_of(panel), output_of(panel), params.value_size);
+            const strided_rows v{ packed + block_keys * params.head_size, block_keys };
+            gemm(v, params.value_size, scores, keys, output_of(panel), /*accumulate=*/true);
+        }
+        packed += params.block_floats();
+    }
+
+    // Divide by the softmax's sum, and transpose back.
+    float * out = static_cast<float *>(call->outputs[0]) + sample * params.out.sample +
+                  head * params.out.head + first_query * params.out.token;
+    for (int64_t query = 0; query < queries; query++) {
+        const int64_t panel   = query / panel_width;
+        const int64_t lane    = query % panel_width;
+        const float   sum     = running_of(panel)[panel_width + lane];
+        const float   inverse = sum == 0 ? 0 : 1 / sum;  // a query that sees no key gives zeros
+        for (int64_t channel = 0; channel < params.value_size; channel++) {
+            const float value = output_of(panel)[channel * panel_width + lane];
+            out[query * params.out.token + channel] = value * inverse;
+        }
     }
 }
 
 }  // namespace
 
-SDRT_EXPORT int64_t sdrt_attention_workspace(const attention * s, int threads) {
-    return 128 + 4 * (s->packed_floats() + threads * s->thread_floats());
+// The workspace is a counter, the packed keys and values, and each thread's scratch memory.
+SDRT_EXPORT int64_t sdrt_attention_workspace(const attention_params * params, int threads) {
+    return counter_bytes + 4 * (params->packed_floats() + threads * params->thread_floats());
 }
 
-// The workspace starts with a counter.
 SDRT_EXPORT int sdrt_attention(const sdrt_call * call) {
-    const auto &  s       = *static_cast<const attention *>(call->state);
-    auto *        counter = static_cast<int64_t *>(call->workspace);
-    auto *        packed  = reinterpret_cast<float *>((reinterpret_cast<uintptr_t>(counter) + 127) / 64 * 64);
-    float *       room    = packed + s.packed_floats() + call->thread * s.thread_floats();
-    const int64_t runs    = ceil_div(s.queries, block_panels * panel_width);
-    parallel_for(call, counter, s.batch * s.shared * s.blocks(), [&](int64_t i) { pack(call, s, i, packed + i * s.block_floats()); });
-    parallel_for(call, counter, s.batch * s.heads * runs, [&](int64_t i) {
-        attend(call, s, i / runs, i % runs * block_panels * panel_width, packed, room);
+    const auto & params  = *static_cast<const attention_params *>(call->state);
+    auto *       counter = static_cast<int64_t *>(call->workspace);
+    float *      packed  = after_counter<float>(counter);
+    float *      scratch = packed + params.packed_floats() + call->thread * params.thread_floats();
+
+    const int64_t query_blocks = ceil_div(params.queries, block_queries);
+    const int64_t kv_blocks    = params.batch * params.kv_heads * params.key_blocks();
+    parallel_for(call, counter, kv_blocks, [&](int64_t block) {
+        pack_kv_block(call, params, block, packed + block * params.block_floats());
+    });
+    parallel_for(call, counter, params.batch * params.heads * query_blocks, [&](int64_t task) {
+        const int64_t batch_head  = task / query_blocks;
+        const int64_t first_query = task % query_blocks * block_queries;
+        attend(call, params, batch_head, first_query, packed, scratch);
     });
     return 0;
 }

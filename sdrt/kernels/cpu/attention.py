@@ -1,4 +1,4 @@
-"""Tiled attention, for any head size, with grouped queries and masks."""
+"""Flash attention, for any head size, with grouped queries and masks."""
 
 import struct
 
@@ -19,9 +19,22 @@ _EITHER_ORDER = [Format("f32", shared.TOKENS_BEFORE_HEADS), Format()]
     formats=dict.fromkeys(["q", "k", "v", 0], _EITHER_ORDER),
 )
 def attention(match: Match) -> CFunction:
-    (batch, heads, queries, size), (_, kv_heads, keys, value_size) = match["q"].shape, match["v"].shape
-    sizes = batch, heads, kv_heads, queries, keys, size, value_size, match.attrs()["causal"]
-    strides = *shared.token_strides(match, "q", "k", "v", 0), *shared.mask_strides(match)
-    state = struct.pack("24qd", *sizes, *strides, match.attrs()["scale"])
+    batch, heads, queries, head_size = match["q"].shape
+    _, kv_heads, keys, value_size = match["v"].shape
+    attrs = match.attrs()
+    state = struct.pack(
+        "24qd",  # `struct attention_params` in attention.cpp
+        batch,
+        heads,
+        kv_heads,
+        queries,
+        keys,
+        head_size,
+        value_size,
+        attrs["causal"],
+        *shared.token_strides(match, "q", "k", "v", 0),
+        *shared.mask_strides(match),
+        attrs["scale"],
+    )
     match.scratch(library.sdrt_attention_workspace(state, match.device.processors))
     return CFunction(library.sdrt_attention, state)

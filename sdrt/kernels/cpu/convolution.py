@@ -1,4 +1,4 @@
-"""Convolution on packed weights, with upsampling, bias and an addend folded in."""
+"""Convolution on packed weights, with upsampling, bias and an addend fused in."""
 
 import struct
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _COUNTER_BYTES = 64
 
 
 class _Shape(NamedTuple):
-    """`struct convolution` in convolution.h."""
+    """`struct conv_shape` in convolution.h."""
 
     batch: int
     height: int
@@ -25,37 +25,55 @@ class _Shape(NamedTuple):
     out_height: int
     out_width: int
     out_channels: int
-    kernel_y: int = 1
-    kernel_x: int = 1
-    stride_y: int = 1
-    stride_x: int = 1
-    dilation_y: int = 1
-    dilation_x: int = 1
-    pad_top: int = 0
-    pad_left: int = 0
-    upsample: int = 0
-    addend_sample: int = 0
-    addend_pixel: int = 0
-
-    def state(self, match: Match) -> bytes:
-        return struct.pack(f"{len(self) + 1}q", *self, WEIGHT_TYPES.index(match.format("weight").dtype))
+    kernel_y: int
+    kernel_x: int
+    stride_y: int
+    stride_x: int
+    dilation_y: int
+    dilation_x: int
+    pad_top: int
+    pad_left: int
+    upsample: int
+    addend_sample_stride: int
+    addend_pixel_stride: int
+    weight_type: int
 
 
-def _convolution_formats(match: Match) -> Formats:
+def _formats(match: Match) -> Formats:
     pictures = Format(F32, CHANNELS_LAST)
     return {"x": pictures, "addend": pictures, "weight": panels(match["weight"]), 0: pictures}
 
 
-def _convolution_shape(match: Match) -> _Shape:
-    (batch, channels, *size), (_, out_channels, *out_size) = match["x"].shape, match.outputs[0].shape
+def _state(match: Match) -> bytes:
+    batch, channels, height, width = match["x"].shape
+    _, out_channels, out_height, out_width = match.outputs[0].shape
+    _, _, kernel_y, kernel_x = match["weight"].shape
     attrs = match.attrs("conv2d")
-    fields = (
-        *(batch, *size, channels, *out_size, out_channels),
-        *(*match["weight"].shape[2:], *attrs["stride"], *attrs["dilation"]),
-        *(before for before, _ in attrs["padding"]),
-        *(match.has("upsample"), *(shared.convolution_addend(match) or ())),
+    (pad_top, _), (pad_left, _) = attrs["padding"]
+    addend = shared.convolution_addend(match)
+    assert addend is not None
+    shape = _Shape(
+        batch=batch,
+        height=height,
+        width=width,
+        channels=channels,
+        out_height=out_height,
+        out_width=out_width,
+        out_channels=out_channels,
+        kernel_y=kernel_y,
+        kernel_x=kernel_x,
+        stride_y=attrs["stride"][0],
+        stride_x=attrs["stride"][1],
+        dilation_y=attrs["dilation"][0],
+        dilation_x=attrs["dilation"][1],
+        pad_top=pad_top,
+        pad_left=pad_left,
+        upsample=match.has("upsample"),
+        addend_sample_stride=addend.sample,
+        addend_pixel_stride=addend.pixel,
+        weight_type=WEIGHT_TYPES.index(match.format("weight").dtype),
     )
-    return _Shape(*fields)
+    return struct.pack(f"{len(shape)}q", *shape)
 
 
 def _supports_direct(match: Match) -> bool:
@@ -63,15 +81,17 @@ def _supports_direct(match: Match) -> bool:
 
 
 def _supports_winograd(match: Match) -> bool:
-    attrs, (_, channels, *taps) = match.attrs("conv2d"), match["weight"].shape
-    dense = attrs["stride"] == attrs["dilation"] == (1, 1)
-    return dense and taps == [3, 3] and channels % 16 == 0 and _supports_direct(match)
+    attrs = match.attrs("conv2d")
+    _, channels, *taps = match["weight"].shape
+    is_dense = attrs["stride"] == attrs["dilation"] == (1, 1)
+    return is_dense and taps == [3, 3] and channels % 16 == 0 and _supports_direct(match)
 
 
-def _winograd_pays(match: Match) -> bool:
-    """The batch has no say, so that a picture comes out the same in any batch."""
+def _prefers_winograd(match: Match) -> bool:
+    """Say whether Winograd pays. The batch has no say, so that a picture is the same in any batch."""
+    channels = match["x"].shape[1]
     _, out_channels, height, width = match.outputs[0].shape
-    return min(height, width) >= 3 and height * width >= 36 and min(out_channels, match["x"].shape[1]) >= 32
+    return min(height, width) >= 3 and height * width >= 36 and min(channels, out_channels) >= 32
 
 
 @kernel(
@@ -79,11 +99,11 @@ def _winograd_pays(match: Match) -> bool:
     shared.CONVOLUTION,
     priority=20,
     supports=_supports_winograd,
-    preferred=_winograd_pays,
-    formats=_convolution_formats,
+    preferred=_prefers_winograd,
+    formats=_formats,
 )
 def winograd(match: Match) -> CFunction:
-    state = _convolution_shape(match).state(match)
+    state = _state(match)
     match.scratch(library.sdrt_winograd_workspace(state, match.device.processors))
     return CFunction(library.sdrt_winograd, state)
 
@@ -93,8 +113,8 @@ def winograd(match: Match) -> CFunction:
     shared.CONVOLUTION,
     priority=10,
     supports=_supports_direct,
-    formats=_convolution_formats,
+    formats=_formats,
     workspace=_COUNTER_BYTES,
 )
 def direct(match: Match) -> CFunction:
-    return CFunction(library.sdrt_convolution, _convolution_shape(match).state(match))
+    return CFunction(library.sdrt_convolution, _state(match))

@@ -1,4 +1,5 @@
-// Group norm on channels-last F32, with its weight, its bias and an optional SiLU, in two passes over memory.
+// Group norm on channels-last F32, with its weight, its bias and an optional SiLU, in two passes
+// over memory: one for the moments of each chunk of pixels, and one to normalise.
 #include <cmath>
 
 #include "simd.h"
@@ -6,87 +7,122 @@
 namespace {
 
 // The fields match the state in group_norm.py.
-struct group_norm {
-    int64_t batch, pixels, channels, groups;
-    int64_t chunk;  // pixels summed at a time; fixed, so that the result does not depend on the thread count
+struct group_norm_params {
+    int64_t batch;
+    int64_t pixels;
+    int64_t channels;
+    int64_t groups;
+    int64_t chunk_pixels;  // fixed, so that the result does not depend on the thread count
     int64_t with_silu;
     double  eps;
 };
 
-// Each channel's mean, and its sum of squares about that mean, over one chunk.
-void summarise(const float * x, int64_t pixels, int64_t channels, float * means, float * squares) {
-    for (int64_t c = 0; c < channels; c += lanes) {
-        const int64_t left = channels - c;
-        floats        sum{}, square{};
-        for (int64_t i = 0; i < pixels; i++) sum += load(x + i * channels + c, left);
+struct group_statistics {
+    float mean;
+    float inverse_deviation;
+};
+
+// Computes each channel's mean, and its sum of squares about that mean, over one chunk.
+void chunk_moments(const float * x, int64_t pixels, int64_t channels, float * means,
+                   float * squares) {
+    for (int64_t channel = 0; channel < channels; channel += lanes) {
+        const int64_t remaining = channels - channel;
+
+        floats sum{};
+        for (int64_t pixel = 0; pixel < pixels; pixel++) {
+            sum += load(x + pixel * channels + channel, remaining);
+        }
         const floats mean = sum / float(pixels);
-        for (int64_t i = 0; i < pixels; i++) {
-            const floats offset = load(x + i * channels + c, left) - mean;
+
+        floats square{};
+        for (int64_t pixel = 0; pixel < pixels; pixel++) {
+            const floats offset = load(x + pixel * channels + channel, remaining) - mean;
             square += offset * offset;
         }
-        store(means + c, mean, left);
-        store(squares + c, square, left);
+        store(means + channel, mean, remaining);
+        store(squares + channel, square, remaining);
     }
 }
 
-// Merges the summaries of one group of one sample into its mean and its reciprocal deviation.
-void merge(const group_norm & s, const float * summaries, int64_t first_channel, float & mean, float & scale) {
-    const int64_t width = s.channels / s.groups;
-    const double  origin = summaries[first_channel], count = double(s.pixels) * width;
-    double        sum = 0, square = 0;
-    for (int64_t start = 0; start < s.pixels; start += s.chunk, summaries += 2 * s.channels) {
-        const double pixels = std::min(s.chunk, s.pixels - start);
-        for (int64_t c = first_channel; c < first_channel + width; c++) {
-            const double offset = summaries[c] - origin;
+// Merges the moments of one group over the chunks of one sample, in F64 and about the first mean.
+group_statistics merge_moments(const group_norm_params & params, const float * moments,
+                               int64_t first_channel) {
+    const int64_t group_width = params.channels / params.groups;
+    const double  origin      = moments[first_channel];
+    const double  count       = double(params.pixels) * group_width;
+
+    double sum    = 0;
+    double square = 0;
+    for (int64_t start = 0; start < params.pixels; start += params.chunk_pixels) {
+        const double pixels = std::min(params.chunk_pixels, params.pixels - start);
+        for (int64_t channel = first_channel; channel < first_channel + group_width; channel++) {
+            const double offset = moments[channel] - origin;
             sum += pixels * offset;
-            square += summaries[s.channels + c] + pixels * offset * offset;
+            square += moments[params.channels + channel] + pixels * offset * offset;
         }
+        moments += 2 * params.channels;
     }
-    mean  = origin + sum / count;
-    scale = 1 / std::sqrt(std::max(square / count - sum * sum / (count * count), 0.0) + s.eps);
+    const float  mean     = origin + sum / count;
+    const double variance = std::max(square / count - sum * sum / (count * count), 0.0);
+    return { mean, float(1 / std::sqrt(variance + params.eps)) };
 }
 
 }  // namespace
 
-// The workspace holds 2 * channels floats for each chunk of each sample, and as many again for each sample.
+// The workspace holds records of 2 * channels floats: the means and sums of squares of each chunk of
+// each sample, and then the means and scales of each sample.
 SDRT_EXPORT int sdrt_group_norm(const sdrt_call * call) {
-    const auto &  s      = *static_cast<const group_norm *>(call->state);
-    const auto *  x      = static_cast<const float *>(call->inputs[0]);
-    const auto *  weight = static_cast<const float *>(call->inputs[1]);
-    const auto *  bias   = static_cast<const float *>(call->inputs[2]);
-    auto *        out    = static_cast<float *>(call->outputs[0]);
-    const int64_t chunks = ceil_div(s.pixels, s.chunk), width = s.channels / s.groups, pair = 2 * s.channels;
-    auto *        summaries = static_cast<float *>(call->workspace);
-    float *       factors   = summaries + s.batch * chunks * pair;
+    const auto & params = *static_cast<const group_norm_params *>(call->state);
+    const auto * x      = static_cast<const float *>(call->inputs[0]);
+    const auto * weight = static_cast<const float *>(call->inputs[1]);
+    const auto * bias   = static_cast<const float *>(call->inputs[2]);
+    auto *       out    = static_cast<float *>(call->outputs[0]);
 
-    const share my_chunks(call, s.batch * chunks);
-    for (int64_t i = my_chunks.begin; i < my_chunks.end; i++) {
-        const int64_t start = i % chunks * s.chunk;
-        summarise(x + (i / chunks * s.pixels + start) * s.channels, std::min(s.chunk, s.pixels - start), s.channels,
-                  summaries + i * pair, summaries + i * pair + s.channels);
+    const int64_t chunks      = ceil_div(params.pixels, params.chunk_pixels);
+    const int64_t group_width = params.channels / params.groups;
+    const int64_t record      = 2 * params.channels;
+    auto *        moments     = static_cast<float *>(call->workspace);
+    float *       factors     = moments + params.batch * chunks * record;
+
+    const thread_range my_chunks(call, params.batch * chunks);
+    for (int64_t chunk = my_chunks.begin; chunk < my_chunks.end; chunk++) {
+        const int64_t sample = chunk / chunks;
+        const int64_t start  = chunk % chunks * params.chunk_pixels;
+        const int64_t pixels = std::min(params.chunk_pixels, params.pixels - start);
+        const float * source = x + (sample * params.pixels + start) * params.channels;
+        float *       means  = moments + chunk * record;
+        chunk_moments(source, pixels, params.channels, means, means + params.channels);
     }
     call->barrier(call);
 
-    const share my_groups(call, s.batch * s.groups);
-    for (int64_t i = my_groups.begin; i < my_groups.end; i++) {
-        const int64_t sample = i / s.groups, first = i % s.groups * width;
-        float         mean, scale;
-        merge(s, summaries + sample * chunks * pair, first, mean, scale);
-        for (int64_t c = first; c < first + width; c++) {
-            factors[sample * pair + c]              = mean;
-            factors[sample * pair + s.channels + c] = weight ? scale * weight[c] : scale;
+    const thread_range my_groups(call, params.batch * params.groups);
+    for (int64_t group = my_groups.begin; group < my_groups.end; group++) {
+        const int64_t sample = group / params.groups;
+        const int64_t first  = group % params.groups * group_width;
+        const auto [mean, scale] = merge_moments(params, moments + sample * chunks * record, first);
+
+        float * means  = factors + sample * record;
+        float * scales = means + params.channels;
+        for (int64_t channel = first; channel < first + group_width; channel++) {
+            means[channel]  = mean;
+            scales[channel] = weight ? scale * weight[channel] : scale;
         }
     }
     call->barrier(call);
 
-    const share my_pixels(call, s.batch * s.pixels);
-    for (int64_t i = my_pixels.begin; i < my_pixels.end; i++) {
-        const float * means = factors + i / s.pixels * pair, * scales = means + s.channels;
-        for (int64_t c = 0; c < s.channels; c += lanes) {
-            const int64_t left = s.channels - c;
-            floats y = (load(x + i * s.channels + c, left) - load(means + c, left)) * load(scales + c, left);
-            if (bias) y += load(bias + c, left);
-            store(out + i * s.channels + c, s.with_silu ? silu(y) : y, left);
+    const thread_range my_pixels(call, params.batch * params.pixels);
+    for (int64_t pixel = my_pixels.begin; pixel < my_pixels.end; pixel++) {
+        const float * means  = factors + pixel / params.pixels * record;
+        const float * scales = means + params.channels;
+        for (int64_t channel = 0; channel < params.channels; channel += lanes) {
+            const int64_t remaining = params.channels - channel;
+            const floats  value     = load(x + pixel * params.channels + channel, remaining);
+            const floats  centred   = value - load(means + channel, remaining);
+
+            floats y = centred * load(scales + channel, remaining);
+            if (bias) y += load(bias + channel, remaining);
+            if (params.with_silu) y = silu(y);
+            store(out + pixel * params.channels + channel, y, remaining);
         }
     }
     return 0;

@@ -8,7 +8,7 @@ from sdrt.kernels.cpu.native import library
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import kernel
 
-_CHUNK = 32  # pixels; their channels stay in the cache between the sum and the sum of squares
+_CHUNK_PIXELS = 32  # their channels stay in the cache between the sum and the sum of squares
 
 
 @kernel(
@@ -19,7 +19,20 @@ _CHUNK = 32  # pixels; their channels stay in the cache between the sum and the 
 )
 def group_norm(match: Match) -> CFunction:
     batch, channels = match["x"].shape[:2]
-    pixels, attrs = match["x"].size // (batch * channels), match.attrs("group_norm")
-    match.scratch(batch * (-(-pixels // _CHUNK) + 1) * 2 * channels * 4)
-    state = struct.pack("6qd", batch, pixels, channels, attrs["groups"], _CHUNK, match.has("silu"), attrs["eps"])
+    pixels = match["x"].size // (batch * channels)
+    chunks = -(-pixels // _CHUNK_PIXELS)
+    record_bytes = 2 * channels * 4  # each chunk has one, and each sample one more
+    match.scratch(batch * (chunks + 1) * record_bytes)
+
+    attrs = match.attrs("group_norm")
+    state = struct.pack(
+        "6qd",  # `struct group_norm_params` in group_norm.cpp
+        batch,
+        pixels,
+        channels,
+        attrs["groups"],
+        _CHUNK_PIXELS,
+        match.has("silu"),
+        attrs["eps"],
+    )
     return CFunction(library.sdrt_group_norm, state)

@@ -10,8 +10,11 @@ from sdrt.kernels.registry import kernel
 
 
 def _state(match: Match) -> bytes:
+    """Pack a `struct int8_rows_params` for int8_rows.cpp."""
     x = match["x"]
-    return struct.pack("3q", x.size // x.shape[-1], x.shape[-1], aligned(x.size))
+    width = x.shape[-1]
+    scales_offset = aligned(x.size)
+    return struct.pack("3q", x.size // width, width, scales_offset)
 
 
 @kernel("cpu.quantise_rows", "quantise_rows", priority=10, formats={0: INT8_ROWS})

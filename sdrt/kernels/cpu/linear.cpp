@@ -1,6 +1,7 @@
-// One or two linear layers of one input, and the pointwise steps that follow them, a block at a time.
-#include "integer_product.h"
-#include "steps.h"
+// One or two linear layers of one input, and their fused epilogue. A task is a block of the output of
+// up to block_rows by block_columns, which is summed block_depth at a time.
+#include "gemm_int8.h"
+#include "interpreter.h"
 
 namespace {
 
@@ -12,127 +13,192 @@ constexpr int64_t panel_sums    = (block_rows + 1) * panel_width;
 
 enum weight_type : int64_t { panels_f32, panels_f16, panels_bf16, int8_rows };
 
+struct weight_params {
+    weight_type type;
+    int64_t     first_row;      // the one that the output's first column comes from
+    int64_t     scales_offset;  // of INT8's scales, in bytes
+};
+
 // The fields match the state in linear.py.
-struct linear {
-    int64_t rows, width, depth, x_scales, count;
-    struct {
-        weight_type type;
-        int64_t     first, scales;  // the row that the first column comes from; the offset of INT8's scales
-    } weights[2];
-    program code;
+struct linear_params {
+    int64_t       rows;
+    int64_t       width;
+    int64_t       depth;
+    int64_t       x_scales_offset;  // likewise
+    int64_t       layers;           // 1 or 2
+    weight_params weights[2];
+    program       epilogue;
 };
 
-struct alignas(64) scratch {
+// One thread's memory. Each union has a member for F32 products, and one for INT8 products.
+struct alignas(64) thread_scratch {
     union {
-        float   real[2][block_panels][panel_sums];
-        int32_t whole[2][block_panels][panel_sums];
+        float   f32_sums[2][block_panels][panel_sums];
+        int32_t i32_sums[2][block_panels][panel_sums];
     };
     union {
-        float   widened[block_depth * panel_width];
-        int32_t panel[block_depth * panel_width];
+        float   f32_panel[block_depth * panel_width];
+        int32_t word_panel[block_depth * panel_width];
     };
     union {
-        float   x[block_rows * block_depth];
-        int32_t x_words[(block_rows + 1) * block_depth];
+        float   f32_x[block_rows * block_depth];
+        int32_t word_x[(block_rows + 1) * block_depth];
     };
-    float totals[2][block_columns], steps[max_steps * block_columns];
+    float totals[2][block_columns];  // one row of each layer's sums, for the epilogue
+    float interpreter[max_instructions * block_columns];
 };
 
-struct block {
-    const sdrt_call * call;
-    const linear &    s;
-    scratch &         room;
-    int64_t           row, rows, column, columns;
+// One task. The call's inputs are x, each layer's weight, and then those of the epilogue.
+struct output_block {
+    const sdrt_call *     call;
+    const linear_params & params;
+    thread_scratch &      scratch;
+    int64_t               first_row;
+    int64_t               rows;
+    int64_t               first_column;
+    int64_t               columns;
 
     int64_t panels() const { return ceil_div(columns, panel_width); }
 
-    template <typename Weight> void sum_floats(int n, int64_t start, int64_t depth) const {
-        const auto * weight = static_cast<const Weight *>(call->inputs[1 + n]);
-        for (int64_t p = 0; p < panels(); p++) {
-            const Weight * panel = weight + ((s.weights[n].first + column + p * panel_width) * s.depth + start * panel_width);
-            multiply(strided_rows{ room.x, block_depth }, rows, widened(panel, depth, room.widened), depth, room.real[n][p], start);
+    // Returns the scales of an INT8 input.
+    const float * scales_of(int input, int64_t offset) const {
+        const auto * codes = static_cast<const char *>(call->inputs[input]);
+        return reinterpret_cast<const float *>(codes + offset);
+    }
+
+    // Multiplies the packed part of x, from `k` on, by one layer's panels.
+    template <typename Weight> void multiply_layer(int layer, int64_t k, int64_t depth) const {
+        const auto * weight = static_cast<const Weight *>(call->inputs[1 + layer]);
+        for (int64_t panel = 0; panel < panels(); panel++) {
+            const int64_t row = params.weights[layer].first_row + first_column + panel * panel_width;
+            const Weight * stored  = weight + (row * params.depth + k * panel_width);
+            const float *  weights = panel_as_f32(stored, depth, scratch.f32_panel);
+            gemm(strided_rows{ scratch.f32_x, block_depth }, rows, weights, depth,
+                 scratch.f32_sums[layer][panel], /*accumulate=*/k != 0);
         }
     }
 
-    void sum_floats() const {
-        const float * x = static_cast<const float *>(call->inputs[0]) + row * s.depth;
-        for (int64_t start = 0; start < s.depth; start += block_depth) {
-            const int64_t depth = std::min(block_depth, s.depth - start);
-            for (int64_t r = 0; r < rows; r++) std::copy_n(x + r * s.depth + start, depth, room.x + r * block_depth);
-            for (int n = 0; n < s.count; n++) {
-                if (s.weights[n].type == panels_f32) sum_floats<float>(n, start, depth);
-                if (s.weights[n].type == panels_f16) sum_floats<f16>(n, start, depth);
-                if (s.weights[n].type == panels_bf16) sum_floats<bf16>(n, start, depth);
+    // Fills f32_sums, from F32 activations and from weights in panels.
+    void multiply_f32() const {
+        const float * x = static_cast<const float *>(call->inputs[0]) + first_row * params.depth;
+        for (int64_t k = 0; k < params.depth; k += block_depth) {
+            const int64_t depth = std::min(block_depth, params.depth - k);
+            for (int64_t row = 0; row < rows; row++) {
+                std::copy_n(x + row * params.depth + k, depth, scratch.f32_x + row * block_depth);
+            }
+            for (int layer = 0; layer < params.layers; layer++) {
+                const weight_type & type = params.weights[layer].type;
+                if (type == panels_f32) multiply_layer<float>(layer, k, depth);
+                if (type == panels_f16) multiply_layer<f16>(layer, k, depth);
+                if (type == panels_bf16) multiply_layer<bf16>(layer, k, depth);
             }
         }
     }
 
-    // Codes are stored by rows, and are turned into a panel here. A last row of zeros measures the offset's excess.
-    void sum_integers() const {
-        const auto * x = static_cast<const int8_t *>(call->inputs[0]) + row * s.depth;
-        memset(room.whole, 0, s.count * sizeof room.whole[0]);
-        memset(room.x_words + rows * block_depth, activation_offset, 4 * block_depth);
-        for (int64_t start = 0; start < s.depth; start += block_depth * per_word) {
-            const int64_t depth = std::min(block_depth * per_word, s.depth - start), words = ceil_div(depth, per_word);
-            word_part     line[block_depth * per_word];
-            for (int64_t r = 0; r < rows; r++) {
-                to_words(x + r * s.depth + start, depth, activation_offset, words, line);
-                memcpy(room.x_words + r * block_depth, line, 4 * words);
+    // Fills i32_sums, from INT8 codes. A weight's codes are stored by rows, and are packed into a
+    // panel here. An extra row of zeros in x measures the excess that activation_offset causes.
+    void multiply_int8() const {
+        constexpr int64_t block_codes = block_depth * codes_per_word;
+
+        const auto * x = static_cast<const int8_t *>(call->inputs[0]) + first_row * params.depth;
+        memset(scratch.i32_sums, 0, params.layers * sizeof scratch.i32_sums[0]);
+        memset(scratch.word_x + rows * block_depth, activation_offset, 4 * block_depth);
+
+        for (int64_t k = 0; k < params.depth; k += block_codes) {
+            const int64_t depth = std::min(block_codes, params.depth - k);
+            const int64_t words = ceil_div(depth, codes_per_word);
+            word_part     line[block_codes];
+            for (int64_t row = 0; row < rows; row++) {
+                pack_words(x + row * params.depth + k, depth, activation_offset, words, line);
+                memcpy(scratch.word_x + row * block_depth, line, 4 * words);
             }
-            for (int64_t i = 0; i < s.count * panels(); i++) {
-                const int64_t n = i / panels(), p = i % panels();
-                const auto *  codes = static_cast<const int8_t *>(call->inputs[1 + n]) + s.weights[n].first * s.depth;
-                for (int64_t c = 0; c < panel_width; c++) {
-                    to_words(codes + std::min(column + p * panel_width + c, s.width - 1) * s.depth + start, depth, 0, words, line);
-                    for (int64_t k = 0; k < words; k++) memcpy(room.panel + k * panel_width + c, line + k * per_word, 4);
+
+            for (int64_t i = 0; i < params.layers * panels(); i++) {
+                const int64_t layer = i / panels();
+                const int64_t panel = i % panels();
+                const auto *  codes = static_cast<const int8_t *>(call->inputs[1 + layer]) +
+                                     params.weights[layer].first_row * params.depth;
+                for (int64_t lane = 0; lane < panel_width; lane++) {
+                    const int64_t column =
+                        std::min(first_column + panel * panel_width + lane, params.width - 1);
+                    pack_words(codes + column * params.depth + k, depth, 0, words, line);
+                    for (int64_t word = 0; word < words; word++) {
+                        int32_t * to = scratch.word_panel + word * panel_width + lane;
+                        memcpy(to, line + word * codes_per_word, 4);
+                    }
                 }
-                multiply_words<block_depth>(room.x_words, rows + (activation_offset != 0), room.panel, words, room.whole[n][p]);
+                const int64_t x_rows = rows + (activation_offset != 0);
+                gemm_int8<block_depth>(scratch.word_x, x_rows, scratch.word_panel, words,
+                                       scratch.i32_sums[layer][panel]);
             }
         }
     }
 
-    void gather_total(int n, int64_t r) const {
-        for (int64_t p = 0; p < panels(); p++) {
-            float * total = room.totals[n] + p * panel_width;
-            if (s.weights[n].type != int8_rows) {
-                std::copy_n(room.real[n][p] + r * panel_width, panel_width, total);
+    // Gathers one row of a layer's sums from its panels into `totals`, dequantising those of INT8.
+    void gather_row(int layer, int64_t row) const {
+        const weight_params & weight = params.weights[layer];
+        for (int64_t panel = 0; panel < panels(); panel++) {
+            float * total = scratch.totals[layer] + panel * panel_width;
+            if (weight.type != int8_rows) {
+                std::copy_n(scratch.f32_sums[layer][panel] + row * panel_width, panel_width, total);
                 continue;
             }
-            const auto    scales = [&](int input, int64_t offset) { return reinterpret_cast<const float *>(static_cast<const char *>(call->inputs[input]) + offset); };
-            const float * by_column = scales(1 + n, s.weights[n].scales) + s.weights[n].first + column + p * panel_width;
-            const int32_t *sums = room.whole[n][p] + r * panel_width, *excess = room.whole[n][p] + rows * panel_width;
-            for (int64_t c = 0; c < std::min<int64_t>(panel_width, columns - p * panel_width); c++) {
-                total[c] = int32_t(uint32_t(sums[c]) - uint32_t(excess[c])) * by_column[c] * scales(0, s.x_scales)[row + r];
+            const float * weight_scales = scales_of(1 + layer, weight.scales_offset) +
+                                          weight.first_row + first_column + panel * panel_width;
+            const float *   x_scales = scales_of(0, params.x_scales_offset);
+            const int32_t * sums     = scratch.i32_sums[layer][panel] + row * panel_width;
+            const int32_t * excess   = scratch.i32_sums[layer][panel] + rows * panel_width;
+            const int64_t   count    = std::min<int64_t>(panel_width, columns - panel * panel_width);
+            for (int64_t lane = 0; lane < count; lane++) {
+                const int32_t sum = int32_t(uint32_t(sums[lane]) - uint32_t(excess[lane]));
+                total[lane]       = sum * weight_scales[lane] * x_scales[first_row + row];
             }
         }
     }
 
+    // Multiplies, and then runs the epilogue on each row and stores it.
     void run() const {
-        s.weights[0].type == int8_rows ? sum_integers() : sum_floats();
-        const float * totals[] = { room.totals[0], room.totals[1] };
-        for (int64_t r = 0; r < rows; r++) {
-            for (int n = 0; n < s.count; n++) gather_total(n, r);
-            const float * values = run_steps(s.code, call->inputs, totals, row + r, column, columns, room.steps, block_columns);
-            std::copy_n(values, columns, static_cast<float *>(call->outputs[0]) + (row + r) * s.width + column);
+        if (params.weights[0].type == int8_rows) {
+            multiply_int8();
+        } else {
+            multiply_f32();
+        }
+        const float * totals[] = { scratch.totals[0], scratch.totals[1] };
+        for (int64_t row = 0; row < rows; row++) {
+            for (int layer = 0; layer < params.layers; layer++) gather_row(layer, row);
+            const float * values =
+                run_program(params.epilogue, call->inputs, totals, first_row + row, first_column,
+                            columns, scratch.interpreter, block_columns);
+            auto * out = static_cast<float *>(call->outputs[0]);
+            std::copy_n(values, columns, out + (first_row + row) * params.width + first_column);
         }
     }
 };
 
 }  // namespace
 
+// The workspace is a counter, and each thread's scratch memory.
 SDRT_EXPORT int64_t sdrt_linear_workspace(int threads) {
-    return 128 + threads * sizeof(scratch);
+    return counter_bytes + threads * sizeof(thread_scratch);
 }
 
-// The workspace starts with a counter.
 SDRT_EXPORT int sdrt_linear(const sdrt_call * call) {
-    const auto &  s      = *static_cast<const linear *>(call->state);
-    auto *        rooms  = reinterpret_cast<scratch *>((reinterpret_cast<uintptr_t>(call->workspace) + 127) / 64 * 64);
-    const int64_t across = ceil_div(s.width, block_columns), down = ceil_div(s.rows, block_rows);
-    const int64_t height = ceil_div(s.rows, down * tile_rows) * tile_rows;  // even shares
-    parallel_for(call, static_cast<int64_t *>(call->workspace), ceil_div(s.rows, height) * across, [&](int64_t i) {
-        const int64_t row = i / across * height, column = i % across * block_columns;
-        block{ call, s, rooms[call->thread], row, std::min(height, s.rows - row), column, std::min(block_columns, s.width - column) }.run();
+    const auto & params    = *static_cast<const linear_params *>(call->state);
+    auto *       counter   = static_cast<int64_t *>(call->workspace);
+    auto *       scratches = after_counter<thread_scratch>(call->workspace);
+
+    // The rows are divided evenly among the blocks, in whole register tiles.
+    const int64_t column_blocks = ceil_div(params.width, block_columns);
+    const int64_t row_blocks    = ceil_div(params.rows, block_rows);
+    const int64_t task_rows     = ceil_div(params.rows, row_blocks * tile_rows) * tile_rows;
+    const int64_t tasks         = ceil_div(params.rows, task_rows) * column_blocks;
+
+    parallel_for(call, counter, tasks, [&](int64_t task) {
+        const int64_t row     = task / column_blocks * task_rows;
+        const int64_t column  = task % column_blocks * block_columns;
+        const int64_t rows    = std::min(task_rows, params.rows - row);
+        const int64_t columns = std::min(block_columns, params.width - column);
+        output_block{ call, params, scratches[call->thread], row, rows, column, columns }.run();
     });
     return 0;
 }

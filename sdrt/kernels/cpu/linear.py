@@ -1,47 +1,67 @@
-"""Linear layers on packed F32, F16 or BF16 weights or on INT8 codes, with their pointwise endings."""
+"""Linear layers on packed F32, F16 or BF16 weights or on INT8 codes, with a pointwise epilogue."""
 
 import struct
 
 from sdrt.graph.scaled import INT8
 from sdrt.kernels import grown
 from sdrt.kernels.call import CFunction
-from sdrt.kernels.cpu import steps
+from sdrt.kernels.cpu import interpreter
 from sdrt.kernels.cpu.native import library
 from sdrt.kernels.cpu.panels import PANEL_WIDTH, WEIGHT_TYPES, panels
+from sdrt.kernels.expression import Expression
 from sdrt.kernels.formats import INT8_ROWS, Format, aligned
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats, kernel
 from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH, is_packed
 
+_TYPES = (*WEIGHT_TYPES, INT8)  # `enum weight_type` in linear.cpp
 
-def _is_integer(match: Match) -> bool:
+
+def _is_int8(match: Match) -> bool:
     return all(match[name].dtype is INT8 for name in grown.names(match, "w"))
 
 
 def _supports(match: Match) -> bool:
-    if not all(map(match.is_weight, grown.names(match, "w"))) or not steps.can_run(match):
+    if not all(map(match.is_weight, grown.names(match, "w"))) or not interpreter.can_run(match):
         return False
-    if _is_integer(match):
+    if _is_int8(match):
         return match["w0"].shape[1] <= MAX_INT8_DEPTH
-    return all(first % PANEL_WIDTH == 0 for _, first in match.detail.totals)
+    return all(total.first_column % PANEL_WIDTH == 0 for total in match.detail.totals)
 
 
 def _preferred(match: Match) -> bool:
-    """Stock ggml keeps other quantised weights as they are, and is fast on them."""
-    return _is_integer(match) or not any(is_packed(match[name]) for name in grown.names(match, "w"))
+    """Leave other quantised weights to stock ggml, which keeps them as they are and is fast on them."""
+    return _is_int8(match) or not any(is_packed(match[name]) for name in grown.names(match, "w"))
 
 
 def _formats(match: Match) -> Formats:
-    if _is_integer(match):
-        return {"x0": INT8_ROWS, **dict.fromkeys(grown.names(match, "w"), Format(INT8))}
-    return {name: panels(match[name]) for name in grown.names(match, "w")}
+    weights = grown.names(match, "w")
+    if _is_int8(match):
+        return {"x0": INT8_ROWS, **dict.fromkeys(weights, Format(INT8))}
+    return {name: panels(match[name]) for name in weights}
 
 
-@kernel("cpu.linear", grown.PRODUCT, priority=10, supports=_supports, preferred=_preferred, formats=_formats)
+@kernel(
+    "cpu.linear",
+    grown.PRODUCT,
+    priority=10,
+    supports=_supports,
+    preferred=_preferred,
+    formats=_formats,
+)
 def linear(match: Match) -> CFunction:
-    region, weights = match.detail.region, []
-    for name, (_, first) in zip(grown.names(match, "w"), match.detail.totals, strict=True):
-        weights += [(*WEIGHT_TYPES, INT8).index(match.format(name).dtype), first, aligned(match[name].size)]
+    expression: Expression = match.detail
+    region = expression.region
+    weights = []  # each a `struct weight_params`
+    for name, total in zip(grown.names(match, "w"), expression.totals, strict=True):
+        weight_type = _TYPES.index(match.format(name).dtype)
+        scales_offset = aligned(match[name].size)
+        weights.append(struct.pack("3q", weight_type, total.first_column, scales_offset))
+
+    # `struct linear_params`, which has room for two weights even where there is one.
+    depth = match["w0"].shape[1]
+    x_scales_offset = aligned(match["x0"].size)
+    sizes = struct.pack("5q", region.rows, region.width, depth, x_scales_offset, len(weights))
+    state = sizes + weights[0] + weights[-1] + interpreter.program(match)
     match.scratch(library.sdrt_linear_workspace(match.device.processors))
-    sizes = region.rows, region.width, match["w0"].shape[1], aligned(match["x0"].size), len(weights) // 3
-    return CFunction(library.sdrt_linear, struct.pack("11q", *sizes, *(weights * 2)[:6]) + steps.program(match))
+    return CFunction(library.sdrt_linear, state)

@@ -2,8 +2,10 @@
 
 import ctypes
 
+from sdrt import host
 from sdrt.ggml.library import CPU_VARIANT, FOLDER
 
-library = ctypes.CDLL(str(FOLDER / f"libsdrt-cpu-{CPU_VARIANT}.so"))
-for name in ("winograd", "linear", "attention"):
-    getattr(library, f"sdrt_{name}_workspace").restype = ctypes.c_int64
+library = ctypes.CDLL(str(FOLDER / host.library_file(f"sdrt-cpu-{CPU_VARIANT}")))
+library.sdrt_attention_workspace.restype = ctypes.c_int64
+library.sdrt_linear_workspace.restype = ctypes.c_int64
+library.sdrt_winograd_workspace.restype = ctypes.c_int64

@@ -1,4 +1,4 @@
-"""The layout of weights that product.h multiplies by."""
+"""Packing weights into the panels that gemm.h multiplies by."""
 
 import functools
 import math
@@ -17,17 +17,20 @@ WEIGHT_TYPES = (F32, F16, BF16)
 
 
 def _pack(dtype: DType, weight: NDArray[Any]) -> NDArray[Any]:
-    """(out, in, *taps) to (panel, tap, in, PANEL_WIDTH), the last panel filled with zeros."""
+    """Rearrange (out, in, *taps) as (panel, tap, in, PANEL_WIDTH), padding the last panel with zeros."""
     flat = weight.astype(dtype.numpy, copy=False).reshape(*weight.shape[:2], -1)
-    if extra := -len(flat) % PANEL_WIDTH:
-        flat = np.pad(flat, [(0, extra), (0, 0), (0, 0)])
+    padding = -len(flat) % PANEL_WIDTH
+    if padding:
+        flat = np.pad(flat, [(0, padding), (0, 0), (0, 0)])
     return flat.reshape(-1, PANEL_WIDTH, *flat.shape[1:]).transpose(0, 3, 2, 1)
 
 
-def _size(shape: Shape) -> int:
-    return (shape[0] + -shape[0] % PANEL_WIDTH) * math.prod(shape[1:])
+def _packed_size(shape: Shape) -> int:
+    padding = -shape[0] % PANEL_WIDTH
+    return (shape[0] + padding) * math.prod(shape[1:])
 
 
 def panels(weight: Tensor) -> Layout:
+    """Return the layout of a weight in panels: in its own type, or in F32 if it is quantised."""
     dtype = weight.dtype if weight.dtype in WEIGHT_TYPES else F32
-    return Layout(f"panels of {PANEL_WIDTH}", dtype, functools.partial(_pack, dtype), _size)
+    return Layout(f"panels of {PANEL_WIDTH}", dtype, functools.partial(_pack, dtype), _packed_size)

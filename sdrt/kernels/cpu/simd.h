@@ -1,4 +1,5 @@
-// The widest float vector of the instruction set that this file is compiled for, through the compiler's vector types.
+// The widest float vector of the instruction set that this file is compiled for, through the
+// compiler's vector types, and two helpers that divide work among threads.
 #pragma once
 
 #include <algorithm>
@@ -22,14 +23,24 @@ constexpr int lanes = 8;
 constexpr int lanes = 4;
 #endif
 
+// Vectors of `lanes` values.
 typedef float    floats __attribute__((vector_size(4 * lanes)));
 typedef int32_t  ints __attribute__((vector_size(4 * lanes)));
 typedef uint16_t halves __attribute__((vector_size(2 * lanes)));
 
 // Storage types of weights.
-struct f16 { uint16_t bits; };
-struct bf16 { uint16_t bits; };
+struct f16 {
+    uint16_t bits;
+};
 
+struct bf16 {
+    uint16_t bits;
+};
+
+// Adding this to a small float leaves it in the sum's low bits, rounded half to even.
+constexpr float round_to_integer = 0x1.8p23f;
+
+// Broadcasts x to every lane.
 SDRT_INLINE floats splat(float x) {
     return x - floats{};
 }
@@ -40,6 +51,7 @@ SDRT_INLINE floats load(const float * from) {
     return x;
 }
 
+// Loads 16 bits into the low half of each lane.
 SDRT_INLINE ints load_bits(const void * from) {
     halves x;
     memcpy(&x, from, sizeof x);
@@ -52,14 +64,20 @@ SDRT_INLINE floats load(const bf16 * from) {
 
 SDRT_INLINE floats load(const f16 * from) {
 #if defined(__AVX512F__)
-    return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i *>(from)));
+    const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i *>(from));
+    return _mm512_maskz_cvtph_ps(0xffff, bits);
 #elif defined(__F16C__)
-    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(from)));
+    const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i *>(from));
+    return _mm256_cvtph_ps(bits);
 #else
+    const ints bits      = load_bits(from);
+    const ints magnitude = (bits & 0x7fff) << 13;
     // Multiplying moves the exponent's bias and normalises subnormals in one go.
-    const ints bits = load_bits(from), size = (bits & 0x7fff) << 13;
-    const ints wide = size >= 0x0f800000 ? size | 0x7f800000 : ints(floats(size) * 0x1p112f);
-    return floats(wide | (bits & 0x8000) << 16);
+    const ints finite     = ints(floats(magnitude) * 0x1p112f);
+    const ints inf_or_nan = magnitude | 0x7f800000;
+    const ints widened    = magnitude >= 0x0f800000 ? inf_or_nan : finite;
+    const ints sign       = (bits & 0x8000) << 16;
+    return floats(widened | sign);
 #endif
 }
 
@@ -67,31 +85,41 @@ SDRT_INLINE void store(float * to, floats x) {
     memcpy(to, &x, sizeof x);
 }
 
-// The first `count` lanes only, where `count` may exceed the vector or be negative.
+// Loads the first `count` lanes and zeroes the rest. `count` may exceed the vector or be negative.
 SDRT_INLINE floats load(const float * from, int64_t count) {
     if (count >= lanes) return load(from);
     float part[lanes] = {};
-    for (int i = 0; i < count; i++) part[i] = from[i];
+    for (int lane = 0; lane < count; lane++) part[lane] = from[lane];
     return load(part);
 }
 
+// Stores the first `count` lanes, likewise.
 SDRT_INLINE void store(float * to, floats x, int64_t count) {
     if (count >= lanes) return store(to, x);
     float part[lanes];
     store(part, x);
-    for (int i = 0; i < count; i++) to[i] = part[i];
+    for (int lane = 0; lane < count; lane++) to[lane] = part[lane];
 }
 
-// e^x within 2 ulp for x in [-87, 88], and the nearer end's value outside. NaN stays NaN.
+// Computes e^x within 2 ulp for x in [-87, 88], and the nearer end's value outside. NaN stays NaN.
+// With x = n ln 2 + r, it is 2^n times the Taylor series of e^r.
 SDRT_INLINE floats exp(floats x) {
+    constexpr float log2_e   = 1.44269504f;
+    constexpr float ln2_high = 0.693359375f;  // ln 2 = ln2_high - ln2_low
+    constexpr float ln2_low  = 2.12194440e-4f;
+
     x = x < -87.0f ? splat(-87.0f) : x;
     x = x > 88.0f ? splat(88.0f) : x;
-    const floats shifted = x * 1.44269504f + 0x1.8p23f;  // the sum's low bits hold the rounded power of two
-    const floats power   = shifted - 0x1.8p23f;
-    const floats r       = x - power * 0.693359375f + power * 2.12194440e-4f;
-    floats       series  = splat(1.0f / 5040);
-    for (float term : { 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f }) series = series * r + term;
-    return series * floats(((ints(shifted) & 0x1ff) + 127) << 23);
+    const floats n_in_low_bits = x * log2_e + round_to_integer;
+    const floats n             = n_in_low_bits - round_to_integer;
+    const floats r             = x - n * ln2_high + n * ln2_low;
+
+    floats series = splat(1.0f / 5040);
+    for (float coefficient : { 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f }) {
+        series = series * r + coefficient;
+    }
+    const floats two_to_n = floats(((ints(n_in_low_bits) & 0x1ff) + 127) << 23);
+    return series * two_to_n;
 }
 
 SDRT_INLINE floats silu(floats x) {
@@ -102,19 +130,35 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }
 
-// This thread's even share of `count` items.
-struct share {
-    int64_t begin, end;
+// Static scheduling: this thread's even share of `count` items.
+struct thread_range {
+    int64_t begin;
+    int64_t end;
 
-    share(const sdrt_call * call, int64_t count) :
-        begin(count * call->thread / call->threads), end(count * (call->thread + 1) / call->threads) {}
+    thread_range(const sdrt_call * call, int64_t count) :
+        begin(count * call->thread / call->threads),
+        end(count * (call->thread + 1) / call->threads) {}
 };
 
-// Runs body(i) for each i below `count`, each thread taking the next as it comes free, and waits for all of them.
-// `counter` is workspace that nothing else uses meanwhile.
-template <typename Body> void parallel_for(const sdrt_call * call, int64_t * counter, int64_t count, Body body) {
+// Dynamic scheduling: runs body(task) for each task below `count`, each thread taking the next as
+// it comes free, and waits for all of them. `counter` is workspace that nothing else uses meanwhile.
+template <typename Body>
+void parallel_for(const sdrt_call * call, int64_t * counter, int64_t count, Body body) {
     if (call->thread == 0) *counter = call->threads;
     call->barrier(call);
-    for (int64_t i = call->thread; i < count; i = __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)) body(i);
+    int64_t task = call->thread;
+    while (task < count) {
+        body(task);
+        task = __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+    }
     call->barrier(call);
+}
+
+// The bytes to reserve at the start of a workspace for that counter and for alignment.
+constexpr int64_t counter_bytes = 128;
+
+// Returns the start of a cache line within those bytes that the counter is not on.
+template <typename T> SDRT_INLINE T * after_counter(void * workspace) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(workspace);
+    return reinterpret_cast<T *>((address + counter_bytes - 1) / 64 * 64);
 }

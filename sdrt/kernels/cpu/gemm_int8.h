@@ -1,0 +1,67 @@
+// The INT8 GEMM microkernel. It sums in 32 bits from the first multiplication, so nothing saturates.
+#pragma once
+
+#include "gemm.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+// A 32-bit word holds the operands of one lane's instruction: four bytes with VNNI, and otherwise
+// two 16-bit values. VNNI takes one operand unsigned, so activations are raised by 128 and the
+// excess is taken off afterwards.
+#if defined(__AVX512VNNI__)
+using word_part                 = int8_t;
+constexpr int activation_offset = 128;
+#else
+using word_part                 = int16_t;
+constexpr int activation_offset = 0;
+#endif
+constexpr int64_t codes_per_word = 4 / sizeof(word_part);
+
+// Adds to each lane of `sum` the dot product of that lane's words of x and w.
+SDRT_INLINE ints dot_accumulate(ints sum, ints x, ints w) {
+#if defined(__AVX512VNNI__)
+    return ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(x), __m512i(w)));
+#elif defined(__AVX512BW__)
+    return sum + ints(_mm512_madd_epi16(__m512i(x), __m512i(w)));
+#elif defined(__AVX2__)
+    return sum + ints(_mm256_madd_epi16(__m256i(x), __m256i(w)));
+#elif defined(__SSE2__)
+    return sum + ints(_mm_madd_epi16(__m128i(x), __m128i(w)));
+#else
+    return sum + (x << 16 >> 16) * (w << 16 >> 16) + (x >> 16) * (w >> 16);
+#endif
+}
+
+// Packs `count` codes, each plus `offset`, into `words` words. The last is padded with zeros.
+SDRT_INLINE void pack_words(const int8_t * codes, int64_t count, int offset, int64_t words,
+                            word_part * out) {
+    for (int64_t i = 0; i < count; i++) out[i] = word_part(codes[i] + offset);
+    std::fill(out + count, out + words * codes_per_word, 0);
+}
+
+// Computes sums[count][panel_width] += rows[count][words] . panel[words][panel_width], where rows
+// are `Stride` words apart: in whole register tiles, and what is left in ever smaller ones.
+template <int64_t Stride, int TileRows = tile_rows>
+void gemm_int8(const int32_t * rows, int64_t count, const int32_t * panel, int64_t words,
+               int32_t * sums) {
+    while (count >= TileRows) {
+        ints tile[TileRows][2];
+        memcpy(tile, sums, sizeof tile);
+        for (int64_t k = 0; k < words; k++) {
+            const ints * weights = reinterpret_cast<const ints *>(panel + k * panel_width);
+#pragma GCC unroll 16
+            for (int row = 0; row < TileRows; row++) {
+                const ints x = rows[row * Stride + k] - ints{};  // broadcast
+                tile[row][0] = dot_accumulate(tile[row][0], x, weights[0]);
+                tile[row][1] = dot_accumulate(tile[row][1], x, weights[1]);
+            }
+        }
+        memcpy(sums, tile, sizeof tile);
+        count -= TileRows;
+        rows += TileRows * Stride;
+        sums += TileRows * panel_width;
+    }
+    if constexpr (TileRows > 1) gemm_int8<Stride, TileRows / 2>(rows, count, panel, words, sums);
+}
