@@ -14,27 +14,36 @@ SOURCE = """
 #include <stdint.h>
 #include "sdrt_kernel.h"
 
-typedef struct { int64_t count; float slope; } settings;
+typedef struct {
+    int64_t count;
+    float   slope;
+} leaky_relu_params;
 
 int leaky_relu(const sdrt_call * call) {
-    const settings * s   = call->state;
-    const float *    x   = call->inputs[0];
-    float *          out = call->outputs[0];
-    const int64_t    end = s->count * (call->thread + 1) / call->threads;
-    for (int64_t i = s->count * call->thread / call->threads; i < end; i++) out[i] = x[i] < 0 ? s->slope * x[i] : x[i];
+    const leaky_relu_params * params = call->state;
+    const float *             x      = call->inputs[0];
+    float *                   out    = call->outputs[0];
+
+    // Each thread takes an even share.
+    const int64_t begin = params->count * call->thread / call->threads;
+    const int64_t end   = params->count * (call->thread + 1) / call->threads;
+    for (int64_t i = begin; i < end; i++) out[i] = x[i] < 0 ? params->slope * x[i] : x[i];
     return 0;
 }
 """
 
 with tempfile.TemporaryDirectory() as folder:
-    command = ["cc", "-O3", "-shared", "-fPIC", f"-I{sdrt.include_folder()}", "-xc", "-", "-o", f"{folder}/k.so"]
-    subprocess.run(command, input=SOURCE, text=True, check=True)
-    library = ctypes.CDLL(f"{folder}/k.so")
+    path = f"{folder}/leaky_relu.so"
+    flags = ["-O3", "-shared", "-fPIC", f"-I{sdrt.include_folder()}"]
+    subprocess.run(["cc", *flags, "-xc", "-", "-o", path], input=SOURCE, text=True, check=True)
+    library = ctypes.CDLL(path)
 
 
 @sdrt.kernel("example.leaky_relu", "leaky_relu")
 def leaky_relu(match: sdrt.Match) -> sdrt.CFunction:
-    return sdrt.CFunction(library.leaky_relu, struct.pack("qf", match["x"].size, match.attrs()["slope"]))
+    params = struct.pack("qf", match["x"].size, match.attrs()["slope"])
+    return sdrt.CFunction(library.leaky_relu, params)
 
 
-print(sdrt.check_kernel(leaky_relu, ops.leaky_relu, np.random.default_rng(0).normal(size=(300, 301))))
+x = np.random.default_rng(0).normal(size=(300, 301))
+print(sdrt.check_kernel(leaky_relu, ops.leaky_relu, x))

@@ -5,8 +5,10 @@ import numpy as np
 import sdrt
 from sdrt import Pattern, ops
 
+PATTERN = Pattern("multiply", Pattern("square", Pattern("relu", "x")), "gate")
 
-@sdrt.numpy_kernel("example.gated_square", Pattern("multiply", Pattern("square", Pattern("relu", "x")), "gate"))
+
+@sdrt.numpy_kernel("example.gated_square", PATTERN)
 def gated_square(x: np.ndarray, gate: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0) ** 2 * gate
 
@@ -17,7 +19,7 @@ def function(x: sdrt.Tensor, gate: sdrt.Tensor) -> sdrt.Tensor:
     return ops.square(shared) * gate + shared
 
 
-inputs = np.random.default_rng(0).normal(size=(2, 64, 300))
-print(sdrt.check_kernel(gated_square, function, *inputs))
-plan = sdrt.jit(function, "cpu").explain(*inputs)
+x, gate = np.random.default_rng(0).normal(size=(2, 64, 300))
+print(sdrt.check_kernel(gated_square, function, x, gate))
+plan = sdrt.jit(function, "cpu").explain(x, gate)
 print(plan.listing(), plan.graphviz(), sep="\n\n")

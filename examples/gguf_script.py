@@ -16,10 +16,13 @@ rng = np.random.default_rng(0)
 
 
 def write_sample(path: str) -> str:
-    writer, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType.Q8_0
+    """Write a small GGUF with one random feed-forward layer, and return its path."""
+    writer = gguf.GGUFWriter(path, "llama")
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
     writer.add_tensor("blk.0.ffn_norm.weight", np.ones(256, np.float32))
     for name, shape in {"gate": (512, 256), "up": (512, 256), "down": (256, 512)}.items():
-        writer.add_tensor(f"blk.0.ffn_{name}.weight", gguf.quantize(rng.normal(0, 0.05, shape), kind), raw_dtype=kind)
+        blocks = gguf.quantize(rng.normal(0, 0.05, shape), q8_0)
+        writer.add_tensor(f"blk.0.ffn_{name}.weight", blocks, raw_dtype=q8_0)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -28,15 +31,22 @@ def write_sample(path: str) -> str:
 
 
 with tempfile.TemporaryDirectory() as folder:
-    tensors = sdrt.load_weights(sys.argv[1] if sys.argv[1:] else write_sample(f"{folder}/sample.gguf"))
-norm, gate, up, down = (tensors[f"blk.0.ffn_{name}.weight"] for name in ("norm", "gate", "up", "down"))
+    path = sys.argv[1] if sys.argv[1:] else write_sample(f"{folder}/sample.gguf")
+    tensors = sdrt.load_weights(path)
+norm = tensors["blk.0.ffn_norm.weight"]
+gate = tensors["blk.0.ffn_gate.weight"]
+up = tensors["blk.0.ffn_up.weight"]
+down = tensors["blk.0.ffn_down.weight"]
 
 
 @sdrt.jit
 def feed_forward(x: sdrt.Tensor) -> sdrt.Tensor:
-    h = ops.rms_norm(x, norm)
-    return x + ops.linear(ops.silu(ops.linear(h, gate)) * ops.linear(h, up), down)
+    normed = ops.rms_norm(x, norm)
+    hidden = ops.silu(ops.linear(normed, gate)) * ops.linear(normed, up)
+    return x + ops.linear(hidden, down)
 
 
 x = rng.normal(size=(1, len(norm)))
-print(gate, feed_forward.explain(x).listing(), np.asarray(feed_forward(x))[0, :4], sep="\n")
+print(gate)
+print(feed_forward.explain(x).listing())
+print(np.asarray(feed_forward(x))[0, :4])

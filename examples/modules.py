@@ -9,15 +9,21 @@ from sdrt import nn, ops
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         self.heads = heads
-        self.norm1, self.norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
+        self.norm1 = nn.RMSNorm(width)
+        self.norm2 = nn.RMSNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.up = nn.Linear(width, 8 * width)
+        self.down = nn.Linear(4 * width, width)
 
     def __call__(self, x: sdrt.Tensor) -> sdrt.Tensor:
         batch, tokens, _ = x.shape
-        q, k, v = self.qkv(self.norm1(x)).reshape(batch, tokens, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
-        x = x + self.out(ops.attention(q, k, v).swapaxes(1, 2).reshape(x.shape))
-        return x + self.down(ops.glu(self.up(self.norm2(x)), "silu"))
+        qkv = self.qkv(self.norm1(x)).reshape(batch, tokens, 3, self.heads, -1)
+        q, k, v = qkv.transpose(2, 0, 3, 1, 4)  # each (batch, heads, tokens, head size)
+        attended = ops.attention(q, k, v).swapaxes(1, 2).reshape(x.shape)
+        x = x + self.out(attended)
+        hidden = ops.glu(self.up(self.norm2(x)), "silu")
+        return x + self.down(hidden)
 
 
 rng = np.random.default_rng(0)

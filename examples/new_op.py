@@ -10,8 +10,8 @@ top = sdrt.define_op("top", lambda x, k: [((len(x), k), x.dtype), ((len(x), k), 
 
 @sdrt.numpy_kernel("example.top", top)
 def top_on_cpu(x: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    places = np.argsort(-x)[:, :k]
-    return np.take_along_axis(x, places, 1), places
+    indices = np.argsort(-x)[:, :k]
+    return np.take_along_axis(x, indices, 1), indices
 
 
 def route(scores: sdrt.Tensor) -> tuple[sdrt.Tensor, sdrt.Tensor]:
@@ -20,5 +20,7 @@ def route(scores: sdrt.Tensor) -> tuple[sdrt.Tensor, sdrt.Tensor]:
 
 
 scores = np.random.default_rng(0).normal(size=(3, 8))
-print(*map(np.asarray, sdrt.jit(route)(scores)), sep="\n")
+weights, experts = sdrt.jit(route)(scores)
+print(np.asarray(weights))
+print(np.asarray(experts))
 print(sdrt.check_kernel(top_on_cpu, lambda x: top(x, k=8)[0], scores, reference=lambda x: -np.sort(-x)))

@@ -17,18 +17,21 @@ if device.kind not in ("cuda", "rocm"):
 
 @triton.jit
 def silu(x, out, count, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    value = tl.load(x + at, at < count)
-    tl.store(out + at, value / (1 + tl.exp(-value)), at < count)
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < count
+    value = tl.load(x + offsets, mask)
+    tl.store(out + offsets, value / (1 + tl.exp(-value)), mask)
 
 
 @sdrt.kernel("example.silu", "silu", device=device.kind, priority=100, capture_safe=True)
 def prepare(match: sdrt.Match) -> sdrt.TritonLaunch:
     count = match["x"].size
-    return sdrt.TritonLaunch(match, silu, [triton.cdiv(count, 1024)], match.pointer("x"), match.pointer(0), count, 1024)
+    grid = [triton.cdiv(count, 1024)]
+    return sdrt.TritonLaunch(match, silu, grid, match.pointer("x"), match.pointer(0), count, BLOCK=1024)
 
 
-x, before = np.random.default_rng(0).normal(size=(16, 300)), device.stats()
+x = np.random.default_rng(0).normal(size=(16, 300))
+before = device.stats()
 print(sdrt.check_kernel(prepare, ops.silu, x, device=device, repeats=3))
 print("without it:", sdrt.jit(ops.silu, device, disable="example.silu").explain(x).steps[0].kernel)
 print("replays:", device.stats().replays - before.replays)

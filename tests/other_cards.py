@@ -1,4 +1,4 @@
-"""Full-size models on cards that are not here: each kernel must have a way that compiles and fits. Too slow for CI.
+"""Full-size models on cards that are not here: each kernel must have a variant that compiles and fits. Too slow for CI.
 
 python tests/other_cards.py [sm_86 gfx1100 ...]
 """
@@ -34,27 +34,34 @@ MODELS = [
 ]
 
 
-def races_of(name, kind, device):
+def autotuners_of(name, kind, device):
+    """Plan a random model, and return the autotuners of its kernels."""
     with mock.patch.object(tuner.Race, "__init__", autospec=True, side_effect=tuner.Race.__init__) as made:
         sdrt.Pipeline(random_checkpoint(catalogue.find_card(name), kind), device).plan("a red kite")
-    return {race._key: race for race in (call.args[0] for call in made.call_args_list)}
+    return [call.args[0] for call in made.call_args_list]
 
 
-def has_a_way(race):
+def has_a_variant(autotuner):
     with contextlib.suppress(sdrt.KernelError):
-        return bool(race._first_that_compiles())
-    print(f"nothing fits {race._description}")
+        return bool(autotuner.first_that_compiles())
+    print(f"nothing fits {autotuner.description}")
     return False
 
 
 blaslt.available = cudnn.available = lambda device: False
 with tempfile.TemporaryDirectory() as folder:
-    card, failures = standin.open_device(Path(folder)), 0
+    card = standin.open_device(Path(folder))
+    failures = 0
     card.allocator.free_and_total = lambda: (80 << 30, 80 << 30)
     for architecture in sys.argv[1:] or CARDS:
-        card.info = DeviceInfo("rocm" if "gfx" in architecture else "cuda", architecture, *CARDS[architecture])
-        races = {key: race for model in MODELS for key, race in races_of(*model, card).items()}
-        fitting = sum(map(has_a_way, races.values()))
-        print(f"{architecture}: {fitting} of {len(races)} shapes fit", flush=True)
-        failures += len(races) - fitting
+        vendor = "rocm" if "gfx" in architecture else "cuda"
+        card.info = DeviceInfo(vendor, architecture, *CARDS[architecture])
+        distinct = {}
+        for name, kind in MODELS:
+            for autotuner in autotuners_of(name, kind, card):
+                variants = tuple(candidate.name for candidate in autotuner.candidates)
+                distinct[autotuner.description, variants] = autotuner
+        fitting = sum(map(has_a_variant, distinct.values()))
+        print(f"{architecture}: {fitting} of {len(distinct)} shapes fit", flush=True)
+        failures += len(distinct) - fitting
 sys.exit(bool(failures))

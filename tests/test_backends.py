@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import standin as standin_card
 from helpers import drawer, error, kernels_of
-from test_kernels import passed
+from test_kernels import passed, record_candidates
 
 import sdrt
 from sdrt import ops
 from sdrt.diagnostics import selftest
-from sdrt.diagnostics.selftest import cases, vetting
+from sdrt.diagnostics.selftest import builders, cases, vetting
 from sdrt.ggml import vendors
 from sdrt.kernels import triton_launch, tuner
 from sdrt.kernels.gpu import blaslt, int8_rows
@@ -36,11 +36,19 @@ def hip(hip_device, standin):
 
 def test_the_table_has_the_signatures_of_hips_header():
     header = re.sub(r"/\*.*?\*/", "", (standin_card.hip_headers() / "hip/hip_runtime_api.h").read_text(), flags=re.S)
-    kinds = {r".*\*.*|hip(Stream|Graph|GraphExec|Module|Function|Deviceptr)_t .*|uintptr_t": "address"}
-    kinds |= {"(size_t|unsigned long long).*": "64 bits", "unsigned char.*": "8 bits", ".*": "32 bits"}
-    passed_as = lambda text: [
-        next(kind for form, kind in kinds.items() if re.fullmatch(form, x.strip(), re.S)) for x in text.split(",")
-    ]
+    kinds = {
+        r".*\*.*|hip(Stream|Graph|GraphExec|Module|Function|Deviceptr)_t .*|uintptr_t": "address",
+        "(size_t|unsigned long long).*": "64 bits",
+        "unsigned char.*": "8 bits",
+        ".*": "32 bits",
+    }
+
+    def kind_of(parameter):
+        return next(kind for form, kind in kinds.items() if re.fullmatch(form, parameter, re.S))
+
+    def passed_as(parameters):
+        return [kind_of(parameter.strip()) for parameter in parameters.split(",")]
+
     for role, name in vendors.HIP.functions.items():
         declared = re.search(rf"hipError_t {name.removesuffix('R0600')}\((.*?)\);", header, re.S)[1]
         assert passed_as(declared) == passed_as(vendors.SIGNATURES[role]), name
@@ -49,7 +57,8 @@ def test_the_table_has_the_signatures_of_hips_header():
 def test_hip_runs_captures_and_replays_our_kernels(hip):
     assert hip.info == DeviceInfo("rocm", "gfx1100", 4, 65536)
     assert hip.library.standin_properties_bytes() == vendors.HIP_PROPERTIES_BYTES
-    run, before = sdrt.jit(ops.rms_norm, hip), hip.stats()
+    run = sdrt.jit(ops.rms_norm, hip)
+    before = hip.stats()
     assert kernels_of(run.explain(X)) == ["rocm.rows.v1"]
     for x in (X, X + 1, X + 2):
         assert error(run(x), sdrt.jit(ops.rms_norm, "cpu")(x)) < 1e-5
@@ -58,8 +67,10 @@ def test_hip_runs_captures_and_replays_our_kernels(hip):
 
 def test_what_may_point_into_hips_pool_is_never_captured(hip):
     for function, replays in ((lambda x: ops.linear(x, x), 0), (lambda x: x + x, 2)):
-        run, before = sdrt.jit(function, hip, stock=True), hip.stats()
-        run(X), run(X), run(X)
+        run = sdrt.jit(function, hip, stock=True)
+        before = hip.stats()
+        for _ in range(3):
+            run(X)
         assert hip.stats().replays - before.replays == replays
 
 
@@ -69,26 +80,29 @@ def test_amds_tiles_give_the_right_results(name, hip):
 
 
 @pytest.mark.parametrize("name", ["linear and GELU", "linear of a join"])
-def test_hipblaslt_joins_the_race(name, hip, monkeypatch):
+def test_hipblaslt_is_a_variant(name, hip, monkeypatch):
     library = blaslt._Library(blaslt.VENDORS["rocm"], hip.library)
     monkeypatch.setattr(blaslt, "_library", lambda kind: library)
     monkeypatch.setattr(blaslt, "available", lambda device: True)
     function, inputs = selftest.prepared(cases.GPU[name], "f16")
-    with tuner.forcing(99) as taken:
+    with tuner.forcing(99) as choices:
         got = sdrt.jit(function, hip, precision="f16")(*inputs)
-    assert taken[-1][0] == "hipBLASLt"
+    assert choices[-1].name == "hipBLASLt"
     assert error(got, sdrt.jit(function, "cpu")(*inputs)) < 3e-3
 
 
 def compiled_for(architecture, case, hip, monkeypatch):
-    """The last kernel of the default way. Compiling fails if it takes more local memory than the card has."""
+    """Compile the default variant, and return its last kernel.
+
+    That fails if it takes more local memory than the card has.
+    """
     monkeypatch.setattr(hip, "info", DeviceInfo("rocm", architecture, 4, 65536))
-    races = []
-    monkeypatch.setattr(tuner.Race, "__init__", lambda self, match, shape, candidates, **_: races.append(candidates))
+    candidates = record_candidates(monkeypatch)
     function, inputs = selftest.prepared(case, "bf16")
     report = sdrt.jit(function, hip, precision="bf16").explain(*inputs)
     assert kernels_of(report)[-1] == f"rocm.{case.subject}.v1"
-    binary = races[-1][0].make()[-1]._binary
+    default = candidates[-1][0]
+    binary = default.make()[-1].binary
     assert binary.shared_memory <= 65536 and binary.threads % triton_launch.wave_size(architecture) == 0
     return binary
 
@@ -100,20 +114,27 @@ def compiled_for(architecture, case, hip, monkeypatch):
     [*HEAD_SIZES, "large INT8 and SiTU", "large INT8 and heads", "q8_0", "q8_0 gate and up, raw", "modulation"],
 )
 def test_kernels_compile_for_amd(name, architecture, hip, monkeypatch):
-    attention = name in HEAD_SIZES
-    case = cases._attention((1, 300, 4, name), 300, shared=2) if attention else (cases.GPU | cases.LARGE)[name]
+    if name in HEAD_SIZES:
+        case = builders.attention((1, 300, 4, name), 300, kv_heads=2)
+    else:
+        case = (cases.GPU | cases.LARGE)[name]
     assert compiled_for(architecture, case, hip, monkeypatch).has_matrix_instructions == (name != "modulation")
 
 
 def test_musa_runs_stock_ggml_and_c_functions_on_its_stream(tmp_path):
-    musa, seen = standin_card.open_device(tmp_path, "musa"), []
+    musa = standin_card.open_device(tmp_path, "musa")
+    seen = []
     assert (musa.info.architecture, sdrt.registered_kernels("musa")) == ("mp_90", [])
+
+    def address_of(pointer):
+        return int(sdrt.ggml.ffi.cast("uintptr_t", pointer))
 
     @sdrt.ggml.ffi.callback("sdrt_kernel_fn")
     def copy(call):
-        seen.append(int(sdrt.ggml.ffi.cast("uintptr_t", call.stream)))
-        addresses = (ctypes.c_void_p(int(sdrt.ggml.ffi.cast("uintptr_t", x[0]))) for x in (call.outputs, call.inputs))
-        return musa.library.muMemcpyDtoDAsync_v2(*addresses, ctypes.c_size_t(X.nbytes), None)
+        seen.append(address_of(call.stream))
+        target = ctypes.c_void_p(address_of(call.outputs[0]))
+        source = ctypes.c_void_p(address_of(call.inputs[0]))
+        return musa.library.muMemcpyDtoDAsync_v2(target, source, ctypes.c_size_t(X.nbytes), None)
 
     sdrt.kernel("mine", "abs", device="musa", capture_safe=True)(lambda match: sdrt.CFunction(copy))
     run = sdrt.jit(lambda x: abs(x) + x, musa)
@@ -133,8 +154,8 @@ def test_on_an_untried_card_a_wrong_conversion_is_left_to_the_cpu(wrong, hip, mo
         return (lambda call: None) if function.__name__ == wrong else launch(match, function, *operands, **named)
 
     monkeypatch.setattr(int8_rows, "_launch", broken)
-    run = sdrt.jit(cases._through_int8_rows, hip)
-    assert np.array_equal(run(X), sdrt.jit(cases._through_int8_rows, "cpu")(X))
+    run = sdrt.jit(builders.through_int8_rows, hip)
+    assert np.array_equal(run(X), sdrt.jit(builders.through_int8_rows, "cpu")(X))
     assert f"cpu.{wrong}s.v1" in kernels_of(run.explain(X))
 
 

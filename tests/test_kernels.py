@@ -14,7 +14,7 @@ from helpers import drawer, error, kernels_of, run_cli
 import sdrt
 from sdrt import ops
 from sdrt.diagnostics import selftest
-from sdrt.diagnostics.selftest import cases, reference
+from sdrt.diagnostics.selftest import builders, cases, reference
 from sdrt.graph.dtypes import I8
 from sdrt.graph.scaled import scaled_weight
 from sdrt.graph.weight import lazy_weight
@@ -22,8 +22,8 @@ from sdrt.kernels import tuner
 from sdrt.kernels.match import DeviceInfo
 from sdrt.weights.retype import retyped, storage_type
 
-# The interpreter is slow, so only these go through all their ways there.
-ALL_WAYS = (
+# The interpreter is slow, so only these go through all their variants there.
+ALL_VARIANTS = (
     "conv wide",
     "conv deep",
     "linear and GELU",
@@ -34,17 +34,37 @@ ALL_WAYS = (
 
 
 def passed(outcomes):
+    """Assert that each variant is right, and return the first one's result. Only cuDNN may refuse."""
     outcomes = list(outcomes)
-    assert not [x for x in outcomes if x.failed or (x.result is None and not x.way.endswith("cuDNN"))]
+    for outcome in outcomes:
+        assert not outcome.failed
+        assert outcome.result is not None or outcome.way.endswith("cuDNN")
     return outcomes[0].result
+
+
+def record_candidates(monkeypatch):
+    """Return a list that gets the candidates of each autotuner that is made."""
+    recorded = []
+
+    def record(self, match, shape_class, candidates, **_):
+        recorded.append(candidates)
+
+    monkeypatch.setattr(tuner.Race, "__init__", record)
+    return recorded
 
 
 @pytest.mark.parametrize("name", cases.CPU | cases.GPU)
 def test_numpy_agrees_with_the_stock_lowering(name):
     case = (cases.CPU | cases.GPU)[name]
     function, inputs = selftest.prepared(case, "f32")
-    limit = 3e-2 if case.stored else 1e-3 if "cast" in name else 2e-5
-    assert error(sdrt.jit(function, "cpu", stock=True)(*inputs), reference.evaluate(function, inputs)) < limit
+    if case.stored:
+        limit = 3e-2
+    elif "cast" in name:
+        limit = 1e-3
+    else:
+        limit = 2e-5
+    got = sdrt.jit(function, "cpu", stock=True)(*inputs)
+    assert error(got, reference.evaluate(function, inputs)) < limit
 
 
 @pytest.mark.parametrize("stored", ["f32", "f16", "bf16"])
@@ -59,7 +79,7 @@ def test_cpu_kernel(name, stored, cpu):
 
 @pytest.mark.parametrize("name", cases.GPU)
 def test_gpu_kernel(name, gpu):
-    limit = 1 if gpu.name == "standin" and name not in ALL_WAYS else None
+    limit = 1 if gpu.name == "standin" and name not in ALL_VARIANTS else None
     passed(itertools.islice(selftest.check(cases.GPU[name], gpu, "bf16"), limit))
 
 
@@ -80,31 +100,37 @@ def test_two_weights_in_either_order_and_too_far_apart(stored, reach, standin, m
     """The copy engine takes them as one tensor where it can."""
     monkeypatch.setattr("sdrt.kernels.gpu.product_loops.MAX_STRIDE", reach)
     random = np.random.default_rng(0)
-    a, b = (
-        retyped("layers.0.weight", sdrt.Weight(random.normal(0, 0.1, (200, 64))), storage_type(stored)) for _ in "ab"
-    )
+
+    def random_weight():
+        values = sdrt.Weight(random.normal(0, 0.1, (200, 64)))
+        return retyped("layers.0.weight", values, storage_type(stored))
+
+    a = random_weight()
+    b = random_weight()
     x = random.standard_normal((250, 64)).astype(ml_dtypes.bfloat16)
     for gate, up in ((a, b), (b, a)):
         function = lambda x: ops.silu(ops.linear(x, gate)) * ops.linear(x, up)  # noqa: B023
-        with tuner.forcing(0) as taken:
+        with tuner.forcing(0) as choices:
             got = sdrt.jit(function, standin, precision="bf16")(x)
-        assert taken[-1][0].endswith("+")
+        assert choices[-1].name.endswith("+")
         assert error(got, sdrt.jit(function, "cpu")(x.astype(np.float32))) < 2e-2
 
 
 def test_a_crowded_tile_ends_in_halves(standin):
-    [outcome] = itertools.islice(selftest.check(cases._in_8_bits(cases._residual(250, 250, 256)), standin, "bf16"), 1)
-    assert outcome.way.endswith("128x128x128/4w3s++") and not outcome.failed and outcome.result is not None
+    case = builders.in_8_bits(builders.linear_residual(250, 250, 256))
+    outcome = next(selftest.check(case, standin, "bf16"))
+    assert outcome.way.endswith("128x128x128/4w3s++")
+    assert not outcome.failed and outcome.result is not None
 
 
 def test_int8_sums_are_exact(device):
     """With every scale 1, F32 holds these sums exactly."""
     random = np.random.default_rng(0)
-    x, codes = (
-        random.integers(-127, 128, (40, 1008)).astype(np.float32),
-        random.integers(-128, 128, (24, 1008), np.int8),
-    )
-    x[:, 0], x[0], codes[0] = 127, 127, -128
+    x = random.integers(-127, 128, (40, 1008)).astype(np.float32)
+    codes = random.integers(-128, 128, (24, 1008), np.int8)
+    x[:, 0] = 127  # which makes each row's scale 1
+    x[0] = 127  # with the next line, the largest sum
+    codes[0] = -128
     stored = lazy_weight("w", codes.shape, I8, lambda: codes.ravel().view(np.uint8))
     weight = scaled_weight(stored, sdrt.Weight(np.ones(24)), I8, 0)
     got = sdrt.jit(lambda x: ops.linear(x, weight), device, precision="bf16")(x)
@@ -112,9 +138,8 @@ def test_int8_sums_are_exact(device):
 
 
 def test_a_nan_survives_quantising(device):
-    function, (x, *others) = selftest.prepared(
-        replace(cases.GPU["INT8 of a join"], inputs=[(20, 128), (20, 384)]), "bf16"
-    )
+    case = replace(cases.GPU["INT8 of a join"], inputs=[(20, 128), (20, 384)])
+    function, (x, *others) = selftest.prepared(case, "bf16")
     x[3, 5] = np.nan
     finite = np.isfinite(sdrt.jit(function, device, precision="bf16")(x, *others)).any(1)
     assert finite.tolist() == [row != 3 for row in range(20)]
@@ -126,17 +151,19 @@ def test_a_nan_survives_quantising(device):
 def test_the_default_tiles_fit_other_cards(architecture, shared_memory, standin, monkeypatch):
     """By compiling for them, which fails if a kernel takes more shared memory than they have."""
     monkeypatch.setattr(standin, "info", DeviceInfo("cuda", architecture, 4, shared_memory))
-    races = []
-    monkeypatch.setattr(tuner.Race, "__init__", lambda self, match, shape, candidates, **_: races.append(candidates))
-    names = {"sm_80": ["large GELU", "large sage1"], "sm_86": ["large conv", "attention by 512"]}
-    for name in names.get(
-        architecture, ["large FP8", "large sage2++"] if architecture == "sm_89" else ["attention by 120"]
-    ):
+    candidates = record_candidates(monkeypatch)
+    names = {
+        "sm_80": ["large GELU", "large sage1"],
+        "sm_86": ["large conv", "attention by 512"],
+        "sm_89": ["large FP8", "large sage2++"],
+        "sm_120": ["attention by 120"],
+    }
+    for name in names[architecture]:
         case = cases.LARGE[name]
         function, inputs = selftest.prepared(case, "bf16")
         report = sdrt.jit(function, standin, precision="bf16", attention=case.attention).explain(*inputs)
-        assert kernels_of(report)[-1] == f"cuda.{case.kernels.split()[-1]}.v1"
-        assert races[-1][0].make()
+        assert kernels_of(report)[-1] == f"cuda.{case.subject}.v1"
+        assert candidates[-1][0].make()
 
 
 def test_sage_is_asked_for_and_says_where_it_is_not_used(standin):
@@ -151,12 +178,10 @@ def test_sage_is_asked_for_and_says_where_it_is_not_used(standin):
 
 
 def test_every_built_in_kernel_is_in_the_harness():
-    covered = {
-        f"{kind}.{name}"
-        for kind, each in (("cpu", cases.CPU), ("cuda", cases.GPU), ("rocm", cases.GPU))
-        for x in each.values()
-        for name in x.kernels.split()
-    }
+    covered = set()
+    for kind, table in (("cpu", cases.CPU), ("cuda", cases.GPU), ("rocm", cases.GPU)):
+        for case in table.values():
+            covered.update(f"{kind}.{name}" for name in case.kernels.split())
     assert {kernel.name for kernel in sdrt.registered_kernels()} == covered - {"rocm.sage_attention"}
 
 
@@ -194,10 +219,10 @@ def test_int8_rows_are_converted_by_kernels(device):
 @pytest.mark.parametrize("addend", [(2, 1, 5, 5), (4, 1, 1), (3, 4, 5, 5)])
 def test_an_addend_that_does_not_fit_is_added_afterwards(addend, cpu):
     draw = drawer(addend)
-    x, weight, extra = draw(1 if addend[0] == 3 else 2, 3, 5, 5), draw(4, 3, 3, 3), draw(*addend)
+    x = draw(1 if addend[0] == 3 else 2, 3, 5, 5)
+    weight = draw(4, 3, 3, 3)
+    extra = draw(*addend)
     jitted = sdrt.jit(lambda x, extra: ops.conv2d(x, weight, padding=1) + extra, cpu)
     assert [step.ops for step in jitted.explain(x, extra).steps if step.kernel] == [("conv2d",)]
-    assert (
-        error(jitted(x, extra), F.conv2d(torch.from_numpy(x), torch.from_numpy(weight), padding=1).numpy() + extra)
-        < 1e-5
-    )
+    convolved = F.conv2d(torch.from_numpy(x), torch.from_numpy(weight), padding=1).numpy()
+    assert error(jitted(x, extra), convolved + extra) < 1e-5

@@ -71,7 +71,16 @@ def test_a_pattern_fuses_in_either_order_unless_an_inner_value_is_used_outside()
         jitted = sdrt.jit(function, "cpu")
         assert [step.ops for step in jitted.explain(X, X[0]).steps] == [("tanh", "multiply")]
         assert error(jitted(X, X[0]), np.tanh(X) * X[0]) == 0
-    for function in (lambda a, b: ((t := ops.tanh(a)) * b, t), lambda a, b: (t := ops.tanh(a)) * b + t):
+
+    def returns_the_gate(a, b):
+        gate = ops.tanh(a)
+        return gate * b, gate
+
+    def adds_the_gate(a, b):
+        gate = ops.tanh(a)
+        return gate * b + gate
+
+    for function in (returns_the_gate, adds_the_gate):
         assert reasons(sdrt.jit(function, "cpu").explain(X, X)) == {
             "gated.v1": "a value inside the pattern is used outside it"
         }
@@ -84,12 +93,17 @@ def test_a_pattern_branches():
     def branch(x):
         return np.sin(np.exp(x)) + np.cos(np.exp(x))
 
-    assert kernels_of(sdrt.jit(lambda x: ops.cos(e := ops.exp(x)) + ops.sin(e), "cpu").explain(X)) == ["branch.v1"]
+    def branching(x):
+        power = ops.exp(x)
+        return ops.cos(power) + ops.sin(power)
+
+    assert kernels_of(sdrt.jit(branching, "cpu").explain(X)) == ["branch.v1"]
     assert kernels_of(sdrt.jit(lambda x: ops.cos(ops.exp(-x)) + ops.sin(ops.exp(x)), "cpu").explain(X)) == []
 
 
 def test_a_two_output_pattern_fuses():
-    total, calls = Pattern("add", "x", "y"), []
+    total = Pattern("add", "x", "y")
+    calls = []
 
     @sdrt.numpy_kernel("add_norm", [Pattern("rms_norm", total), total])
     def add_norm(x, y, eps):
@@ -118,7 +132,9 @@ def test_a_pattern_that_would_feed_itself_is_refused():
 
 def test_a_linear_kernel_is_not_handed_a_low_rank_term_that_it_did_not_ask_for():
     sdrt.numpy_kernel("mine", "linear")(lambda x, weight, bias: x @ weight.T)
-    weight, down, up = draw(5, 6), draw(2, 6), draw(5, 2)
+    weight = draw(5, 6)
+    down = draw(2, 6)
+    up = draw(5, 2)
     jitted = sdrt.jit(lambda x: ops.linear(x, weight, low_rank=(down, up)), "cpu")
     assert kernels_of(jitted.explain(X)) == ["mine.v1"] * 3
     assert error(jitted(X), X @ (weight + up @ down).T) < 1e-6
@@ -126,7 +142,12 @@ def test_a_linear_kernel_is_not_handed_a_low_rank_term_that_it_did_not_ask_for()
 
 def test_a_defined_op_with_attributes_and_two_results(device):
     top = sdrt.define_op(f"top_{device.name}", lambda x, k: [((len(x), k), x.dtype), ((len(x), k), "i32")])
-    jitted = sdrt.jit(lambda x: [(pair := top(x * 2, k=2))[0] + 1, pair[1]], device)
+
+    def function(x):
+        values, indices = top(x * 2, k=2)
+        return [values + 1, indices]
+
+    jitted = sdrt.jit(function, device)
     with pytest.raises(sdrt.KernelError, match=r"nothing can run top_.*\(f32\[4, 6\]\)"):
         jitted(X)
 
@@ -136,10 +157,11 @@ def test_a_defined_op_with_attributes_and_two_results(device):
 
     for _ in range(3):
         x = draw(4, 6)
-        values, places = jitted(x)
+        values, indices = jitted(x)
         assert np.array_equal(values, -np.sort(-2 * x)[:, :2] + 1)
-        assert np.array_equal(places, np.argsort(-x)[:, :2])
-    assert [step.kernel for step in jitted.explain(X).fallbacks] == ["top.v1"] * (device.kind != "cpu")
+        assert np.array_equal(indices, np.argsort(-x)[:, :2])
+    fallbacks = [step.kernel for step in jitted.explain(X).fallbacks]
+    assert fallbacks == ([] if device.kind == "cpu" else ["top.v1"])
 
 
 def test_a_defined_op_falls_back_to_its_reference():
@@ -168,12 +190,14 @@ C_SOURCE = """
 struct state { long count; long status; };
 // Reverses its input by way of the workspace, which is right only if the barrier holds.
 extern "C" int reverse(const sdrt_call * call) {
-    const state & s = *(const state *) call->state;
-    float * room = (float *) call->workspace;
-    for (long i = call->thread; i < s.count; i += call->threads) room[i] = ((const float *) call->inputs[0])[i];
+    const auto [count, status] = *(const state *) call->state;
+    const float * x       = (const float *) call->inputs[0];
+    float *       out     = (float *) call->outputs[0];
+    float *       scratch = (float *) call->workspace;
+    for (long i = call->thread; i < count; i += call->threads) scratch[i] = x[i];
     call->barrier(call);
-    for (long i = call->thread; i < s.count; i += call->threads) ((float *) call->outputs[0])[i] = room[s.count-1-i];
-    return s.status;
+    for (long i = call->thread; i < count; i += call->threads) out[i] = scratch[count - 1 - i];
+    return status;
 }
 """
 
@@ -246,15 +270,16 @@ def test_a_misbehaving_numpy_kernel(function, words):
 
 @triton.jit
 def scaled_square(x, out, factor, count, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    value = tl.load(x + at, at < count)
-    tl.store(out + at, value * value * factor, at < count)
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + offsets, offsets < count)
+    tl.store(out + offsets, value * value * factor, offsets < count)
 
 
 def test_a_triton_kernel(gpu):
     @sdrt.kernel("scaled_square", Pattern("affine", Pattern("square", "x")), device="cuda", capture_safe=True)
     def prepare(match):
-        count, factor = match["x"].size, match.attrs()["scale"]
+        count = match["x"].size
+        factor = match.attrs()["scale"]
         return sdrt.TritonLaunch(
             match, scaled_square, [-(-count // 64)], match.pointer("x"), match.pointer(0), factor, count, BLOCK=64
         )
@@ -262,11 +287,13 @@ def test_a_triton_kernel(gpu):
     jitted = sdrt.jit(lambda x: ops.tanh(ops.square(x + x) * 0.25), gpu, disable="cuda.rows")
     assert kernels_of(jitted.explain(draw(7, 31))) == ["scaled_square.v1"]
     for _ in range(3):
-        assert error(jitted(x := draw(7, 31)), np.tanh(x * x)) < 1e-5
+        x = draw(7, 31)
+        assert error(jitted(x), np.tanh(x * x)) < 1e-5
 
 
 def test_values_stay_narrow_between_kernels_and_are_converted_for_stock_nodes():
-    narrow, seen = Format("f16", sdrt.CHANNELS_LAST), []
+    narrow = Format("f16", sdrt.CHANNELS_LAST)
+    seen = []
 
     @sdrt.numpy_kernel("narrow", "relu", formats={"x": narrow, 0: [Format("f32"), narrow]})
     def relu(x):
@@ -290,7 +317,12 @@ def test_values_stay_narrow_between_kernels_and_are_converted_for_stock_nodes():
 
 def test_a_weight_layout_is_made_once_shared_counted_and_freed(cpu):
     made = []
-    doubled = sdrt.Layout("doubled", "f32", lambda values: made.append(1) or np.tile(values, 2))
+
+    def double(values):
+        made.append(1)
+        return np.tile(values, 2)
+
+    doubled = sdrt.Layout("doubled", "f32", double)
 
     @sdrt.kernel("uses_layout", "multiply", supports=lambda match: match.is_weight("b"), formats={"b": doubled})
     def prepare(match):
@@ -300,7 +332,8 @@ def test_a_weight_layout_is_made_once_shared_counted_and_freed(cpu):
 
         return execute
 
-    before, weight = cpu.stats().weight_bytes, sdrt.Weight(X[0])
+    before = cpu.stats().weight_bytes
+    weight = sdrt.Weight(X[0])
     for rows in (2, 3):
         assert np.array_equal(sdrt.jit(lambda x, w: w * x, cpu)(X[:rows], weight), X[:rows] * X[0])
     assert (made, cpu.stats().weight_bytes - before) == ([1], 48)

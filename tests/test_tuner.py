@@ -1,5 +1,6 @@
-"""The race among a kernel's ways, with ways that copy a row slowly, quickly or wrongly."""
+"""Autotuning among a kernel's variants, which copy a row slowly, quickly or wrongly."""
 
+import functools
 import logging
 
 import numpy as np
@@ -14,24 +15,32 @@ copied = sdrt.define_op("copied", lambda x: (x.shape, x.dtype))
 
 @pytest.fixture
 def winner(standin, tmp_path, monkeypatch):
-    """winner(*ways) runs a new plan in what is like a new process, and gives the way that it used."""
+    """winner(*variants) runs a new plan, as if in a new process, and returns the variant it used."""
     monkeypatch.delenv("SDRT_TUNE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    ran, offered = [], []
-    monkeypatch.setattr(tuner, "_seconds", lambda steps, call: SECONDS[ran[-1]])
+    ran = []
+    offered = []
+    monkeypatch.setattr(tuner, "_seconds", lambda launches, call: SECONDS[ran[-1]])
 
     def make(name):
         if name == "broken":
             raise sdrt.KernelError("too large")
         size = 8 if name == "wrong" else 32
-        return [lambda call: ran.append(name) or call.driver.copy(call.outputs[0], call.inputs["0"], size, call.stream)]
+
+        def launch(call):
+            ran.append(name)
+            call.driver.copy(call.outputs[0], call.inputs["0"], size, call.stream)
+
+        return [launch]
 
     @sdrt.kernel("copy", copied, device="cuda")
     def prepare(match):
-        return tuner.Race(match, ("copy",), [tuner.Candidate(x, lambda x=x: make(x)) for x in offered])
+        candidates = [tuner.Candidate(name, functools.partial(make, name)) for name in offered]
+        return tuner.Race(match, ("copy",), candidates)
 
-    def run(*ways):
-        offered[:], x = ways, np.arange(8, dtype=np.float32)
+    def run(*variants):
+        offered[:] = variants
+        x = np.arange(8, dtype=np.float32)
         monkeypatch.setattr(tuner, "_winners", {})
         assert np.array_equal(sdrt.jit(lambda x: copied(x), standin)(x), x)
         return ran[-1]
@@ -45,7 +54,7 @@ def test_only_a_clear_win_changes_the_default(winner):
     assert winner("broken", "default") == "default"
 
 
-def test_a_way_with_other_results_is_dropped(winner, caplog):
+def test_a_variant_with_other_results_is_dropped(winner, caplog):
     with caplog.at_level(logging.WARNING, "sdrt"):
         assert winner("default", "wrong") == "default"
     assert "wrong gives other results" in caplog.text
@@ -75,12 +84,13 @@ def test_it_can_be_turned_off(winner, monkeypatch):
     assert not tuner.cache_folder().exists()
 
 
-def test_ways_are_timed_by_replay(standin, monkeypatch, tmp_path):
+def test_variants_are_timed_by_replay(standin, monkeypatch, tmp_path):
     monkeypatch.delenv("SDRT_TUNE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     x = np.arange(24, dtype=np.float32).reshape(1, 2, 12)
     run = sdrt.jit(lambda x: sdrt.ops.group_norm(x, 2), standin)
-    assert all(
-        np.allclose(run(x), (x - x.mean(2, keepdims=True)) / x.std(2, keepdims=True), atol=1e-4) for _ in range(3)
-    )
-    assert [path.read_text() for path in tuner.cache_folder().iterdir()] in (["one launch"], ["three launches"])
+    expected = (x - x.mean(2, keepdims=True)) / x.std(2, keepdims=True)
+    for _ in range(3):
+        assert np.allclose(run(x), expected, atol=1e-4)
+    stored = [path.read_text() for path in tuner.cache_folder().iterdir()]
+    assert stored in (["one launch"], ["three launches"])

@@ -1,4 +1,4 @@
-"""Running each kernel, in each of its ways, against NumPy: `sdrt selftest`, and the tests."""
+"""Checking each variant of each kernel against NumPy, for `sdrt selftest` and the tests."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdrt.diagnostics.selftest.case import Case
 from sdrt.diagnostics.selftest.reference import evaluate
@@ -27,11 +28,13 @@ _SAGE_LIMIT = 1e-3  # 1 - cosine, and the square of the error in length
 
 @dataclass(frozen=True)
 class Outcome:
-    way: str
+    """How one variant did on a case."""
+
+    way: str  # the variant of each autotuned kernel
     error: float  # relative, in the 2-norm; for Sage, 1 - cosine
     limit: float
-    result: Any = None  # None where this way cannot run on this device
-    refusal: str = ""
+    result: Any = None  # None where this variant cannot run on this device
+    refusal: str = ""  # and why
 
     @property
     def failed(self) -> bool:
@@ -49,58 +52,88 @@ def poison(device: Device) -> None:
     lib.ggml_backend_buffer_clear(device.arena.span.buffer, 0xFF)
 
 
-def _weight(random: np.random.Generator, shape: Shape, kind: str, vector_kind: str) -> Weight:
-    values = Weight(random.standard_normal(shape) / np.sqrt(np.prod(shape[1:])))
+def _random_weight(random: np.random.Generator, shape: Shape, matrix_type: str, vector_type: str) -> Weight:
+    fan_in = np.prod(shape[1:])
+    values = Weight(random.standard_normal(shape) / np.sqrt(fan_in))
     if len(shape) == 1:
-        return Weight(values.numpy().astype(storage_type(vector_kind).numpy))
-    matrix = reshaped(values, (shape[0] * shape[1], shape[2])) if len(shape) == 3 else values
-    return reshaped(retyped("layers.0.weight", matrix, storage_type(kind)), shape)
+        return Weight(values.numpy().astype(storage_type(vector_type).numpy))
+    if len(shape) == 3:  # a stack of matrices is quantised as one
+        values = reshaped(values, (shape[0] * shape[1], shape[2]))
+    return reshaped(retyped("layers.0.weight", values, storage_type(matrix_type)), shape)
 
 
 def prepared(case: Case, stored: str) -> tuple[Callable[..., Tensor], list[Any]]:
-    """The function with its weights bound, and its inputs."""
+    """Return a case's function with random weights of the type `stored` bound, and random inputs."""
     random = np.random.default_rng(zlib.crc32(repr(case.inputs).encode()))
     inputs = [random.standard_normal(shape, np.float32) * case.gain + case.offset for shape in case.inputs]
-    weights = [
-        _weight(random, shape, case.stored if case.stored and i < case.packed else stored, stored)
-        for i, shape in enumerate(case.weights)
-    ]
-    return lambda *given: case.function(*given, *weights), inputs
+    weights = []
+    for number, shape in enumerate(case.weights):
+        matrix_type = case.stored if case.stored and number < case.stored_count else stored
+        weights.append(_random_weight(random, shape, matrix_type, stored))
+    return lambda *tensors: case.function(*tensors, *weights), inputs
 
 
 def check(
     case: Case, device: Device, precision: str, stored: str | None = None, alone: bool = False
 ) -> Iterator[Outcome]:
-    """An outcome for each way that the kernels have. The workspace holds NaN before the run that counts.
+    """Run a case in each variant that its kernels have, and yield the outcomes.
 
-    With `alone`, stock ggml may do the work of the kernels that come before the case's subject.
+    The workspace holds NaN before the run that counts. With `alone`, stock ggml may do the work of
+    the kernels that come before the case's subject.
     """
-    precision = "f16" if case.precise and precision != "f32" else precision
+    if case.precise and precision != "f32":
+        precision = "f16"
     function, inputs = prepared(case, stored or precision)
     quantises = case.quantises and (precision != "f32" or device.kind == "cpu")
-    want, way, ways = evaluate(function, inputs, quantises).ravel(), 0, 1
-    limit = _QUANTISED_LIMIT if quantises else _LIMITS[precision]
-    while way < ways:
-        run = jit(function, device, precision=precision, precise=case.precise, attention=case.attention, capture=False)
+    expected = evaluate(function, inputs, quantises).ravel()
+    if case.attention != "exact":
+        limit = _SAGE_LIMIT
+    elif quantises:
+        limit = _QUANTISED_LIMIT
+    else:
+        limit = _LIMITS[precision]
+    wanted = [case.subject] if alone else case.kernels.split()
+
+    number = 0
+    variants = 1  # the first run tells how many there are
+    while number < variants:
+        run = jit(
+            function,
+            device,
+            precision=precision,
+            precise=case.precise,
+            attention=case.attention,
+            capture=False,
+        )
         used = [step.kernel.split(".")[1] for step in run.explain(*inputs).steps if step.kernel]
-        if used[-len(wanted := [case.subject] if alone else case.kernels.split()) :] != wanted:
+        if used[-len(wanted) :] != wanted:
             raise NotUsedError(f"it ran on {used or 'stock ggml'} instead of {wanted}")
-        with tuner.forcing(way) as forced:
+
+        with tuner.forcing(number) as choices:
             try:
                 run(*inputs)
                 poison(device)
-                outcome: tuple[Any, ...] = _judged(case, limit, np.asarray(run(*inputs)), want)
+                result = np.asarray(run(*inputs))
             except KernelError as error:
-                if not forced or forced[-1][1] == 1:
+                if not choices or choices[-1].variants == 1:
                     raise
-                outcome = 0.0, 0.0, None, str(error)
-        way, ways = way + 1, max([ways, *(count for _, count in forced)])
-        yield Outcome(", ".join(name for name, _ in forced), *outcome)
+                outcome = Outcome(_names(choices), 0.0, 0.0, refusal=str(error))
+            else:
+                outcome = Outcome(_names(choices), _error(case, result, expected), limit, result)
+        yield outcome
+        number += 1
+        variants = max([variants, *(choice.variants for choice in choices)])
 
 
-def _judged(case: Case, limit: float, result: Any, want: Any) -> tuple[float, float, Any]:
+def _names(choices: list[tuner.ForcedChoice]) -> str:
+    return ", ".join(choice.name for choice in choices)
+
+
+def _error(case: Case, result: NDArray[Any], expected: NDArray[Any]) -> float:
     got = result.astype(float).ravel()
-    if case.attention != "exact":
-        lengths = np.linalg.norm(got), np.linalg.norm(want)
-        return max(1 - got @ want / np.prod(lengths), (lengths[0] / lengths[1] - 1) ** 2), _SAGE_LIMIT, result
-    return float(np.linalg.norm(got - want) / np.linalg.norm(want)), limit, result
+    expected_length = np.linalg.norm(expected)
+    if case.attention == "exact":
+        return float(np.linalg.norm(got - expected) / expected_length)
+    length = np.linalg.norm(got)
+    cosine = got @ expected / (length * expected_length)
+    return float(max(1 - cosine, (length / expected_length - 1) ** 2))

@@ -2,15 +2,16 @@
 
 from sdrt import ops
 from sdrt.diagnostics.selftest.case import Case
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.tensor import Tensor
 
 
 def _together(*results: Tensor) -> Tensor:
-    """As one result, which stock ggml makes."""
+    """Concatenate several results into one, which stock ggml does."""
     return ops.concat([x.reshape(1, 1, 1, -1) for x in results], -1)
 
 
-def _joined(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+def _glu_of_concat(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     return ops.glu(ops.linear(ops.concat([a, b], -1), weight), "silu")
 
 
@@ -18,39 +19,50 @@ def _pair(rows: int, depth: int) -> Case:
     def function(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return _together(ops.linear(x, a), ops.linear(x, b))
 
-    return Case("q8_pair", function, [(rows, depth)], [(21, depth), (70, depth)], "q8_0")
+    return Case("q8_pair", function, [(rows, depth)], [(21, depth), (70, depth)], stored="q8_0")
 
 
 def _gate_and_up(rows: int, depth: int, clamp: float | None, raw: bool) -> Case:
     def function(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
-        gate, up = ops.linear(x, gate_weight), ops.linear(x, up_weight)
-        result = ops.silu(ops.clip(gate, high=clamp)) * ops.clip(up, -clamp, clamp) if clamp else up * ops.silu(gate)
+        gate = ops.linear(x, gate_weight)
+        up = ops.linear(x, up_weight)
+        if clamp:
+            activated = ops.silu(ops.clip(gate, high=clamp))
+            result = activated * ops.clip(up, -clamp, clamp)
+        else:
+            result = up * ops.silu(gate)
         return _together(result, gate, up) if raw else result
 
-    return Case("q8_gate_and_up" + "_raw" * raw, function, [(rows, depth)], [(37, depth)] * 2, "q8_0")
+    kernel = "q8_gate_and_up_raw" if raw else "q8_gate_and_up"
+    return Case(kernel, function, [(rows, depth)], [(37, depth), (37, depth)], stored="q8_0")
 
 
 def _grouped(rows: int) -> Case:
     def function(x: Tensor, weight: Tensor) -> Tensor:
         return x.reshape(rows, 3, 64).swapaxes(0, 1) @ weight.swapaxes(1, 2)
 
-    return Case("q8_grouped", function, [(rows, 192)], [(3, 21, 64)], "q8_0")
+    return Case("q8_grouped", function, [(rows, 192)], [(3, 21, 64)], stored="q8_0")
 
 
 def _expand(rows: int, depth: int, adds: bool, raw: bool) -> Case:
+    """Build a hyper-connection of four streams. With `raw`, the product itself is used too."""
+
     def function(x: Tensor, post: Tensor, comb: Tensor, residual: Tensor, addend: Tensor, weight: Tensor) -> Tensor:
         product = ops.linear(x, weight)
-        result = post[:, :, None] * (product + addend if adds else product)[:, None] + comb.swapaxes(1, 2) @ residual
+        scales = post[:, :, None]
+        update = product + addend if adds else product
+        result = scales * update[:, None] + comb.swapaxes(1, 2) @ residual
         return _together(result, product) if raw else result
 
-    inputs = [(rows, depth), (rows, 4), (rows, 4, 4), (rows, 4, 35), (rows, 35)]
-    return Case("q8_expand" + "_raw" * raw, function, list(inputs), [(35, depth)], "q8_0")
+    kernel = "q8_expand_raw" if raw else "q8_expand"
+    inputs: list[Shape] = [(rows, depth), (rows, 4), (rows, 4, 4), (rows, 4, 35), (rows, 35)]
+    return Case(kernel, function, inputs, [(35, depth)], stored="q8_0")
 
 
 CASES = {
-    "q8_0, one row": Case("linear", ops.linear, [(1, 1088)], [(22, 1088)], "q8_0"),
-    "q8_0, one row, odd blocks": Case("linear", ops.linear, [(1, 1056)], [(22, 1056)], "q8_0"),
-    "q8_0, one joined row": Case("linear", _joined, [(1, 256), (1, 512)], [(22, 768)], "q8_0"),
+    "q8_0, one row": Case("linear", ops.linear, [(1, 1088)], [(22, 1088)], stored="q8_0"),
+    "q8_0, one row, odd blocks": Case("linear", ops.linear, [(1, 1056)], [(22, 1056)], stored="q8_0"),
+    "q8_0, one joined row": Case("linear", _glu_of_concat, [(1, 256), (1, 512)], [(22, 768)], stored="q8_0"),
     "q8_0 pair": _pair(1, 192),
     "q8_0 pair, odd blocks": _pair(1, 160),
     "q8_0 pair, few rows": _pair(5, 160),
@@ -62,9 +74,9 @@ CASES = {
     "q8_0 expand": _expand(1, 192, adds=False, raw=False),
     "q8_0 expand, odd blocks": _expand(1, 96, adds=False, raw=False),
     "q8_0 expand, raw": _expand(3, 96, adds=True, raw=True),
-    "q8_0 split": Case("q8_split", ops.linear, [(1, 4160)], [(7, 4160)], "q8_0"),
-    "q8_0 split, odd blocks": Case("q8_split", ops.linear, [(1, 4128)], [(7, 4128)], "q8_0"),
-    "q8_0 split, few rows": Case("q8_split", ops.linear, [(4, 2080)], [(30, 2080)], "q8_0"),
-    "q8_0 decode": Case("q8_decode", lambda w: w.astype("bf16"), [], [(9, 96)], "q8_0"),
-    "q8_0 decode, transposed": Case("q8_decode", lambda w: w.T.astype("f16"), [], [(70, 96)], "q8_0"),
+    "q8_0 split": Case("q8_split", ops.linear, [(1, 4160)], [(7, 4160)], stored="q8_0"),
+    "q8_0 split, odd blocks": Case("q8_split", ops.linear, [(1, 4128)], [(7, 4128)], stored="q8_0"),
+    "q8_0 split, few rows": Case("q8_split", ops.linear, [(4, 2080)], [(30, 2080)], stored="q8_0"),
+    "q8_0 decode": Case("q8_decode", lambda w: w.astype("bf16"), [], [(9, 96)], stored="q8_0"),
+    "q8_0 decode, transposed": Case("q8_decode", lambda w: w.T.astype("f16"), [], [(70, 96)], stored="q8_0"),
 }

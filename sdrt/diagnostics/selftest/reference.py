@@ -10,17 +10,26 @@ import numpy as np
 
 from sdrt.graph.dtypes import F32
 from sdrt.graph.graph import Graph
+from sdrt.graph.node import Node
 from sdrt.graph.scaled import E4M3, rotated
 from sdrt.graph.tensor import Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 
 
 def _norm(x: Any, weight: Any, bias: Any, eps: float, centre: bool = True, groups: int = 0) -> Any:
+    """Compute a layer norm, an RMS norm (without `centre`) or a group norm (with `groups`)."""
     rows = x.reshape(len(x), groups, -1) if groups else x
-    rows = rows - centre * rows.mean(-1, keepdims=True)
-    normal = (rows / np.sqrt(np.square(rows).mean(-1, keepdims=True) + eps)).reshape(x.shape)
-    shape = (-1, *[1] * (x.ndim - 2)) if groups else (-1,)
-    return normal * (1 if weight is None else weight.reshape(shape)) + (0 if bias is None else bias.reshape(shape))
+    if centre:
+        rows = rows - rows.mean(-1, keepdims=True)
+    variance = np.square(rows).mean(-1, keepdims=True)
+    result = (rows / np.sqrt(variance + eps)).reshape(x.shape)
+
+    by_channel = (-1,) + (1,) * (x.ndim - 2) if groups else (-1,)
+    if weight is not None:
+        result = result * weight.reshape(by_channel)
+    if bias is not None:
+        result = result + bias.reshape(by_channel)
+    return result
 
 
 def _softmax(x: Any) -> Any:
@@ -29,23 +38,37 @@ def _softmax(x: Any) -> Any:
 
 
 def _linear(x: Any, weight: Any, bias: Any, down: Any, up: Any) -> Any:
-    return x @ weight.T + (0 if bias is None else bias) + (0 if down is None else x @ down.T @ up.T)
+    result = x @ weight.T
+    if bias is not None:
+        result = result + bias
+    if down is not None:
+        result = result + x @ down.T @ up.T
+    return result
 
 
 def _conv2d(x: Any, weight: Any, bias: Any, *_: None, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
-    padded, total = np.pad(x, [(0, 0), (0, 0), *padding]).transpose(0, 2, 3, 1), 0 if bias is None else bias
-    spans = [
-        size - (taps - 1) * step for size, taps, step in zip(padded.shape[1:3], weight.shape[2:], dilation, strict=True)
-    ]
-    for i, j in itertools.product(*map(range, weight.shape[2:])):
-        window = padded[:, i * dilation[0] :, j * dilation[1] :][:, : spans[0] : stride[0], : spans[1] : stride[1]]
-        total = total + np.tensordot(window, weight[:, :, i, j], (3, 1))
+    """Convolve as a sum of one matrix product for each tap."""
+    padded = np.pad(x, [(0, 0), (0, 0), *padding]).transpose(0, 2, 3, 1)
+    _, _, kernel_y, kernel_x = weight.shape
+    span_y = padded.shape[1] - (kernel_y - 1) * dilation[0]
+    span_x = padded.shape[2] - (kernel_x - 1) * dilation[1]
+
+    total = 0 if bias is None else bias
+    for tap_y, tap_x in itertools.product(range(kernel_y), range(kernel_x)):
+        top = tap_y * dilation[0]
+        left = tap_x * dilation[1]
+        window = padded[:, top : top + span_y : stride[0], left : left + span_x : stride[1]]
+        total = total + np.tensordot(window, weight[:, :, tap_y, tap_x], (3, 1))
     return np.transpose(total, (0, 3, 1, 2))
 
 
 def _quantised(x: Any, codes: str) -> Any:
-    scale = np.maximum(np.abs(x).max(-1, keepdims=True) / (127 if codes == "i8" else 448), 1e-30)
-    return (np.rint(x / scale) if codes == "i8" else (x / scale).astype(E4M3.numpy).astype(float)) * scale
+    """Round each row to INT8 or FP8 with a scale of its own, and return the values that gives."""
+    largest_code = 127 if codes == "i8" else 448
+    scale = np.maximum(np.abs(x).max(-1, keepdims=True) / largest_code, 1e-30)
+    if codes == "i8":
+        return np.rint(x / scale) * scale
+    return (x / scale).astype(E4M3.numpy).astype(float) * scale
 
 
 _SAME_NAME = "add subtract multiply divide abs exp log sqrt square sin cos tanh matmul"
@@ -74,31 +97,52 @@ _OPS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(function: Callable[..., Tensor], arrays: Sequence[Any], quantises: bool = False) -> Any:
-    """With `quantises`, what an 8-bit weight is multiplied by is rounded to 8 bits too."""
-    inputs = [Tensor(x.shape, F32) for x in arrays]
-    graph = Graph(inputs, [function(*inputs)])
-    while composite := {x for x in graph.nodes if x.op.reference and x.op.name not in (*_OPS, "rotate")}:
-        graph = graph.expanded(composite)
-    values: dict[Hashable, Any] = {key_of(tensor): x.astype(float) for tensor, x in zip(inputs, arrays, strict=True)}
+    """Trace a function, and compute its result on these arrays.
 
-    def value(tensor: Tensor | None) -> Any:
-        return (
-            tensor.numpy().astype(float)
-            if isinstance(tensor, Weight)
-            else None
-            if tensor is None
-            else values[key_of(tensor)]
-        )
+    With `quantises`, what an 8-bit weight is multiplied by is rounded to 8 bits too.
+    """
+    inputs = [Tensor(array.shape, F32) for array in arrays]
+    graph = Graph(inputs, [function(*inputs)])
+    while composite := {node for node in graph.nodes if _needs_its_reference(node)}:
+        graph = graph.expanded(composite)
+
+    values: dict[Hashable, Any] = {}
+    for tensor, array in zip(inputs, arrays, strict=True):
+        values[key_of(tensor)] = array.astype(float)
+
+    def value_of(tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        if isinstance(tensor, Weight):
+            return tensor.numpy().astype(float)
+        return values[key_of(tensor)]
 
     for node in graph.nodes:
-        op, [out], attrs, (x, *others) = node.op.name, outputs_of(node), node.attrs, map(value, node.inputs)
-        if op == "rotate":
-            result = _quantised(rotated(x, attrs["group"]), attrs["codes"]) if quantises else rotated(x, attrs["group"])
-        elif op == "slice":
-            result = x.take(attrs["start"] + attrs["step"] * np.arange(out.shape[attrs["axis"]]), attrs["axis"])
-        elif op in ("reshape", "broadcast_to"):
-            result = getattr(np, op)(x, out.shape)
-        else:
-            result = x.astype(out.dtype.numpy).astype(float) if op == "cast" else _OPS[op](x, *others, **attrs)
-        values[key_of(out)] = result
-    return value(graph.outputs[0])
+        [output] = outputs_of(node)
+        operands = [value_of(tensor) for tensor in node.inputs]
+        values[key_of(output)] = _compute(node, output, operands, quantises)
+    return value_of(graph.outputs[0])
+
+
+def _needs_its_reference(node: Node) -> bool:
+    """Say whether a node must be replaced by other ops, as NumPy has no formula for it here."""
+    return node.op.reference is not None and node.op.name not in (*_OPS, "rotate")
+
+
+def _compute(node: Node, output: Tensor, operands: list[Any], quantises: bool) -> Any:
+    op = node.op.name
+    attrs = node.attrs
+    x = operands[0]
+    if op == "rotate":
+        result = rotated(x, attrs["group"])
+        return _quantised(result, attrs["codes"]) if quantises else result
+    if op == "slice":
+        indices = attrs["start"] + attrs["step"] * np.arange(output.shape[attrs["axis"]])
+        return x.take(indices, attrs["axis"])
+    if op == "reshape":
+        return np.reshape(x, output.shape)
+    if op == "broadcast_to":
+        return np.broadcast_to(x, output.shape)
+    if op == "cast":
+        return x.astype(output.dtype.numpy).astype(float)
+    return _OPS[op](*operands, **attrs)

@@ -19,10 +19,14 @@ _log = logging.getLogger("sdrt")
 
 
 def is_sound(device: Device, kernel: Kernel) -> bool:
-    """A pass is remembered on disk. The tuner holds a kernel's other ways against the one that is checked here."""
+    """Say whether a kernel gives right results on a device, checking it once.
+
+    Only its first variant that can run is checked here. The autotuner compares the others with it.
+    """
     if not is_built_in(kernel.prepare):
         return True
-    if (key := (device, kernel)) not in _verdicts:
+    key = (device, kernel)
+    if key not in _verdicts:
         _verdicts[key] = True  # so that its cases use it
         try:
             _verdicts[key] = _passes(device, kernel)
@@ -33,14 +37,19 @@ def is_sound(device: Device, kernel: Kernel) -> bool:
 
 
 def _passes(device: Device, kernel: Kernel) -> bool:
-    facts = sdrt.__version__, device.description, device.info, kernel.full_name
-    record, name = cache_folder() / hashlib.sha256(repr(facts).encode()).hexdigest()[:32], kernel.name.split(".")[1]
+    """Run a kernel's cases, unless a pass is remembered on disk."""
+    facts = (sdrt.__version__, device.description, device.info, kernel.full_name)
+    record = cache_folder() / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, ValueError):
         if record.read_text() == _PASSED:
             return True
+
     _log.info("checking %s on %s, once", kernel.name, device.description)
+    name = kernel.name.split(".")[1]
     for label, case in cases.GPU.items():
-        if name in (case.subject, case.partner) and (fault := _fault(case, device)):
+        if name not in (case.subject, case.partner):
+            continue
+        if fault := _fault(case, device):
             _log.warning("%s is not used on %s: in the case %r, %s", kernel.name, device.description, label, fault)
             return False
     with contextlib.suppress(SdrtError), written_atomically(record) as partial:
@@ -49,12 +58,13 @@ def _passes(device: Device, kernel: Kernel) -> bool:
 
 
 def _fault(case: Case, device: Device) -> str | None:
+    """Say what is wrong with the first variant that can run a case, or return None."""
     try:
-        outcome = next((x for x in check(case, device, "bf16", alone=True) if x.result is not None), None)
+        for outcome in check(case, device, "bf16", alone=True):
+            if outcome.result is not None:
+                return f"its error is {outcome.error:.1e}" if outcome.failed else None
     except NotUsedError:
         return None
     except KernelError as error:
         return str(error)
-    if outcome is None:
-        return "none of its ways can run"
-    return f"its error is {outcome.error:.1e}" if outcome.failed else None
+    return "none of its variants can run"

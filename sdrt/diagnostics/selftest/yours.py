@@ -10,6 +10,7 @@ from sdrt.diagnostics.bench import median_seconds
 from sdrt.diagnostics.selftest import poison
 from sdrt.errors import KernelError
 from sdrt.kernels.registry import Kernel
+from sdrt.runtime.compiler.report import PlanReport
 from sdrt.runtime.devices import discovery
 from sdrt.runtime.devices.array import to_device
 from sdrt.runtime.devices.device import Device
@@ -21,13 +22,17 @@ _TOLERANCES = {None: 1e-4, "f32": 1e-4, "f16": 2e-3, "bf16": 1e-2}
 
 @dataclass(frozen=True)
 class KernelCheck:
+    """What `check_kernel` has measured."""
+
     error: float  # relative, in the 2-norm, of the worst result
     seconds: float
     seconds_without: float | None  # None where nothing else can run the op
 
     def __str__(self) -> str:
-        without = f", against {self.seconds_without * 1e6:.1f} us without it" if self.seconds_without else ""
-        return f"error {self.error:.1e}; {self.seconds * 1e6:.1f} us{without}"
+        text = f"error {self.error:.1e}; {self.seconds * 1e6:.1f} us"
+        if self.seconds_without:
+            text += f", against {self.seconds_without * 1e6:.1f} us without it"
+        return text
 
 
 def check_kernel(
@@ -42,44 +47,59 @@ def check_kernel(
 ) -> KernelCheck:
     """Run `function` on these arrays with `kernel`, and compare it with stock ggml on the CPU.
 
-    A KernelError says that the kernel was not used, and why, or that the results differ. Its memory holds NaN
-    beforehand, and on a GPU a replay is checked too.
+    A KernelError says that the kernel was not used, and why, or that the results differ. Its memory
+    holds NaN beforehand, and on a GPU a replay is checked too.
 
-    reference: a NumPy function of the inputs to compare with instead, for an op that has none of its own.
+    reference: a NumPy function of the inputs to compare with instead, for an op that has none of
+        its own.
     tolerance: by default 1e-4, or 2e-3 and 1e-2 for the precisions f16 and bf16.
     """
     target = discovery.device(device or kernel.device)
-    ours, without = (jit(function, target, precision=precision, disable=x) for x in ((), kernel.full_name))
-    report = ours.explain(*inputs)
-    if kernel.full_name not in {step.kernel for step in report.steps}:
-        reasons = dict.fromkeys(x.reason for x in report.refusals if x.kernel == kernel.full_name)
-        raise KernelError(f"{kernel.full_name} was not used: {'; '.join(reasons) or 'its pattern is not in the graph'}")
-    wanted = list(leaves((reference or jit(function, "cpu", stock=True, disable=kernel.full_name))(*inputs)))
-    given, errors = [to_device(x, target) for x in inputs], []
-    ours(*given)
-    for _ in range(2):
+    with_kernel = jit(function, target, precision=precision)
+    without_kernel = jit(function, target, precision=precision, disable=kernel.full_name)
+    _require_use(kernel, with_kernel.explain(*inputs))
+
+    reference = reference or jit(function, "cpu", stock=True, disable=kernel.full_name)
+    expected = list(leaves(reference(*inputs)))
+    arrays = [to_device(x, target) for x in inputs]
+    with_kernel(*arrays)
+    errors = []
+    for _ in range(2):  # on a GPU, a capture and then a replay
         poison(target)
-        errors += [_error(*pair) for pair in zip(leaves(ours(*given)), wanted, strict=True)]
+        for result, wanted in zip(leaves(with_kernel(*arrays)), expected, strict=True):
+            errors.append(_error(result, wanted))
+    error = float(np.max(errors))
     limit = _TOLERANCES[precision] if tolerance is None else tolerance
-    if not (error := float(np.max(errors))) <= limit:
+    if not error <= limit:  # so that NaN fails
         raise KernelError(f"{kernel.full_name} differs from its reference by {error:.1e}, and the tolerance is {limit}")
 
     def seconds(run: Callable[..., Any]) -> float:
-        def finished() -> None:
-            run(*given)
+        def run_and_wait() -> None:
+            run(*arrays)
             target.synchronize()
 
-        return median_seconds([finished], repeats)[0]
+        return median_seconds([run_and_wait], repeats)[0]
 
     try:
-        without.explain(*given)
+        without_kernel.explain(*arrays)
     except KernelError:
-        return KernelCheck(error, seconds(ours), None)
-    return KernelCheck(error, seconds(ours), seconds(without))
+        return KernelCheck(error, seconds(with_kernel), None)
+    return KernelCheck(error, seconds(with_kernel), seconds(without_kernel))
+
+
+def _require_use(kernel: Kernel, report: PlanReport) -> None:
+    """Raise a KernelError that says why, if a plan does not use the kernel."""
+    if any(step.kernel == kernel.full_name for step in report.steps):
+        return
+    reasons = [refusal.reason for refusal in report.refusals if refusal.kernel == kernel.full_name]
+    why = "; ".join(dict.fromkeys(reasons)) or "its pattern is not in the graph"
+    raise KernelError(f"{kernel.full_name} was not used: {why}")
 
 
 def _error(got: Any, wanted: Any) -> float:
-    got, wanted = np.asarray(got).astype(float), np.asarray(wanted).astype(float)
+    """Return the relative error in the 2-norm."""
+    got = np.asarray(got).astype(float)
+    wanted = np.asarray(wanted).astype(float)
     if got.shape != wanted.shape:
         raise KernelError(f"the reference gives the shape {wanted.shape}, and the function {got.shape}")
     return float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1))

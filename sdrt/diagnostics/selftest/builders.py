@@ -1,0 +1,187 @@
+"""Functions that build the test cases in cases.py.
+
+A linear layer has `rows` of input, `width` outputs and `depth` inputs.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sdrt import ops
+from sdrt.diagnostics.selftest.case import Case
+from sdrt.graph.dtypes import F32, Shape
+from sdrt.graph.node import Node
+from sdrt.graph.tensor import Tensor, outputs_of
+from sdrt.kernels.formats import QUANTISE_ROWS
+
+
+def convolution(x: Shape, weight: Shape, addend: Shape = (), upsample: bool = False, **options: Any) -> Case:
+    """Build a convolution. A norm comes first, so that the picture arrives in 16 bits."""
+    options = {"padding": 1, **options}
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        x = ops.group_norm(x, 1)
+        if upsample:
+            x = ops.upsample(x)
+        return ops.conv2d(x, weight, bias, **options)
+
+    def convolve_and_add(x: Tensor, addend: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return addend + convolve(x, weight, bias)
+
+    weights = [weight, weight[:1]]
+    if addend:
+        return Case("group_norm conv2d", convolve_and_add, [x, addend], weights)
+    return Case("group_norm conv2d", convolve, [x], weights)
+
+
+def stream_convolution(x: Shape, weight: Shape, upsample: bool = False, **options: Any) -> Case:
+    """Build a convolution of a residual stream that lies past F16's range, as in a VAE."""
+
+    def function(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ops.conv2d(ops.upsample(x) if upsample else x, weight, bias, **options)
+
+    return Case("conv2d", function, [x], [weight, weight[:1]], gain=1e6, precise=True)
+
+
+def group_norm(x: Shape, groups: int, offset: float = 0) -> Case:
+    def function(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ops.silu(ops.group_norm(x, groups, weight, bias))
+
+    channels = x[1]
+    return Case("group_norm", function, [x], [(channels,), (channels,)], offset=offset)
+
+
+def attention(q: Shape, keys: int, kv_heads: int = 0, mask: Shape = (), by_head: bool = False, **options: Any) -> Case:
+    """Build attention with tokens before heads, as a linear layer leaves them.
+
+    With `by_head`, each head has a slope and a sink.
+    """
+    batch, _, heads, head_size = q
+    kv = (batch, keys, kv_heads or heads, head_size)
+    inputs = [q, kv, kv]
+    weights: list[Shape] = []
+    extra_names = []
+    if mask:
+        inputs.append(mask)
+        extra_names.append("mask")
+    if by_head:
+        weights += [(heads,), (heads,)]
+        extra_names += ["slopes", "sinks"]
+
+    def function(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor) -> Tensor:
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        named: dict[str, Any] = dict(zip(extra_names, extras, strict=True))
+        return ops.attention(q, k, v, **named, **options).swapaxes(1, 2)
+
+    return Case("attention", function, inputs, weights)
+
+
+def sage(mode: str, q: Shape, keys: int, kv_heads: int = 0) -> Case:
+    """Build Sage attention, on keys whose channels have means far from zero."""
+    exact = attention(q, keys, kv_heads)
+    offsets = np.linspace(-8, 8, q[3], dtype=np.float32)
+
+    def function(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return exact.function(q, k + offsets, v)
+
+    return replace(exact, kernels="sage_attention", function=function, attention=mode)
+
+
+def modulated_norm(x: Tensor, modulation: Tensor) -> Tensor:
+    shift, scale = ops.split(modulation, 2, -1)
+    return ops.layer_norm(x) * (1 + scale) + shift
+
+
+def _after_norm(rows: int, depth: int, layer: Callable[..., Tensor], weights: list[Shape], *inputs: Shape) -> Case:
+    """Build layer(x, *inputs, *weights), where x comes from a modulated norm."""
+
+    def function(x: Tensor, modulation: Tensor, *others: Tensor) -> Tensor:
+        return layer(modulated_norm(x, modulation), *others)
+
+    return Case("rows linear", function, [(rows, depth), (1, 2 * depth), *inputs], weights)
+
+
+def linear_gelu(rows: int, width: int, depth: int) -> Case:
+    def layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ops.gelu(ops.linear(x, weight, bias), "tanh")
+
+    return _after_norm(rows, depth, layer, [(width, depth), (width,)])
+
+
+def linear_geglu(rows: int, width: int, depth: int) -> Case:
+    def layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ops.glu(ops.linear(x, weight, bias), "gelu")
+
+    return _after_norm(rows, depth, layer, [(width, depth), (width,)])
+
+
+def linear_gated(rows: int, width: int, depth: int, gating: Callable[..., Tensor]) -> Case:
+    """Build two linear layers of one input, which `gating` combines."""
+
+    def layer(x: Tensor, up: Tensor, gate: Tensor) -> Tensor:
+        return gating(ops.linear(x, up), ops.linear(x, gate))
+
+    return _after_norm(rows, depth, layer, [(width, depth), (width, depth)])
+
+
+def linear_residual(rows: int, width: int, depth: int) -> Case:
+    def layer(x: Tensor, stream: Tensor, gate: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return stream + gate * ops.linear(x, weight, bias)
+
+    return _after_norm(rows, depth, layer, [(width, depth), (width,)], (rows, width), (1, width))
+
+
+def linear_heads(rows: int, heads: int, size: int, depth: int, interleaved: bool) -> Case:
+    """Build a linear layer whose heads are normed and rotated, as queries and keys are."""
+
+    def layer(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, gain: Tensor) -> Tensor:
+        x = ops.linear(x, weight).reshape(rows, heads, size)
+        return ops.rope(ops.rms_norm(x, gain), cos, sin, interleaved)
+
+    table = (rows, 1, size // 2)
+    return _after_norm(rows, depth, layer, [(heads * size, depth), (size,)], table, table)
+
+
+def linear_of_concat(rows: int, width: int, first_depth: int, second_depth: int) -> Case:
+    def function(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+        return ops.linear(ops.concat([ops.rms_norm(a), ops.rms_norm(b)], -1), weight)
+
+    inputs: list[Shape] = [(rows, first_depth), (rows, second_depth)]
+    return Case("rows rows linear", function, inputs, [(width, first_depth + second_depth)])
+
+
+def linear_lora(rows: int, width: int, depth: int, stored: str) -> Case:
+    """Build a quantised linear layer with an unquantised low-rank term."""
+
+    def layer(x: Tensor, weight: Tensor, bias: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return ops.silu(ops.linear(x, weight, bias, (down, up)))
+
+    rank = 20
+    case = _after_norm(rows, depth, layer, [(width, depth), (width,), (rank, depth), (width, rank)])
+    kernels = "rows rows linear linear" if stored == "int8" else "rows linear linear"
+    return replace(case, kernels=kernels, stored=stored, stored_count=1, quantises=stored == "int8")
+
+
+def in_8_bits(case: Case, stored: str = "int8", kernels: str = "rows linear") -> Case:
+    """Give a case 8-bit weights and activations."""
+    return replace(case, kernels=kernels, stored=stored, quantises=True)
+
+
+def through_int8_rows(x: Tensor) -> Tensor:
+    """Quantise to INT8 rows, which no op asks for. Reading the result takes the conversion back.
+
+    The case gives it a weight: the result could reuse an input's memory, and so look right without
+    being written. That weight is F32, because BF16 values fall exactly between two codes, where
+    either rounding is right.
+    """
+    return outputs_of(Node(QUANTISE_ROWS, [x], {}, [(x.shape, F32)]))[0]
+
+
+def every_formula(x: Tensor, y: Tensor) -> Tensor:
+    """Use each pointwise op that no other case has."""
+    total = ops.softplus(x) + ops.gelu(x) * ops.quick_gelu(y)
+    total = total - ops.sin(x) * ops.cos(y) / ops.sqrt(ops.exp(y))
+    total = total + ops.log(abs(ops.clip(x, 0.5))) * ops.leaky_relu(y)
+    return total + ops.relu(x) * ops.rsqrt(ops.square(y) + 1)
