@@ -16,12 +16,12 @@ Shape: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """Compares equal to its name, and to its NumPy type where it has one."""
+    """An element type. It compares equal to its name, and to its NumPy type where it has one."""
 
     name: str
-    ggml: int | None
+    ggml: int | None  # its number in `enum ggml_type`
     block_bytes: int
-    block: int = 1
+    block: int = 1  # how many values share those bytes
     numpy: Any = None
 
     @property
@@ -30,7 +30,8 @@ class DType:
 
     @functools.cached_property
     def is_float(self) -> bool:
-        return self.name[0] not in "iub" or self.name == "bf16" or self.quantised
+        """Whether its values are real numbers, as those of quantised types are."""
+        return not self.name.startswith(("i", "u", "b")) or self.name == "bf16" or self.quantised
 
     def nbytes(self, shape: Shape) -> int:
         return math.prod(shape) // self.block * self.block_bytes
@@ -51,7 +52,8 @@ class DType:
 
 
 def _plain(name: str, ggml: int | None, numpy: Any) -> DType:
-    return DType(name, ggml, np.dtype(numpy).itemsize, 1, np.dtype(numpy))
+    """Make a type that is not quantised."""
+    return DType(name, ggml, block_bytes=np.dtype(numpy).itemsize, numpy=np.dtype(numpy))
 
 
 F32 = _plain("f32", 0, np.float32)
@@ -71,33 +73,33 @@ ALL_TYPES = (
     _plain("f8_e5m2", None, ml_dtypes.float8_e5m2),
     _plain("bool", None, np.bool_),
     *(_plain(f"u{bits}", None, f"uint{bits}") for bits in (8, 16, 32, 64)),
-    DType("q1_0", 41, 18, 128),
-    DType("q2_0", 42, 18, 64),
-    DType("q4_0", 2, 18, 32),
-    DType("q4_1", 3, 20, 32),
-    DType("q5_0", 6, 22, 32),
-    DType("q5_1", 7, 24, 32),
-    DType("q8_0", 8, 34, 32),
-    DType("q8_1", 9, 36, 32),
-    DType("q2_K", 10, 84, 256),
-    DType("q3_K", 11, 110, 256),
-    DType("q4_K", 12, 144, 256),
-    DType("q5_K", 13, 176, 256),
-    DType("q6_K", 14, 210, 256),
-    DType("q8_K", 15, 292, 256),
-    DType("iq1_s", 19, 50, 256),
-    DType("iq1_m", 29, 56, 256),
-    DType("iq2_xxs", 16, 66, 256),
-    DType("iq2_xs", 17, 74, 256),
-    DType("iq2_s", 22, 82, 256),
-    DType("iq3_xxs", 18, 98, 256),
-    DType("iq3_s", 21, 110, 256),
-    DType("iq4_nl", 20, 18, 32),
-    DType("iq4_xs", 23, 136, 256),
-    DType("tq1_0", 34, 54, 256),
-    DType("tq2_0", 35, 66, 256),
-    DType("mxfp4", 39, 17, 32),
-    DType("nvfp4", 40, 36, 64),
+    DType("q1_0", ggml=41, block_bytes=18, block=128),
+    DType("q2_0", ggml=42, block_bytes=18, block=64),
+    DType("q4_0", ggml=2, block_bytes=18, block=32),
+    DType("q4_1", ggml=3, block_bytes=20, block=32),
+    DType("q5_0", ggml=6, block_bytes=22, block=32),
+    DType("q5_1", ggml=7, block_bytes=24, block=32),
+    DType("q8_0", ggml=8, block_bytes=34, block=32),
+    DType("q8_1", ggml=9, block_bytes=36, block=32),
+    DType("q2_K", ggml=10, block_bytes=84, block=256),
+    DType("q3_K", ggml=11, block_bytes=110, block=256),
+    DType("q4_K", ggml=12, block_bytes=144, block=256),
+    DType("q5_K", ggml=13, block_bytes=176, block=256),
+    DType("q6_K", ggml=14, block_bytes=210, block=256),
+    DType("q8_K", ggml=15, block_bytes=292, block=256),
+    DType("iq1_s", ggml=19, block_bytes=50, block=256),
+    DType("iq1_m", ggml=29, block_bytes=56, block=256),
+    DType("iq2_xxs", ggml=16, block_bytes=66, block=256),
+    DType("iq2_xs", ggml=17, block_bytes=74, block=256),
+    DType("iq2_s", ggml=22, block_bytes=82, block=256),
+    DType("iq3_xxs", ggml=18, block_bytes=98, block=256),
+    DType("iq3_s", ggml=21, block_bytes=110, block=256),
+    DType("iq4_nl", ggml=20, block_bytes=18, block=32),
+    DType("iq4_xs", ggml=23, block_bytes=136, block=256),
+    DType("tq1_0", ggml=34, block_bytes=54, block=256),
+    DType("tq2_0", ggml=35, block_bytes=66, block=256),
+    DType("mxfp4", ggml=39, block_bytes=17, block=32),
+    DType("nvfp4", ggml=40, block_bytes=36, block=64),
 )
 BY_GGML_ID = {dtype.ggml: dtype for dtype in ALL_TYPES if dtype.ggml is not None}
 _BY_NAME = {dtype.name.lower(): dtype for dtype in ALL_TYPES}
@@ -105,7 +107,7 @@ _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL_TYPES if dtype.numpy is not Non
 
 
 def as_dtype(value: Any) -> DType:
-    """The type for one of ggml's names ("f16", "q4_K") or anything that NumPy takes as a type."""
+    """Look up a type by ggml's name ("f16", "q4_K"), or by anything that NumPy takes as a type."""
     if isinstance(value, DType):
         return value
     if isinstance(value, str) and value.lower() in _BY_NAME:
@@ -119,18 +121,27 @@ def as_dtype(value: Any) -> DType:
 
 
 def activation_type(dtype: DType) -> DType:
-    """The type that values of `dtype` have inside a graph."""
-    return dtype if dtype in ACTIVATION_TYPES else F32 if dtype.is_float else I32
+    """Return the type that values of `dtype` have inside a graph."""
+    if dtype in ACTIVATION_TYPES:
+        return dtype
+    return F32 if dtype.is_float else I32
 
 
 def promote(*dtypes: DType) -> DType:
-    """Two different float types give F32. Types that only weights have, such as quantised ones, have no say."""
-    found = {dtype for dtype in dtypes if dtype in ACTIVATION_TYPES}
-    return found.pop() if len(found) == 1 else F32
+    """Return the type of a result computed from operands of these types.
+
+    Two different float types give F32. Types that only weights have, such as quantised ones, have
+    no say.
+    """
+    distinct = {dtype for dtype in dtypes if dtype in ACTIVATION_TYPES}
+    return distinct.pop() if len(distinct) == 1 else F32
 
 
 def as_host_array(value: Any, what: str) -> NDArray[Any]:
-    """`value` as a contiguous array of an activation type: F64 narrows to F32, and integers become I32."""
+    """Convert `value` to a contiguous array of an activation type. Errors call it `what`.
+
+    F64 narrows to F32, and integers become I32.
+    """
     try:
         array = np.asarray(value)
         dtype = as_dtype(array.dtype)

@@ -8,134 +8,198 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sdrt.errors import ModelError
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.weight import Weight, is_loaded, reshaped
 
+# The names of tensors that change a layer's result, and so must not be dropped in silence.
+_BIAS_OR_SCALE = re.compile(r"(?P<layer>|.*\.)(bias|scale_weight|weight_(?:scale|zero).*)")
+_PROBLEMS_SHOWN = 5
+
 _revision = 0
-_BESIDE_A_WEIGHT = re.compile(r"(|.*\.)(bias|scale_weight|weight_(?:scale|zero).*)")  # these change a layer's result
 
 
 def revision() -> int:
-    """Rises whenever a module's weights are replaced, so that plans traced with the old ones are not used again."""
+    """Return a number that rises whenever a module's weights are replaced.
+
+    Plans traced with the old weights are then not used again.
+    """
     return _revision
 
 
+def _bump_revision() -> None:
+    global _revision
+    _revision += 1
+
+
 class _Slot(NamedTuple):
+    """A place in a module that holds a weight or a NumPy array."""
+
     path: str
     value: Weight | np.ndarray[Any, Any]
     holder: Any  # the module, list, dict or tuple that it is in
 
 
 class Module:
-    """Weights and modules held as attributes, alone or in lists, tuples and dicts, are named by their paths, as in
-    `layers.0.weight`."""
+    """The base class of layers and networks.
+
+    Weights and modules held as attributes, alone or in lists, tuples and dicts, are named by their
+    paths, as in `layers.0.weight`.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if any(_has_values(slot.value) for slot in _slots(self, self.__dict__.get(name), name)):
-            _changed()
+        replaced = _slots_under(self, self.__dict__.get(name), name)
+        if any(_has_values(slot.value) for slot in replaced):
+            _bump_revision()
         super().__setattr__(name, value)
 
     def named_weights(self) -> dict[str, Weight]:
+        """Return the weights of this module and of those within it, by path."""
         return {slot.path: slot.value for slot in _slots_of(self, "") if isinstance(slot.value, Weight)}
 
     def load(self, weights: Mapping[str, Any], prefix: str = "", strict: bool = False) -> Self:
-        """Take each weight from `weights[prefix + name]`. Nothing changes unless all are there and fit.
+        """Take each weight from `weights[prefix + name]`.
 
-        A weight that has several names needs only one of them. A NumPy array is replaced if `weights` has its name.
-        A bias or scale that its layer has no place for is an error; with `strict`, so is any other tensor under
-        `prefix` that is left over.
+        Nothing changes unless all are there and fit.
+
+        A weight that has several names needs only one of them. A NumPy array is replaced if
+        `weights` has its name. A bias or scale that its layer has no place for is an error; with
+        `strict`, so is any other tensor under `prefix` that is left over.
         """
         slots = list(_slots_of(self, prefix))
-        given_as: dict[int, list[str]] = defaultdict(list)
-        for slot in slots:
-            given_as[id(slot.value)] += [slot.path] if slot.path in weights else []
-
-        found: dict[str, Any] = {}
-        problems = []
-        taken: dict[str, Weight] = {}
-        for path, old, _ in slots:
-            if not (names := given_as[id(old)]):
-                problems += [f"{path} is missing"] if isinstance(old, Weight) else []
-                continue
-            source = path if path in names else names[0]
-            if source not in taken:
-                new = weights[source] if isinstance(weights[source], Weight) else Weight(weights[source], source)
-                # Files written through ggml lose leading axes of size one, and some gain trailing ones.
-                if [size for size in new.shape if size != 1] != [size for size in old.shape if size != 1]:
-                    problems.append(f"{source} has shape {new.shape} instead of {old.shape}")
-                    continue
-                taken[source] = reshaped(new, old.shape)
-            found[path] = taken[source] if isinstance(old, Weight) else taken[source].numpy()
-
-        unused = _unused(weights, {slot.path for slot in slots}, prefix, strict)
-        problems += [f"{path} has no place in it" for path in unused]
+        new_values, problems = _match(slots, weights)
+        unused = _unused_names(weights, {slot.path for slot in slots}, prefix, strict)
+        problems += [f"{name} has no place in it" for name in unused]
         if problems:
-            more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-            raise ModelError(f"the weights do not fit {type(self).__name__}: {'; '.join(problems[:5])}{more}")
-        _fill(self, prefix, found)
+            summary = "; ".join(problems[:_PROBLEMS_SHOWN])
+            if len(problems) > _PROBLEMS_SHOWN:
+                summary += f"; and {len(problems) - _PROBLEMS_SHOWN} more"
+            raise ModelError(f"the weights do not fit {type(self).__name__}: {summary}")
+        _assign(self, prefix, new_values)
         return self
 
 
-def _unused(given: Collection[str], known: Collection[str], prefix: str, strict: bool) -> list[str]:
-    left = [name for name in given if name not in known and name.startswith(prefix)]
+def layers_of(module: Module) -> dict[str, Module]:
+    """Return the modules that hold weights themselves, by path."""
+    return {
+        slot.path.rpartition(".")[0]: slot.holder
+        for slot in _slots_of(module, "")
+        if isinstance(slot.value, Weight) and isinstance(slot.holder, Module)
+    }
+
+
+def _match(slots: list[_Slot], weights: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Find each slot's new value in `weights`.
+
+    Return those by path, and what is missing or misshapen.
+    """
+    # A tied weight sits in several slots, and the name of any of them will do.
+    names_by_id: dict[int, list[str]] = defaultdict(list)
+    for slot in slots:
+        if slot.path in weights:
+            names_by_id[id(slot.value)].append(slot.path)
+
+    new_values: dict[str, Any] = {}
+    problems = []
+    loaded: dict[str, Weight] = {}  # by name in `weights`, so that tied weights stay tied
+    for path, old, _ in slots:
+        names = names_by_id[id(old)]
+        if not names:
+            if isinstance(old, Weight):
+                problems.append(f"{path} is missing")
+            continue
+        name = path if path in names else names[0]
+        if name not in loaded:
+            value = weights[name]
+            new = value if isinstance(value, Weight) else Weight(value, name)
+            # Files written through ggml lose leading axes of size one, and some gain trailing ones.
+            if _squeezed(new.shape) != _squeezed(old.shape):
+                problems.append(f"{name} has shape {new.shape} instead of {old.shape}")
+                continue
+            loaded[name] = reshaped(new, old.shape)
+        new_values[path] = loaded[name] if isinstance(old, Weight) else loaded[name].numpy()
+    return new_values, problems
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _unused_names(
+    names: Collection[str],
+    paths: Collection[str],
+    prefix: str,
+    strict: bool,
+) -> list[str]:
+    """Return those of `names` that have no slot among `paths`, and that `load` may not ignore."""
+    left_over = [name for name in names if name not in paths and name.startswith(prefix)]
     if strict:
-        return left
-    return [name for name in left if (found := _BESIDE_A_WEIGHT.fullmatch(name)) and f"{found[1]}weight" in known]
+        return left_over
+    unused = []
+    for name in left_over:
+        match = _BIAS_OR_SCALE.fullmatch(name)
+        if match and f"{match['layer']}weight" in paths:
+            unused.append(name)
+    return unused
 
 
 def _has_values(value: Weight | np.ndarray[Any, Any]) -> bool:
     return not isinstance(value, Weight) or is_loaded(value)
 
 
-def _items(container: Any) -> list[tuple[Any, Any]]:
+def _children(container: Any) -> list[tuple[Any, Any]]:
+    """Return the (key, item) pairs of a dict, list or tuple. Anything else has none."""
     if isinstance(container, dict):
         return list(container.items())
-    return list(enumerate(container)) if isinstance(container, list | tuple) else []
+    if isinstance(container, list | tuple):
+        return list(enumerate(container))
+    return []
 
 
 def _slots_of(module: Module, prefix: str) -> Iterator[_Slot]:
+    """Yield each weight and array in a module's attributes."""
     for name, value in vars(module).items():
-        if not (isinstance(value, tuple) and (name == "low_rank" or name.startswith("_"))):  # a LoRA is in no file
-            yield from _slots(module, value, prefix + name)
+        if isinstance(value, tuple) and (name == "low_rank" or name.startswith("_")):
+            continue  # a LoRA is in no file
+        yield from _slots_under(module, value, prefix + name)
 
 
-def _slots(holder: Any, value: Any, path: str) -> Iterator[_Slot]:
-    """Each weight and array at or below `value`."""
+def _slots_under(holder: Any, value: Any, path: str) -> Iterator[_Slot]:
+    """Yield each weight and array at or below `value`."""
     if isinstance(value, Weight | np.ndarray):
         yield _Slot(path, value, holder)
     elif isinstance(value, Module):
         yield from _slots_of(value, f"{path}.")
     else:
-        for key, item in _items(value):
-            yield from _slots(value, item, f"{path}.{key}")
+        for key, item in _children(value):
+            yield from _slots_under(value, item, f"{path}.{key}")
 
 
-def _fill(module: Module, prefix: str, found: Mapping[str, Any]) -> None:
+def _assign(module: Module, prefix: str, new_values: Mapping[str, Any]) -> None:
+    """Put each of `new_values` at its path in `module`."""
     for name, value in list(vars(module).items()):
-        if (new := _filled(value, prefix + name, found)) is not value:
+        new = _updated(value, prefix + name, new_values)
+        if new is not value:
             setattr(module, name, new)
 
 
-def _filled(value: Any, path: str, found: Mapping[str, Any]) -> Any:
-    """`value` with what was `found` for the paths at or below it. Only a tuple has to be made anew."""
+def _updated(value: Any, path: str, new_values: Mapping[str, Any]) -> Any:
+    """Return `value` with the `new_values` for the paths at or below it.
+
+    Modules, lists and dicts are changed in place. Only a tuple has to be made anew.
+    """
     if isinstance(value, Module):
-        _fill(value, f"{path}.", found)
+        _assign(value, f"{path}.", new_values)
         return value
-    changes = {key: new for key, item in _items(value) if (new := _filled(item, f"{path}.{key}", found)) is not item}
+    changes = {}
+    for key, item in _children(value):
+        new = _updated(item, f"{path}.{key}", new_values)
+        if new is not item:
+            changes[key] = new
     if changes and isinstance(value, tuple):
-        items = [changes.get(key, item) for key, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        items = [changes.get(index, item) for index, item in enumerate(value)]
+        is_named_tuple = hasattr(value, "_fields")
+        return type(value)(*items) if is_named_tuple else tuple(items)
     for key, new in changes.items():
         value[key] = new
-        _changed()
-    return found.get(path, value)
-
-
-def _changed() -> None:
-    global _revision
-    _revision += 1
-
-
-def layers_of(module: Module) -> dict[str, Module]:
-    """The modules that hold weights themselves, by path."""
-    held = (slot for slot in _slots_of(module, "") if isinstance(slot.value, Weight))
-    return {slot.path.rpartition(".")[0]: slot.holder for slot in held if isinstance(slot.holder, Module)}
+        _bump_revision()
+    return new_values.get(path, value)

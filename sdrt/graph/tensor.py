@@ -1,29 +1,68 @@
-"""The symbolic value that traced functions compute with."""
+"""The symbolic tensors that traced functions compute with, and the nodes that make them."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import sdrt  # ops build Tensors, so the operators reach `sdrt.ops` only when they are called
 from sdrt.errors import GraphError, ShapeError
+from sdrt.graph.blocks import Block, current_block
 from sdrt.graph.dtypes import DType, Shape
-from sdrt.graph.node import Node
+from sdrt.graph.op_registry import Op
 
+# The ops behind Tensor's operators and methods, by name. This package's __init__.py fills it.
+METHOD_OPS: dict[str, Callable[..., "Tensor"]] = {}
+
+# While a function is traced, this lists the tensors that its ops return, so that one which it keeps
+# can be found.
 made_while_tracing: ContextVar[list["weakref.ref[Tensor]"] | None] = ContextVar("made", default=None)
+
+_serials = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One application of an op to its inputs."""
+
+    op: Op
+    inputs: Sequence["Tensor | None"]  # None for an optional operand that is absent
+    attrs: Mapping[str, Any]
+    results: Sequence[tuple[Shape, DType]]
+    block: Block | None = field(default_factory=current_block.get)
+    # It rises in the order of tracing, so inputs come first.
+    serial: int = field(default_factory=_serials.__next__)
+    present_inputs: list["Tensor"] = field(init=False)  # `inputs` without the Nones
+
+    def __post_init__(self) -> None:
+        self.set_inputs(self.inputs)
+
+    def set_inputs(self, inputs: Sequence["Tensor | None"]) -> None:
+        self.inputs = inputs
+        self.present_inputs = [tensor for tensor in inputs if tensor is not None]
 
 
 class Tensor:
-    """A shape and a type, in NumPy's axis order. It has no values until `sdrt.jit` runs its graph."""
+    """A shape and a type, in NumPy's axis order.
+
+    It has no values until `sdrt.jit` runs its graph.
+    """
 
     __slots__ = ("__weakref__", "_index", "_node", "dtype", "shape")
     __array_ufunc__ = None  # makes `array + tensor` call our reflected operators
 
-    def __init__(self, shape: Shape, dtype: DType, _node: Node | None = None, _index: int = 0) -> None:
-        self.shape, self.dtype, self._node, self._index = shape, dtype, _node, _index
-        if _node is not None and (made := made_while_tracing.get()) is not None:
-            made.append(weakref.ref(self))
+    def __init__(self, shape: Shape, dtype: DType, node: Node | None = None, index: int = 0) -> None:
+        """Make a handle on result number `index` of `node`. A graph's input has no node."""
+        self.shape = shape
+        self.dtype = dtype
+        self._node = node
+        self._index = index
+        if node is not None:
+            made = made_while_tracing.get()
+            if made is not None:
+                made.append(weakref.ref(self))
 
     @property
     def ndim(self) -> int:
@@ -35,30 +74,28 @@ class Tensor:
 
     @property
     def T(self) -> "Tensor":
-        return sdrt.ops.transpose(self)
+        return METHOD_OPS["transpose"](self)
 
     def reshape(self, *shape: Any) -> "Tensor":
-        return sdrt.ops.reshape(self, _one_or_many(shape))
+        return METHOD_OPS["reshape"](self, _one_or_many(shape))
 
     def transpose(self, *axes: Any) -> "Tensor":
-        return sdrt.ops.transpose(self, _one_or_many(axes) if axes else None)
+        return METHOD_OPS["transpose"](self, _one_or_many(axes) if axes else None)
 
     def swapaxes(self, first: int, second: int) -> "Tensor":
-        return sdrt.ops.swapaxes(self, first, second)
+        return METHOD_OPS["swapaxes"](self, first, second)
 
     def astype(self, dtype: Any) -> "Tensor":
-        return sdrt.ops.cast(self, dtype)
+        return METHOD_OPS["cast"](self, dtype)
 
     def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
-        return sdrt.ops.sum(self, axis, keepdims)
+        return METHOD_OPS["sum"](self, axis, keepdims)
 
     def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
-        return sdrt.ops.mean(self, axis, keepdims)
+        return METHOD_OPS["mean"](self, axis, keepdims)
 
     def __getitem__(self, key: Any) -> "Tensor":
-        from sdrt.graph.ops.indexing import index
-
-        return index(self, key)
+        return METHOD_OPS["index"](self, key)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -69,48 +106,50 @@ class Tensor:
         return (self[i] for i in range(len(self)))
 
     def __add__(self, other: Any) -> "Tensor":
-        return sdrt.ops.add(self, other)
+        return METHOD_OPS["add"](self, other)
 
     def __radd__(self, other: Any) -> "Tensor":
-        return sdrt.ops.add(other, self)
+        return METHOD_OPS["add"](other, self)
 
     def __sub__(self, other: Any) -> "Tensor":
-        return sdrt.ops.subtract(self, other)
+        return METHOD_OPS["subtract"](self, other)
 
     def __rsub__(self, other: Any) -> "Tensor":
-        return sdrt.ops.subtract(other, self)
+        return METHOD_OPS["subtract"](other, self)
 
     def __mul__(self, other: Any) -> "Tensor":
-        return sdrt.ops.multiply(self, other)
+        return METHOD_OPS["multiply"](self, other)
 
     def __rmul__(self, other: Any) -> "Tensor":
-        return sdrt.ops.multiply(other, self)
+        return METHOD_OPS["multiply"](other, self)
 
     def __truediv__(self, other: Any) -> "Tensor":
-        return sdrt.ops.divide(self, other)
+        return METHOD_OPS["divide"](self, other)
 
     def __rtruediv__(self, other: Any) -> "Tensor":
-        return sdrt.ops.divide(other, self)
+        return METHOD_OPS["divide"](other, self)
 
     def __matmul__(self, other: Any) -> "Tensor":
-        return sdrt.ops.matmul(self, other)
+        return METHOD_OPS["matmul"](self, other)
 
     def __rmatmul__(self, other: Any) -> "Tensor":
-        return sdrt.ops.matmul(other, self)
+        return METHOD_OPS["matmul"](other, self)
 
     def __pow__(self, exponent: float) -> "Tensor":
-        return sdrt.ops.power(self, exponent)
+        return METHOD_OPS["power"](self, exponent)
 
     def __neg__(self) -> "Tensor":
-        return sdrt.ops.multiply(self, -1)
+        return METHOD_OPS["multiply"](self, -1)
 
     def __abs__(self) -> "Tensor":
-        return sdrt.ops.abs(self)
+        return METHOD_OPS["abs"](self)
 
     def __eq__(self, other: object) -> bool:
-        if other is self or not (isinstance(other, Tensor | int | float) or hasattr(other, "__array__")):
-            return other is self
-        self._has_no_values()
+        if other is self:
+            return True
+        if isinstance(other, Tensor | int | float) or hasattr(other, "__array__"):
+            self._has_no_values()
+        return False
 
     __hash__ = object.__hash__
 
@@ -127,23 +166,28 @@ class Tensor:
 
 
 def _one_or_many(values: tuple[Any, ...]) -> Any:
+    """Let a method take both `f(2, 3)` and `f((2, 3))`."""
     return values[0] if len(values) == 1 else values
 
 
 def producer(tensor: Tensor) -> Node | None:
+    """Return the node that makes this tensor, or None for an input or a weight."""
     return tensor._node
 
 
 def outputs_of(node: Node) -> list[Tensor]:
-    """Fresh handles: a node does not hold its tensors, so that graphs have no cycles. Compare them by `key_of`."""
+    """Return new handles on a node's results. Compare them by `key_of`.
+
+    A node does not hold its tensors, so that graphs have no reference cycles.
+    """
     return [Tensor(shape, dtype, node, index) for index, (shape, dtype) in enumerate(node.results)]
 
 
 def another_handle(tensor: Tensor) -> Tensor:
-    """On a value that a node makes."""
+    """Return a new handle on the same value, which must be a node's result."""
     return Tensor(tensor.shape, tensor.dtype, tensor._node, tensor._index)
 
 
 def key_of(tensor: Tensor) -> Hashable:
-    """Equal for two handles on the same value."""
+    """Return a key that is equal for two handles on the same value."""
     return id(tensor) if tensor._node is None else (tensor._node.serial, tensor._index)

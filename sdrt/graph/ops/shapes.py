@@ -7,50 +7,68 @@ from typing import Any
 
 from sdrt.errors import DTypeError, GraphError, ShapeError
 from sdrt.graph.dtypes import ACTIVATION_TYPES, activation_type, as_dtype
-from sdrt.graph.node import declare
+from sdrt.graph.op_registry import declare
 from sdrt.graph.ops import checks
 from sdrt.graph.tensor import Tensor
 
-_RESHAPE, _TRANSPOSE, _SLICE = declare("reshape", "x"), declare("transpose", "x"), declare("slice", "x")
-_BROADCAST, _PAD, _CAST = declare("broadcast_to", "x"), declare("pad", "x"), declare("cast", "x")
+_RESHAPE = declare("reshape", "x")
+_TRANSPOSE = declare("transpose", "x")
+_SLICE = declare("slice", "x")
+_BROADCAST = declare("broadcast_to", "x")
+_PAD = declare("pad", "x")
+_CAST = declare("cast", "x")
 _CONCAT = declare("concat", "")
 
 
 def reshape(x: Any, shape: int | Sequence[int]) -> Tensor:
-    """One size may be -1."""
-    x, sizes = checks.tensor("reshape", x), checks.integers("reshape", "shape", shape)
-    known = math.prod(size for size in sizes if size != -1)
-    full = tuple(x.size // max(known, 1) if size == -1 else size for size in sizes)
-    if sizes.count(-1) > 1 or min(full, default=1) < 1 or math.prod(full) != x.size:
+    """Give x another shape of the same size. One of its sizes may be -1, for whatever is left."""
+    x = checks.tensor("reshape", x)
+    sizes = checks.integers("reshape", "shape", shape)
+    known_size = math.prod(size for size in sizes if size != -1)
+    new_shape = tuple(x.size // max(known_size, 1) if size == -1 else size for size in sizes)
+    if sizes.count(-1) > 1 or min(new_shape, default=1) < 1 or math.prod(new_shape) != x.size:
         raise ShapeError(f"reshape: cannot turn shape {x.shape} into {sizes}")
-    return x if full == x.shape else checks.apply(_RESHAPE, [x], full, activation_type(x.dtype))
+    if new_shape == x.shape:
+        return x
+    return checks.apply(_RESHAPE, [x], new_shape, activation_type(x.dtype))
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
-    """Axis i of the result is axis `axes[i]` of x. By default the axes are reversed."""
+    """Permute the axes: axis i of the result is axis `axes[i]` of x.
+
+    By default they are reversed.
+    """
     x = checks.tensor("transpose", x)
-    given = range(x.ndim)[::-1] if axes is None else checks.integers("transpose", "axes", axes)
-    order = tuple(checks.axis_of("transpose", x, axis) for axis in given)
+    requested = range(x.ndim)[::-1] if axes is None else checks.integers("transpose", "axes", axes)
+    order = tuple(checks.axis_of("transpose", x, axis) for axis in requested)
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"transpose: {axes} must name each axis of shape {x.shape} once; to swap two, use swapaxes")
     if order == tuple(range(x.ndim)):
         return x
-    return checks.apply(_TRANSPOSE, [x], tuple(x.shape[axis] for axis in order), activation_type(x.dtype), axes=order)
+    shape = tuple(x.shape[axis] for axis in order)
+    return checks.apply(_TRANSPOSE, [x], shape, activation_type(x.dtype), axes=order)
 
 
 def swapaxes(x: Any, first: int, second: int) -> Tensor:
+    """Exchange two axes."""
     x = checks.tensor("swapaxes", x)
-    first, second = (checks.axis_of("swapaxes", x, axis) for axis in (first, second))
-    return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
+    first = checks.axis_of("swapaxes", x, first)
+    second = checks.axis_of("swapaxes", x, second)
+    order = list(range(x.ndim))
+    order[first] = second
+    order[second] = first
+    return transpose(x, order)
 
 
 def expand_dims(x: Any, axis: int) -> Tensor:
+    """Insert an axis of size one."""
     x = checks.tensor("expand_dims", x)
     axis = checks.axis_of("expand_dims", x, axis, extra=1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 def squeeze(x: Any, axis: int) -> Tensor:
+    """Remove an axis of size one."""
     x = checks.tensor("squeeze", x)
     axis = checks.axis_of("squeeze", x, axis)
     if x.shape[axis] != 1:
@@ -59,23 +77,30 @@ def squeeze(x: Any, axis: int) -> Tensor:
 
 
 def broadcast_to(x: Any, shape: Sequence[int]) -> Tensor:
-    x, sizes = checks.tensor("broadcast_to", x), checks.integers("broadcast_to", "shape", shape, least=1)
-    if checks.broadcast("broadcast_to", x.shape, checks.check_shape("broadcast_to", sizes)) != sizes:
+    """Repeat x to fill `shape`, by NumPy's rules of broadcasting."""
+    x = checks.tensor("broadcast_to", x)
+    sizes = checks.integers("broadcast_to", "shape", shape, least=1)
+    checks.check_shape("broadcast_to", sizes)
+    if checks.broadcast("broadcast_to", x.shape, sizes) != sizes:
         raise ShapeError(f"broadcast_to: shape {x.shape} does not broadcast to {sizes}")
     return x if sizes == x.shape else checks.apply(_BROADCAST, [x], sizes, activation_type(x.dtype))
 
 
-def slice_axis(x: Tensor, axis: int, picked: range) -> Tensor:
-    """The rising positions `picked` along one axis."""
-    if len(picked) == x.shape[axis]:
+def slice_axis(x: Tensor, axis: int, positions: range) -> Tensor:
+    """Pick a rising range of positions along one axis."""
+    if len(positions) == x.shape[axis]:
         return x
-    shape = (*x.shape[:axis], len(picked), *x.shape[axis + 1 :])
-    step = picked.step if len(picked) > 1 else 1
-    return checks.apply(_SLICE, [x], shape, activation_type(x.dtype), axis=axis, start=picked.start, step=step)
+    shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+    dtype = activation_type(x.dtype)
+    step = positions.step if len(positions) > 1 else 1
+    return checks.apply(_SLICE, [x], shape, dtype, axis=axis, start=positions.start, step=step)
 
 
 def split(x: Any, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """As in NumPy: a number of equal parts, or the positions to cut at."""
+    """Cut x along an axis.
+
+    As in NumPy, `sections` is a number of equal parts, or the positions to cut at.
+    """
     x = checks.tensor("split", x)
     axis = checks.axis_of("split", x, axis)
     size = x.shape[axis]
@@ -91,26 +116,33 @@ def split(x: Any, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     return [slice_axis(x, axis, part) for part in parts]
 
 
-def _tensors(name: str, values: Any) -> list[Tensor]:
+def _tensor_list(name: str, values: Any) -> list[Tensor]:
     if not isinstance(values, Sequence) or not values:
         raise GraphError(f"{name}: expected a list of at least one tensor, got {values!r}")
     return [checks.tensor(name, value) for value in values]
 
 
 def concat(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    parts = _tensors("concat", tensors)
-    axis = checks.axis_of("concat", parts[0], axis)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+    """Join tensors along an axis that they have."""
+    parts = _tensor_list("concat", tensors)
+    first = parts[0]
+    axis = checks.axis_of("concat", first, axis)
+    other_sizes = {(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
+    if len(other_sizes) > 1:
         raise ShapeError(f"concat: shapes {[x.shape for x in parts]} may differ only along axis {axis}")
     if len({x.dtype.is_float for x in parts}) > 1:
         raise DTypeError(f"concat: cannot join types {[x.dtype for x in parts]}; convert the integers with astype")
-    shape = (*parts[0].shape[:axis], sum(x.shape[axis] for x in parts), *parts[0].shape[axis + 1 :])
-    dtype = None if parts[0].dtype.is_float else activation_type(parts[0].dtype)
-    return parts[0] if len(parts) == 1 else checks.apply(_CONCAT, parts, shape, dtype, axis=axis)
+    if len(parts) == 1:
+        return first
+    length = sum(x.shape[axis] for x in parts)
+    shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+    dtype = None if first.dtype.is_float else activation_type(first.dtype)  # floats are promoted
+    return checks.apply(_CONCAT, parts, shape, dtype, axis=axis)
 
 
 def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    parts = _tensors("stack", tensors)
+    """Join tensors of one shape along a new axis."""
+    parts = _tensor_list("stack", tensors)
     if len({x.shape for x in parts}) > 1:
         raise ShapeError(f"stack: shapes {[x.shape for x in parts]} must be equal")
     axis = checks.axis_of("stack", parts[0], axis, extra=1)
@@ -118,7 +150,7 @@ def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
 
 
 def pad(x: Any, widths: Sequence[Sequence[int]]) -> Tensor:
-    """Zeros before and after each axis: one (before, after) pair an axis."""
+    """Pad with zeros. `widths` has one (before, after) pair for each axis."""
     x = checks.floats("pad", x)
     if not isinstance(widths, Sequence) or len(widths) != x.ndim:
         raise ShapeError(f"pad: shape {x.shape} needs {x.ndim} (before, after) pairs, got {widths!r}")
@@ -129,7 +161,8 @@ def pad(x: Any, widths: Sequence[Sequence[int]]) -> Tensor:
 
 def cast(x: Any, dtype: Any) -> Tensor:
     """Round to f32, f16 or bf16, or truncate to i32."""
-    x, target = checks.tensor("cast", x), as_dtype(dtype)
+    x = checks.tensor("cast", x)
+    target = as_dtype(dtype)
     if target not in ACTIVATION_TYPES:
         raise DTypeError(f"cast: cannot convert shape {x.shape} to {target}; a graph holds f32, f16, bf16 and i32")
     return x if x.dtype is target else checks.apply(_CAST, [x], x.shape, target)
