@@ -1,4 +1,5 @@
-# sdrt's own native code: the bridge and the CPU kernels. build_ggml.py builds ggml first and then runs this project.
+# sdrt's own native code: the bridge and the CPU kernels.
+# build_ggml.py builds ggml first and then runs this project.
 cmake_minimum_required(VERSION 3.18)
 
 if(SKBUILD)
@@ -37,10 +38,12 @@ include_directories(${bridge} ${SDRT_GENERATED})
 include_directories(SYSTEM ${SDRT_GGML_SOURCE}/include ${SDRT_GGML_SOURCE}/src)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-deprecated-declarations>")
 
+# The bridge, which every installation has.
 file(GLOB bridge_sources CONFIGURE_DEPENDS ${bridge}/*.cpp)
 add_library(sdrt-bridge SHARED ${bridge_sources})
 target_compile_options(sdrt-bridge PRIVATE -O1)
-target_link_libraries(sdrt-bridge PRIVATE ${SDRT_GGML_LIBRARIES}/libggml-base.so ${SDRT_GGML_LIBRARIES}/libggml.so)
+target_link_libraries(sdrt-bridge PRIVATE ${SDRT_GGML_LIBRARIES}/libggml-base.so
+                                          ${SDRT_GGML_LIBRARIES}/libggml.so)
 
 # One library of kernels for each of ggml's CPU variants, loaded beside the variant that ggml scores highest.
 set(flags_haswell -mavx2 -mfma -mf16c)
@@ -54,27 +57,27 @@ endforeach()
 
 if(SDRT_GPU)
   # The getter of a GPU backend's stream, compiled as that backend's own sources are.
-  set(getter ${bridge}/stream.cu)
+  set(stream_source ${bridge}/stream.cu)
   if(SDRT_GPU STREQUAL "cuda")
     enable_language(CUDA)
   elseif(SDRT_GPU STREQUAL "rocm")
     enable_language(HIP)
   endif()
-  add_library(sdrt-${SDRT_GPU} MODULE ${getter})
+  add_library(sdrt-${SDRT_GPU} MODULE ${stream_source})
   target_link_libraries(sdrt-${SDRT_GPU} PRIVATE ${SDRT_GGML_LIBRARIES}/libggml-base.so)
   if(SDRT_GPU STREQUAL "cuda")
     set_target_properties(sdrt-cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Shared)
   elseif(SDRT_GPU STREQUAL "rocm")
     find_package(hip REQUIRED)
     find_package(hipblas REQUIRED)
-    set_source_files_properties(${getter} PROPERTIES LANGUAGE HIP)
+    set_source_files_properties(${stream_source} PROPERTIES LANGUAGE HIP)
     set_target_properties(sdrt-rocm PROPERTIES HIP_STANDARD 17)
     target_compile_definitions(sdrt-rocm PRIVATE GGML_USE_HIP)
     target_link_libraries(sdrt-rocm PRIVATE hip::host roc::hipblas)
   else()
     find_package(MUSAToolkit REQUIRED)
     list(GET MUSA_ARCHITECTURES 0 architecture)
-    set_source_files_properties(${getter} PROPERTIES LANGUAGE CXX
+    set_source_files_properties(${stream_source} PROPERTIES LANGUAGE CXX
                                 COMPILE_FLAGS "-x musa -mtgpu --cuda-gpu-arch=mp_${architecture}")
     target_compile_definitions(sdrt-musa PRIVATE GGML_USE_MUSA)
     target_link_libraries(sdrt-musa PRIVATE MUSA::musart MUSA::mublas)

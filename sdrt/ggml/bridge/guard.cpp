@@ -1,4 +1,5 @@
-// ggml aborts the process when an assertion fails. Calls made through a guard return instead, and leave a message.
+// ggml aborts the process when an assertion fails. Calls made through a guard return instead, and
+// leave a message.
 #include <cstdio>
 #include <cstring>
 #include <stdexcept>
@@ -9,53 +10,60 @@
 
 namespace {
 
-thread_local bool        throws = false;
-thread_local bool        failed = false;
-thread_local std::string message;
-thread_local std::string logged;  // CUDA logs the cause, then aborts with a bare "CUDA error"
+thread_local bool        assertions_throw = false;
+thread_local bool        has_error        = false;
+thread_local std::string error_message;
+thread_local std::string logged_errors;  // CUDA logs the cause, then aborts with a bare "CUDA error"
 
+// Throws to the guard, if there is one. If this returns, ggml ends the process.
 void on_abort(const char * text) {
-    if (throws) throw std::runtime_error(logged + text);
-    fprintf(stderr, "%s%s\n", logged.c_str(), text);
+    if (assertions_throw) throw std::runtime_error(logged_errors + text);
+    fprintf(stderr, "%s%s\n", logged_errors.c_str(), text);
 }
 
+// Keeps errors for on_abort, and prints every message if `verbose` is not null.
 void on_log(ggml_log_level level, const char * text, void * verbose) {
-    if (level == GGML_LOG_LEVEL_ERROR) logged += text;
+    if (level == GGML_LOG_LEVEL_ERROR) logged_errors += text;
     if (verbose) fputs(text, stderr);
 }
 
+// guard<f>::call has f's signature. It calls f, and on an assertion keeps the message and returns 0.
 template <auto function> struct guard;
 
-template <typename Result, typename... Arguments, Result (*function)(Arguments...)> struct guard<function> {
+template <typename Result, typename... Arguments, Result (*function)(Arguments...)>
+struct guard<function> {
     static Result call(Arguments... arguments) {
         sdrt::throwing_scope scope(true);
-        logged.clear();
+        logged_errors.clear();
         try {
             return function(arguments...);
         } catch (const std::exception & error) {
-            message = error.what();
-            failed  = true;
+            error_message = error.what();
+            has_error     = true;
             return Result();
         }
     }
 };
 
-const struct {
+struct named_guard {
     const char * name;
     void *       function;
-} guarded[] = {
+};
+
+// builder/declarations.py writes guarded.inc, with a GUARD line for each function.
+const named_guard guards[] = {
 #define GUARD(name) { #name, reinterpret_cast<void *>(&guard<&name>::call) },
 #include "guarded.inc"
 };
 
 }  // namespace
 
-sdrt::throwing_scope::throwing_scope(bool throwing) : before(throws) {
-    throws = throwing;
+sdrt::throwing_scope::throwing_scope(bool throwing) : previous(assertions_throw) {
+    assertions_throw = throwing;
 }
 
 sdrt::throwing_scope::~throwing_scope() {
-    throws = before;
+    assertions_throw = previous;
 }
 
 void sdrt_install_handlers(bool verbose) {
@@ -64,14 +72,14 @@ void sdrt_install_handlers(bool verbose) {
 }
 
 void * sdrt_guarded(const char * name) {
-    for (const auto & entry : guarded) {
+    for (const named_guard & entry : guards) {
         if (strcmp(entry.name, name) == 0) return entry.function;
     }
     return nullptr;
 }
 
 const char * sdrt_take_error(void) {
-    if (!failed) return nullptr;
-    failed = false;
-    return message.c_str();
+    if (!has_error) return nullptr;
+    has_error = false;
+    return error_message.c_str();
 }

@@ -1,4 +1,5 @@
-// Kernels as custom nodes: the trampoline that ggml's CPU pool calls, and the direct call made on a stream.
+// Kernels as custom nodes: the trampoline that ggml's CPU pool calls, and the direct call made on a
+// stream.
 #include <atomic>
 #include <chrono>
 #include <thread>
@@ -7,9 +8,13 @@
 
 namespace {
 
+constexpr int  spins_before_yielding = 4096;
+constexpr auto poll_interval         = std::chrono::milliseconds(50);
+
 std::atomic<bool> pool_failed{ false };
 sdrt_poll_fn      poll;
 
+// Waits until every thread of a kernel has arrived. The last one opens it, by flipping the phase.
 void barrier(const sdrt_call * call) {
     if (call->threads == 1) return;
     auto *    kernel = static_cast<sdrt_kernel_node *>(call->internal);
@@ -19,27 +24,43 @@ void barrier(const sdrt_call * call) {
         __atomic_store_n(&kernel->phase, phase ^ 1, __ATOMIC_RELEASE);
         return;
     }
-    for (int spins = 0; __atomic_load_n(&kernel->phase, __ATOMIC_ACQUIRE) == phase; spins += spins < 4096) {
-        if (spins == 4096) std::this_thread::yield();  // the thread that we wait for may have no core
+    int spins = 0;
+    while (__atomic_load_n(&kernel->phase, __ATOMIC_ACQUIRE) == phase) {
+        if (spins < spins_before_yielding) {
+            spins++;
+        } else {
+            std::this_thread::yield();  // the thread that we wait for may have no core
+        }
     }
 }
 
+// Calls a node's kernel as one of `threads`, and tells whether it succeeded.
 bool call_kernel(const ggml_tensor * node, void * stream, int thread, int threads) {
-    auto *          kernel    = sdrt::kernel_of(node);
-    void *          workspace = kernel->workspace_source < 0 ? nullptr : node->src[kernel->workspace_source]->data;
-    const sdrt_call call{
-        kernel->addresses, kernel->addresses + kernel->n_inputs, workspace, kernel->state, stream, thread, threads,
-        barrier, kernel,
-    };
+    sdrt_kernel_node * kernel = sdrt::kernel_of(node);
+
+    sdrt_call call{};
+    call.inputs   = kernel->addresses;
+    call.outputs  = kernel->addresses + kernel->n_inputs;
+    call.state    = kernel->state;
+    call.stream   = stream;
+    call.thread   = thread;
+    call.threads  = threads;
+    call.barrier  = barrier;
+    call.internal = kernel;
+    if (kernel->workspace_source >= 0) call.workspace = node->src[kernel->workspace_source]->data;
+
     const int status = kernel->function(&call);
     if (status != 0) __atomic_store_n(&kernel->status, status, __ATOMIC_RELAXED);
     return status == 0;
 }
 
+// The function of all our custom nodes, which each thread of ggml's CPU pool calls.
 void trampoline(ggml_tensor * node, int thread, int threads, void * kernel) {
-    if (kernel && !call_kernel(node, nullptr, thread, threads)) pool_failed = true;
+    if (!kernel) return;  // scratch
+    if (!call_kernel(node, nullptr, thread, threads)) pool_failed = true;
 }
 
+// Tells whether sdrt_custom_node made this node. If so, `params` holds its kernel.
 bool is_ours(const ggml_tensor * node, ggml_custom_op_params & params) {
     memcpy(&params, node->op_params, sizeof params);
     return node->op == GGML_OP_CUSTOM && params.fun == trampoline;
@@ -69,8 +90,9 @@ void sdrt::resolve_addresses(const ggml_tensor * node) {
         const ggml_tensor *  tensor  = operand.source < 0 ? operand.beside : node->src[operand.source];
         kernel->addresses[i]         = tensor ? tensor->data : nullptr;
     }
+    void ** outputs = kernel->addresses + kernel->n_inputs;
     for (int i = 0; i < kernel->n_outputs; i++) {
-        kernel->addresses[kernel->n_inputs + i] = static_cast<char *>(node->data) + kernel->output_offsets[i];
+        outputs[i] = static_cast<char *>(node->data) + kernel->output_offsets[i];
     }
 }
 
@@ -88,10 +110,10 @@ bool sdrt::pool_failure() {
 
 bool sdrt::should_stop(void *) {
     using clock = std::chrono::steady_clock;
-    static clock::time_point due;
-    if (poll && !pool_failed && clock::now() >= due) {
+    static clock::time_point next_poll;
+    if (poll && !pool_failed && clock::now() >= next_poll) {
         if (poll()) pool_failed = true;
-        due = clock::now() + std::chrono::milliseconds(50);
+        next_poll = clock::now() + poll_interval;
     }
     return pool_failed;
 }
