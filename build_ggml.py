@@ -1,17 +1,19 @@
 #!/usr/bin/env python3
-"""Fetch and build the pinned ggml, then sdrt's bridge and CPU kernels, and put them where sdrt loads them from."""
+"""Fetch and build the pinned ggml, then sdrt's bridge and CPU kernels, into sdrt/_native."""
 
 import argparse
 import dataclasses
-import os
 import re
 import sys
 from pathlib import Path
 
+import joblib
+import platformdirs
+
 from builder import cuda, declarations, musa, portable, rocm
 from builder.backend import Backend
 from builder.ggml import X86_VARIANTS, GgmlBuilder, cpu_variants
-from builder.source import Source, local_source, pinned_source
+from builder.source import local_source, pinned_source
 from builder.tools import ROOT, BuildError, cmake, cmake_build, compiler, copy_file, locked
 
 VENDORS = {"cuda": cuda, "rocm": rocm, "musa": musa}
@@ -19,86 +21,167 @@ PORTABLE = {"vulkan": portable.vulkan, "metal": portable.metal, "rpc": portable.
 
 
 def parse_arguments() -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdrt/build"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     parser = argparse.ArgumentParser(description=__doc__)
+    x86_variants = ",".join(X86_VARIANTS)
     add = parser.add_argument
-    backends = ["auto", "cpu", *VENDORS, *PORTABLE]
-    add("--backend", choices=backends, default="auto", help="beside the CPU's; auto adds CUDA where a card answers")
-    add("--arch", help="GPU architectures, as in 86,90 or gfx1100 (default: those of the cards present)")
-    add("--lean", action="store_true", help="leave out ggml's CUDA kernels that sdrt's replace: three times as quick")
-    add("--backend-only", action="store_true", help="add the backend to an --output that has the rest already")
-    add("--cpu-variants", default="native", help=f"native (default), all, or a list of {','.join(X86_VARIANTS)}")
+    add(
+        "--backend",
+        choices=["auto", "cpu", *VENDORS, *PORTABLE],
+        default="auto",
+        help="beside the CPU's; auto adds CUDA where a card answers",
+    )
+    add(
+        "--arch",
+        help="GPU architectures, as in 86,90 or gfx1100 (default: those of the cards present)",
+    )
+    add(
+        "--lean",
+        action="store_true",
+        help="leave out ggml's CUDA kernels that sdrt's replace: three times as quick",
+    )
+    add(
+        "--backend-only",
+        action="store_true",
+        help="add the backend to an --output that has the rest already",
+    )
+    add("--cpu-variants", default="native", help=f"native (default), all, or a list of {x86_variants}")
     add("--source", type=Path, help="a local ggml tree to use in place of the pinned download")
-    add("--cache", type=Path, default=cache, help="where builds of ggml are kept (default: %(default)s)")
+    add(
+        "--cache",
+        type=Path,
+        default=platformdirs.user_cache_path("sdrt") / "build",
+        help="where builds of ggml are kept (default: %(default)s)",
+    )
     add("--build-dir", type=Path, default=ROOT / "build", help="where sdrt's own code is compiled")
     add("--output", type=Path, default=ROOT / "sdrt/_native", help="where the libraries go")
     add("--fetch-only", action="store_true", help="unpack what vendor/ pins, and stop")
-    add("-j", "--jobs", type=int, default=cores)
+    add("-j", "--jobs", type=int, default=joblib.cpu_count())
+
     arguments = parser.parse_args()
-    if arguments.cpu_variants not in ("native", "all") and set(arguments.cpu_variants.split(",")) - set(X86_VARIANTS):
-        parser.error(f"--cpu-variants takes native, all or a list of {','.join(X86_VARIANTS)}")
+    unknown_variants = set(arguments.cpu_variants.split(",")) - set(X86_VARIANTS)
+    if unknown_variants and arguments.cpu_variants not in ("native", "all"):
+        parser.error(f"--cpu-variants takes native, all or a list of {x86_variants}")
     return arguments
 
 
-def chosen_backend(name: str, named_architectures: str | None, cache: Path) -> Backend | None:
-    if name == "cpu" or name in PORTABLE:
-        return PORTABLE[name]() if name in PORTABLE else None
-    vendor = VENDORS.get(name, cuda)
-    architectures = named_architectures.split(",") if named_architectures else vendor.cards()
-    form, example = vendor.ARCHITECTURE
-    if not all(re.fullmatch(form, each) for each in architectures):
-        raise BuildError(f"--arch {named_architectures} names no architecture of that backend. Write it as {example}.")
-    if not architectures and name != "auto":
-        raise BuildError(f"no {name} card answered. Install its driver, or name the architectures: --arch {example}.")
-    return vendor.backend(architectures, cache) if architectures else None
+def chosen_backend(name: str, arch_flag: str | None, cache: Path) -> Backend | None:
+    """Return the backend that --backend and --arch ask for, or None for the CPU alone."""
+    if name == "cpu":
+        return None
+    if name in PORTABLE:
+        return PORTABLE[name]()
+    vendor = cuda if name == "auto" else VENDORS[name]
+    architectures = arch_flag.split(",") if arch_flag else vendor.cards()
+    example = vendor.ARCHITECTURE_EXAMPLE
+    for architecture in architectures:
+        if not re.fullmatch(vendor.ARCHITECTURE_PATTERN, architecture):
+            raise BuildError(f"--arch {arch_flag} names no architecture of that backend. Write it as {example}.")
+    if architectures:
+        return vendor.backend(architectures, cache)
+    if name == "auto":
+        return None
+    raise BuildError(f"no {name} card answered. Install its driver, or name the architectures: --arch {example}.")
 
 
-def vocabulary(cache: Path, optional: bool) -> list[Path]:
-    """A build from a local tree may have no index to fetch it from."""
+def clip_vocabulary(cache: Path, optional: bool) -> list[Path]:
+    """Fetch the files of CLIP's vocabulary.
+
+    They are `optional` in a build from a local tree, which may have no index to fetch them from.
+    """
     try:
         return list(pinned_source("clip", cache).path.glob("clip-*"))
     except BuildError:
         if not optional:
             raise
-    print("CLIP's vocabulary could not be fetched; single-file checkpoints will need --tokenizer.", file=sys.stderr)
+    print(
+        "CLIP's vocabulary could not be fetched; single-file checkpoints will need --tokenizer.",
+        file=sys.stderr,
+    )
     return []
 
 
-def build_ours(source: Source, folder: Path, options: dict[str, str], targets: list[str], jobs: int) -> list[Path]:
-    cmake_build(ROOT, folder, {"SDRT_GGML_SOURCE": str(source.path), **options}, targets, jobs)
+def build_targets(
+    ggml: GgmlBuilder,
+    folder: Path,
+    options: dict[str, str],
+    targets: list[str],
+) -> list[Path]:
+    """Build targets of sdrt's own CMakeLists.txt, and return their libraries."""
+    definitions = {"SDRT_GGML_SOURCE": str(ggml.source.path), **options}
+    cmake_build(ROOT, folder, definitions, targets, ggml.jobs)
     return [folder / f"lib{target}.so" for target in targets]
 
 
+def build_cpu(ggml: GgmlBuilder, variants: list[str], build_dir: Path) -> list[Path]:
+    """Build ggml for the CPU, the cffi declarations, the bridge and sdrt's CPU kernels.
+
+    Return their files, of which the first is ggml-base in the cache.
+    """
+    base, registry, *cpu_backends = ggml.cpu(variants)
+    generated = build_dir / "generated"
+    cffi_module = declarations.generate(ggml.source.path, [base, registry], generated)
+    options = {
+        "SDRT_GGML_LIBRARIES": str(base.parent),
+        "SDRT_GENERATED": str(generated),
+        "SDRT_CPU_VARIANTS": ";".join(variants),
+    }
+    targets = ["sdrt-bridge", *(f"sdrt-cpu-{variant}" for variant in variants)]
+    sdrt_libraries = build_targets(ggml, build_dir / "cmake", options, targets)
+    return [base, registry, *cpu_backends, cffi_module, *sdrt_libraries]
+
+
+def build_backend(
+    ggml: GgmlBuilder,
+    backend: Backend,
+    ggml_folder: Path,
+    build_dir: Path,
+) -> list[Path]:
+    """Build one of ggml's other backends and any getter of its stream, and return their libraries.
+
+    The getter links against the ggml-base in `ggml_folder`.
+    """
+    libraries = ggml.backend(backend)
+    if backend.bridge:
+        options = {"SDRT_GGML_LIBRARIES": str(ggml_folder), **backend.paths, **backend.bridge}
+        target = f"sdrt-{backend.bridge['SDRT_GPU']}"
+        libraries += build_targets(ggml, build_dir / target, options, [target])
+    return libraries
+
+
 def build(arguments: argparse.Namespace) -> None:
-    cache, folder, output = arguments.cache.resolve(), arguments.build_dir.resolve(), arguments.output.resolve()
+    """Build all that the command line asks for, and copy it to --output."""
+    cache = arguments.cache.resolve()
+    build_dir = arguments.build_dir.resolve()
+    output = arguments.output.resolve()
     if arguments.fetch_only:
-        pinned_source("ggml", cache), pinned_source("clip", cache)
+        pinned_source("ggml", cache)
+        pinned_source("clip", cache)
         return
-    compiler("CC", "cc"), compiler("CXX", "c++"), cmake()
+
+    # A missing tool is reported before anything is fetched.
+    compiler("CC", "cc")
+    compiler("CXX", "c++")
+    cmake()
     backend = chosen_backend(arguments.backend, arguments.arch, cache)
     if backend and arguments.lean:
         backend = dataclasses.replace(backend, options={**backend.options, "SDRT_LEAN": "ON"})
     source = local_source(arguments.source) if arguments.source else pinned_source("ggml", cache)
-    ggml, variants = GgmlBuilder(source, cache, arguments.jobs), cpu_variants(arguments.cpu_variants)
+    ggml = GgmlBuilder(source, cache, arguments.jobs)
+    variants = cpu_variants(arguments.cpu_variants)
 
-    with locked(folder):
-        files, built, core = [], [], output
+    files: list[Path] = []
+    built = []
+    ggml_folder = output  # where --backend-only finds ggml-base
+    with locked(build_dir):
         if not arguments.backend_only:
-            files, built = ggml.cpu(variants), [f"CPU ({', '.join(variants)})"]
-            core, generated = files[0].parent, folder / "generated"
-            files.append(declarations.generate(source.path, files[:2], generated))
-            options = {"SDRT_GGML_LIBRARIES": str(core), "SDRT_GENERATED": str(generated)}
-            targets = ["sdrt-bridge", *(f"sdrt-cpu-{name}" for name in variants)]
-            options["SDRT_CPU_VARIANTS"] = ";".join(variants)
-            files += build_ours(source, folder / "cmake", options, targets, arguments.jobs)
-            files += [*source.path.glob("LICENSE"), *vocabulary(cache, optional=bool(arguments.source))]
+            files += build_cpu(ggml, variants, build_dir)
+            ggml_folder = files[0].parent
+            files += source.path.glob("LICENSE")
+            files += clip_vocabulary(cache, optional=bool(arguments.source))
+            built.append(f"CPU ({', '.join(variants)})")
         if backend:
-            files, built = files + ggml.backend(backend), [*built, backend.name]
-        if backend and backend.bridge:
-            options = {"SDRT_GGML_LIBRARIES": str(core), **backend.paths, **backend.bridge}
-            target = f"sdrt-{backend.bridge['SDRT_GPU']}"
-            files += build_ours(source, folder / target, options, [target], arguments.jobs)
+            files += build_backend(ggml, backend, ggml_folder, build_dir)
+            built.append(backend.name)
         for file in files:
             copy_file(file, output)
     print(f"Built {' and '.join(built) or 'nothing'} into {output}")

@@ -7,12 +7,20 @@ from pathlib import Path
 
 from builder.tools import ROOT, BuildError, compiler, run
 
-_SYSTEM_HEADERS = ("stdbool.h", "stddef.h", "stdint.h", "stdio.h")  # cffi knows their types already
-_STREAM_GETTER = "void * sdrt_backend_stream(ggml_backend_t backend);"  # in each GPU backend's own bridge
+# cffi knows the types of these already, so empty files stand in for them.
+_SYSTEM_HEADERS = ("stdbool.h", "stddef.h", "stdint.h", "stdio.h")
+# It is in no header, but in each GPU backend's own build of bridge/stream.cu.
+_STREAM_GETTER = "void * sdrt_backend_stream(ggml_backend_t backend);"
+# A function's name and its parameters, which may have brackets of their own.
+_PROTOTYPE = re.compile(r"\b((?:ggml|sdrt)_\w+)\s*\(((?:[^()]|\([^()]*\))*)\)\s*;")
 
 
 def generate(ggml: Path, libraries: Sequence[Path], folder: Path) -> Path:
-    """Write guarded.inc for the bridge, and the Python module that cffi loads without parsing C."""
+    """Write the Python module that cffi loads without parsing C, and return its path.
+
+    Beside it goes guarded.inc for the bridge, with a line for each function of the bridge and of
+    `libraries`.
+    """
     try:
         import cffi
     except ImportError:
@@ -24,28 +32,41 @@ def generate(ggml: Path, libraries: Sequence[Path], folder: Path) -> Path:
     ffi.cdef(text + _STREAM_GETTER, override=True)  # the headers repeat some typedefs
     ffi.set_source("declarations", None)
     module = Path(ffi.compile(tmpdir=str(folder)))
-
-    loaded = [ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL) for path in libraries]
-    functions = re.findall(r"\b((?:ggml|sdrt)_\w+)\s*\(((?:[^()]|\([^()]*\))*)\)\s*;", text)
-    names = {name for name, arguments in functions if "..." not in arguments}
-    built = sorted(name for name in names if name.startswith("sdrt_") or any(hasattr(lib, name) for lib in loaded))
-    _write_if_changed(folder / "guarded.inc", "".join(f"GUARD({name})\n" for name in built))
+    guards = "".join(f"GUARD({name})\n" for name in _guarded_functions(text, libraries))
+    _write_if_changed(folder / "guarded.inc", guards)
     return module
 
 
+def _guarded_functions(declarations: str, libraries: Sequence[Path]) -> list[str]:
+    """Return the names of the declared functions that were built and are not variadic."""
+    loaded = [ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL) for path in libraries]
+    names = set()
+    for name, parameters in _PROTOTYPE.findall(declarations):
+        is_built = name.startswith("sdrt_") or any(hasattr(library, name) for library in loaded)
+        if is_built and "..." not in parameters:
+            names.add(name)
+    return sorted(names)
+
+
 def _preprocess(ggml: Path, folder: Path) -> str:
+    """Reduce ggml's and the bridge's headers to the plain C that cffi can parse."""
+    empty_headers = folder / "empty"
+    empty_headers.mkdir(exist_ok=True)
     for name in _SYSTEM_HEADERS:
-        (folder / "empty").mkdir(exist_ok=True)
-        (folder / "empty" / name).touch()
+        (empty_headers / name).touch()
     headers = folder / "headers.h"
     headers.write_text('#include "ggml-cpu.h"\n#include "bridge.h"\n')
-    paths = [f"-I{path}" for path in (folder / "empty", ggml / "include", ROOT / "sdrt/ggml/bridge")]
-    text = run([compiler("CC", "cc"), "-E", "-P", "-dD", "-w", "-nostdinc", "-D__attribute__(x)=", *paths, headers])
+    flags = ["-E", "-P", "-dD", "-w", "-nostdinc", "-D__attribute__(x)="]
+    flags += [f"-I{path}" for path in (empty_headers, ggml / "include", ROOT / "sdrt/ggml/bridge")]
+    text = run([compiler("CC", "cc"), *flags, headers])
+
+    # Of the macros, only ggml's whole numbers are kept.
     constants = "".join(re.findall(r"^#define GGML_\w+ +\d+\n", text, re.MULTILINE))
     code = re.sub(r"^#.*\n|^\s*static const [^;]*;", "", text, flags=re.MULTILINE)
     return constants + code.replace("sizeof(int32_t)", "4")
 
 
 def _write_if_changed(path: Path, text: str) -> None:
+    """Write a file only if it would differ, so that what includes it is not compiled again."""
     if not path.exists() or path.read_text() != text:
         path.write_text(text)

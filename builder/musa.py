@@ -8,21 +8,27 @@ from builder import cuda
 from builder.backend import FLASH_TYPES, Backend
 from builder.tools import BuildError
 
-ARCHITECTURE = r"\d\d", "22,31"
+ARCHITECTURE_PATTERN = r"\d\d"
+ARCHITECTURE_EXAMPLE = "22,31"
+
 _OLDEST = 40000  # as MUSA_VERSION counts
 _INSTALL = "Install the MUSA SDK 4 or later, and set MUSA_PATH if it is not in /usr/local/musa."
 
 
 def cards() -> list[str]:
+    """Return the architectures of the cards present."""
     return cuda.cards("libmusa.so.1", "mu") or cuda.cards("libmusa.so", "mu")
 
 
 def backend(architectures: list[str], cache: Path) -> Backend:
+    """Find the MUSA toolkit, and describe a build for these architectures."""
     default = "/opt/musa" if os.path.exists("/opt/musa") else "/usr/local/musa"
     root = Path(os.environ.get("MUSA_PATH") or default)
-    if not (header := root / "include/musa.h").exists() or not (root / "bin/clang++").exists():
+    header = root / "include/musa.h"
+    if not header.exists() or not (root / "bin/clang++").exists():
         raise BuildError(f"the MUSA toolkit was not found in {root}. {_INSTALL}")
-    [version, *_] = map(int, re.findall(r"#define MUSA_VERSION +(\d+)", header.read_text(errors="replace")) or [0])
+    match = re.search(r"#define MUSA_VERSION +(\d+)", header.read_text(errors="replace"))
+    version = int(match[1]) if match else 0
     release = f"{version // 10000}.{version // 100 % 100}"
     if version < _OLDEST:
         raise BuildError(f"{root} has MUSA {release}, which is too old. {_INSTALL}")
@@ -34,4 +40,5 @@ def backend(architectures: list[str], cache: Path) -> Backend:
         "CMAKE_MODULE_PATH": str(root / "cmake"),
         "SDRT_RUN_PATH": str(root / "lib"),
     }
-    return Backend(f"musa{release}", "ggml-musa", options, paths, {"SDRT_GPU": "musa", **targets})
+    bridge = {"SDRT_GPU": "musa", **targets}
+    return Backend(f"musa{release}", "ggml-musa", options, paths, bridge)

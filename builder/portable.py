@@ -16,26 +16,37 @@ _INSTALL_VULKAN = (
 
 
 def vulkan() -> Backend:
+    """Find Vulkan's headers and its shader compiler, and describe the build."""
     roots = [Path(root) for root in (os.environ.get("VULKAN_SDK"), "/usr/local", "/usr") if root]
-    headers = [path for root in roots if (path := root / "include/vulkan/vulkan_core.h").exists()]
+    candidates = [root / "include/vulkan/vulkan_core.h" for root in roots]
+    header = next((path for path in candidates if path.exists()), None)
+    if not header:
+        raise BuildError(f"Vulkan headers were not found. {_INSTALL_VULKAN}")
     glslc = find_program(f"{roots[0]}/bin/glslc") or find_program("glslc")
-    if not headers or not glslc:
-        raise BuildError(f"{'glslc was' if headers else 'Vulkan headers were'} not found. {_INSTALL_VULKAN}")
-    text = headers[0].read_text(errors="replace")
-    release = re.findall(r"VK_HEADER_VERSION_COMPLETE VK_MAKE_API_VERSION\(0, (\d+), (\d+)", text) or [(0, 0)]
-    version = (*map(int, release[0]), *map(int, re.findall(r"#define VK_HEADER_VERSION (\d+)", text)))
+    if not glslc:
+        raise BuildError(f"glslc was not found. {_INSTALL_VULKAN}")
+    version = _vulkan_version(header)
     if version < _OLDEST_VULKAN:
-        raise BuildError(
-            f"{headers[0]} is of Vulkan {'.'.join(map(str, version))}, too old for ggml. {_INSTALL_VULKAN}"
-        )
-    paths = {"Vulkan_INCLUDE_DIR": str(headers[0].parents[1]), "Vulkan_GLSLC_EXECUTABLE": glslc}
+        release = ".".join(map(str, version))
+        raise BuildError(f"{header} is of Vulkan {release}, too old for ggml. {_INSTALL_VULKAN}")
+    paths = {"Vulkan_INCLUDE_DIR": str(header.parents[1]), "Vulkan_GLSLC_EXECUTABLE": glslc}
     return Backend("vulkan", "ggml-vulkan", {"GGML_VULKAN": "ON"}, paths)
+
+
+def _vulkan_version(header: Path) -> tuple[int, ...]:
+    """Read (major, minor, patch) from vulkan_core.h."""
+    text = header.read_text(errors="replace")
+    match = re.search(r"VK_HEADER_VERSION_COMPLETE VK_MAKE_API_VERSION\(0, (\d+), (\d+)", text)
+    major_minor = match.groups() if match else ("0", "0")
+    patch = re.findall(r"#define VK_HEADER_VERSION (\d+)", text)
+    return tuple(int(number) for number in (*major_minor, *patch))
 
 
 def metal() -> Backend:
     if sys.platform != "darwin" or not find_program("xcrun"):
         raise BuildError("Metal needs macOS and its command line tools (`xcode-select --install`). Try vulkan here.")
-    return Backend("metal", "ggml-metal", {"GGML_METAL": "ON", "GGML_METAL_EMBED_LIBRARY": "ON", "GGML_BLAS": "OFF"})
+    options = {"GGML_METAL": "ON", "GGML_METAL_EMBED_LIBRARY": "ON", "GGML_BLAS": "OFF"}
+    return Backend("metal", "ggml-metal", options)
 
 
 def rpc() -> Backend:

@@ -1,15 +1,15 @@
-"""Finding and running the compiler and CMake."""
+"""Finding and running the compiler and CMake, and handling the files that they make."""
 
-import contextlib
-import fcntl
 import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import filelock
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -19,14 +19,16 @@ class BuildError(Exception):
 
 
 def find_program(name: str) -> str | None:
-    """Look beside this interpreter first: pip puts cmake and ninja there."""
-    return shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]))
+    """Find a program beside this interpreter, where pip puts cmake and ninja, or else on PATH."""
+    folders = [str(Path(sys.executable).parent), os.environ.get("PATH", "")]
+    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def compiler(variable: str, default: str) -> str:
+    """Find the compiler that an environment variable such as CC names, or else `default`."""
     name = os.environ.get(variable) or default
-    if found := find_program(name.split()[0]):
-        return found
+    if path := find_program(name.split()[0]):
+        return path
     raise BuildError(
         f"no compiler named {name!r} was found. Install a C and C++ compiler (Debian, Ubuntu: "
         f"`apt install build-essential`; Fedora: `dnf install gcc-c++`), or set {variable} to yours."
@@ -34,41 +36,65 @@ def compiler(variable: str, default: str) -> str:
 
 
 def cmake() -> str:
-    if found := find_program("cmake"):
-        return found
+    """Find CMake."""
+    if path := find_program("cmake"):
+        return path
     raise BuildError("cmake was not found. Install it with `pip install cmake` or `apt install cmake`.")
 
 
-def run(command: Sequence[str | Path], *, shown: str = "(?!)") -> str:
-    """Run a command. Only lines that start as `shown` are printed, unless it fails: GCC warns of much in ggml."""
+def run(command: Sequence[str | Path], *, shown: str | None = None) -> str:
+    """Run a command, and return its output.
+
+    GCC warns of much in ggml, so only lines that start with the pattern `shown` are printed, unless
+    it fails.
+    """
     lines = []
     with subprocess.Popen(
         command, text=True, errors="replace", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as process:
         for line in process.stdout or ():
             lines.append(line)
-            if re.match(shown, line):
+            if shown and re.match(shown, line):
                 print(line, end="", flush=True)
+    output = "".join(lines)
     if process.returncode:
-        errors = "".join([line for line in lines if "error" in line][:20])
-        raise BuildError(f"this command failed: {' '.join(map(str, command))}\n{errors}...\n{''.join(lines)[-4000:]}")
-    return "".join(lines)
+        command_line = " ".join(map(str, command))
+        first_errors = "".join([line for line in lines if "error" in line][:20])
+        raise BuildError(f"this command failed: {command_line}\n{first_errors}...\n{output[-4000:]}")
+    return output
 
 
-def cmake_build(source: Path, folder: Path, options: Mapping[str, str], targets: Sequence[str], jobs: int) -> None:
+def cmake_build(
+    source: Path,
+    folder: Path,
+    options: Mapping[str, str],
+    targets: Sequence[str],
+    jobs: int,
+) -> None:
     """Configure `source` in `folder` and build `targets`, carrying on from an interrupted build."""
-    record = folder / "CMakeCache.txt"
-    if record.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={source}\n" not in record.read_text():
+    cmake_cache = folder / "CMakeCache.txt"
+    home_line = f"CMAKE_HOME_DIRECTORY:INTERNAL={source}\n"
+    if cmake_cache.exists() and home_line not in cmake_cache.read_text():
         shutil.rmtree(folder)  # configured from another checkout, which CMake refuses to reuse
+
+    flags = []
     ninja = find_program("ninja")
-    generator = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"] if ninja and not (folder / "Makefile").exists() else []
-    definitions = [f"-D{name}={value}" for name, value in options.items()]
-    run([cmake(), "-S", source, "-B", folder, *generator, "-DCMAKE_BUILD_TYPE=Release", *definitions])
-    run([cmake(), "--build", folder, "--parallel", str(jobs), "--target", *targets], shown=r"\[ *\d+[/%]")
+    if ninja and not (folder / "Makefile").exists():
+        flags += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
+    flags.append("-DCMAKE_BUILD_TYPE=Release")
+    flags += [f"-D{name}={value}" for name, value in options.items()]
+    run([cmake(), "-S", source, "-B", folder, *flags])
+
+    progress = r"\[ *\d+[/%]"  # Ninja's [3/40], or Make's [  7%]
+    run([cmake(), "--build", folder, "--parallel", str(jobs), "--target", *targets], shown=progress)
 
 
 def copy_file(source: Path, folder: Path) -> Path:
-    """Copy by renaming, so that a process which has the old library mapped keeps running."""
+    """Copy a file into a folder, and return its new path.
+
+    The copy is renamed into place, so that a process which has the old library mapped keeps
+    running.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f".{source.name}.{os.getpid()}"
     shutil.copy(source, partial)
@@ -80,10 +106,6 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other builds out of `folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / ".lock", "w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def locked(folder: Path) -> filelock.BaseFileLock:
+    """Return a lock that keeps other builds out of `folder`. Taking it makes the folder."""
+    return filelock.FileLock(folder / ".lock")

@@ -1,4 +1,4 @@
-"""sdrt add-backend"""
+"""`sdrt add-backend`: building a GPU backend into an installed sdrt."""
 
 import argparse
 import importlib.metadata
@@ -9,35 +9,57 @@ import sys
 import tempfile
 from pathlib import Path
 
-import sdrt
 from sdrt.cli import common
 from sdrt.errors import SdrtError
 
-_PACKAGE = Path(sdrt.__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def add_to(commands: common.Commands) -> None:
-    add = common.add_command(commands, "add-backend", "build a GPU backend into this installation", run).add_argument
+    summary = "build a GPU backend into this installation"
+    add = common.add_command(commands, "add-backend", summary, run).add_argument
     add("backend", choices=["cuda", "rocm", "musa", "vulkan", "metal", "rpc"])
     add("--arch", help="as in 86,90 or gfx1100 (default: those of the cards present)")
-    add("--no-packages", action="store_true", help="do not install Triton and the other packages of its kernels")
+    add(
+        "--no-packages",
+        action="store_true",
+        help="do not install Triton and the other packages of its kernels",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not os.access(output := _PACKAGE / "_native", os.W_OK):
-        raise SdrtError(f"cannot write to {output}. Install sdrt in an environment of your own.")
-    flags = ["--backend", arguments.backend, "--backend-only", f"--output={output}", f"--arch={arguments.arch or ''}"]
-    with tempfile.TemporaryDirectory() as scratch:
-        # A wheel carries the builder, which unpacks ggml beside itself. A checkout is its own.
-        carried = _PACKAGE / "_build"
-        root = Path(shutil.copytree(carried, Path(scratch, "sdrt"))) if carried.exists() else _PACKAGE.parent
-        _run([root / "build_ggml.py", *flags], "the backend was not built")
-    needs = (line.partition(";") for line in importlib.metadata.requires("sdrt") or ())
-    packages = [name.strip() for name, _, marker in needs if arguments.backend in marker]
+    """Build the backend, and then install the packages that its kernels need."""
+    _build(arguments.backend, arguments.arch or "")
+    packages = _packages_of_extra(arguments.backend)
     if packages and not arguments.no_packages:
-        _run(["-m", "pip", "install", *packages], f"it was built, but its kernels need {' '.join(packages)}")
+        failure = f"it was built, but its kernels need {' '.join(packages)}"
+        _run_python(["-m", "pip", "install", *packages], failure)
 
 
-def _run(words: list[str | Path], failure: str) -> None:
-    if subprocess.run([sys.executable, *words]).returncode:
+def _build(backend: str, architectures: str) -> None:
+    output = _PACKAGE / "_native"
+    if not os.access(output, os.W_OK):
+        raise SdrtError(f"cannot write to {output}. Install sdrt in an environment of your own.")
+    flags = ["--backend", backend, "--backend-only", f"--output={output}", f"--arch={architectures}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        root = _PACKAGE.parent  # a checkout has the builder at its root
+        packaged_builder = _PACKAGE / "_build"
+        if packaged_builder.exists():  # a wheel's is copied out, since it unpacks ggml beside itself
+            root = Path(scratch, "sdrt")
+            shutil.copytree(packaged_builder, root)
+        _run_python([root / "build_ggml.py", *flags], "the backend was not built")
+
+
+def _packages_of_extra(extra: str) -> list[str]:
+    """Return what `pip install sdrt[extra]` would add."""
+    packages = []
+    for requirement in importlib.metadata.requires("sdrt") or ():
+        package, _, marker = requirement.partition(";")
+        if extra in marker:
+            packages.append(package.strip())
+    return packages
+
+
+def _run_python(arguments: list[str | Path], failure: str) -> None:
+    if subprocess.run([sys.executable, *arguments]).returncode:
         raise SdrtError(f"{failure}; the cause is printed above.")

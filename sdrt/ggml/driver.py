@@ -11,47 +11,53 @@ from sdrt.ggml.library import CData, ffi, text
 
 
 class Driver:
-    """It works in the context that ggml also uses."""
+    """Launches, copies and graph captures on one card, in the context that ggml also uses."""
 
     def __init__(self, names: vendors.DriverNames, index: int) -> None:
-        self._names, self._library = names, vendors.open_library(names)
-        self._functions = {
-            role: ffi.cast(f"int (*)({vendors.SIGNATURES[role]})", self._address(name))
-            for role, name in names.functions.items()
-        }
-        fields = {**self._functions, "pool_stays": names.pool_stays}
-        wanted = [name for name, _ in ffi.typeof("sdrt_capture_calls").fields]
-        self.capture_calls = ffi.new("sdrt_capture_calls *", {name: fields[name] for name in wanted})
+        self._names = names
+        self._library = vendors.open_library(names)
+        self._functions = {role: self._find_function(role) for role in names.functions}
+        self.capture_calls = self._capture_calls()
         self._call("initialise", 0)
-        self._device = self._ask("get_device", "int", index)
-        self._activation = "set_device", index
+        self._index = index
+        self._device = self._query("get_device", "int", index)
+        self._context = None
         if "set_context" in self._functions:
-            self._activation = "set_context", self._ask("retain_context", "void *", self._device)
-        self._loaded: dict[tuple[bytes, str], CData] = {}
+            self._context = self._query("retain_context", "void *", self._device)
+        self._kernels: dict[tuple[bytes, str], CData] = {}
 
     def attribute(self, name: str) -> int:
-        return int(self._ask("get_attribute", "int", self._names.attributes[name], self._device))
+        """Read one of the card's attributes, by its name in `DriverNames.attributes`."""
+        return int(self._query("get_attribute", "int", self._names.attributes[name], self._device))
 
     def architecture(self) -> str:
-        """As in sm_90 or gfx1100."""
+        """Return the card's architecture, as in sm_90 or gfx1100."""
         if "get_properties" not in self._functions:
             return f"{self._names.architecture}{self.attribute('major')}{self.attribute('minor')}"
-        self._call("get_properties", properties := ffi.new("char[]", vendors.HIP_PROPERTIES_BYTES), self._device)
-        return text(properties + vendors.HIP_ARCHITECTURE_OFFSET).partition(":")[0]
+        properties = ffi.new("char[]", vendors.HIP_PROPERTIES_BYTES)
+        self._call("get_properties", properties, self._device)
+        with_features = text(properties + vendors.HIP_ARCHITECTURE_OFFSET)  # as in gfx942:xnack-
+        return with_features.partition(":")[0]
 
     def activate(self) -> None:
         """Make this card the calling thread's."""
-        self._call(*self._activation)
+        if self._context is None:
+            self._call("set_device", self._index)
+        else:
+            self._call("set_context", self._context)
 
     def load(self, binary: bytes, name: str, shared_bytes: int = 0) -> CData:
-        """A function of a compiled module. It stays loaded, so a capture that uses it outlives any plan."""
-        if (binary, name) not in self._loaded:
-            module = self._ask("load_module", "void *", binary)
-            function = self._ask("get_function", "void *", module, name.encode())
+        """Load a compiled module, and return its kernel of this name.
+
+        It stays loaded, so a capture that uses it outlives any plan.
+        """
+        if (binary, name) not in self._kernels:
+            module = self._query("load_module", "void *", binary)
+            kernel = self._query("get_function", "void *", module, name.encode())
             if "set_function_attribute" in self._functions:
-                self._call("set_function_attribute", function, vendors.DYNAMIC_SHARED_MEMORY, shared_bytes)
-            self._loaded[binary, name] = function
-        return self._loaded[binary, name]
+                self._call("set_function_attribute", kernel, vendors.DYNAMIC_SHARED_MEMORY, shared_bytes)
+            self._kernels[binary, name] = kernel
+        return self._kernels[binary, name]
 
     def launch(
         self,
@@ -62,60 +68,80 @@ class Driver:
         stream: int,
         arguments: Sequence[CData],
     ) -> None:
-        """`arguments` are pointers to the values."""
-        blocks = (*grid, 1, 1)[:3]
+        """Launch a kernel that `load` returned. `arguments` are pointers to the values."""
+        grid_xyz = (*grid, 1, 1)[:3]
+        block_xyz = (threads, 1, 1)
+        handle = ffi.cast("void *", stream)
         pointers = ffi.new("void *[]", list(arguments))
-        self._call(
-            "launch", function, *blocks, threads, 1, 1, shared_bytes, ffi.cast("void *", stream), pointers, ffi.NULL
-        )
+        self._call("launch", function, *grid_xyz, *block_xyz, shared_bytes, handle, pointers, ffi.NULL)
 
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        """Enqueue a copy from device memory to device memory."""
         self._call("copy", to, source, nbytes, ffi.cast("void *", stream))
 
     def download(self, source: int, nbytes: int, stream: int) -> bytes:
-        """Waits for the stream."""
-        room = ffi.new("char[]", nbytes)
-        self._call("download", room, source, nbytes, ffi.cast("void *", stream))
-        self._call("synchronise", ffi.cast("void *", stream))
-        return bytes(ffi.buffer(room))
+        """Copy device memory to the host. This waits for the stream."""
+        host_buffer = ffi.new("char[]", nbytes)
+        handle = ffi.cast("void *", stream)
+        self._call("download", host_buffer, source, nbytes, handle)
+        self._call("synchronise", handle)
+        return bytes(ffi.buffer(host_buffer))
 
     def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None:
+        """Enqueue a memset."""
         self._call("fill", to, byte, nbytes, ffi.cast("void *", stream))
 
     @contextlib.contextmanager
     def recorded(self, stream: int, enqueue: Callable[[], None]) -> Iterator[Callable[[], None]]:
-        """Captures what `enqueue` does, and gives a function that replays it and waits."""
-        queue, graph = ffi.cast("void *", stream), ffi.new("void **")
-        self._call("begin_capture", queue, vendors.RELAXED_CAPTURE)
+        """Capture what `enqueue` does as a graph, and yield a function that replays it and waits."""
+        handle = ffi.cast("void *", stream)
+        graph = ffi.new("void **")
+        self._call("begin_capture", handle, vendors.RELAXED_CAPTURE)
         try:
             enqueue()
         finally:
-            self._call("end_capture", queue, graph)
-        executable = self._ask("instantiate", "void *", graph[0], 0)
+            self._call("end_capture", handle, graph)
+        executable = self._query("instantiate", "void *", graph[0], 0)
         self._call("destroy_graph", graph[0])
 
         def replay() -> None:
-            self._call("launch_graph", executable, queue)
-            self._call("synchronise", queue)
+            self._call("launch_graph", executable, handle)
+            self._call("synchronise", handle)
 
         try:
             yield replay
         finally:
             self._call("destroy_executable", executable)
 
-    def _address(self, name: str) -> int | None:
+    def _find_function(self, role: str) -> CData:
+        name = self._names.functions[role]
         try:
-            return ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value
+            address = ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value
         except AttributeError:
-            raise DeviceError(f"{self._library._name} has no {name}. Update the GPU driver.") from None
+            library = " or ".join(self._names.libraries)
+            raise DeviceError(f"{library} has no {name}. Update the GPU driver.") from None
+        return ffi.cast(f"int (*)({vendors.SIGNATURES[role]})", address)
 
-    def _ask(self, role: str, result_type: str, *arguments: Any) -> Any:
+    def _capture_calls(self) -> CData:
+        """Fill the table through which the bridge captures and replays.
+
+        Its fields are named as our roles.
+        """
+        values = {**self._functions, "pool_stays": self._names.pool_stays}
+        fields = {name: values[name] for name, _ in ffi.typeof("sdrt_capture_calls").fields}
+        return ffi.new("sdrt_capture_calls *", fields)
+
+    def _query(self, role: str, result_type: str, *arguments: Any) -> Any:
+        """Call a function that answers through its first argument, and return that answer."""
         result = ffi.new(f"{result_type} *")
         self._call(role, result, *arguments)
         return result[0]
 
     def _call(self, role: str, *arguments: Any) -> None:
-        if status := self._functions[role](*arguments):
-            cause = ffi.new("const char **")
-            self._functions["error_text"](status, cause)
-            raise DeviceError(f"{self._names.functions[role]}: {text(cause[0]) if cause[0] else 'failed'} ({status})")
+        """Call a function of the driver, and raise if it fails."""
+        status = self._functions[role](*arguments)
+        if status:
+            message = ffi.new("const char **")
+            self._functions["error_text"](status, message)
+            cause = text(message[0]) if message[0] else "failed"
+            raise DeviceError(f"{self._names.functions[role]}: {cause} ({status})")

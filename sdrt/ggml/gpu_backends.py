@@ -9,23 +9,28 @@ from pathlib import Path
 from sdrt.errors import DeviceError
 from sdrt.ggml import vendors
 from sdrt.ggml.library import FOLDER, CData, address_of, ffi, lib
+from sdrt.host import library_file
 
 
 @dataclass(frozen=True)
 class GpuBackend:
+    """The libraries behind one kind of device."""
+
     library: str
-    driver: vendors.DriverNames | None = None  # without one there is no stream of ours, and so no kernel or capture
-    wheel_libraries: tuple[str, ...] = ()  # what it needs, in order, for where only pip's packages have them
+    # Without a driver there is no stream of ours, and so no kernel or capture.
+    driver: vendors.DriverNames | None = None
+    # Patterns of the libraries that it needs, in order, for where only pip's packages have them.
+    wheel_libraries: tuple[str, ...] = ()
 
 
-_NVIDIA_WHEELS = tuple(f"nvidia/*/lib/lib{name}.so.*" for name in ("cudart", "cublasLt", "cublas"))
+_NVIDIA_WHEELS = tuple(f"nvidia/*/lib/{library_file(name)}.*" for name in ("cudart", "cublasLt", "cublas"))
 BACKENDS = {
-    "cuda": GpuBackend("libggml-cuda.so", vendors.CUDA, _NVIDIA_WHEELS),
-    "rocm": GpuBackend("libggml-hip.so", vendors.HIP),
-    "musa": GpuBackend("libggml-musa.so", vendors.MUSA),
-    "metal": GpuBackend("libggml-metal.so"),
-    "vulkan": GpuBackend("libggml-vulkan.so"),
-    "rpc": GpuBackend("libggml-rpc.so"),
+    "cuda": GpuBackend(library_file("ggml-cuda"), vendors.CUDA, _NVIDIA_WHEELS),
+    "rocm": GpuBackend(library_file("ggml-hip"), vendors.HIP),
+    "musa": GpuBackend(library_file("ggml-musa"), vendors.MUSA),
+    "metal": GpuBackend(library_file("ggml-metal")),
+    "vulkan": GpuBackend(library_file("ggml-vulkan")),
+    "rpc": GpuBackend(library_file("ggml-rpc")),
 }
 
 
@@ -35,34 +40,41 @@ def is_built(kind: str) -> bool:
 
 @functools.cache
 def registry(kind: str) -> CData:
+    """Load a backend, and return its `ggml_backend_reg_t`, which lists its devices."""
     backend = BACKENDS[kind]
+    path = FOLDER / backend.library
     if not is_built(kind):
         raise DeviceError(f"sdrt was built without {kind}. Add it with `sdrt add-backend {kind}`.")
     if kind == "cuda":  # the backend may have been linked against a stub
         vendors.open_library(vendors.CUDA)
     try:
-        _open(backend)
+        _load_with_dependencies(path, backend.wheel_libraries)
     except OSError as error:
         raise DeviceError(f"{error}. Install the {kind} runtime that provides it, or use the CPU.") from None
-    if loaded := lib.ggml_backend_load(bytes(FOLDER / backend.library)):
-        return loaded
-    raise DeviceError(f"ggml could not load {FOLDER / backend.library}. Check the driver, or add the backend again.")
+    loaded = lib.ggml_backend_load(bytes(path))
+    if not loaded:
+        raise DeviceError(f"ggml could not load {path}. Check the driver, or add the backend again.")
+    return loaded
 
 
 def stream_of(kind: str, backend: CData) -> int:
-    return address_of(_bridge(kind).sdrt_backend_stream(backend))
+    """Return the address of the stream on which this `ggml_backend_t` launches its work."""
+    return address_of(_stream_library(kind).sdrt_backend_stream(backend))
 
 
 @functools.cache
-def _bridge(kind: str) -> CData:
-    return ffi.dlopen(str(FOLDER / f"libsdrt-{kind}.so"))
+def _stream_library(kind: str) -> CData:
+    """Open bridge/stream.cu, as it was compiled for this kind."""
+    return ffi.dlopen(str(FOLDER / library_file(f"sdrt-{kind}")))
 
 
-def _open(backend: GpuBackend) -> None:
+def _load_with_dependencies(path: Path, wheel_libraries: tuple[str, ...]) -> None:
+    """Load a library. If the system lacks what it needs, load that from pip's packages first."""
     try:
-        ctypes.CDLL(str(FOLDER / backend.library))
+        ctypes.CDLL(str(path))
     except OSError:
-        for pattern in backend.wheel_libraries:
-            for path in (path for entry in sys.path for path in Path(entry).glob(pattern)):
-                ctypes.CDLL(str(path))
-        ctypes.CDLL(str(FOLDER / backend.library))
+        for pattern in wheel_libraries:
+            for folder in sys.path:
+                for dependency in Path(folder).glob(pattern):
+                    ctypes.CDLL(str(dependency))
+        ctypes.CDLL(str(path))

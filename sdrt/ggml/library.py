@@ -1,5 +1,6 @@
 """Loading the libraries that build_ggml.py made."""
 
+import contextlib
 import ctypes
 import importlib.util
 import logging
@@ -8,13 +9,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from sdrt.errors import GgmlError
+from sdrt.host import library_file
 
-CData: TypeAlias = Any
+CData: TypeAlias = Any  # a C value, as cffi holds it
 
 FOLDER = Path(__file__).resolve().parent.parent / "_native"
 
 
-def _declarations() -> Any:
+def _load_declarations() -> Any:
+    """Return the `ffi` of the module that the build generated from the headers."""
     path = FOLDER / "declarations.py"
     spec = importlib.util.spec_from_file_location("sdrt._declarations", path)
     if not path.exists() or not spec or not spec.loader:
@@ -24,15 +27,22 @@ def _declarations() -> Any:
     return module.ffi
 
 
+def _cpu_backend_file(variant: str) -> str:
+    return library_file("ggml-cpu" if variant == "generic" else f"ggml-cpu-{variant}")
+
+
 def _best_cpu_variant() -> str:
-    """The variant that ggml scores highest on this processor. Scoring runs none of a variant's wide instructions."""
-    scores = {
-        path.stem.removeprefix("libggml-cpu-"): ctypes.CDLL(str(path)).ggml_backend_score()
-        for path in FOLDER.glob("libggml-cpu-*.so")
-    }
+    """Return the built variant that ggml scores highest on this processor.
+
+    Scoring runs none of a variant's wide instructions.
+    """
+    scores = {}
+    for path in FOLDER.glob(_cpu_backend_file("*")):
+        variant = path.stem.partition("ggml-cpu-")[2]
+        scores[variant] = ctypes.CDLL(str(path)).ggml_backend_score()
     if any(scores.values()):
-        return max(scores, key=scores.__getitem__)
-    if (FOLDER / "libggml-cpu.so").exists():
+        return max(scores, key=lambda variant: scores[variant])
+    if (FOLDER / _cpu_backend_file("generic")).exists():
         return "generic"
     raise GgmlError(
         f"this processor lacks instructions that every built CPU variant needs ({', '.join(scores)}). "
@@ -41,30 +51,35 @@ def _best_cpu_variant() -> str:
 
 
 class _Library:
-    """Looks names up in the loaded libraries, and routes functions through the bridge's guards."""
+    """Several shared libraries as one namespace, with functions called through the bridge's guards."""
 
-    def __init__(self, *names: str) -> None:
+    def __init__(self, bridge: str, *others: str) -> None:
         try:
-            self._libraries = [ffi.dlopen(str(FOLDER / name)) for name in names]
+            self._libraries = [ffi.dlopen(str(FOLDER / name)) for name in (bridge, *others)]
         except OSError as error:
             raise GgmlError(f"{error}\nInstall the library named there, or run `make setup` again.") from None
+        self._bridge = self._libraries[0]
 
     def __getattr__(self, name: str) -> Any:
+        value = self._find(name)
+        guard = self._bridge.sdrt_guarded(name.encode())
+        if guard:
+            value = self._raising(name, ffi.cast(ffi.typeof(value), guard))
+        setattr(self, name, value)  # so that each name is looked up once
+        return value
+
+    def _find(self, name: str) -> Any:
         for library in self._libraries:
-            try:
-                found = getattr(library, name)
-            except (AttributeError, ffi.error):
-                continue
-            guarded = self._libraries[0].sdrt_guarded(name.encode())
-            setattr(self, name, self._checked(name, ffi.cast(ffi.typeof(found), guarded)) if guarded else found)
-            return getattr(self, name)
+            with contextlib.suppress(AttributeError, ffi.error):
+                return getattr(library, name)
         raise AttributeError(f"ggml has no function or constant named {name}")
 
-    def _checked(self, name: str, function: CData) -> Callable[..., Any]:
-        take_error = self._libraries[0].sdrt_take_error
+    def _raising(self, name: str, guard: CData) -> Callable[..., Any]:
+        """Wrap a guard, so that an assertion which it caught is raised as a GgmlError."""
+        take_error = self._bridge.sdrt_take_error
 
         def call(*arguments: Any) -> Any:
-            result = function(*arguments)
+            result = guard(*arguments)
             if message := take_error():
                 raise GgmlError(f"{name}: {text(message)}")
             return result
@@ -73,6 +88,7 @@ class _Library:
 
 
 def text(string: CData) -> str:
+    """Decode a C string."""
     return str(ffi.string(string).decode(errors="replace"))
 
 
@@ -80,9 +96,13 @@ def address_of(pointer: CData) -> int:
     return int(ffi.cast("uintptr_t", pointer))
 
 
-ffi = _declarations()
+ffi = _load_declarations()
 CPU_VARIANT = _best_cpu_variant()
-_CPU_BACKEND = "libggml-cpu.so" if CPU_VARIANT == "generic" else f"libggml-cpu-{CPU_VARIANT}.so"
-lib = _Library("libsdrt-bridge.so", "libggml-base.so", "libggml.so", _CPU_BACKEND)
+lib = _Library(
+    library_file("sdrt-bridge"),
+    library_file("ggml-base"),
+    library_file("ggml"),
+    _cpu_backend_file(CPU_VARIANT),
+)
 lib.sdrt_install_handlers(logging.getLogger("sdrt").isEnabledFor(logging.DEBUG))
-cpu_registry = lib.ggml_backend_load(bytes(FOLDER / _CPU_BACKEND))
+cpu_registry = lib.ggml_backend_load(bytes(FOLDER / _cpu_backend_file(CPU_VARIANT)))

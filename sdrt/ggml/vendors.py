@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sdrt.errors import DeviceError
 
+# The parameters of each call, by its role. Every call returns a status.
 SIGNATURES = {
     "initialise": "unsigned",
     "error_text": "int, const char **",
@@ -37,13 +38,17 @@ SIGNATURES = {
     "fill": "uintptr_t, unsigned char, size_t, void *",
     "synchronise": "void *",
 }
-RELAXED_CAPTURE, DYNAMIC_SHARED_MEMORY = 2, 8  # a mode and a function's attribute, on which all agree
-HIP_PROPERTIES_BYTES, HIP_ARCHITECTURE_OFFSET = 1472, 1160  # of hipDeviceProp_tR0600, and its gcnArchName
+# All vendors agree on the numbers of this capture mode and of this attribute of a function.
+RELAXED_CAPTURE = 2
+DYNAMIC_SHARED_MEMORY = 8
+
+HIP_PROPERTIES_BYTES = 1472  # the size of hipDeviceProp_tR0600
+HIP_ARCHITECTURE_OFFSET = 1160  # of its gcnArchName
 
 
 @dataclass(frozen=True)
 class DriverNames:
-    """One vendor's entries of SIGNATURES, and its numbers for the attributes that we ask for."""
+    """One vendor's names for the calls in SIGNATURES, and its numbers for a card's attributes."""
 
     libraries: tuple[str, ...]
     functions: dict[str, str]
@@ -52,7 +57,8 @@ class DriverNames:
     pool_stays: bool = False  # ggml's pool never frees a block there, so captures may point into it
 
 
-_AFTER_CU = {
+# CUDA's names without their prefix `cu`. MUSA has the same ones after `mu`.
+_CUDA_NAMES = {
     "initialise": "Init",
     "error_text": "GetErrorString",
     "get_device": "DeviceGet",
@@ -74,29 +80,44 @@ _AFTER_CU = {
     "fill": "MemsetD8Async",
     "synchronise": "StreamSynchronize",
 }
-_ATTRIBUTES = {"major": 75, "minor": 76, "processors": 16, "shared_memory": 97}
+_CUDA_ATTRIBUTES = {"major": 75, "minor": 76, "processors": 16, "shared_memory": 97}
+
+# HIP's names are CUDA's without `_v2`, but for these.
 _NOT_IN_HIP = ("retain_context", "set_context", "set_function_attribute")
-_AFTER_HIP = {role: name.removesuffix("_v2") for role, name in _AFTER_CU.items() if role not in _NOT_IN_HIP} | {
+_HIP_NAMES = {
+    **{role: name.removesuffix("_v2") for role, name in _CUDA_NAMES.items() if role not in _NOT_IN_HIP},
     "error_text": "DrvGetErrorString",
     "get_properties": "GetDevicePropertiesR0600",
     "set_device": "SetDevice",
     "launch": "ModuleLaunchKernel",
 }
 
-CUDA = DriverNames(("libcuda.so.1",), {role: f"cu{x}" for role, x in _AFTER_CU.items()}, _ATTRIBUTES, "sm_", True)
+CUDA = DriverNames(
+    libraries=("libcuda.so.1",),
+    functions={role: f"cu{name}" for role, name in _CUDA_NAMES.items()},
+    attributes=_CUDA_ATTRIBUTES,
+    architecture="sm_",
+    pool_stays=True,
+)
 MUSA = DriverNames(
-    ("libmusa.so.1", "libmusa.so"), {role: f"mu{x}" for role, x in _AFTER_CU.items()}, _ATTRIBUTES, "mp_"
+    libraries=("libmusa.so.1", "libmusa.so"),
+    functions={role: f"mu{name}" for role, name in _CUDA_NAMES.items()},
+    attributes=_CUDA_ATTRIBUTES,
+    architecture="mp_",
 )
 HIP = DriverNames(
-    ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"),
-    {role: f"hip{name}" for role, name in _AFTER_HIP.items()},
-    {"processors": 63, "shared_memory": 74},
-    "gfx",
+    libraries=("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"),
+    functions={role: f"hip{name}" for role, name in _HIP_NAMES.items()},
+    attributes={"processors": 63, "shared_memory": 74},
+    architecture="gfx",
 )
 
 
 def loaded_first(names: Sequence[str], mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL | None:
-    """Of several releases of a library, the one that ggml's backend has loaded, or else the first that opens."""
+    """Open one of several releases of a library.
+
+    It is the one that ggml's backend has loaded, or else the first that opens.
+    """
     for only_if_loaded in (os.RTLD_NOLOAD, 0):
         for name in names:
             with contextlib.suppress(OSError):
@@ -105,6 +126,8 @@ def loaded_first(names: Sequence[str], mode: int = ctypes.RTLD_LOCAL) -> ctypes.
 
 
 def open_library(names: DriverNames) -> ctypes.CDLL:
-    if not (library := loaded_first(names.libraries, ctypes.RTLD_GLOBAL)):
+    """Open a vendor's driver, with its symbols visible to the libraries loaded after it."""
+    library = loaded_first(names.libraries, ctypes.RTLD_GLOBAL)
+    if not library:
         raise DeviceError(f"{names.libraries[0]} was not found. Install the GPU driver, or use the CPU.")
     return library
