@@ -71,14 +71,20 @@ def test_wrong_types_and_values(function, argument, words):
 
 def test_computed_ids_are_clamped(device):
     table = np.arange(3.0)[:, None]
-    got = sdrt.jit(lambda x: ops.embedding(x.astype("i32"), table), device)(np.array([-5, 1, 1e9, np.nan]))
+    look_up = sdrt.jit(lambda x: ops.embedding(x.astype("i32"), table), device)
+    got = look_up(np.array([-5, 1, 1e9, np.nan]))
     assert np.asarray(got)[:3, 0].tolist() == [0, 1, 2]
 
 
 def test_a_tensor_kept_from_another_trace_is_refused():
     kept = []
+
+    def keep(x):
+        kept.append(x)
+        return x
+
     with pytest.raises(sdrt.GraphError, match="keeps the traced value"):
-        sdrt.jit(lambda x: kept.append(x) or x)(ones(2))
+        sdrt.jit(keep)(ones(2))
     with pytest.raises(sdrt.GraphError, match="another traced call"):
         sdrt.jit(lambda x: x + kept[0])(ones(2))
 
@@ -101,7 +107,8 @@ def test_raw_ggml_computes_and_its_assertions_are_errors():
     with pytest.raises(sdrt.GgmlError, match="ggml_can_mul_mat"):
         lib.ggml_mul_mat(context, a, b)
     lib.ggml_get_data_f32(a)[0:3] = [1, 2, 3]
-    graph, dot = lib.ggml_new_graph(context), lib.ggml_mul_mat(context, a, a)
+    graph = lib.ggml_new_graph(context)
+    dot = lib.ggml_mul_mat(context, a, a)
     lib.ggml_build_forward_expand(graph, dot)
     lib.ggml_graph_compute_with_ctx(context, graph, 1)
     assert lib.ggml_get_data_f32(dot)[0] == 14
@@ -110,6 +117,7 @@ def test_raw_ggml_computes_and_its_assertions_are_errors():
 
 def test_every_op_survives_arbitrary_arguments():
     """In a child, so that an abort is seen as one."""
-    result = subprocess.run([sys.executable, Path(__file__).with_name("fuzz_ops.py")], capture_output=True, text=True)
+    script = Path(__file__).with_name("fuzz_ops.py")
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
     assert int(result.stdout) > 1500

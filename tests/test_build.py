@@ -9,6 +9,7 @@ import sys
 import tarfile
 import types
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -49,7 +50,7 @@ def test_cuda_is_built_by_default_only_where_a_card_answers(monkeypatch):
     assert (choose("auto"), choose("cpu")) == (["89"], None)
 
 
-def toolkit(root, files):
+def write_files(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
@@ -58,39 +59,75 @@ def toolkit(root, files):
 
 HIP = "#define HIP_VERSION_MAJOR {}\n#define HIP_VERSION_MINOR {}\n"
 VULKAN = "#define VK_HEADER_VERSION {}\n#define VK_HEADER_VERSION_COMPLETE VK_MAKE_API_VERSION(0, 1, 3, V)"
+
+
+class Toolkit(NamedTuple):
+    """A fake toolkit, and what the builder should make of it."""
+
+    variable: str  # of the environment, which names its folder
+    files: list[str]
+    header: str  # which tells its release
+    too_old: str
+    new_enough: str
+    architectures: str
+    definitions: list[str]  # that CMake must get
+
+
 TOOLKITS = {
-    "rocm": (
-        "ROCM_PATH",
-        {"include/hipblas/h": "", "include/rocblas/h": "", "llvm/bin/clang++": ""},
-        ("include/hip/hip_version.h", HIP.format(5, 2), HIP.format(6, 4)),
-        "gfx1100,gfx942",
-        "GGML_HIP=ON GGML_HIP_GRAPHS=OFF CMAKE_HIP_ARCHITECTURES=gfx1100;gfx942 CMAKE_HIP_COMPILER={}/llvm/bin/clang++",
+    "rocm": Toolkit(
+        variable="ROCM_PATH",
+        files=["include/hipblas/h", "include/rocblas/h", "llvm/bin/clang++"],
+        header="include/hip/hip_version.h",
+        too_old=HIP.format(5, 2),
+        new_enough=HIP.format(6, 4),
+        architectures="gfx1100,gfx942",
+        definitions=[
+            "GGML_HIP=ON",
+            "GGML_HIP_GRAPHS=OFF",
+            "CMAKE_HIP_ARCHITECTURES=gfx1100;gfx942",
+            "CMAKE_HIP_COMPILER={root}/llvm/bin/clang++",
+        ],
     ),
-    "musa": (
-        "MUSA_PATH",
-        {"bin/clang++": ""},
-        ("include/musa.h", "#define MUSA_VERSION 30100", "#define MUSA_VERSION 40200"),
-        "22,31",
-        "GGML_MUSA=ON GGML_MUSA_GRAPHS=OFF MUSA_ARCHITECTURES=22;31 CMAKE_CXX_COMPILER={}/bin/clang++",
+    "musa": Toolkit(
+        variable="MUSA_PATH",
+        files=["bin/clang++"],
+        header="include/musa.h",
+        too_old="#define MUSA_VERSION 30100",
+        new_enough="#define MUSA_VERSION 40200",
+        architectures="22,31",
+        definitions=[
+            "GGML_MUSA=ON",
+            "GGML_MUSA_GRAPHS=OFF",
+            "MUSA_ARCHITECTURES=22;31",
+            "CMAKE_CXX_COMPILER={root}/bin/clang++",
+        ],
     ),
-    "vulkan": (
-        "VULKAN_SDK",
-        {"bin/glslc": ""},
-        ("include/vulkan/vulkan_core.h", VULKAN.format(239), VULKAN.format(290)),
-        "",
-        "GGML_VULKAN=ON Vulkan_INCLUDE_DIR={0}/include Vulkan_GLSLC_EXECUTABLE={0}/bin/glslc",
+    "vulkan": Toolkit(
+        variable="VULKAN_SDK",
+        files=["bin/glslc"],
+        header="include/vulkan/vulkan_core.h",
+        too_old=VULKAN.format(239),
+        new_enough=VULKAN.format(290),
+        architectures="",
+        definitions=[
+            "GGML_VULKAN=ON",
+            "Vulkan_INCLUDE_DIR={root}/include",
+            "Vulkan_GLSLC_EXECUTABLE={root}/bin/glslc",
+        ],
     ),
 }
 
 
 def cmake_commands(tmp_path, monkeypatch, *flags):
-    """Those that configure, as sets of words."""
+    """Build with a fake CMake, and return the commands that configure, as sets of words."""
     commands = []
 
     def run(command, **_):
-        commands.append(command := list(map(str, command)))
-        for target in command[command.index("--target") + 1 :] if "--target" in command else ():
-            toolkit(Path(command[2]), {f"lib{target}.so": "", f"lib/lib{target}.so": ""})
+        words = list(map(str, command))
+        commands.append(words)
+        if "--target" in words:
+            for target in words[words.index("--target") + 1 :]:
+                write_files(Path(words[2]), {f"lib{target}.so": "", f"lib/lib{target}.so": ""})
 
     monkeypatch.setattr("builder.tools.run", run)
     folders = [f"--{name}={tmp_path / name}" for name in ("cache", "build-dir", "output")]
@@ -101,39 +138,51 @@ def cmake_commands(tmp_path, monkeypatch, *flags):
 
 @pytest.mark.parametrize("name", TOOLKITS)
 def test_each_backends_cmake_command(name, tmp_path, monkeypatch):
-    variable, files, (header, old, new), architectures, wanted = TOOLKITS[name]
-    monkeypatch.setenv(variable, str(root := tmp_path / "toolkit"))
-    build = lambda: cmake_commands(tmp_path, monkeypatch, "--backend", name, f"--arch={architectures}")
-    if architectures:
-        with pytest.raises(BuildError, match=f"not found.* set {variable}"):
+    toolkit = TOOLKITS[name]
+    root = tmp_path / "toolkit"
+    monkeypatch.setenv(toolkit.variable, str(root))
+    flags = ["--backend", name, f"--arch={toolkit.architectures}"]
+    build = lambda: cmake_commands(tmp_path, monkeypatch, *flags)
+    if toolkit.architectures:
+        with pytest.raises(BuildError, match=f"not found.* set {toolkit.variable}"):
             build()
-    toolkit(root, {**files, header: old})
-    with pytest.raises(BuildError, match=f"too old.* set {variable}"):
+
+    write_files(root, dict.fromkeys(toolkit.files, ""))
+    write_files(root, {toolkit.header: toolkit.too_old})
+    with pytest.raises(BuildError, match=f"too old.* set {toolkit.variable}"):
         build()
-    toolkit(root, {header: new})
-    of_ggml, *of_bridge = build()
-    assert {f"-D{option}" for option in f"GGML_BACKEND_DL=ON {wanted.format(root)}".split()} <= of_ggml
-    assert [f"-DSDRT_GPU={name}" in command for command in of_bridge] == [True] * bool(architectures)
+
+    write_files(root, {toolkit.header: toolkit.new_enough})
+    ggml_command, *bridge_commands = build()
+    for definition in ["GGML_BACKEND_DL=ON", *toolkit.definitions]:
+        assert "-D" + definition.format(root=root) in ggml_command
+    assert len(bridge_commands) == (1 if toolkit.architectures else 0)
+    assert all(f"-DSDRT_GPU={name}" in command for command in bridge_commands)
     assert gpu_backends.BACKENDS[name].library in os.listdir(tmp_path / "output")
 
 
-def test_metal_and_names_of_architectures(tmp_path, monkeypatch):
+def test_metal_needs_macos(tmp_path, monkeypatch):
     with pytest.raises(BuildError, match="needs macOS"):
         cmake_commands(tmp_path, monkeypatch, "--backend=metal")
-    with pytest.raises(BuildError, match="gfx1100"):
-        cmake_commands(tmp_path, monkeypatch, "--backend=rocm", "--arch=90")
     monkeypatch.setattr("builder.portable.sys", types.SimpleNamespace(platform="darwin"))
     monkeypatch.setattr("builder.portable.find_program", lambda name: name)
-    assert {"-DGGML_METAL=ON", "-DGGML_METAL_EMBED_LIBRARY=ON"} <= cmake_commands(
-        tmp_path, monkeypatch, "--backend=metal"
-    )[0]
-    versions = enumerate([0, 110000, 90010, 120001, 110000])
-    toolkit(tmp_path / "nodes", {f"{i}/properties": f"simd_count 1\ngfx_target_version {n}\n" for i, n in versions})
+    [command] = cmake_commands(tmp_path, monkeypatch, "--backend=metal")
+    assert {"-DGGML_METAL=ON", "-DGGML_METAL_EMBED_LIBRARY=ON"} <= command
+
+
+def test_names_of_amds_architectures(tmp_path, monkeypatch):
+    with pytest.raises(BuildError, match="gfx1100"):
+        cmake_commands(tmp_path, monkeypatch, "--backend=rocm", "--arch=90")
+    for node, version in enumerate([0, 110000, 90010, 120001, 110000]):
+        properties = f"simd_count 1\ngfx_target_version {version}\n"
+        write_files(tmp_path / "nodes", {f"{node}/properties": properties})
     assert rocm.cards(tmp_path / "nodes") == ["gfx1100", "gfx1201", "gfx90a"]
 
 
 def test_the_archive_is_verified_before_anything_is_unpacked(tmp_path):
-    pin, archive, tree = source.read_pin("ggml"), tmp_path / "a.tar.gz", tmp_path / "ggml"
+    pin = source.read_pin("ggml")
+    archive = tmp_path / "a.tar.gz"
+    tree = tmp_path / "ggml"
     folder, licence = pin.files
     with tarfile.open(archive, "w:gz") as tar:
         for name in (f"{folder}/include/ggml.h", licence, "other"):
@@ -141,7 +190,8 @@ def test_the_archive_is_verified_before_anything_is_unpacked(tmp_path):
     with pytest.raises(BuildError, match="SHA-256"):
         source.unpack(archive, pin, tree)
     assert not tree.exists()
-    source.unpack(archive, dataclasses.replace(pin, sha256=hashlib.sha256(archive.read_bytes()).hexdigest()), tree)
+    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    source.unpack(archive, dataclasses.replace(pin, sha256=digest), tree)
     assert sorted(path.name for path in tree.rglob("*")) == ["LICENSE", "PIN", "ggml.h", "include"]
 
 

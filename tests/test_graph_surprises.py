@@ -18,15 +18,20 @@ LOWEST = np.finfo(np.float32).min
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(5, 7, False), (5, 7, True), (4, 600, False)])
 def test_a_query_that_sees_no_key_gives_zeros(queries, keys, causal, stock, device):
-    q, k, v = draw(2, queries, 16), draw(2, keys, 16), draw(2, keys, 16) + 3
+    q = draw(2, queries, 16)
+    k = draw(2, keys, 16)
+    v = draw(2, keys, 16) + 3
     mask = draw(queries, keys)
-    mask[0, 0] = mask[1] = -np.inf  # with `causal`, the first query's only key
+    mask[0, 0] = -np.inf  # with `causal`, the first query's only key
+    mask[1] = -np.inf
     mask[2, : keys - 3] = -np.inf
-    mask[3], mask[3, 1] = LOWEST, -np.inf
-    run = sdrt.jit(lambda *given: ops.attention(*given, causal=causal), device, stock=stock)
+    mask[3] = LOWEST
+    mask[3, 1] = -np.inf
+    run = sdrt.jit(lambda *operands: ops.attention(*operands, causal=causal), device, stock=stock)
     got = np.asarray(run(q, k, v, mask))
     joint = mask + np.triu(np.full(mask.shape, -np.inf, np.float32), 1) if causal else mask
-    want = torch.nn.functional.scaled_dot_product_attention(*map(torch.from_numpy, (q, k, v, joint))).numpy()
+    operands = map(torch.from_numpy, (q, k, v, joint))
+    want = torch.nn.functional.scaled_dot_product_attention(*operands).numpy()
     assert not got[:, 1].any()
     assert error(got, want) < 2e-3
 
@@ -59,10 +64,17 @@ def test_nan_and_infinities_pass_as_in_numpy(shape, stock, where, request):
 
 
 def test_a_device_array_compares_and_converts_as_numpy(device):
-    token, row = sdrt.to_device(np.array(2), device), sdrt.to_device(np.array([0.0, 2, 5]), device)
-    assert (token == 2, token != 2, token < 2, token <= 2, 3 > token, token >= 3) == (1, 0, 0, 1, 1, 0)
+    token = sdrt.to_device(np.array(2), device)
+    row = sdrt.to_device(np.array([0.0, 2, 5]), device)
+    assert (token == 2, token <= 2, 3 > token) == (True, True, True)
+    assert (token != 2, token < 2, token >= 3) == (False, False, False)
     assert not sdrt.to_device(np.array([0.0]), device)
-    assert (int(token), "abc"[token], len(row), row[-1], list(row), 5 in row) == (2, "c", 3, 5, [0, 2, 5], True)
+    assert int(token) == 2
+    assert "abc"[token] == "c"
+    assert len(row) == 3
+    assert row[-1] == 5
+    assert list(row) == [0, 2, 5]
+    assert 5 in row
     assert (row == token).tolist() == (np.array([1, 2, 3]) == row).tolist() == [False, True, False]
     with pytest.raises(ValueError, match="ambiguous"):
         bool(row)
@@ -79,9 +91,11 @@ class Counter(nn.Module):
         return self.k * 2
 
 
-def keeping(place, pick):
+def keeping(store, pick):
+    """Return a function that hands pick(x) to `store` while it is traced."""
+
     def function(x):
-        place(pick(x))
+        store(pick(x))
         return x * 2
 
     return function
@@ -113,7 +127,8 @@ def test_values_in_cycles_and_values_made_beforehand_are_not_state():
         return cycle[0] @ transposed
 
     for rows in (1, 2):
-        assert error(sdrt.jit(function, "cpu")(x := draw(rows, 3)), (x + 1) @ weight.numpy().T) < 1e-6
+        x = draw(rows, 3)
+        assert error(sdrt.jit(function, "cpu")(x), (x + 1) @ weight.numpy().T) < 1e-6
 
 
 class Model(nn.Module):
@@ -129,16 +144,28 @@ class Model(nn.Module):
         return self.head(self.layers[1](self.layers[0](x))) * self.gains[0] + self.offset + self.table
 
 
-def state(**more):
-    names = {"layers.0.weight": (4, 4), "layers.0.bias": (4,), "head.weight": (4, 4), "gains.0": (4,), "offset": (4,)}
-    return {name: torch.from_numpy(draw(*shape)).bfloat16() for name, shape in (names | more).items()}
+def state_dict(extra_name=None):
+    """Draw PyTorch BF16 weights for Model, and perhaps one tensor more."""
+    shapes = {
+        "layers.0.weight": (4, 4),
+        "layers.0.bias": (4,),
+        "head.weight": (4, 4),
+        "gains.0": (4,),
+        "offset": (4,),
+    }
+    if extra_name:
+        shapes[extra_name] = (4,)
+    return {name: torch.from_numpy(draw(*shape)).bfloat16() for name, shape in shapes.items()}
 
 
 def test_load_takes_tuples_arrays_tied_weights_and_pytorch_bf16():
-    run, x = sdrt.jit(model := Model(), "cpu"), draw(2, 4)
+    model = Model()
+    run = sdrt.jit(model, "cpu")
+    x = draw(2, 4)
     for _ in range(2):
-        model.load(given := state(), strict=True)
-        w = {name: value.float().numpy() for name, value in given.items()}
+        weights = state_dict()
+        model.load(weights, strict=True)
+        w = {name: value.float().numpy() for name, value in weights.items()}
         hidden = (x @ w["layers.0.weight"].T + w["layers.0.bias"]) @ w["head.weight"].T
         assert error(run(x), hidden @ w["head.weight"].T * w["gains.0"] + w["offset"] + 1) < 1e-5
     assert model.head.weight is model.layers[1].weight
@@ -147,17 +174,22 @@ def test_load_takes_tuples_arrays_tied_weights_and_pytorch_bf16():
 def test_load_refuses_what_it_would_drop():
     for name in ("layers.1.bias", "head.weight_scale"):
         with pytest.raises(sdrt.ModelError, match=f"{name} has no place"):
-            Model().load(state(**{name: (4,)}))
-    Model().load(state(**{"other.bias": (4,)}))
+            Model().load(state_dict(name))
+    Model().load(state_dict("other.bias"))
     with pytest.raises(sdrt.ModelError, match=r"other\.bias has no place"):
-        Model().load(state(**{"other.bias": (4,)}), strict=True)
+        Model().load(state_dict("other.bias"), strict=True)
     with pytest.raises(sdrt.SdrtError, match="detach"):
         nn.Linear(4, 4).load(dict(torch.nn.Linear(4, 4).named_parameters()))
 
 
 def test_an_input_that_a_kernel_kept_outlives_the_workspace_and_the_weights(cpu):
     kept = []
-    sdrt.numpy_kernel("keeper", "add")(lambda a, b: kept.extend([a, b]) or a + b)
+
+    @sdrt.numpy_kernel("keeper", "add")
+    def add_and_keep(a, b):
+        kept.extend([a, b])
+        return a + b
+
     weight = sdrt.Weight(np.full(1 << 24, 2, np.float16))  # large enough for freeing it to unmap it
     sdrt.jit(lambda x: x + weight, cpu)(np.ones(1 << 24, np.float32))  # noqa: F821
     del weight
@@ -173,7 +205,11 @@ def attend(q, k, v, mask, scale, causal, cap=None):
 
 
 def prepare_attention(match):
-    return lambda call: np.copyto(call.array(0), attend(*map(call.array, "qkv"), None, **match.attrs()))
+    def run(call):
+        q, k, v = map(call.array, "qkv")
+        np.copyto(call.array(0), attend(q, k, v, None, **match.attrs()))
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -189,7 +225,7 @@ def prepare_attention(match):
 def test_a_kernel_is_refused_for_an_attribute_that_it_does_not_take(register, untaken):
     register()
     q, k, v = (3 * draw(1, 2, 5, 8) for _ in range(3))
-    run = sdrt.jit(lambda *given: ops.attention(*given, cap=2), "cpu")
+    run = sdrt.jit(lambda *operands: ops.attention(*operands, cap=2), "cpu")
     report = run.explain(q, k, v)
     assert ("mine.v1" in kernels_of(report)) == (untaken is None)
     assert untaken is None or f"does not take the attribute {untaken}" in report.listing()

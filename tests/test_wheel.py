@@ -1,4 +1,7 @@
-"""The wheel, in a clean environment outside the checkout. It has two of the four CPU variants, to save time."""
+"""The wheel, in a clean environment outside the checkout.
+
+It has two of the four CPU variants, to save time.
+"""
 
 import os
 import platform
@@ -29,24 +32,34 @@ def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path, flow):
     assert wheel.stat().st_size < 30e6
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    python, model = tmp_path / "env/bin/python", shutil.copy(ROOT / "tests/data/format-1.gguf", tmp_path)
+    python = tmp_path / "env/bin/python"
+    model = shutil.copy(ROOT / "tests/data/format-1.gguf", tmp_path)
     subprocess.run([python, "-I", "-m", "pip", "install", "-q", "--no-compile", wheel], check=True)
 
     def run(*words, before=(), path=""):
         environment = {**os.environ, "PATH": path, "PYTHONPATH": ""}
         command = [*before, python, "-m", "sdrt", *words]
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
-        ).stdout
+        result = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=environment,
+            check=True,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        return result.stdout
 
     run("generate", "-m", model, "--steps", "2", "-o", "native.png")
-    for processor, variant in {"Nehalem": "x64", "Haswell": "haswell"}.items() if shutil.which("qemu-x86_64") else ():
-        emulator = [shutil.which("qemu-x86_64"), "-cpu", processor]
+    qemu = shutil.which("qemu-x86_64")
+    emulated = {"Nehalem": "x64", "Haswell": "haswell"} if qemu else {}
+    for processor, variant in emulated.items():
+        emulator = [qemu, "-cpu", processor]
         assert f" {variant} " in run("devices", before=emulator)
         run("generate", "-m", model, "--steps", "2", "-o", "emulated.png", before=emulator)
         assert psnr(Image.open(tmp_path / "emulated.png"), Image.open(tmp_path / "native.png")) > 45
 
-    # The oracles hold some libraries back, so only here do the tokenizers meet the versions that users get.
+    # The oracles hold some libraries back, so only here do the tokenizers meet the versions that
+    # users get.
     for family in ("flux1", "z-image"):
         words = ["generate", "-m", flow(family).folder, "-p", "a red kite", "-W", "64", "-H", "64", "--steps", "2"]
         run(*words, "-o", "installed.png")
