@@ -1,4 +1,7 @@
-"""The ops that traced functions are written in. Each takes tensors, arrays or nested lists, and checks them."""
+"""The ops that traced functions are written in.
+
+Each takes tensors, arrays or nested lists, and checks them.
+"""
 
 from sdrt.graph.ops.indexing import embedding, take
 from sdrt.graph.ops.pointwise import (

@@ -1,6 +1,8 @@
 """Every op against PyTorch or NumPy, on seeded random shapes."""
 
 import inspect
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -97,3 +99,15 @@ def test_many_rows(device):
     wide = torch.from_numpy(np.concatenate([np.pad(x, [(0, 0), (1, 0)]), x[:, ::2]], 1)).double()
     want = torch.nn.functional.layer_norm(wide, [6]).softmax(1).mean(0).flip(0)
     assert error(sdrt.jit(function, device, stock=True)(x), want) < 1e-4
+
+
+@pytest.mark.parametrize("module", ["sdrt", "sdrt.graph.tensor"])
+def test_operators_work_when_only_tensor_is_imported(module):
+    script = f"""
+from {module} import Tensor
+from sdrt.graph.dtypes import F32
+
+x = Tensor((2, 3), F32)
+assert (abs(1 - x) @ x.T / 2)[0].sum().shape == ()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
