@@ -1,1 +1,1 @@
-"""LoRA and its relatives: reading their dialects, computing their changes, and putting them on and off."""
+"""LoRA and its relatives: reading their files, computing their changes, and applying them."""

@@ -1,4 +1,4 @@
-"""Putting LoRAs on a model's networks, and taking them off without trace."""
+"""Applying LoRAs to a model's networks, and removing them without trace."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,19 +11,23 @@ from sdrt.graph.module import Module
 from sdrt.graph.weight import Weight, alias, derived_weight
 from sdrt.lora.changes import Change
 from sdrt.lora.matching import Aliases, Lora, Matcher, Slot
-from sdrt.weights.named_files import stamp_of
+from sdrt.weights.named_files import Stamp, stamp_of
 
 
 class Adapters:
-    """A change is merged into a new copy of an unquantised weight, always starting from the file's. On a quantised
-    weight, where merging would round it away, a low-rank change runs beside the product."""
+    """Keeps track of the LoRAs on a model, and of the weights that they replace.
+
+    A change is merged into a new copy of an unquantised weight, always starting from the file's.
+    On a quantised weight, where merging would round it away, a low-rank change runs beside the
+    product.
+    """
 
     def __init__(self, networks: Mapping[str, Module], aliases: Aliases, family: str) -> None:
         self._family = family
         self._networks = networks
         self._aliases = aliases
-        self._originals: dict[Slot, Weight] = {}
-        self._worn: list[Any] | None = []
+        self._originals: dict[Slot, Weight] = {}  # of the weights that are changed now
+        self._applied: list[tuple[Lora, list[Stamp]]] | None = []  # None if it is unknown
 
     def check(self, lora: Lora) -> None:
         """Raise what `apply` would for this one, and change nothing."""
@@ -31,45 +35,67 @@ class Adapters:
 
     def apply(self, loras: Sequence[Lora]) -> None:
         """Apply exactly these, as their files are now. If one cannot be applied, nothing changes."""
-        wanted = [(lora, [stamp_of(path) for path in lora.paths]) for lora in loras]
-        if wanted == self._worn:
+        wanted = []
+        for lora in loras:
+            stamps = [stamp_of(path) for path in lora.paths]
+            wanted.append((lora, stamps))
+        if wanted == self._applied:
             return
+
         matcher = self._matcher()
         changes: dict[Slot, list[Change]] = defaultdict(list)
         for lora in loras:
             for slot, change in matcher.changes(lora):
                 changes[slot].append(change)
-        self._worn = None  # in case this is interrupted
+
+        self._applied = None  # in case this is interrupted
         self._originals |= {slot: self._original(slot) for slot in changes}
-        for (layer, name), original in self._originals.items():
-            _change(layer, name, original, changes.get((layer, name), []))
+        for slot, original in self._originals.items():  # also those that only need restoring
+            _set_weight(slot, original, changes.get(slot, []))
         self._originals = {slot: self._originals[slot] for slot in changes}
-        self._worn = wanted
+        self._applied = wanted
 
     def _matcher(self) -> Matcher:
         return Matcher(self._family, self._networks, self._aliases, self._original)
 
     def _original(self, slot: Slot) -> Weight:
-        """A handle that no device has seen, so that keeping it does not keep a copy of the plain weight there."""
-        return self._originals[slot] if slot in self._originals else alias(getattr(*slot))
+        """Return a weight as it is without any LoRA.
+
+        No device has seen this handle, so keeping it does not keep a copy of the plain weight there.
+        """
+        if slot in self._originals:
+            return self._originals[slot]
+        return alias(getattr(slot.layer, slot.attribute))
 
 
-def _change(layer: Any, name: str, original: Weight, changes: Sequence[Change]) -> None:
-    pairs = [change.pair for change in changes if change.pair]
-    beside = original.dtype.quantised and hasattr(layer, "low_rank") and changes and len(pairs) == len(changes)
-    if name == "weight" and hasattr(layer, "low_rank"):
-        downs, ups = zip(*(pair() for pair in pairs), strict=True) if beside else ((), ())
-        layer.low_rank = (Weight(np.concatenate(downs)), Weight(np.concatenate(ups, 1))) if beside else None
-    setattr(layer, name, _merged(original, changes) if changes and not beside else alias(original))
+def _set_weight(slot: Slot, original: Weight, changes: Sequence[Change]) -> None:
+    """Make a layer compute with `original` plus `changes`, of which there may be none."""
+    layer: Any = slot.layer
+    is_linear = hasattr(layer, "low_rank")
+    all_low_rank = all(change.low_rank for change in changes)
+    unmerged = bool(changes) and all_low_rank and is_linear and original.dtype.quantised
+    if is_linear and slot.attribute == "weight":
+        layer.low_rank = _joined_low_rank(changes) if unmerged else None
+    weight = _merged(original, changes) if changes and not unmerged else alias(original)
+    setattr(layer, slot.attribute, weight)
+
+
+def _joined_low_rank(changes: Sequence[Change]) -> tuple[Weight, Weight]:
+    """Join low-rank changes along their rank, into one (down, up) whose product is their sum."""
+    pairs = [change.low_rank() for change in changes if change.low_rank]
+    down = np.concatenate([pair.down for pair in pairs], axis=0)
+    up = np.concatenate([pair.up for pair in pairs], axis=1)
+    return Weight(down), Weight(up)
 
 
 def _merged(original: Weight, changes: Sequence[Change]) -> Weight:
+    """Make a weight that is `original` plus `changes`. It is computed when a device needs it."""
     dtype = original.dtype if original.dtype in (F32, F16, BF16) else F16
 
-    def make() -> Any:
+    def merge() -> Any:
         values = original.numpy().astype(np.float32)
         for change in changes:
-            values += change.whole().reshape(values.shape)
+            values += change.dense().reshape(values.shape)
         return values.astype(dtype.numpy, copy=False)
 
-    return derived_weight(original, original.shape, dtype, make)
+    return derived_weight(original, original.shape, dtype, merge)

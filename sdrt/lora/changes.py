@@ -1,8 +1,9 @@
-"""What each kind of adapter adds to a weight."""
+"""What each kind of adapter adds to a weight: LoRA, LoCon, LoHa, LoKr, DoRA and plain differences."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,138 +14,191 @@ from sdrt.lora.dialects import Factors
 Array = NDArray[np.float32]
 
 
+class LowRank(NamedTuple):
+    """The matrix `up @ down`."""
+
+    down: Array  # (rank, inputs)
+    up: Array  # (outputs, rank)
+
+
 @dataclass(frozen=True)
 class Change:
-    """Its shape is known at once, and its values are computed when the weight is next needed."""
+    """What to add to one weight or bias.
+
+    Its shape is known at once, and its values are computed when the weight is next needed.
+    """
 
     shape: Shape
-    whole: Callable[[], Array]
-    pair: Callable[[], tuple[Array, Array]] | None = None  # (down, up), where it is of low rank
+    dense: Callable[[], Array]
+    low_rank: Callable[[], LowRank] | None = None  # where it has that form
+
+    @classmethod
+    def from_low_rank(cls, shape: Shape, low_rank: Callable[[], LowRank]) -> "Change":
+        def dense() -> Array:
+            down, up = low_rank()
+            return (up @ down).reshape(shape)
+
+        return cls(shape, dense, low_rank)
 
     def rows(self, start: int, stop: int) -> "Change":
-        shape, whole_pair = (stop - start, *self.shape[1:]), self.pair
-        if not whole_pair:
-            return Change(shape, lambda: self.whole()[start:stop])
+        """Take the change of some outputs, such as the q of a fused qkv."""
+        shape = (stop - start, *self.shape[1:])
+        all_rows = self.low_rank
+        if not all_rows:
+            return Change(shape, lambda: self.dense()[start:stop])
 
-        def pair() -> tuple[Array, Array]:
-            down, up = whole_pair()
-            return down, up[start:stop]
+        def low_rank() -> LowRank:
+            down, up = all_rows()
+            return LowRank(down, up[start:stop])
 
-        return Change(shape, lambda: np.matmul(*pair()[::-1]).reshape(shape), pair)
+        return Change.from_low_rank(shape, low_rank)
 
+    def scaled(self, factor: float) -> "Change":
+        def dense() -> Array:
+            return self.dense() * np.float32(factor)
 
-class _Reader:
-    def __init__(self, factors: Factors) -> None:
-        self.tensors, self._alpha = factors.tensors, factors.alpha
+        def low_rank() -> LowRank:
+            assert self.low_rank
+            down, up = self.low_rank()
+            return LowRank(down, up * np.float32(factor))
 
-    def values(self, role: str) -> Array:
-        return self.tensors[role].numpy().astype(np.float32)
-
-    def scale(self, rank: int) -> float:
-        alpha = self.values("alpha").item() if "alpha" in self.tensors else self._alpha
-        if not rank or not math.isfinite(alpha or 0):
-            raise ValueError(f"its rank is {rank} and its alpha {alpha}")
-        return 1 if alpha is None else alpha / rank
-
-    def product(self, left: str, right: str, core: str, left_transposed: bool = False) -> Change:
-        """left @ right, or with a core of (rank, rank, height, width) between them."""
-        a, b, middle = self.tensors[left].shape, self.tensors[right].shape, self.tensors.get(core)
-        transposed = left_transposed and middle is not None
-        outputs, rank = (a[1], a[0]) if transposed else (a[0], math.prod(a[1:]))
-        if (rank, b[0]) != ((rank, rank) if middle is None else middle.shape[:2]):
-            raise ValueError(f"its factors of shapes {a} and {b} do not multiply")
-
-        def pair() -> tuple[Array, Array]:
-            up, down = self.values(left).reshape(a[0], -1), self.values(right).reshape(b[0], -1)
-            if middle is not None:
-                down = np.einsum("rs...,si->ri...", self.values(core), down).reshape(rank, -1)
-            return down, up.T if transposed else up
-
-        shape = (outputs, *b[1:]) if middle is None else (outputs, b[1], *middle.shape[2:])
-        return Change(shape, lambda: np.matmul(*pair()[::-1]).reshape(shape), pair)
+        return Change(self.shape, dense, low_rank if self.low_rank else None)
 
 
-def changes_of(factors: Factors, strength: float, base: Callable[[], Array]) -> dict[str, Change]:
-    """By the attribute changed, weight or bias. `base` reads the weight. A KeyError names a factor that is missing."""
-    read = _Reader(factors)
-    found = {}
-    if "diff_b" in read.tensors:
-        found["bias"] = _scaled(_plain(read, "diff_b"), strength)
-        if read.tensors.keys() <= {"diff_b", "alpha"}:
-            return found
-    change, scale = _weight_change(read)
-    if "up_bias" in read.tensors:
-        found["bias"] = _scaled(_plain(read, "up_bias"), strength * scale)
-    if read.tensors.keys() & {"dora_scale", "magnitude"}:
-        found["weight"] = _scaled(_decomposed(read, _scaled(change, scale), base), strength)
+def changes_of(factors: Factors, strength: float, read_weight: Callable[[], Array]) -> dict[str, Change]:
+    """Work out what one layer of an adapter adds to the "weight" and to the "bias".
+
+    A KeyError names a factor that is missing, and a ValueError says that factors do not fit.
+    """
+    roles = factors.tensors.keys()
+    changes = {}
+    if "diff_b" in roles:
+        changes["bias"] = _as_stored(factors, "diff_b").scaled(strength)
+        if roles <= {"diff_b", "alpha"}:
+            return changes
+
+    change, scale = _weight_change(factors)
+    if "up_bias" in roles:
+        changes["bias"] = _as_stored(factors, "up_bias").scaled(strength * scale)
+    if "dora_scale" in roles or "magnitude" in roles:
+        changes["weight"] = _dora(factors, change.scaled(scale), read_weight).scaled(strength)
     else:
-        found["weight"] = _scaled(change, strength * scale)
-    return found
+        changes["weight"] = change.scaled(strength * scale)
+    return changes
 
 
-def _weight_change(read: _Reader) -> tuple[Change, float]:
-    """The change, and the scale that its alpha asks for."""
-    if any(role.startswith("hada") for role in read.tensors):
-        return _hadamard(read), read.scale(len(read.tensors["hada_w1_b"]))
-    if any(role.startswith("lokr") for role in read.tensors):
-        inner = read.tensors.get("lokr_w2_b", read.tensors.get("lokr_w1_b"))
-        return _kronecker(read), 1 if inner is None else read.scale(len(inner))
-    if "diff" in read.tensors and "up" not in read.tensors:
-        return _plain(read, "diff"), 1
-    return read.product("up", "down", "mid"), read.scale(len(read.tensors["down"]))
+def _weight_change(factors: Factors) -> tuple[Change, float]:
+    """Return the weight's change, and the scale that its alpha asks for."""
+    tensors = factors.tensors
+    if any(role.startswith("hada") for role in tensors):
+        return _loha(factors), _alpha_scale(factors, rank=len(tensors["hada_w1_b"]))
+    if any(role.startswith("lokr") for role in tensors):
+        change = _lokr(factors)
+        down = tensors.get("lokr_w2_b", tensors.get("lokr_w1_b"))
+        scale = 1 if down is None else _alpha_scale(factors, rank=len(down))
+        return change, scale
+    if "diff" in tensors and "up" not in tensors:
+        return _as_stored(factors, "diff"), 1
+    return _product(factors, "up", "down", "mid"), _alpha_scale(factors, rank=len(tensors["down"]))
 
 
-def _decomposed(read: _Reader, change: Change, base: Callable[[], Array]) -> Change:
-    """DoRA (Liu and others, 2024): W becomes m (W + change) / |W + change|, with an m for each output or each input."""
-    role = "dora_scale" if "dora_scale" in read.tensors else "magnitude"
-    shape = read.tensors[role].shape
+def _read(factors: Factors, role: str) -> Array:
+    return factors.tensors[role].numpy().astype(np.float32)
+
+
+def _as_stored(factors: Factors, role: str) -> Change:
+    return Change(factors.tensors[role].shape, lambda: _read(factors, role))
+
+
+def _alpha_scale(factors: Factors, rank: int) -> float:
+    """Return alpha / rank, or 1 where there is no alpha."""
+    alpha = _read(factors, "alpha").item() if "alpha" in factors.tensors else factors.alpha
+    if not rank or not math.isfinite(alpha or 0):
+        raise ValueError(f"its rank is {rank} and its alpha {alpha}")
+    return 1 if alpha is None else alpha / rank
+
+
+def _product(factors: Factors, up_role: str, down_role: str, core_role: str, lycoris: bool = False) -> Change:
+    """Multiply up by down, with the Tucker core of (rank, rank, height, width) between, if any.
+
+    Beside a core, `lycoris` factors have `up` transposed.
+    """
+    up_shape = factors.tensors[up_role].shape
+    down_shape = factors.tensors[down_role].shape
+    core = factors.tensors.get(core_role)
+    transposed = lycoris and core is not None
+    if transposed:
+        outputs = up_shape[1]
+        rank = up_shape[0]
+    else:
+        outputs = up_shape[0]
+        rank = math.prod(up_shape[1:])
+    expected_ranks = (rank, rank) if core is None else core.shape[:2]
+    if (rank, down_shape[0]) != expected_ranks:
+        raise ValueError(f"its factors of shapes {up_shape} and {down_shape} do not multiply")
+
+    def low_rank() -> LowRank:
+        up = _read(factors, up_role).reshape(up_shape[0], -1)
+        down = _read(factors, down_role).reshape(down_shape[0], -1)
+        if core is not None:
+            down = np.einsum("rs...,si->ri...", _read(factors, core_role), down).reshape(rank, -1)
+        return LowRank(down, up.T if transposed else up)
+
+    inputs = down_shape[1:] if core is None else (down_shape[1], *core.shape[2:])
+    return Change.from_low_rank((outputs, *inputs), low_rank)
+
+
+def _loha(factors: Factors) -> Change:
+    """Multiply two low-rank matrices element by element: their Hadamard product."""
+    first = _product(factors, "hada_w1_a", "hada_w1_b", "hada_t1", lycoris=True)
+    second = _product(factors, "hada_w2_a", "hada_w2_b", "hada_t2", lycoris=True)
+    if first.shape != second.shape:
+        raise ValueError(f"its two products have shapes {first.shape} and {second.shape}")
+    return Change(first.shape, lambda: first.dense() * second.dense())
+
+
+def _lokr(factors: Factors) -> Change:
+    """Take the Kronecker product of two matrices, each stored whole or as low-rank factors."""
+
+    def matrix(role: str, core_role: str = "") -> Change:
+        if role in factors.tensors:
+            return _as_stored(factors, role)
+        return _product(factors, f"{role}_a", f"{role}_b", core_role, lycoris=True)
+
+    first = matrix("lokr_w1")
+    second = matrix("lokr_w2", core_role="lokr_t2")
+    outputs = first.shape[0] * second.shape[0]
+    inputs = math.prod(first.shape[1:]) * math.prod(second.shape[1:])
+
+    def dense() -> Array:
+        # A filter's taps belong to the second matrix, and come last either way.
+        left = first.dense().reshape(first.shape[0], -1)
+        right = second.dense().reshape(second.shape[0], -1)
+        return np.kron(left, right).astype(np.float32)
+
+    return Change((outputs, inputs), dense)
+
+
+def _dora(factors: Factors, change: Change, read_weight: Callable[[], Array]) -> Change:
+    """Give the changed weight a trained magnitude (DoRA; Liu and others, 2024).
+
+    W becomes m (W + change) / |W + change|, with an m for each output or for each input.
+    """
+    role = "dora_scale" if "dora_scale" in factors.tensors else "magnitude"
+    shape = factors.tensors[role].shape
     count = math.prod(shape)
     peft_filter = role == "magnitude" and len(shape) > 2  # whose shape is (1, outputs, 1, 1)
     by_output = count == change.shape[0] and (shape[0] == count or peft_filter)
     if not by_output and (shape[:2] != (1, count) or math.prod(change.shape[1:]) % count):
         raise ValueError(f"its magnitudes of shape {shape} do not fit a change of shape {change.shape}")
 
-    def whole() -> Array:
-        weight = base()[: change.shape[0]]
-        merged = weight + change.whole().reshape(weight.shape)
-        grouped = merged.reshape((1, count, -1) if by_output else (len(merged), count, -1))
+    def dense() -> Array:
+        weight = read_weight()[: change.shape[0]]
+        merged = weight + change.dense().reshape(weight.shape)
+        grouped = merged.reshape(1 if by_output else len(merged), count, -1)  # axis 1 goes with m
         norms = np.sqrt(np.square(grouped).sum((0, 2), keepdims=True)) + np.finfo(np.float32).eps
-        scaled: Array = grouped * (read.values(role).reshape(norms.shape) / norms)
-        return (scaled.reshape(weight.shape) - weight).reshape(change.shape)
+        magnitudes = _read(factors, role).reshape(norms.shape)
+        adapted: Array = grouped * (magnitudes / norms)
+        return (adapted.reshape(weight.shape) - weight).reshape(change.shape)
 
-    return Change(change.shape, whole)
-
-
-def _plain(read: _Reader, role: str) -> Change:
-    return Change(read.tensors[role].shape, lambda: read.values(role))
-
-
-def _hadamard(read: _Reader) -> Change:
-    first, second = (read.product(f"hada_w{i}_a", f"hada_w{i}_b", f"hada_t{i}", left_transposed=True) for i in (1, 2))
-    if first.shape != second.shape:
-        raise ValueError(f"its two products have shapes {first.shape} and {second.shape}")
-    return Change(first.shape, lambda: first.whole() * second.whole())
-
-
-def _kronecker(read: _Reader) -> Change:
-    first, second = (
-        _plain(read, name)
-        if name in read.tensors
-        else read.product(f"{name}_a", f"{name}_b", core, left_transposed=True)
-        for name, core in (("lokr_w1", ""), ("lokr_w2", "lokr_t2"))
-    )
-    shape = (first.shape[0] * second.shape[0], math.prod(first.shape[1:]) * math.prod(second.shape[1:]))
-
-    def whole() -> Array:  # a filter's taps belong to the second factor, and come last either way
-        return np.kron(*(change.whole().reshape(change.shape[0], -1) for change in (first, second))).astype(np.float32)
-
-    return Change(shape, whole)
-
-
-def _scaled(change: Change, factor: float) -> Change:
-    def pair() -> tuple[Array, Array]:
-        assert change.pair
-        down, up = change.pair()
-        return down, up * np.float32(factor)
-
-    return Change(change.shape, lambda: change.whole() * np.float32(factor), pair if change.pair else None)
+    return Change(change.shape, dense)

@@ -15,13 +15,14 @@ from sdrt.graph.weight import Weight
 from sdrt.weights.files import read_json
 from sdrt.weights.mapped import TensorFile
 
+# Each of these three captures a layer's path, and then the tensor's role.
 _PAIR = re.compile(r"(.*?)(?:\.lora_|[._]lora\.|\.lora_linear_layer\.)(down|up|mid|A|B)(?:\.[^.]+)?\.weight")
 _OTHER = re.compile(
     r"(.*)\.((?:lora_)?alpha|diff|diff_b|[wb]_norm|dora_scale|magnitude"
     r"|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))"
 )
 _PEFT_EXTRA = re.compile(r"(.*)\.(lora_magnitude_vector|lora_B(?=(?:\.[^.]+)?\.bias$))(?:\.[^.]+){0,2}")
-_ROLES = {
+_ROLES = {  # other spellings of the roles
     "A": "down",
     "B": "up",
     "lora_B": "up_bias",
@@ -30,10 +31,16 @@ _ROLES = {
     "w_norm": "diff",
     "b_norm": "diff_b",
 }
-_ALPHA_KEYS = ("lora_alpha", "network_alpha", "alpha")  # kohya's ss_network_alpha outlives the folding in of alpha
+# kohya's ss_network_alpha is not among these, since it outlives the folding in of alpha.
+_ALPHA_KEYS = ("lora_alpha", "network_alpha", "alpha")
+_RANK_FIRST = ("down", "hada_w1_b", "lokr_w1_b", "lokr_w2_b")  # roles whose first axis is the rank
 _XLABS_LAYERS = {
-    **{f"{x}_lora{i}": f"{stream}_attn.{x}" for x in ("qkv", "proj") for i, stream in ((1, "img"), (2, "txt"))},
-    **{"qkv_lora": "linear1", "proj_lora": "linear2"},
+    "qkv_lora1": "img_attn.qkv",
+    "qkv_lora2": "txt_attn.qkv",
+    "proj_lora1": "img_attn.proj",
+    "proj_lora2": "txt_attn.proj",
+    "qkv_lora": "linear1",
+    "proj_lora": "linear2",
 }
 _XLABS = re.compile(rf"\.processor\.({'|'.join(_XLABS_LAYERS)})\.")
 
@@ -47,8 +54,8 @@ _DENOISER = (
     "model_diffusion_model_",
     "",
 )
-_FIRST_IN_COMFY = tuple(f"text_encoders_{x}_transformer_" for x in ("clip_l", "clip_h", "qwen3_4b", "qwen3_8b"))
-_SECOND_IN_COMFY = tuple(f"text_encoders_{x}_transformer_" for x in ("clip_g", "t5xxl"))
+_FIRST_IN_COMFY = tuple(f"text_encoders_{name}_transformer_" for name in ("clip_l", "clip_h", "qwen3_4b", "qwen3_8b"))
+_SECOND_IN_COMFY = tuple(f"text_encoders_{name}_transformer_" for name in ("clip_g", "t5xxl"))
 _PREFIXES = {
     "unet": (*_DENOISER, "unet_"),
     "transformer": (*_DENOISER, "lora_transformer_", "transformer_"),
@@ -67,6 +74,7 @@ class Factors:
 
 
 def spellings(part: str, path: str) -> list[str]:
+    """List the names that trainers give to the layer at `path` of a model's part."""
     return [prefix + path.replace(".", "_") for prefix in _PREFIXES.get(part, ())]
 
 
@@ -75,37 +83,64 @@ def is_text_layer(name: str) -> bool:
 
 
 def read_factors(file: TensorFile) -> tuple[dict[str, Factors], list[str]]:
-    """Factors by the layer's name with dots as underscores, and the names of tensors that belong to no layer."""
-    layers: dict[str, Factors] = defaultdict(Factors)
+    """Sort a file's tensors by layer.
+
+    Return the factors by the layer's name, with dots as underscores, and the names of the tensors
+    that belong to no layer.
+    """
     with _reading_settings(file):
         settings = _peft_settings(file)
-    others = []
+
+    layers: dict[str, Factors] = defaultdict(Factors)
+    without_role = []
     for name, weight in file.tensors.items():
-        usual = _XLABS.sub(lambda found: f".{_XLABS_LAYERS[found[1]]}.lora.", name)
-        if not (found := _PAIR.fullmatch(usual) or _OTHER.fullmatch(name) or _PEFT_EXTRA.fullmatch(name)):
-            others.append(name)
+        parsed = _path_and_role(name)
+        if not parsed:
+            without_role.append(name)
             continue
-        # Early diffusers hung the factors on an attention's processor, and its output projection had no index.
-        path = re.sub(r"\.to_out$", ".to_out.0", found[1].replace(".processor.", "."))
+        path, role = parsed
         factors = layers[path.replace(".", "_")]
-        role = _ROLES.get(found[2], found[2])
         if role in factors.tensors:  # a second adapter in one file
             factors.unknown.append(name)
         factors.tensors[role] = weight
-        if role in ("down", "hada_w1_b", "lokr_w1_b", "lokr_w2_b") and weight.ndim:
+        if role in _RANK_FIRST and weight.ndim:
             with _reading_settings(file):
-                factors.alpha = _peft_alpha(settings, path, len(weight))
+                factors.alpha = _peft_alpha(settings, path, rank=len(weight))
 
-    strays: list[str] = []
-    for name in others:
-        paths = (name[: dot.start()].replace(".", "_") for dot in re.finditer(r"\.", name))
-        owner = next((layers[path] for path in paths if path in layers), None)
-        (owner.unknown if owner else strays).append(name)
+    strays = []
+    for name in without_role:
+        if owner := _owner_of(name, layers):
+            owner.unknown.append(name)
+        else:
+            strays.append(name)
     return dict(layers), strays
 
 
+def _path_and_role(name: str) -> tuple[str, str] | None:
+    """Split a tensor's name into its layer's path and its role, if it has one that is known."""
+    usual_name = _XLABS.sub(lambda match: f".{_XLABS_LAYERS[match[1]]}.lora.", name)
+    match = _PAIR.fullmatch(usual_name) or _OTHER.fullmatch(name) or _PEFT_EXTRA.fullmatch(name)
+    if not match:
+        return None
+    path, role = match.groups()
+    # Early diffusers hung the factors on an attention's processor, and its output projection had
+    # no index.
+    path = path.replace(".processor.", ".")
+    path = re.sub(r"\.to_out$", ".to_out.0", path)
+    return path, _ROLES.get(role, role)
+
+
+def _owner_of(name: str, layers: Mapping[str, Factors]) -> Factors | None:
+    """Find the layer whose path a tensor's name starts with."""
+    for dot in re.finditer(r"\.", name):
+        layer_name = name[: dot.start()].replace(".", "_")
+        if layer_name in layers:
+            return layers[layer_name]
+    return None
+
+
 def config_beside(path: Path) -> Path | None:
-    """The file in which PEFT keeps this adapter's alpha, if there is one."""
+    """Find the file in which PEFT keeps this adapter's alpha, if there is one."""
     beside = path.with_name("adapter_config.json")
     return beside if path.stem == "adapter_model" and beside.exists() else None
 
@@ -119,22 +154,36 @@ def _reading_settings(file: TensorFile) -> Iterator[None]:
 
 
 def _peft_settings(file: TensorFile) -> dict[str, Any]:
-    """PEFT puts them in a file beside its own; diffusers, in one key of the header; others, in a key each."""
+    """Read the settings that give alpha, under PEFT's names for them.
+
+    PEFT puts them in a file beside its own; diffusers, in one key of the header; others, in a key
+    each.
+    """
     if beside := config_beside(file.path):
         return read_json(beside)
     header = {key: str(value) for key, value in file.metadata.items()}
-    settings: dict[str, Any] = {"use_rslora": header.get("use_rslora", "").lower() in ("true", "1")}
-    settings["lora_alpha"] = next((header[key] for key in _ALPHA_KEYS if header.get(key, "") not in ("", "None")), None)
+    alphas = [header[key] for key in _ALPHA_KEYS if header.get(key, "") not in ("", "None")]
+    settings = {
+        "use_rslora": header.get("use_rslora", "").lower() in ("true", "1"),
+        "lora_alpha": alphas[0] if alphas else None,
+    }
     return settings | dict(json.loads(header.get("lora_adapter_metadata", "{}")))
 
 
 def _peft_alpha(settings: Mapping[str, Any], path: str, rank: int) -> float | None:
-    def setting(name: str) -> Any:
-        return settings.get(f"{path.partition('.')[0]}.{name}", settings.get(name))
+    """Find one layer's alpha, such that its scale is alpha / rank."""
+    part = path.partition(".")[0]
 
-    patterns = dict(setting("alpha_pattern") or {})
-    special = (value for end, value in patterns.items() if re.fullmatch(rf"(.*\.)?({end})", path))
-    alpha = next(special, setting("lora_alpha") or setting("alpha"))  # LoHa and LoKr call it alpha
+    def setting(name: str) -> Any:
+        return settings.get(f"{part}.{name}", settings.get(name))
+
+    alpha = setting("lora_alpha") or setting("alpha")  # LoHa and LoKr call it alpha
+    for pattern, own_alpha in dict(setting("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", path):
+            alpha = own_alpha
+            break
     if alpha is None:
         return None
-    return float(alpha) * (math.sqrt(rank) if setting("use_rslora") else 1)
+    if setting("use_rslora"):  # whose scale is alpha / sqrt(rank)
+        return float(alpha) * math.sqrt(rank)
+    return float(alpha)

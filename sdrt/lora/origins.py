@@ -23,7 +23,7 @@ _UNET = r"(down|up|input|output)_blocks_\d|(mid|middle)_block_"
 _FLUX = r"(double|single|single_transformer)_blocks_\d"
 
 # The first that matches a layer's name decides.
-_SIGNS = [
+_BY_LAYER_NAME = [
     (rf"({_UNET}).*transformer_blocks_[1-9]|add_embedding|label_emb", _SDXL),
     (r"joint_blocks_\d", Origin("SD 3")),
     (r"(te2|text_encoder_2|clip_g_transformer)_(text_model_)?encoder_layers_\d", _SDXL),
@@ -40,9 +40,13 @@ _SIGNS = [
 
 
 def origin_of(layers: Mapping[str, Factors]) -> Origin | None:
+    """Guess which family a LoRA was made for, from its cross-attention's width or its names."""
     for name, factors in layers.items():
         down = factors.tensors.get("down")
         reads_text = re.search(rf"({_UNET}).*attn2_to_[kv]$", name)
         if reads_text and down is not None and down.ndim == 2 and down.shape[1] in _BY_TEXT_WIDTH:
             return _BY_TEXT_WIDTH[down.shape[1]]
-    return next((origin for sign, origin in _SIGNS if any(re.search(sign, name) for name in layers)), None)
+    for pattern, origin in _BY_LAYER_NAME:
+        if any(re.search(pattern, name) for name in layers):
+            return origin
+    return None

@@ -1,4 +1,7 @@
-"""Prompts that change from step to step, as in A1111: [from:to:when], [to:when], [from::when] and [this|that]."""
+"""Prompts that change from step to step, which A1111 calls prompt editing.
+
+The forms are [from:to:when], [to:when], [from::when] and [this|that].
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -52,6 +55,7 @@ class _Bracket:
     separators: list[str] = field(default_factory=list)
 
     def as_typed(self) -> _Text:
+        """Return its content as text, with the marks put back, for a bracket that is no choice."""
         text: _Text = []
         for mark, content in zip([self.opener, *self.separators], self.fields, strict=True):
             text += [mark, *content]
@@ -66,9 +70,12 @@ class Schedule(NamedTuple):
 def parse_schedule(prompts: Sequence[str], steps: int) -> Schedule:
     """Work out what a prompt and its negative say at each step."""
     texts = [_parse(prompt, steps) for prompt in prompts]
-    rules = {rule for text in texts for rule in _rules(text)}
-    variants: dict[tuple[str, ...], int] = {}
-    variant_of_picks: dict[tuple[int, ...], int] = {}
+    rules: set[_Switch | _Cycle] = set()
+    for text in texts:
+        rules.update(_rules(text))
+
+    variants: dict[tuple[str, ...], int] = {}  # with their numbers
+    variant_of_picks: dict[tuple[int, ...], int] = {}  # so that few steps need rendering
     by_step = []
     for step in range(steps):
         picks = tuple(rule.pick(step) for rule in rules)
@@ -78,12 +85,15 @@ def parse_schedule(prompts: Sequence[str], steps: int) -> Schedule:
                     f"the prompt's [from:to:when] and [this|that] combine in more than {MAX_VARIANTS} ways. Use fewer."
                 )
             variant = tuple(_render(text, step) for text in texts)
-            variant_of_picks[picks] = variants.setdefault(variant, len(variants))
+            if variant not in variants:
+                variants[variant] = len(variants)
+            variant_of_picks[picks] = variants[variant]
         by_step.append(variant_of_picks[picks])
     return Schedule(list(variants), by_step)
 
 
 def _parse(prompt: str, steps: int) -> _Text:
+    """Parse a prompt into text and choices. Brackets that are no choice stay as they were typed."""
     stack = [_Bracket("")]
     for piece in _PIECES.findall(prompt):
         inner = stack[-1]
@@ -92,31 +102,53 @@ def _parse(prompt: str, steps: int) -> _Text:
             stack.append(_Bracket(piece))
         elif piece == _CLOSERS.get(inner.opener):
             stack.pop()
+            outer_field = stack[-1].fields[-1]
             choice = _choice(inner, steps) if piece == "]" else None
-            stack[-1].fields[-1] += [choice] if choice else [*inner.as_typed(), piece]
+            if choice:
+                outer_field.append(choice)
+            else:
+                outer_field.extend([*inner.as_typed(), piece])
         elif piece in (":", "|"):
             inner.separators.append(piece)
             inner.fields.append([])
         else:
             inner.fields[-1].append(piece)
-    return [item for bracket in stack for item in bracket.as_typed()]
+
+    text: _Text = []
+    for bracket in stack:  # the whole prompt, and then brackets that were never closed
+        text += bracket.as_typed()
+    return text
 
 
 def _choice(bracket: _Bracket, steps: int) -> _Choice | None:
-    """`when` is a fraction of the steps if it has a point, and otherwise a count of them."""
+    """Read a square bracket as a choice, if it is one.
+
+    `when` is a fraction of the steps if it has a point, and otherwise a count of them.
+    """
     if set(bracket.separators) == {"|"}:
         return _Choice(_Cycle(len(bracket.fields)), bracket.fields)
-    *options, last = bracket.fields
-    if bracket.separators not in ([":"], [":", ":"]) or len(last) != 1 or not isinstance(last[0], str):
+    if bracket.separators == [":", ":"]:
+        before, after, last = bracket.fields
+    elif bracket.separators == [":"]:
+        before = []
+        after, last = bracket.fields
+    else:
         return None
-    if not (when := _WHEN.fullmatch(last[0])):
+
+    if len(last) != 1 or not isinstance(last[0], str):
         return None
-    after = float(when[1]) * (steps if "." in when[1] else 1)
-    before = options[0] if len(options) == 2 else []
-    return _Choice(_Switch(int(min(max(after, 0), steps))), [before, options[-1]])
+    when = _WHEN.fullmatch(last[0])
+    if not when:
+        return None
+    step = float(when[1])
+    if "." in when[1]:
+        step *= steps
+    step = min(max(step, 0), steps)
+    return _Choice(_Switch(int(step)), [before, after])
 
 
 def _rules(text: _Text) -> Iterator[_Switch | _Cycle]:
+    """Yield the rule of every choice, nested ones included."""
     for item in text:
         if isinstance(item, _Choice):
             yield item.rule
@@ -125,4 +157,12 @@ def _rules(text: _Text) -> Iterator[_Switch | _Cycle]:
 
 
 def _render(text: _Text, step: int) -> str:
-    return "".join(x if isinstance(x, str) else _render(x.options[x.rule.pick(step)], step) for x in text)
+    """Write out what a text says at one step."""
+    pieces = []
+    for item in text:
+        if isinstance(item, _Choice):
+            option = item.options[item.rule.pick(step)]
+            pieces.append(_render(option, step))
+        else:
+            pieces.append(item)
+    return "".join(pieces)

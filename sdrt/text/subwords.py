@@ -24,10 +24,14 @@ class Tokens(NamedTuple):
 
 
 class SubwordTokenizer:
+    """A tokenizer of the `kind` t5, qwen3 or qwen3_5. `sdrt.weights.vocabularies` reads its vocabulary."""
+
     def __init__(self, vocabulary: Mapping[str, Any], kind: str) -> None:
-        """`kind` is t5, qwen3 or qwen3_5. weights/vocabularies.py makes the vocabulary."""
         try:
-            self._tokenizer = _unigram(vocabulary) if kind == "t5" else _byte_pairs(vocabulary, kind == "qwen3_5")
+            if kind == "t5":
+                self._tokenizer = _unigram_tokenizer(vocabulary)
+            else:
+                self._tokenizer = _bpe_tokenizer(vocabulary, marks_are_letters=kind == "qwen3_5")
         except Exception as error:  # the library raises no narrower kind
             raise ModelError(
                 f"its tokenizer is not one for {kind} ({error!r:.80}); give the model's own with --tokenizer"
@@ -35,16 +39,22 @@ class SubwordTokenizer:
         self.size: int = self._tokenizer.get_vocab_size()
 
     def id_of(self, token: str) -> int:
-        if (number := self._tokenizer.token_to_id(token)) is None:
+        """Look up a token that the model cannot do without."""
+        token_id = self._tokenizer.token_to_id(token)
+        if token_id is None:
             raise ModelError(f"its tokenizer lacks {token}; give the model's own with --tokenizer")
-        return int(number)
+        return int(token_id)
 
     def encode(self, spans: Sequence[Span], template: str = "{}", encoder: str = "", strip: bool = False) -> Tokens:
-        """Put a prompt in its template, and cut it into tokens. Embeddings give their vectors for `encoder`."""
+        """Put a prompt in its template, and cut it into tokens.
+
+        Embeddings give their vectors for `encoder`. `strip` removes the space around the prompt.
+        """
         before, _, after = template.partition("{}")
         spans = _without_breaks(spans_for(encoder, spans))
         if strip:
-            spans = _strip_end(_strip_start(spans))
+            _strip_start(spans)
+            _strip_end(spans)
         tokens = Tokens([], [], {})
         whole = [Span(before), *spans, Span(after)]
         for is_text, run in itertools.groupby(whole, lambda span: isinstance(span.text, str)):
@@ -60,16 +70,19 @@ class SubwordTokenizer:
         return tokens
 
     def _add_text(self, tokens: Tokens, spans: Sequence[Span]) -> None:
-        """The text is cut as a whole, so that weights never change its tokens. Each has its last character's weight."""
+        """Append the tokens of some text, each with its last character's weight.
+
+        The text is cut as a whole, so that weights never change its tokens.
+        """
         texts = [str(span.text) for span in spans]
-        weights = np.repeat([span.weight for span in spans], [len(text) for text in texts])
+        character_weights = np.repeat([span.weight for span in spans], [len(text) for text in texts])
         encoding = self._tokenizer.encode("".join(texts))
         tokens.ids.extend(encoding.ids)
-        tokens.weights.extend(float(weights[max(end - 1, 0)]) for _, end in encoding.offsets)
+        tokens.weights.extend(float(character_weights[max(end - 1, 0)]) for _, end in encoding.offsets)
 
 
 def _without_breaks(spans: Sequence[Span]) -> list[Span]:
-    """BREAK means nothing here, so it and the space around it become one space."""
+    """Replace each BREAK, which means nothing here, and the space around it by one space."""
     runs: list[list[Span]] = [[]]
     for span in spans:
         if span.text is None:
@@ -79,47 +92,58 @@ def _without_breaks(spans: Sequence[Span]) -> list[Span]:
     result = runs[0]
     for run in runs[1:]:
         _strip_end(result)
-        result += [Span(" "), *_strip_start(run)]
+        _strip_start(run)
+        result += [Span(" "), *run]
     return result
 
 
-def _strip_start(spans: list[Span]) -> list[Span]:
-    spans = list(itertools.dropwhile(lambda span: isinstance(span.text, str) and span.text.isspace(), spans))
-    if spans and isinstance(text := spans[0].text, str):
-        spans[0] = Span(text.lstrip(), spans[0].weight)
-    return spans
+def _is_blank(span: Span) -> bool:
+    return isinstance(span.text, str) and not span.text.strip()
 
 
-def _strip_end(spans: list[Span]) -> list[Span]:
-    """In place."""
-    while spans and isinstance(text := spans[-1].text, str):
-        weight = spans.pop().weight
-        if text.strip():
-            spans.append(Span(text.rstrip(), weight))
-            break
-    return spans
+def _strip_start(spans: list[Span]) -> None:
+    """Remove white space from the start, in place."""
+    spans[:] = itertools.dropwhile(_is_blank, spans)
+    if spans and isinstance(spans[0].text, str):
+        spans[0] = Span(spans[0].text.lstrip(), spans[0].weight)
 
 
-def _unigram(vocabulary: Mapping[str, Any]) -> Any:
+def _strip_end(spans: list[Span]) -> None:
+    """Remove white space from the end, in place."""
+    while spans and _is_blank(spans[-1]):
+        spans.pop()
+    if spans and isinstance(spans[-1].text, str):
+        spans[-1] = Span(spans[-1].text.rstrip(), spans[-1].weight)
+
+
+def _unigram_tokenizer(vocabulary: Mapping[str, Any]) -> Any:
+    """Build T5's SentencePiece tokenizer."""
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-    tokenizer = Tokenizer(models.Unigram([tuple(pair) for pair in vocabulary["pieces"]], unk_id=2))
-    table = vocabulary.get("charsmap")
-    tokenizer.normalizer = normalizers.Precompiled(base64.b64decode(table)) if table else normalizers.NFKC()
+    pieces = [tuple(pair) for pair in vocabulary["pieces"]]
+    tokenizer = Tokenizer(models.Unigram(pieces, unk_id=2))
+    if charsmap := vocabulary.get("charsmap"):
+        tokenizer.normalizer = normalizers.Precompiled(base64.b64decode(charsmap))
+    else:
+        tokenizer.normalizer = normalizers.NFKC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
     added = vocabulary.get("added", {})
     tokenizer.add_special_tokens(sorted(added, key=added.get))  # those that are no piece take the next ids
     return tokenizer
 
 
-def _byte_pairs(vocabulary: Mapping[str, Any], marks_are_letters: bool) -> Any:
+def _bpe_tokenizer(vocabulary: Mapping[str, Any], marks_are_letters: bool) -> Any:
+    """Build Qwen's byte-level BPE tokenizer. Qwen3.5 keeps combining marks within their words."""
     from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-    added, merges = vocabulary.get("added", {}), [tuple(pair.split(" ")) for pair in vocabulary["merges"]]
+    added = vocabulary.get("added", {})
+    merges = [tuple(pair.split(" ")) for pair in vocabulary["merges"]]
+    letter = r"\p{L}\p{M}" if marks_are_letters else r"\p{L}"
+    words = pre_tokenizers.Split(Regex(_QWEN_WORDS.replace("LETTER", letter)), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+
     tokenizer = Tokenizer(models.BPE({**vocabulary["vocab"], **added}, merges))
     tokenizer.normalizer = normalizers.NFC()
-    words = Regex(_QWEN_WORDS.replace("LETTER", r"\p{L}\p{M}" if marks_are_letters else r"\p{L}"))
-    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(words, "isolated"), letters])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     tokenizer.add_special_tokens(list(added))
     return tokenizer

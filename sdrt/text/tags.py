@@ -20,10 +20,13 @@ class Strengths(NamedTuple):
 
 
 def split_lora_tags(prompt: str, syntax: str = "literal") -> tuple[str, dict[str, Strengths]]:
-    """The prompt without its tags, and each LoRA's strengths. Those of one that is named twice add up."""
+    """Take the LoRA tags out of a prompt, and return what is left and each LoRA's strengths.
+
+    The strengths of one that is named twice add up.
+    """
     loras: dict[str, Strengths] = {}
 
-    def take(tag: re.Match[str]) -> str:
+    def take_out(tag: re.Match[str]) -> str:
         if not _is_tag(tag, syntax):
             return tag[0]
         if not tag["end"]:
@@ -35,11 +38,14 @@ def split_lora_tags(prompt: str, syntax: str = "literal") -> tuple[str, dict[str
         loras[name] = Strengths(earlier.text + strengths.text, earlier.denoiser + strengths.denoiser)
         return ""
 
-    return _TAG.sub(take, prompt), loras
+    return _TAG.sub(take_out, prompt), loras
 
 
 def _is_tag(tag: re.Match[str], syntax: str) -> bool:
-    """A1111 takes any <kind:...> for a tag. In prose, <svg:rect> is text, and <kind:name:1> is not."""
+    """Tell a tag from text that looks like one.
+
+    A1111 takes any <kind:...> for a tag. In prose, <svg:rect> is text, and <kind:name:1> is not.
+    """
     if tag["kind"].lower() in _LORA_KINDS + _UNSUPPORTED_KINDS:
         return True
     if not tag["end"] or syntax == "literal":
@@ -48,15 +54,23 @@ def _is_tag(tag: re.Match[str], syntax: str) -> bool:
 
 
 def _read_lora(tag: re.Match[str]) -> tuple[str, Strengths]:
-    """As in A1111, the first number is the text encoders', and the denoiser's too unless a second follows."""
+    """Read a tag's name and strengths.
+
+    As in A1111, the first number is the text encoders', and the denoiser's too unless a second
+    follows.
+    """
     name, *arguments = (part.strip() for part in tag["body"].split(":"))
     numbers: dict[str, float] = {}
-    unnamed = iter(("te", "unet"))
+    positional_keys = ["te", "unet"]
     for argument in arguments:
         key, _, value = argument.rpartition("=")
-        numbers[key.strip() or next(unnamed, "")] = _number(value)
+        key = key.strip()
+        if not key and positional_keys:
+            key = positional_keys.pop(0)
+        numbers[key] = _float_or_nan(value)
     understood = len(numbers) == len(arguments) and numbers.keys() <= {"te", "unet"}
-    if not name or not understood or not all(abs(number) <= MAX_STRENGTH for number in numbers.values()):
+    in_range = all(abs(number) <= MAX_STRENGTH for number in numbers.values())
+    if not (name and understood and in_range):
         raise SettingError(
             f"{tag[0]!r:.80} needs a name and one number, as in <lora:name:0.8>, or two, for the text encoder and "
             f"the denoiser, as in <lora:name:0.8:0.5>. They can be from -{MAX_STRENGTH} to {MAX_STRENGTH}."
@@ -65,7 +79,7 @@ def _read_lora(tag: re.Match[str]) -> tuple[str, Strengths]:
     return name, Strengths(text, numbers.get("unet", text))
 
 
-def _number(text: str) -> float:
+def _float_or_nan(text: str) -> float:
     try:
         return float(text)
     except ValueError:
