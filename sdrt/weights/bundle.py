@@ -1,4 +1,7 @@
-"""sdrt's own GGUF: the parts of a model and their configurations, in one file. docs/converting.md gives the format."""
+"""sdrt's own GGUF: the parts of a model and their configurations, in one file.
+
+docs/converting.md gives the format.
+"""
 
 import functools
 import json
@@ -17,13 +20,18 @@ from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.mapped import TensorFile
 
 VERSION = 1
-_VERSION_KEY, _PARTS_KEY, _DEFAULTS_KEY = "sdrt.version", "sdrt.parts", "sdrt.defaults"
-_SCALED_KEY, _SCALES = "sdrt.scaled", ".scales"
+_VERSION_KEY = "sdrt.version"
+_PARTS_KEY = "sdrt.parts"
+_DEFAULTS_KEY = "sdrt.defaults"
+_SCALED_KEY = "sdrt.scaled"
 _VOCABULARY_KEY = "sdrt.vocabulary"
+_SCALES_SUFFIX = ".scales"
 _PART_BY_FLAG = {
     "vae": "vae",
-    **dict.fromkeys(["clip_l", "llm"], "text_encoder"),
-    **dict.fromkeys(["clip_g", "t5xxl"], "text_encoder_2"),
+    "clip_l": "text_encoder",
+    "llm": "text_encoder",
+    "clip_g": "text_encoder_2",
+    "t5xxl": "text_encoder_2",
 }
 _PATH_KEY = re.compile(r".*_(path|dir|file)")
 _ABSOLUTE_PATH = re.compile(r"[/~]|[A-Za-z]:[/\\]")
@@ -34,102 +42,131 @@ def is_bundle(file: TensorFile) -> bool:
 
 
 def read_bundle(file: TensorFile) -> Checkpoint:
-    if (version := file.metadata[_VERSION_KEY]) != VERSION:
+    """Sort the file's tensors into parts, each with its configuration."""
+    version = file.metadata[_VERSION_KEY]
+    if version != VERSION:
         raise ModelError(f"{file.path} has format version {version!r}, and this sdrt reads {VERSION}. Upgrade sdrt.")
-    configs, defaults = (_json_object(file, key) for key in (_PARTS_KEY, _DEFAULTS_KEY))
-    header = _json_object(file, _VOCABULARY_KEY) if _VOCABULARY_KEY in file.metadata else {}
-    parts = {name: Part(config, {}, header) for name, config in configs.items() if isinstance(config, dict)}
-    for full_name, weight in _joined(file).items():
+    configs = _json_object(file, _PARTS_KEY)
+    defaults = _json_object(file, _DEFAULTS_KEY)
+    vocabulary = _json_object(file, _VOCABULARY_KEY, optional=True)
+
+    parts = {name: Part(config, {}, vocabulary) for name, config in configs.items() if isinstance(config, dict)}
+    for full_name, weight in _with_scales_joined(file).items():
         part, _, name = full_name.partition(".")
         if part not in parts:
             raise ModelError(f"{file.path} is damaged: {full_name!r} belongs to no part. Convert the model again.")
         parts[part].tensors[name] = weight
-    return Checkpoint(str(file.metadata.get("general.name", file.path.stem)), parts, defaults)
+    model_name = str(file.metadata.get("general.name", file.path.stem))
+    return Checkpoint(model_name, parts, defaults)
 
 
 def read_part(file: TensorFile, flag: str) -> Part:
-    """The part that a flag takes from a file: its only one, or else that part of its model."""
-    weighted = {name: part for name, part in read_bundle(file).parts.items() if part.tensors}
-    name = next(iter(weighted)) if len(weighted) == 1 else _PART_BY_FLAG.get(flag)
-    if name not in weighted:
+    """Read the part that a flag takes from a file: its only one, or else that part of its model."""
+    with_weights = {name: part for name, part in read_bundle(file).parts.items() if part.tensors}
+    name = next(iter(with_weights)) if len(with_weights) == 1 else _PART_BY_FLAG.get(flag)
+    if name not in with_weights:
         raise ModelError(f"{file.path} holds no part for --{flag}. Give that part's own file.")
-    return weighted[name]
+    return with_weights[name]
 
 
-def _joined(file: TensorFile) -> dict[str, Weight]:
-    """With each matrix of 8-bit codes and its scales as one weight."""
+def _with_scales_joined(file: TensorFile) -> dict[str, Weight]:
+    """Return the tensors, with each matrix of 8-bit codes and its scales as one weight."""
     tensors = dict(file.tensors)
-    for name, record in (_json_object(file, _SCALED_KEY) if _SCALED_KEY in file.metadata else {}).items():
+    for name, record in _json_object(file, _SCALED_KEY, optional=True).items():
         try:
-            tensors[name] = scaled_weight(tensors[name], tensors.pop(name + _SCALES), as_dtype(record[0]), record[1])
+            scales = tensors.pop(name + _SCALES_SUFFIX)
+            tensors[name] = scaled_weight(tensors[name], scales, dtype=as_dtype(record[0]), group=record[1])
         except (LookupError, TypeError, ValueError):
             raise ModelError(f"{file.path} is damaged: {name!r} does not fit its scales. Convert it again.") from None
     return tensors
 
 
-def _json_object(file: TensorFile, key: str) -> dict[str, Any]:
+def _json_object(file: TensorFile, key: str, optional: bool = False) -> dict[str, Any]:
+    if optional and key not in file.metadata:
+        return {}
     try:
         return dict(json.loads(file.metadata[key]))
     except (KeyError, TypeError, ValueError, RecursionError):
         raise ModelError(f"{file.path} is damaged: {key} is not a JSON object. Convert the model again.") from None
 
 
-def _without_paths(config: Any) -> Any:
-    """A configuration without the places on its author's disk that it names, such as `_name_or_path`."""
-    if not isinstance(config, dict):
-        return config
-    return {
-        key: _without_paths(value)
-        for key, value in config.items()
-        if not (isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ABSOLUTE_PATH.match(value)))
-    }
-
-
 def write_bundle(checkpoint: Checkpoint, path: Path, progress: Callable[[int, int], None] | None = None) -> None:
     """Write the file, one tensor at a time. `progress` is given the bytes written and the bytes in all."""
     import gguf
 
-    tensors = {
-        f"{name}.{key}": weight for name, part in checkpoint.parts.items() for key, weight in part.tensors.items()
-    }
-    scaled = {name: weight for name, weight in tensors.items() if isinstance(weight, ScaledWeight)}
-    for name, matrix in scaled.items():
-        tensors[name] = derived_weight(matrix, matrix.shape, I8, functools.partial(stored_bytes, matrix))
-        tensors[name + _SCALES] = matrix.scales()
-    configs = {
-        name: part.config if name.startswith("tokenizer") else _without_paths(part.config)
-        for name, part in checkpoint.parts.items()
-    }
-    vocabulary = {  # that an encoder from llama.cpp has in its header
-        key: value
-        for part in checkpoint.parts.values()
-        for key, value in part.metadata.items()
-        if key.startswith("tokenizer.ggml.")
-    }
+    tensors, scaled = _stored_tensors(checkpoint)
     writer = gguf.GGUFWriter(None, "sdrt")
     writer.add_name(checkpoint.name.encode(errors="replace").decode())
     writer.add_uint32(_VERSION_KEY, VERSION)
-    writer.add_string(_PARTS_KEY, json.dumps(configs))
+    writer.add_string(_PARTS_KEY, json.dumps(_stored_configs(checkpoint)))
     writer.add_string(_DEFAULTS_KEY, json.dumps(checkpoint.defaults))
-    writer.add_string(_SCALED_KEY, json.dumps({name: [x.codes.dtype.name, x.group] for name, x in scaled.items()}))
-    if vocabulary:
+    writer.add_string(_SCALED_KEY, json.dumps(scaled))
+    if vocabulary := _llama_cpp_vocabulary(checkpoint):
         writer.add_string(_VOCABULARY_KEY, json.dumps(vocabulary))
+
+    total = 0
     for name, weight in tensors.items():
         if weight.dtype.ggml is None:
             raise ModelError(f"GGUF cannot hold {name}, which is {weight.dtype}. Choose a type with --type.")
-        kind: Any = weight.dtype.ggml  # the package's own list of types is shorter than ggml's
-        writer.add_tensor_info(name, weight.shape, np.dtype(np.int8), weight.dtype.nbytes(weight.shape), kind)
+        type_id: Any = weight.dtype.ggml  # the package's own list of types is shorter than ggml's
+        nbytes = weight.dtype.nbytes(weight.shape)
+        writer.add_tensor_info(name, weight.shape, np.dtype(np.int8), nbytes, type_id)
+        total += nbytes
 
-    done, total = 0, sum(weight.dtype.nbytes(weight.shape) for weight in tensors.values())
+    written = 0
     try:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for weight in tensors.values():
-            writer.write_tensor_data(raw := stored_bytes(weight))
+            raw = stored_bytes(weight)
+            writer.write_tensor_data(raw)
             release_pages(weight)
-            done += raw.nbytes
+            written += raw.nbytes
             if progress:
-                progress(done, total)
+                progress(written, total)
     finally:
         writer.close()
+
+
+def _stored_tensors(checkpoint: Checkpoint) -> tuple[dict[str, Weight], dict[str, Any]]:
+    """Return the tensors to write, and the [type, group] of each that is split into codes and scales."""
+    tensors = {}
+    for part_name, part in checkpoint.parts.items():
+        for name, weight in part.tensors.items():
+            tensors[f"{part_name}.{name}"] = weight
+
+    scaled = {}
+    for name, weight in list(tensors.items()):
+        if isinstance(weight, ScaledWeight):
+            tensors[name] = derived_weight(weight, weight.shape, I8, functools.partial(stored_bytes, weight))
+            tensors[name + _SCALES_SUFFIX] = weight.scales()
+            scaled[name] = [weight.codes.dtype.name, weight.group]
+    return tensors, scaled
+
+
+def _stored_configs(checkpoint: Checkpoint) -> dict[str, Any]:
+    configs = {}
+    for name, part in checkpoint.parts.items():
+        configs[name] = part.config if name.startswith("tokenizer") else _without_paths(part.config)
+    return configs
+
+
+def _without_paths(config: Any) -> Any:
+    """Drop the places on its author's disk that a configuration names, such as `_name_or_path`."""
+    if not isinstance(config, dict):
+        return config
+    kept = {}
+    for key, value in config.items():
+        is_path = isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ABSOLUTE_PATH.match(value))
+        if not is_path:
+            kept[key] = _without_paths(value)
+    return kept
+
+
+def _llama_cpp_vocabulary(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Gather the vocabulary that an encoder from llama.cpp has in its header."""
+    vocabulary: dict[str, Any] = {}
+    for part in checkpoint.parts.values():
+        vocabulary |= {key: value for key, value in part.metadata.items() if key.startswith("tokenizer.ggml.")}
+    return vocabulary

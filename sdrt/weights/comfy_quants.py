@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.errors import ModelError
-from sdrt.graph.dtypes import F16, F32, I8, DType
+from sdrt.graph.dtypes import F16, F32, I8, DType, Shape
 from sdrt.graph.scaled import E4M3, E5M2, GROUPS, Codes, ScaledWeight, rotated
 from sdrt.graph.weight import Weight, derived_weight, stored_bytes
 from sdrt.weights import block_scales
@@ -24,187 +24,252 @@ from sdrt.weights.other_quants import unreadable_quantisation
 _FP8_SCALES = ("weight_scale", "scale_weight", "weight_scale_inv", "qscale_weight")
 # sdrt does not round activations to FP8, and so has no use for their scales.
 _UNUSED = ("comfy_quant", "input_scale", "scale_input", "input_scale_ub", "activation_scale", "qscale_act")
-_SCALAR_SHAPES: list[tuple[int, ...]] = [(), (1,), (1, 1)]
+_SCALAR_SHAPES: list[Shape] = [(), (1,), (1, 1)]
 _MARKERS = ("scaled_fp8", ".comfy_attention.config")
 
 
 @dataclass(frozen=True)
 class _Layer:
-    """A ValueError or KeyError from any of its readers means that the file is damaged."""
+    """One quantised layer of a file.
+
+    A ValueError or KeyError from any of its readers means that the file is damaged.
+    """
 
     weight: Weight
     options: Mapping[str, Any]
-    take: Callable[[str], Weight | None]  # removes one of the layer's other tensors from the file
+    prefix: str  # of the names of its tensors
+    file_tensors: dict[str, Weight]
 
-    def extra(self, name: str, shapes: list[tuple[int, ...]]) -> Weight | None:
-        if (found := self.take(name)) is not None and found.shape not in shapes:
-            raise ValueError(f"its {name} has shape {found.shape} instead of {shapes[0]}")
-        return found
+    def take(self, name: str, shapes: list[Shape] | None = None) -> Weight | None:
+        """Remove one of the layer's other tensors from the file, and check that it has one of `shapes`."""
+        tensor = self.file_tensors.pop(self.prefix + name, None)
+        if tensor is not None and shapes and tensor.shape not in shapes:
+            raise ValueError(f"its {name} has shape {tensor.shape} instead of {shapes[0]}")
+        return tensor
 
-    def required(self, name: str, shapes: list[tuple[int, ...]] | None = None) -> Weight:
-        found = self.extra(name, shapes) if shapes else self.take(name)
-        if found is None:
+    def take_required(self, name: str, shapes: list[Shape] | None = None) -> Weight:
+        tensor = self.take(name, shapes)
+        if tensor is None:
             raise ValueError(f"it lacks its {name}")
-        return found
+        return tensor
 
     @property
-    def row_scale_shapes(self) -> list[tuple[int, ...]]:
+    def row_scale_shapes(self) -> list[Shape]:
+        """The shapes of a scale for each row, or of one for them all."""
         return [(len(self.weight), 1), (len(self.weight),), *_SCALAR_SHAPES]
 
-    def scales(self, name: str) -> Callable[[slice], NDArray[np.float32]]:
-        return self.by_row(self.required(name, self.row_scale_shapes))
+    def take_row_scales(self, name: str) -> Callable[[slice], NDArray[np.float32]]:
+        return self.scale_reader(self.take_required(name, self.row_scale_shapes))
 
-    def by_row(self, scales: Weight | None) -> Callable[[slice], NDArray[np.float32]]:
-        count = len(self.weight)
-        return lambda rows: np.broadcast_to(1 if scales is None else scales.numpy().ravel(), count)[rows].astype("f")
+    def scale_reader(self, scales: Weight | None) -> Callable[[slice], NDArray[np.float32]]:
+        """Make a function that gives the scales of some rows. Without `scales`, they are 1."""
+        row_count = len(self.weight)
 
-    def rows(self, dtype: DType) -> Callable[[slice], NDArray[Any]]:
-        if self.weight.ndim != 2 or self.weight.dtype not in (dtype, "u8"):
-            raise ValueError(f"its weight is {self.weight.dtype} of shape {self.weight.shape}, not a matrix of {dtype}")
-        return lambda rows: stored_bytes(self.weight).view(dtype.numpy).reshape(self.weight.shape)[rows]
+        def read(rows: slice) -> NDArray[np.float32]:
+            values = 1 if scales is None else scales.numpy().ravel()
+            return np.broadcast_to(values, row_count)[rows].astype(np.float32)
 
-    def scaled(self, codes: Codes, rotates: bool, per_byte: int = 1) -> ScaledWeight:
-        group, width = self.options.get("convrot_groupsize", 256) if rotates else 0, self.weight.shape[1] * per_byte
-        if rotates and (group not in GROUPS or width % group):
+        return read
+
+    def code_reader(self, dtype: DType) -> Callable[[slice], NDArray[Any]]:
+        """Make a function that gives some rows of the weight's bytes, viewed as `dtype`."""
+        weight = self.weight
+        if weight.ndim != 2 or weight.dtype not in (dtype, "u8"):
+            raise ValueError(f"its weight is {weight.dtype} of shape {weight.shape}, not a matrix of {dtype}")
+        return lambda rows: stored_bytes(weight).view(dtype.numpy).reshape(weight.shape)[rows]
+
+    def scaled_weight(self, codes: Codes, convrot: bool, codes_per_byte: int = 1) -> ScaledWeight:
+        width = self.weight.shape[1] * codes_per_byte
+        group = self.options.get("convrot_groupsize", 256) if convrot else 0
+        if convrot and (group not in GROUPS or width % group):
             raise ValueError(f"its {width} inputs cannot be rotated in groups of {group!r}")
         return ScaledWeight(self.weight, (len(self.weight), width), codes, int(group))
 
 
-def _int8(layer: _Layer) -> Weight:
-    codes = Codes(I8, layer.rows(I8), layer.scales("weight_scale"))
-    return layer.scaled(codes, bool(layer.options.get("convrot")))
+def _read_int8(layer: _Layer) -> Weight:
+    codes = Codes(I8, layer.code_reader(I8), layer.take_row_scales("weight_scale"))
+    return layer.scaled_weight(codes, convrot=bool(layer.options.get("convrot")))
 
 
-def _fp8(dtype: DType, layer: _Layer) -> Weight:
+def _read_fp8(dtype: DType, layer: _Layer) -> Weight:
+    """Read FP8 with no scale, or with one for the tensor, for each row or for each block."""
     weight = layer.weight
-    given = {name: found for name in _FP8_SCALES if (found := layer.take(name)) is not None}
-    if len(given) > 1:
-        raise ValueError(f"it has both a {' and a '.join(given)}")
-    if not given and layer.options["needs_scale"]:
-        raise ValueError("it is in FP8 and lacks its scales")
-    name, scale = given.popitem() if given else ("", None)
-    if scale is not None and not scale.dtype.is_float and name != "weight_scale_inv":
-        raise NotImplementedError("MXFP8 without ComfyUI's marker")  # its scales may or may not be tiled
+    scale = _take_fp8_scale(layer)
     if scale is not None and (scale.shape not in layer.row_scale_shapes or scale.dtype == "u8"):
         return block_scales.block_scaled_fp8(weight, scale, layer.options["weight_block_size"])
-    scales = layer.by_row(scale)
+    read_scales = layer.scale_reader(scale)
     if weight.ndim == 2:
-        return layer.scaled(Codes(dtype, layer.rows(dtype), scales), rotates=False)
+        codes = Codes(dtype, layer.code_reader(dtype), read_scales)
+        return layer.scaled_weight(codes, convrot=False)
 
-    def decode() -> NDArray[Any]:
-        return (stored_bytes(weight).view(dtype.numpy).reshape(len(weight), -1) * scales(slice(None))[:, None]).astype(
-            F16.numpy
-        )
+    def decode_filter() -> NDArray[Any]:
+        values = stored_bytes(weight).view(dtype.numpy).reshape(len(weight), -1)
+        return (values * read_scales(slice(None))[:, None]).astype(F16.numpy)
 
-    return derived_weight(weight, weight.shape, F16, decode)
-
-
-def _nvfp4(layer: _Layer) -> Weight:
-    tensor_scale = layer.required("weight_scale_2", _SCALAR_SHAPES)
-    return block_scales.nvfp4(layer.weight, layer.required("weight_scale"), tensor_scale)
+    return derived_weight(weight, weight.shape, F16, decode_filter)
 
 
-def _mxfp8(layer: _Layer) -> Weight:
-    return block_scales.mxfp8(layer.weight, layer.required("weight_scale"))
+def _take_fp8_scale(layer: _Layer) -> Weight | None:
+    """Take the layer's scale, under whichever name it has."""
+    scales = {}
+    for name in _FP8_SCALES:
+        scale = layer.take(name)
+        if scale is not None:
+            scales[name] = scale
+    if len(scales) > 1:
+        raise ValueError(f"it has both a {' and a '.join(scales)}")
+    if not scales:
+        if layer.options["needs_scale"]:
+            raise ValueError("it is in FP8 and lacks its scales")
+        return None
+    name, scale = scales.popitem()
+    if not scale.dtype.is_float and name != "weight_scale_inv":
+        raise NotImplementedError("MXFP8 without ComfyUI's marker")  # its scales may or may not be tiled
+    return scale
+
+
+def _read_nvfp4(layer: _Layer) -> Weight:
+    tensor_scale = layer.take_required("weight_scale_2", _SCALAR_SHAPES)
+    return block_scales.nvfp4(layer.weight, layer.take_required("weight_scale"), tensor_scale)
+
+
+def _read_mxfp8(layer: _Layer) -> Weight:
+    return block_scales.mxfp8(layer.weight, layer.take_required("weight_scale"))
 
 
 def _nibbles(packed: NDArray[np.int8]) -> NDArray[np.uint8]:
-    """The even column is in the low half."""
+    """Unpack two 4-bit codes from each byte. The even column is in the low half."""
     raw = packed.view(np.uint8)
-    return np.stack([raw & 15, raw >> 4], -1).reshape(len(raw), -1)
+    return np.stack([raw & 15, raw >> 4], axis=-1).reshape(len(raw), -1)
 
 
-def _w4a4(layer: _Layer) -> Weight:
-    packed = layer.rows(I8)
-    codes = Codes(I8, lambda rows: (_nibbles(packed(rows)) ^ 8).view(np.int8) - 8, layer.scales("weight_scale"))
-    return layer.scaled(codes, rotates=True, per_byte=2)
+def _read_w4a4(layer: _Layer) -> Weight:
+    """Read signed 4-bit codes, which are held as INT8."""
+    read_packed = layer.code_reader(I8)
+
+    def read_codes(rows: slice) -> NDArray[np.int8]:
+        return (_nibbles(read_packed(rows)) ^ 8).view(np.int8) - 8  # extends the sign
+
+    codes = Codes(I8, read_codes, layer.take_row_scales("weight_scale"))
+    return layer.scaled_weight(codes, convrot=True, codes_per_byte=2)
 
 
-def _w4a8(layer: _Layer) -> Weight:
-    packed, size, (count, nbytes) = layer.rows(I8), layer.options.get("group_size", 16), layer.weight.shape
-    if (steps := layer.take("weight_s_rel")) is None or steps.ndim != 2 or len(steps) != count or not steps.size:
+def _read_w4a8(layer: _Layer) -> Weight:
+    """Read 4-bit indices into a codebook, which a scale for each group brings onto the INT8 grid."""
+    read_packed = layer.code_reader(I8)
+    group_size = layer.options.get("group_size", 16)
+    row_count, row_bytes = layer.weight.shape
+    group_scales = layer.take("weight_s_rel")  # (rows, groups)
+    if group_scales is None or group_scales.ndim != 2 or len(group_scales) != row_count or not group_scales.size:
         raise ValueError("it lacks a weight_s_rel with a row for each output")
-    if (bits := 8 * nbytes / (steps.shape[1] * size)) != 4:
+    bits = 8 * row_bytes / (group_scales.shape[1] * group_size)
+    if bits != 4:
         raise NotImplementedError(f"asym_w4a8_int8 with {bits:g}-bit codes")
-    book, correction = layer.extra("weight_codebook", [(16,)]), layer.extra("weight_correction", [steps.shape[::-1]])
+    codebook = layer.take("weight_codebook", [(16,)])
+    correction = layer.take("weight_correction", [group_scales.shape[::-1]])
 
-    def values(rows: slice) -> NDArray[np.int8]:
-        levels = (np.arange(-8, 8) if book is None else book.numpy()).astype(np.float32)
-        step = (steps.numpy().view(E4M3.numpy) if steps.dtype == "u8" else steps.numpy())[rows].astype(np.float32)
-        grid = levels[_nibbles(packed(rows))].reshape(*step.shape, -1) * step[..., None]
-        return np.clip(np.rint(grid), -127, 127).astype(np.int8).reshape(len(step), -1)
+    def read_codes(rows: slice) -> NDArray[np.int8]:
+        levels = np.arange(-8, 8) if codebook is None else codebook.numpy()
+        scales = group_scales.numpy()
+        if group_scales.dtype == "u8":
+            scales = scales.view(E4M3.numpy)
+        scales = scales[rows].astype(np.float32)
+        values = levels.astype(np.float32)[_nibbles(read_packed(rows))]
+        values = values.reshape(*scales.shape, -1) * scales[..., None]  # (rows, groups, group size)
+        return np.clip(np.rint(values), -127, 127).astype(np.int8).reshape(len(scales), -1)
 
-    codes = Codes(I8, values, layer.scales("weight_s_channel"))
-    weight = layer.scaled(codes, rotates=True, per_byte=2)
+    codes = Codes(I8, read_codes, layer.take_row_scales("weight_s_channel"))
+    weight = layer.scaled_weight(codes, convrot=True, codes_per_byte=2)
     if correction is None:
         return weight
 
     def corrected() -> NDArray[Any]:  # it no longer lies on the INT8 grid
-        offsets = correction.numpy().T.astype(np.float32).repeat(size, 1)
+        offsets = correction.numpy().T.astype(np.float32).repeat(group_size, axis=1)
         return (weight.numpy() + rotated(offsets, weight.group)).astype(F16.numpy)
 
     return derived_weight(weight, weight.shape, F16, corrected)
 
 
 _READERS: dict[str, Callable[[_Layer], Weight]] = {
-    "int8_tensorwise": _int8,
-    "float8_e4m3fn": functools.partial(_fp8, E4M3),
-    "float8_e5m2": functools.partial(_fp8, E5M2),
-    "convrot_w4a4": _w4a4,
-    "asym_w4a8_int8": _w4a8,
-    "nvfp4": _nvfp4,
-    "mxfp8": _mxfp8,
+    "int8_tensorwise": _read_int8,
+    "float8_e4m3fn": functools.partial(_read_fp8, E4M3),
+    "float8_e5m2": functools.partial(_read_fp8, E5M2),
+    "convrot_w4a4": _read_w4a4,
+    "asym_w4a8_int8": _read_w4a8,
+    "nvfp4": _read_nvfp4,
+    "mxfp8": _read_mxfp8,
 }
 _ROTATABLE = ("int8_tensorwise", "convrot_w4a4", "asym_w4a8_int8")
-_UNMARKED = {E4M3: "float8_e4m3fn", E5M2: "float8_e5m2"}
+_FP8_FORMATS = {E4M3: "float8_e4m3fn", E5M2: "float8_e5m2"}  # these need no marker
 
 
 def with_quantised_layers(file: TensorFile, quantization: Mapping[str, Any]) -> TensorFile:
-    """`quantization` is the `quantization_config` of the file's config.json, or empty."""
-    tensors, path = {name: x for name, x in file.tensors.items() if not name.endswith(_MARKERS)}, "its header"
-    stated = {
+    """Replace the tensors of each quantised layer by one weight.
+
+    `quantization` is the `quantization_config` of the file's config.json, or empty.
+    """
+    tensors = {name: tensor for name, tensor in file.tensors.items() if not name.endswith(_MARKERS)}
+    file_options: dict[str, Any] = {
         "weight_block_size": quantization.get("weight_block_size"),
         # Elsewhere, FP8 without a scale is a plain cast.
         "needs_scale": bool(quantization) or any(name.endswith(".weight_scale_inv") for name in tensors),
     }
+    weight_names = [name for name in tensors if name.endswith(".weight") or name == "weight"]
+
+    place = "its header"  # what is being read, for errors
     try:
-        listed = dict(json.loads(file.metadata.get("_quantization_metadata", '{"layers": {}}'))["layers"])
-        for name in [name for name in tensors if name.endswith(".weight") or name == "weight"]:
-            path, weight = name.removesuffix("weight"), tensors[name]
-            marker = tensors.get(f"{path}comfy_quant")
-            record = _listed(listed, path[:-1]) if marker is None else json.loads(stored_bytes(marker).tobytes())
-            if record is None and weight.dtype not in _UNMARKED:
-                _drop_unit_scale(tensors, path)
+        header_records = dict(json.loads(file.metadata.get("_quantization_metadata", '{"layers": {}}'))["layers"])
+        for name in weight_names:
+            prefix = name.removesuffix("weight")
+            place = prefix.rstrip(".")
+            weight = tensors[name]
+            record = _layer_record(tensors, header_records, prefix)
+            if record is None and weight.dtype not in _FP8_FORMATS:
+                _drop_unit_scale(tensors, prefix)
                 continue
-            options = {"format": _UNMARKED.get(weight.dtype), **(record or {}), **(record or {}).get("params", {})}
-            if options["format"] not in _READERS:
-                raise NotImplementedError(options["format"])
-            if options.get("convrot") and options["format"] not in _ROTATABLE:
-                raise NotImplementedError(f"{options['format']} with ConvRot")
-            layer = _Layer(weight, options | stated, lambda end, path=path: tensors.pop(path + end, None))  # type: ignore[misc]
+            options = _layer_options(weight, record or {}) | file_options
+            layer = _Layer(weight, options, prefix, tensors)
             tensors[name] = _READERS[options["format"]](layer)
-            for end in _UNUSED:
-                layer.take(end)
+            for unused in _UNUSED:
+                layer.take(unused)
     except NotImplementedError as error:
-        raise unreadable_quantisation(file.path, f"{str(error)!r:.60} at {path.rstrip('.')}") from None
+        raise unreadable_quantisation(file.path, f"{str(error)!r:.60} at {place}") from None
     except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise ModelError(f"{file.path} is damaged at {path.rstrip('.')}: {error}. Download it again.") from None
-    return replace(file, tensors={name: _widened(x) if x.dtype in _UNMARKED else x for name, x in tensors.items()})
+        raise ModelError(f"{file.path} is damaged at {place}: {error}. Download it again.") from None
+
+    for name, tensor in tensors.items():
+        if tensor.dtype in _FP8_FORMATS:  # a plain cast to FP8 takes biases along
+            tensors[name] = _as_f32(tensor)
+    return replace(file, tensors=tensors)
 
 
-def _drop_unit_scale(tensors: dict[str, Weight], path: str) -> None:
-    """Older scaled files give a scale of 1 to the layers that they leave in 16 bits."""
-    scale = tensors.get(f"{path}scale_weight")
+def _layer_record(tensors: Mapping[str, Weight], header_records: Mapping[str, Any], prefix: str) -> Any:
+    """Find the JSON that says how a layer is quantised: in its marker tensor, or else in the header."""
+    marker = tensors.get(f"{prefix}comfy_quant")
+    if marker is not None:
+        return json.loads(stored_bytes(marker).tobytes())
+    path = prefix.removesuffix(".")
+    short_path = path.removeprefix("model.diffusion_model.")  # which the header may have instead
+    return header_records.get(path, header_records.get(short_path))
+
+
+def _layer_options(weight: Weight, record: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten a layer's record, and raise NotImplementedError for a format that has no reader."""
+    options = {"format": _FP8_FORMATS.get(weight.dtype), **record, **record.get("params", {})}
+    if options["format"] not in _READERS:
+        raise NotImplementedError(options["format"])
+    if options.get("convrot") and options["format"] not in _ROTATABLE:
+        raise NotImplementedError(f"{options['format']} with ConvRot")
+    return options
+
+
+def _drop_unit_scale(tensors: dict[str, Weight], prefix: str) -> None:
+    """Remove the scale of 1 that older scaled files give to the layers that they leave in 16 bits."""
+    scale = tensors.get(f"{prefix}scale_weight")
     if scale is not None and (scale.numpy() == 1).all():
-        del tensors[f"{path}scale_weight"]
-        tensors.pop(f"{path}scale_input", None)
+        del tensors[f"{prefix}scale_weight"]
+        tensors.pop(f"{prefix}scale_input", None)
 
 
-def _listed(records: Mapping[str, Any], path: str) -> Any:
-    """The header may name layers without the prefix that their tensors have."""
-    return records.get(path, records.get(path.removeprefix("model.diffusion_model.")))
-
-
-def _widened(weight: Weight) -> Weight:
-    """A plain cast to FP8 takes biases along."""
+def _as_f32(weight: Weight) -> Weight:
     return derived_weight(weight, weight.shape, F32, lambda: weight.numpy().astype(np.float32))

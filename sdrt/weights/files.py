@@ -16,29 +16,30 @@ from sdrt.weights.mapped import DamagedFileError, MappedFile, TensorFile
 from sdrt.weights.opened import note_opened, unrecorded
 from sdrt.weights.other_quants import refuse_other_layouts
 
-_MAX_TEXT = 100_000_000
+_MAX_TEXT_BYTES = 100_000_000
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
-    """The tensors of one GGUF, safetensors or PyTorch file, or of an index of shards, by name and mapped."""
+    """Map the tensors of one GGUF, safetensors or PyTorch file, or of an index of shards, by name."""
     path = Path(path)
-    file = _open_set(path) if _is_index(path) else read_tensors(MappedFile(path))
-    return _decoded(file, {}).tensors
+    file = _open_with_shards(path) if _is_index(path) else read_tensors(MappedFile(path))
+    return _decode_quantised(file, {}).tensors
 
 
 def open_tensors(path: Path, quantization: Mapping[str, Any] | None = None) -> TensorFile:
-    """Open weights that are to be run. One shard brings the others, and every quantised layer is decoded or refused.
+    """Open weights that are to be run.
 
+    One shard brings the others, and every quantised layer is decoded or refused.
     `quantization` is the `quantization_config` of the config.json that goes with them.
     """
-    file = _decoded(_open_set(path), quantization or {})
+    file = _decode_quantised(_open_with_shards(path), quantization or {})
     if not file.format.endswith("GGUF"):  # whose quantisations are types of their own
         refuse_other_layouts(file)
     return file
 
 
 def files_of_weights(path: Path) -> list[Path]:
-    """List the files that should hold the tensors, given an index of shards, one numbered shard or a whole file."""
+    """List the files that should hold the tensors, given an index, a numbered shard or a whole file."""
     if _is_index(path):
         names = sorted(set(shards.weight_map(path, read_json(path)).values()))
     else:
@@ -60,8 +61,8 @@ def read_small_file(path: Path) -> bytes:
     """Read a configuration or a vocabulary whole, and count it among the model's files."""
     try:
         status = path.stat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_TEXT:
-            raise ModelError(f"{path} is not a file of at most {_MAX_TEXT:,} bytes. Download the model again.")
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_TEXT_BYTES:
+            raise ModelError(f"{path} is not a file of at most {_MAX_TEXT_BYTES:,} bytes. Download the model again.")
         note_opened(path, status, mapped=False)
         return path.read_bytes()
     except OSError as error:
@@ -69,7 +70,7 @@ def read_small_file(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Takes UTF-8, with or without a byte order mark, and UTF-16."""
+    """Read a JSON object from UTF-8, with or without a byte order mark, or from UTF-16."""
     try:
         content = json.loads(read_small_file(path))
     except (ValueError, RecursionError) as error:
@@ -104,10 +105,10 @@ def read_tensors(file: MappedFile) -> TensorFile:
         return safetensors_reader.read_safetensors(file)
     if start.startswith(pickle_reader.MAGIC):
         return pickle_reader.read_pickled(file)
-    words = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if words.startswith(b"version https://git-lfs"):
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`.")
-    if words.startswith(b"<"):
+    if text.startswith(b"<"):
         raise DamagedFileError(path, "is a web page, not a model. Download it again, logging in if the site asks.")
     if start.startswith(b"\x80"):
         raise ModelError(
@@ -119,16 +120,17 @@ def read_tensors(file: MappedFile) -> TensorFile:
     )
 
 
-def _open_set(path: Path) -> TensorFile:
+def _open_with_shards(path: Path) -> TensorFile:
     """Open all the files that `path` stands for, as one."""
     shards.refuse_piece(path)
-    homes = shards.weight_map(path, read_json(path)) if _is_index(path) else {}
+    weight_map = shards.weight_map(path, read_json(path)) if _is_index(path) else {}
     paths = files_of_weights(path)
     if paths == [path]:
         file = read_tensors(MappedFile(path))
     else:
         shards.require_shards(path.parent, [shard.name for shard in paths])
-        file = shards.joined_shards(path, [read_tensors(MappedFile(shard)) for shard in paths], homes)
+        shard_files = [read_tensors(MappedFile(shard)) for shard in paths]
+        file = shards.joined_shards(path, shard_files, weight_map)
     shards.require_whole_gguf(file, len(paths))
     return file
 
@@ -137,5 +139,7 @@ def _is_index(path: Path) -> bool:
     return path.name.lower().endswith(".json")
 
 
-def _decoded(file: TensorFile, quantization: Mapping[str, Any]) -> TensorFile:
-    return with_quantised_layers(file, quantization) if file.format.endswith("safetensors") else file
+def _decode_quantised(file: TensorFile, quantization: Mapping[str, Any]) -> TensorFile:
+    if file.format.endswith("safetensors"):
+        return with_quantised_layers(file, quantization)
+    return file

@@ -1,7 +1,8 @@
 """Cheap digests of what model files hold, whatever their paths and times.
 
-A small file is hashed whole. Of a large one, the header and a few pieces of every tensor are, so a change to a few
-values of one large tensor can go unseen. Training and merging change nearly all of a tensor's values.
+A small file is hashed whole. Of a large one, the header and a few pieces of every tensor are,
+so a change to a few values of one large tensor can go unseen. Training and merging change nearly
+all of a tensor's values.
 """
 
 import hashlib
@@ -45,14 +46,16 @@ def checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
 def _sampled_ranges(path: Path) -> Iterator[tuple[int, int]]:
     """Yield the offset and length of the header, and then of the pieces of each tensor."""
     file = MappedFile(path)
-    read_tensors(file)
+    read_tensors(file)  # which fills in its entries
     entries = sorted(file.entries, key=lambda entry: entry.offset)
-    yield 0, min(entries[0].offset, _HASHED_WHOLE) if entries else _HASHED_WHOLE
+    header_bytes = entries[0].offset if entries else _HASHED_WHOLE
+    yield 0, min(header_bytes, _HASHED_WHOLE)
     for entry in entries:
         yield from _pieces(entry)
 
 
 def _pieces(entry: Entry) -> list[tuple[int, int]]:
+    """Spread the pieces evenly over a tensor, from its first bytes to its last."""
     size = entry.end - entry.offset
     if size <= _PIECES_PER_TENSOR * _PIECE_BYTES:
         return [(entry.offset, size)]

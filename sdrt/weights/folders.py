@@ -1,5 +1,6 @@
 """Reading the folders that diffusers saves."""
 
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,8 @@ from sdrt.weights.other_quants import checked_quantization_config
 from sdrt.weights.vocabularies import read_vocabulary
 
 INDEX = "model_index.json"
-PARTS = re.compile(r"unet|transformer|vae|vqvae|scheduler|(text_encoder|tokenizer)(_\d)?")  # not the safety checker
+# The parts that are read, which leaves out the safety checker.
+PARTS = re.compile(r"unet|transformer|vae|vqvae|scheduler|(text_encoder|tokenizer)(_\d)?")
 _DENOISERS = ("unet", "transformer")
 _STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 _NAMINGS = (
@@ -23,20 +25,23 @@ _NAMINGS = (
     "{stem}{variant}-00001-of-N.{suffix}",  # shards without their index
     "{stem}{variant}.{suffix}-00001-of-N.{suffix}",
 )
-_MOST_UNMERGED_TOKENS = 1024  # every token is a byte, a byte that ends a word, a special token or the result of a merge
+# Every token is a byte, a byte that ends a word, a special token or the result of a merge.
+_MOST_UNMERGED_TOKENS = 1024
 
 
 def weights_among(names: Collection[str], variants: Sequence[str] = ("", "fp16", "bf16")) -> list[str]:
-    """List the files that each open a set of weights, of those in one part's folder: safetensors first, by variant."""
+    """Pick from a part's file names those that each open a set of weights.
+
+    Safetensors come first, and within a format, the earlier of `variants`.
+    """
     present = {re.sub(r"(?<=-00001-of-)\d{5}", "N", name): name for name in sorted(names)}
-    wanted = (
-        naming.format(stem=stem, variant=variant and f".{variant}", suffix=suffix)
-        for suffix in ("safetensors", "bin")
-        for variant in variants
-        for stem in _STEMS
-        for naming in _NAMINGS
-    )
-    return [present[name] for name in dict.fromkeys(wanted) if name in present]
+    candidates = []
+    for suffix, variant, stem, naming in itertools.product(("safetensors", "bin"), variants, _STEMS, _NAMINGS):
+        dotted_variant = f".{variant}" if variant else ""
+        name = naming.format(stem=stem, variant=dotted_variant, suffix=suffix)
+        if name in present and present[name] not in candidates:
+            candidates.append(present[name])
+    return candidates
 
 
 def whole_weights(folder: Path) -> Path | None:
@@ -49,13 +54,14 @@ def whole_weights(folder: Path) -> Path | None:
 
 def part_folders(folder: Path, index: Mapping[str, Any]) -> dict[str, Path]:
     """Say where each part that model_index.json lists should be."""
-    listed = [key for key, x in index.items() if PARTS.fullmatch(key) and isinstance(x, list) and any(x)]
+    listed = [key for key, value in index.items() if PARTS.fullmatch(key) and isinstance(value, list) and any(value)]
+    # The oldest pipelines keep all their files in one folder.
     side_by_side = (folder / "config.json").exists() and not any((folder / key).is_dir() for key in listed)
-    return {key: folder if side_by_side else folder / key for key in listed}  # as the oldest pipelines keep them
+    return {key: folder if side_by_side else folder / key for key in listed}
 
 
 def read_folder(folder: Path, name: str) -> Checkpoint:
-    """A part other than the denoiser may be absent, to be given apart."""
+    """Read a diffusers folder. A part other than the denoiser may be absent, to be given apart."""
     if not (folder / INDEX).exists():
         raise ModelError(f"{folder} is not a diffusers folder: it has no {INDEX}. Give that folder, or a model file.")
     index = read_json(folder / INDEX)
@@ -71,11 +77,13 @@ def read_folder(folder: Path, name: str) -> Checkpoint:
 
 
 def read_part(name: str, folder: Path) -> Part:
+    """Read one part's configuration and weights. It is empty if the folder has no weights."""
     if name == "scheduler":
         return Part(read_json(folder / "scheduler_config.json"))
     if name.startswith("tokenizer"):
         return _read_tokenizer(folder)
-    if not (candidates := weights_among(_names_in(folder))):
+    candidates = weights_among(_names_in(folder))
+    if not candidates:
         return Part()
     config = read_json(folder / "config.json")
     quantization = checked_quantization_config(folder, config.pop("quantization_config", None))
@@ -84,7 +92,7 @@ def read_part(name: str, folder: Path) -> Part:
 
 
 def _read_tokenizer(path: Path) -> Part:
-    """A merges.txt that was cut short still parses, so it is held against the vocabulary."""
+    """Read a vocabulary, and check its merges.txt against it, since one cut short still parses."""
     vocabulary = read_vocabulary(path)
     if (path / "merges.txt").exists() and not (path / "tokenizer.json").exists():
         unmerged = len(vocabulary["vocab"]) - len(vocabulary["merges"]) - len(vocabulary["added"])
@@ -94,5 +102,7 @@ def _read_tokenizer(path: Path) -> Part:
 
 
 def _names_in(folder: Path) -> list[str]:
-    """Links to nothing, which a cleaned cache leaves, do not count."""
-    return [path.name for path in folder.iterdir() if path.exists()] if folder.is_dir() else []
+    """List a folder, without the links to nothing that a cleaned cache leaves."""
+    if not folder.is_dir():
+        return []
+    return [path.name for path in folder.iterdir() if path.exists()]

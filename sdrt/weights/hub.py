@@ -69,20 +69,22 @@ def download(repository: str, variant: str = "") -> Path:
             )
         version = _Version(repository, str(info.sha))
         names = _files_to_download(version, published, variant)
-        _download_files(version, [name for name in names if not (version.snapshot / name).exists()])
+        missing = [name for name in names if not (version.snapshot / name).exists()]
+        _download_files(version, missing)
         make_current(version.snapshot, names)
     return version.snapshot
 
 
 def fetch_tokenizer(repository: str, name: str) -> Path:
-    """Return a file from whichever version in the cache has it, or else download it."""
+    """Return a file of the cache's current version, after downloading it if it is not there."""
     import huggingface_hub
 
-    if cached := sorted(path for path in cache_folder(repository).glob(f"snapshots/*/{name}") if path.exists()):
-        return cached[0]
+    cached = huggingface_hub.try_to_load_from_cache(repository, name)
+    if isinstance(cached, str):
+        return Path(cached)
     try:
         with explaining_download(repository):
-            _ask_about(_Version(repository, "main"), name)  # fails at once, where a download would keep retrying
+            _file_metadata(_Version(repository, "main"), name)  # fails at once, where a download would keep retrying
             return Path(huggingface_hub.hf_hub_download(repository, name))
     except ModelError as error:
         raise ModelError(f"it has no vocabulary, and sdrt {error} Or give its {name} with --tokenizer.") from None
@@ -94,19 +96,23 @@ def _files_to_download(version: _Version, published: Sequence[str], variant: str
     for path in map(PurePosixPath, published):
         if PARTS.fullmatch(str(path.parent)):
             folders.setdefault(str(path.parent), []).append(path.name)
-    # The oldest pipelines keep everything in the top folder. In others, it may hold a second copy of the weights.
-    folders = folders or {".": [name for name in published if "/" not in name]}
+    # The oldest pipelines keep everything in the top folder. In others, it may hold a second copy
+    # of the weights.
+    if not folders:
+        folders["."] = [name for name in published if "/" not in name]
+
     settings = [INDEX]
     weights = []
     for folder, names in folders.items():
         own_settings = [name for name in names if name.endswith(_SETTINGS) and ".index." not in name]
+        own_weights = _weights_to_download(version, folder, names, variant)
         settings += [str(PurePosixPath(folder, name)) for name in own_settings]
-        weights += [str(PurePosixPath(folder, name)) for name in _weights_to_download(version, folder, names, variant)]
+        weights += [str(PurePosixPath(folder, name)) for name in own_weights]
     return list(dict.fromkeys([*settings, *weights]))
 
 
 def _weights_to_download(version: _Version, folder: str, names: Sequence[str], variant: str) -> list[str]:
-    """Choose one part's weights: a set that is in the cache already, or `variant`, or 16 bits, or the full ones."""
+    """Choose one part's weights: a cached set, or else `variant`, 16 bits or the full ones."""
     import huggingface_hub
 
     place = version.snapshot / folder
@@ -114,7 +120,8 @@ def _weights_to_download(version: _Version, folder: str, names: Sequence[str], v
     candidates = [cached.name] if cached else weights_among(names, (variant or "fp16", "fp16", "bf16", ""))
     lacking = []
     for candidate in candidates:
-        if candidate.endswith(".json") and not (place / candidate).exists():  # only an index knows its shards' names
+        if candidate.endswith(".json") and not (place / candidate).exists():
+            # Only an index knows its shards' names.
             index = str(PurePosixPath(folder, candidate))
             huggingface_hub.hf_hub_download(version.repository, index, revision=version.commit)
         needed = [candidate, *(file.name for file in files_of_weights(place / candidate))]
@@ -126,29 +133,37 @@ def _weights_to_download(version: _Version, folder: str, names: Sequence[str], v
     return []
 
 
-def _download_files(version: _Version, names: Sequence[str], again: bool = False) -> None:
-    """Say how much there is, check that it fits, and download one file at a time, so that a failure loses one."""
+def _download_files(version: _Version, names: Sequence[str], force: bool = False) -> None:
+    """Say how much there is, check that it fits, and download it.
+
+    Files come one at a time, so that a failure loses one.
+    """
     import huggingface_hub
 
     if not names:
         return
     sizes = {}
     for name in names:
-        about = _ask_about(version, name)
-        unchanged = (cache_folder(version.repository) / "blobs" / str(about.etag)).exists() and not again
-        sizes[name] = 0 if unchanged else about.size or 0
+        metadata = _file_metadata(version, name)
+        blob = cache_folder(version.repository) / "blobs" / str(metadata.etag)
+        if blob.exists() and not force:  # another version has the same file
+            sizes[name] = 0
+        else:
+            sizes[name] = metadata.size or 0
     total = sum(sizes.values())
     _require_room(version.repository, total)
-    _log.warning("downloading %s of %s into %s", _size_text(total), version.repository, version.snapshot.parents[2])
+    cache = cache_folder(version.repository).parent
+    _log.warning("downloading %s of %s into %s", _size_text(total), version.repository, cache)
+
     done = 0
     for name, size in sizes.items():
         if size and not name.endswith(_SETTINGS):
             _log.info("%d%% done; next is %s, %s", 100 * done // total, name, _size_text(size))
-        huggingface_hub.hf_hub_download(version.repository, name, revision=version.commit, force_download=again)
+        huggingface_hub.hf_hub_download(version.repository, name, revision=version.commit, force_download=force)
         done += size
 
 
-def _ask_about(version: _Version, name: str) -> Any:
+def _file_metadata(version: _Version, name: str) -> Any:
     """Get a file's size and hash. A gated repository lists its files for anyone, and refuses here."""
     import huggingface_hub
 
@@ -157,6 +172,7 @@ def _ask_about(version: _Version, name: str) -> Any:
 
 
 def _require_room(repository: str, needed: int) -> None:
+    """Refuse a download that the cache's disk has no room for."""
     cache = cache_folder(repository).parent
     cache.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(cache).free
@@ -182,13 +198,13 @@ def _with_repairs(repository: str, read: Callable[[], _T]) -> _T:
         try:
             with explaining_download(repository):
                 _log.warning("%s is cut short or damaged in the cache", name)
-                _download_files(_Version(repository, commit), [name], again=True)
+                _download_files(_Version(repository, commit), [name], force=True)
         except ModelError as error:
             raise ModelError(f"{name} is cut short or damaged in the cache, and sdrt {error}") from None
 
 
 def _size_text(size: int) -> str:
-    """In the hub's own units, so that it agrees with the repository's page."""
+    """Write a size in the hub's own units, so that it agrees with the repository's page."""
     from rich.filesize import decimal
 
     return decimal(size)

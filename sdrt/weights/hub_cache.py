@@ -1,7 +1,11 @@
 """Finding a whole model in huggingface_hub's cache, with no request.
 
-That cache has a folder for each repository. In it, snapshots/<commit> holds the files of one version, and refs/main
-names the current one. sdrt adds sdrt/<commit>.json, the list of files, when it has downloaded them all.
+That cache has a folder for each repository. In it, snapshots/<commit> holds the files of one
+version, and refs/main names the current one. sdrt adds sdrt/<commit>.json, the list of files, when
+it has downloaded them all.
+
+The library's own check wants every file that matches a pattern, while sdrt needs any one set of
+weights for each part. Nor does the library look beyond the current version.
 """
 
 import json
@@ -17,16 +21,21 @@ from sdrt.weights.opened import unrecorded
 
 
 def cache_folder(repository: str) -> Path:
+    """Return a repository's folder in the cache, whether or not it exists."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
 
 
 def cached_snapshot(repository: str) -> Path | None:
-    """Return the current snapshot if it has all its files, or the one before it if an update was left unfinished."""
+    """Return the current snapshot if it has all its files.
+
+    If an update was left unfinished, return the snapshot before it.
+    """
     folder = cache_folder(repository)
-    refs = {ref: ref.read_text("utf-8", "replace").strip() for ref in (folder / "refs").rglob("*") if ref.is_file()}
-    if not (commit := refs.get(folder / "refs" / "main")):
+    refs = _read_refs(folder / "refs")
+    commit = refs.get("main")
+    if not commit:
         return None
     current = folder / "snapshots" / commit
     if _is_whole(repository, current):
@@ -53,12 +62,21 @@ def make_current(snapshot: Path, names: Sequence[str]) -> None:
         partial.write_text(snapshot.name, "utf-8")
 
 
+def _read_refs(folder: Path) -> dict[str, str]:
+    """Read the commit of each branch and tag."""
+    refs = {}
+    for path in folder.rglob("*"):
+        if path.is_file():
+            refs[path.relative_to(folder).as_posix()] = path.read_text("utf-8", "replace").strip()
+    return refs
+
+
 def _file_list(snapshot: Path) -> Path:
     return snapshot.parents[1] / "sdrt" / f"{snapshot.name}.json"
 
 
 def _is_whole(repository: str, snapshot: Path) -> bool:
-    """Whether every file is there. Reading them will show whether one is damaged."""
+    """Say whether every file is there. Reading them will show whether one is damaged."""
     with unrecorded():
         try:
             names = read_json(_file_list(snapshot))["files"]
@@ -86,7 +104,10 @@ def _has_part(name: str, folder: Path) -> bool:
 
 
 def _has_tokenizer_settings(repository: str, snapshot: Path) -> bool:
-    """A tokenizer loads without these files, with other padding. Only the library's cached listing knows of them."""
+    """Say whether the tokenizers' optional files are there. Without them, the padding would differ.
+
+    Only the library's cached listing of the repository knows whether there should be any.
+    """
     import huggingface_hub
 
     optional = ["tokenizer*/special_tokens_map.json", "tokenizer*/added_tokens.json"]

@@ -14,6 +14,7 @@ _RESUME = "run the command again, which keeps the files that are finished."
 
 @contextlib.contextmanager
 def explaining_download(repository: str) -> Iterator[None]:
+    """Turn any failure within the block into a ModelError that says what to do."""
     try:
         yield
     except SdrtError:
@@ -26,12 +27,14 @@ def _explanation(repository: str, error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.LocalEntryNotFoundError | ValueError) and error.__cause__:
-        error = error.__cause__  # the library wraps the cause in "not in the cache" and "force download failed"
+        # The library wraps the cause in "not in the cache" and "force download failed".
+        error = error.__cause__
     page = f"{constants.ENDPOINT}/{repository}"
     cache = cache_folder(repository).parent
     status = getattr(getattr(error, "response", None), "status_code", None)
-    number = getattr(error, "errno", None)
-    words = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    error_number = getattr(error, "errno", None)
+    lines = str(error).strip().splitlines()
+    summary = lines[0].rstrip(".") if lines else type(error).__name__
 
     if isinstance(error, errors.GatedRepoError):
         return f"it is gated. Accept its licence at {page}, and {_LOG_IN} for that account."
@@ -46,8 +49,9 @@ def _explanation(repository: str, error: BaseException) -> str:
         )
     if status:
         return f"the hub answered HTTP {status}. Wait a while and {_RESUME}"
-    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(error):  # Xet gives only text
+    says_disk_full = "No space left" in str(error)  # Xet gives only text
+    if says_disk_full or error_number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"the disk is full at {cache}. {MAKE_ROOM} Then {_RESUME}"
-    if number in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
-        return f"the cache at {cache} cannot be written ({words}). Set HF_HOME to a folder that can."
-    return f"the connection to {constants.ENDPOINT} failed ({words}). Check the network and {_RESUME}"
+    if error_number in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
+        return f"the cache at {cache} cannot be written ({summary}). Set HF_HOME to a folder that can."
+    return f"the connection to {constants.ENDPOINT} failed ({summary}). Check the network and {_RESUME}"

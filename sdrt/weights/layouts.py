@@ -1,58 +1,95 @@
-"""Tables from the layers of checkpoints to ours, where one of theirs may be several of ours stacked by rows."""
+"""Renaming a checkpoint's layers to ours, and splitting fused ones such as qkv by rows."""
 
-import itertools
 import re
 from collections.abc import Collection, Mapping
 
 from sdrt.errors import ModelError
 from sdrt.graph.weight import Weight, rows_of
 
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUFFIXES = {"weight": ".weight", "scale": ".weight", "bias": ".bias"}
 
 
 def within(theirs: str, ours: str, table: Mapping[str, str]) -> dict[str, str]:
-    """`table` with these prefixes."""
-    return {theirs + path: " ".join(ours + part for part in parts.split()) for path, parts in table.items()}
+    """Put the prefix `theirs` before a table's keys, and `ours` before each path in its values."""
+    prefixed = {}
+    for their_path, our_paths in table.items():
+        prefixed[theirs + their_path] = " ".join(ours + path for path in our_paths.split())
+    return prefixed
 
 
 class Layouts:
-    def __init__(self, *tables: Mapping[str, str]) -> None:
-        """A table maps a path to ours, separated by spaces. # stands for a block's number. Other paths are kept."""
-        self._table = {path: parts.split() for table in tables for path, parts in table.items()}
+    """The ways in which checkpoints name one network's layers.
 
-    def _parts(self, path: str) -> list[str] | None:
-        if path in self._table or not (number := _NUMBER.search(path)):
-            return self._table.get(path)
-        return [x.replace("#", number[0]) for x in self._table.get(_NUMBER.sub("#", path, 1), ())] or None
+    A table maps one of their paths to ours, or to several of ours with spaces between them.
+    # stands for a block's number. Other paths are kept.
+    """
+
+    def __init__(self, *tables: Mapping[str, str]) -> None:
+        self._table: dict[str, list[str]] = {}
+        for table in tables:
+            for their_path, our_paths in table.items():
+                self._table[their_path] = our_paths.split()
 
     def renamed(self, tensors: Mapping[str, Weight]) -> dict[str, Weight]:
+        """Give the tensors our names, and split the fused ones."""
         result = {}
         for name, tensor in tensors.items():
-            path, _, end = name.rpartition(".")
-            parts, suffix = self._parts(name), ""
-            beside_a_weight = end == "scale" and f"{path}.weight" in tensors  # otherwise it is a norm's weight
-            if not parts and end in _SUFFIXES and not beside_a_weight:
-                parts, suffix = self._parts(path) or [path], _SUFFIXES[end]
-            if not parts or len(parts) == 1:
-                result[parts[0] + suffix if parts else name] = tensor
+            our_names = self._our_names(name, tensors)
+            if len(our_names) == 1:
+                result[our_names[0]] = tensor
                 continue
-            ends = itertools.accumulate(_heights(name, parts, tensors[f"{path}.weight"], len(tensor)), initial=0)
-            for part, (start, stop) in zip(parts, itertools.pairwise(ends), strict=True):
-                result[part + suffix] = rows_of(tensor, start, stop)
+            weight = tensors[f"{name.rpartition('.')[0]}.weight"]
+            row_counts = _row_counts(name, our_names, len(tensor), weight)
+            start = 0
+            for our_name, row_count in zip(our_names, row_counts, strict=True):
+                result[our_name] = rows_of(tensor, start, start + row_count)
+                start += row_count
         return result
 
     def aliases(self, paths: Collection[str]) -> dict[str, list[str]]:
-        """The checkpoints' layers that are made of some of `paths`."""
-        numbers = {found[0] for path in paths if (found := _NUMBER.search(path))}
-        theirs = {pattern.replace("#", number) for pattern in self._table for number in numbers or [""]}
-        return {path: parts for path in theirs if (parts := self._parts(path)) and all(x in paths for x in parts)}
+        """Find the checkpoints' layers that are made of some of our `paths`, and say of which."""
+        numbers = set()
+        for path in paths:
+            if number := _BLOCK_NUMBER.search(path):
+                numbers.add(number[0])
+
+        aliases = {}
+        for pattern in self._table:
+            for their_path in {pattern.replace("#", number) for number in numbers or [""]}:
+                our_paths = self._our_paths(their_path)
+                if our_paths and all(path in paths for path in our_paths):
+                    aliases[their_path] = our_paths
+        return aliases
+
+    def _our_paths(self, their_path: str) -> list[str]:
+        """Look a path up, as it is or with # for its block's number. Empty if no table has it."""
+        if their_path in self._table:
+            return self._table[their_path]
+        number = _BLOCK_NUMBER.search(their_path)
+        if not number:
+            return []
+        pattern = _BLOCK_NUMBER.sub("#", their_path, count=1)
+        return [path.replace("#", number[0]) for path in self._table.get(pattern, ())]
+
+    def _our_names(self, name: str, tensors: Mapping[str, Weight]) -> list[str]:
+        """Name the tensors of ours that one of theirs holds."""
+        if our_names := self._our_paths(name):
+            return our_names
+        path, _, last = name.rpartition(".")
+        beside_a_weight = last == "scale" and f"{path}.weight" in tensors  # otherwise it is a norm's weight
+        if last not in _SUFFIXES or beside_a_weight:
+            return [name]
+        our_paths = self._our_paths(path) or [path]
+        return [our_path + _SUFFIXES[last] for our_path in our_paths]
 
 
-def _heights(name: str, parts: list[str], weight: Weight, rows: int) -> list[int]:
-    """Equal, except that q, k and v are square where other layers follow them."""
+def _row_counts(name: str, parts: list[str], rows: int, weight: Weight) -> list[int]:
+    """Share a fused layer's rows equally, except that q, k and v are square where others follow."""
     square = [weight.shape[-1]] * 3 if len(parts) > 3 else []
-    rest, left = divmod(rows - sum(square), len(parts) - len(square))
-    if left or rest < 1:
-        raise ModelError(f"{name} has {rows} rows, which do not divide among {', '.join(parts)}")
-    return square + [rest] * (len(parts) - len(square))
+    others = len(parts) - len(square)
+    share, remainder = divmod(rows - sum(square), others)
+    if remainder or share < 1:
+        layers = ", ".join(part.rpartition(".")[0] for part in parts)
+        raise ModelError(f"{name} has {rows} rows, which do not divide among {layers}")
+    return square + [share] * others

@@ -1,4 +1,4 @@
-"""A model file mapped into memory, with the checks that both formats need."""
+"""A model file mapped into memory, with the checks that every format needs."""
 
 import functools
 import mmap
@@ -9,10 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from sdrt import host
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import DType, Shape
 from sdrt.graph.weight import Bytes, Weight, lazy_weight
 from sdrt.weights.opened import note_opened
+
+_MAX_AXES = 8
+_MAX_AXIS_LENGTH = (1 << 40) - 1
 
 
 class DamagedFileError(ModelError):
@@ -28,6 +32,8 @@ class DamagedFileError(ModelError):
 
 @dataclass(frozen=True)
 class TensorFile:
+    """What a file, or a set of shards, holds. No values have been read yet."""
+
     path: Path
     format: str
     metadata: dict[str, Any]
@@ -49,6 +55,8 @@ class Entry:
 
 
 class MappedFile:
+    """A read-only mapping, from which a reader makes weights that load on demand."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.entries: list[Entry] = []  # of the weights made so far
@@ -65,21 +73,23 @@ class MappedFile:
         note_opened(path, status, mapped=True)
 
     def require(self, size: int, exact: bool = False) -> None:
-        """Reading a mapping past the file's end would end the process."""
+        """Refuse a file shorter than `size`. Reading a mapping past its end would end the process."""
         if size > len(self.data):
+            expected = f"{size}" if exact else f"at least {size}"
             raise DamagedFileError(
-                self.path,
-                f"is incomplete: expected {'' if exact else 'at least '}{size} bytes, "
-                f"found {len(self.data)}. Download it again.",
+                self.path, f"is incomplete: expected {expected} bytes, found {len(self.data)}. Download it again."
             )
 
     def damaged(self, cause: str) -> ModelError:
+        """Make the error to raise for a fault in this file."""
         return DamagedFileError(self.path, f"is damaged: {cause}. Download or convert it again.")
 
     def weights(self, entries: list[Entry]) -> dict[str, Weight]:
+        """Check a header's entries against the file, and make a weight of each."""
         self.require(max((entry.end for entry in entries), default=0), exact=True)
-        if huge := [entry.name for entry in entries if max(entry.shape, default=0) >> 40 or len(entry.shape) > 8]:
-            raise self.damaged(f"{huge[0]!r} has an impossible shape")
+        for entry in entries:
+            if max(entry.shape, default=0) > _MAX_AXIS_LENGTH or len(entry.shape) > _MAX_AXES:
+                raise self.damaged(f"{entry.name!r} has an impossible shape")
         if len({entry.name for entry in entries}) < len(entries):
             raise self.damaged("two tensors have one name")
         self.entries += entries
@@ -89,9 +99,9 @@ class MappedFile:
         def read() -> Bytes:
             return np.frombuffer(self.data, np.uint8, entry.end - entry.offset, entry.offset)
 
-        return lazy_weight(entry.name, entry.shape, entry.dtype, read, functools.partial(self._release, entry))
+        return lazy_weight(entry.name, entry.shape, entry.dtype, read, functools.partial(self._drop_pages, entry))
 
-    def _release(self, entry: Entry) -> None:
+    def _drop_pages(self, entry: Entry) -> None:
         start = entry.offset - entry.offset % mmap.PAGESIZE
         if entry.end > start:
-            self.data.madvise(mmap.MADV_DONTNEED, start, entry.end - start)
+            host.drop_pages(self.data, start, entry.end - start)

@@ -18,11 +18,13 @@ class OpenedFile:
     size: int
     modified_ns: int
     identity: tuple[int, int]  # the device and the inode, which all names of one file share
-    mapped: bool  # weights are read from it for as long as the model lives; any other file was read once, whole
+    # Weights are read from a mapped file for as long as the model lives. Any other was read once.
+    mapped: bool
 
     @classmethod
     def of(cls, path: Path, status: os.stat_result, mapped: bool) -> "OpenedFile":
-        return cls(path.resolve(), status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino), mapped)
+        identity = (status.st_dev, status.st_ino)
+        return cls(path.resolve(), status.st_size, status.st_mtime_ns, identity, mapped)
 
     def check_unchanged(self) -> None:
         """Raise ModelError if a mapped file has been rewritten, cut or replaced."""
@@ -54,7 +56,7 @@ def recording_opened_files() -> Iterator[list[OpenedFile]]:
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
-    """For looking at files that the model may not come from."""
+    """Pause the recording, to look at files that the model may not come from."""
     token = _recorders.set(())
     try:
         yield
@@ -63,7 +65,10 @@ def unrecorded() -> Iterator[None]:
 
 
 def note_opened(path: Path, status: os.stat_result, mapped: bool) -> None:
-    """Add a file to every list that is recording. If it was repaired and opened again, the later record stands."""
+    """Add a file to every list that is recording.
+
+    If it was repaired and opened again, the later record stands.
+    """
     opened = OpenedFile.of(path, status, mapped)
     for files in _recorders.get():
         earlier = [i for i, file in enumerate(files) if file.path == opened.path]

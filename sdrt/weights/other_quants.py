@@ -26,6 +26,7 @@ _TRANSFORMS = ("transform_config", "sparsity_config")  # compressed-tensors' rot
 
 
 def unreadable_quantisation(path: Path, layout: str) -> ModelError:
+    """Make the error to raise for a layout that sdrt does not decode."""
     return ModelError(
         f"{path} is quantised as {layout}, which sdrt does not read. Get a version in 16 bits, FP8 or GGUF, or "
         "in ComfyUI's INT8, W4A8, W4A4, NVFP4 or MXFP8."
@@ -35,9 +36,9 @@ def unreadable_quantisation(path: Path, layout: str) -> ModelError:
 def refuse_other_layouts(file: TensorFile) -> None:
     """Raise ModelError if any quantised layer is left in a file whose known ones have been decoded."""
     names = "\n".join(file.tensors)
-    for layout, ending in _LAYOUTS.items():
-        if found := re.search(rf"\.({ending})$", names, re.MULTILINE):
-            raise unreadable_quantisation(file.path, f"{layout} (it has tensors named *{found[0]})")
+    for layout, suffix in _LAYOUTS.items():
+        if match := re.search(rf"\.({suffix})$", names, re.MULTILINE):
+            raise unreadable_quantisation(file.path, f"{layout} (it has tensors named *{match[0]})")
     for name, weight in file.tensors.items():
         if name.endswith(".weight") and not weight.dtype.is_float:
             raise unreadable_quantisation(file.path, f"{weight.dtype} in an unknown layout, at {name!r}")
@@ -52,9 +53,11 @@ def checked_quantization_config(folder: Path, config: Any) -> Mapping[str, Any]:
     method = config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None)
     if method not in _FP8_METHODS:
         raise unreadable_quantisation(folder, f"{method!r:.40}")
-    if transforms := [key for key in _TRANSFORMS if config.get(key)]:
-        raise unreadable_quantisation(folder, f"{method!r} with a {transforms[0]}")
+    for key in _TRANSFORMS:
+        if config.get(key):
+            raise unreadable_quantisation(folder, f"{method!r} with a {key}")
     block = config.get("weight_block_size") or [1, 1]
-    if not isinstance(block, list) or [type(length) for length in block] != [int, int] or min(block) < 1:
+    is_two_integers = isinstance(block, list) and [type(length) for length in block] == [int, int]
+    if not is_two_integers or min(block) < 1:
         raise ModelError(f"{folder / 'config.json'} has a weight_block_size of {block!r:.40}. Download it again.")
     return config

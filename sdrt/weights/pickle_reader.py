@@ -1,7 +1,7 @@
 """Reading the tensors of a PyTorch zip file (.ckpt, .pt, .bin) without running anything that is in it.
 
-Its pickle is decoded with every global replaced: those that describe tensors by functions of ours, and all others by
-an inert stand-in. Nothing is imported or called on the file's say.
+Its pickle is decoded with every global replaced: those that describe tensors by functions of ours,
+and all others by an inert stand-in. Nothing is imported or called on the file's say.
 """
 
 import collections
@@ -31,10 +31,15 @@ _STORAGES = {
     "Int": "i32",
     "Bool": "bool",
 }
-_MAX_NESTING, _MAX_PICKLE = 4, 100_000_000
+_MAX_NESTING = 4
+_MAX_PICKLE_BYTES = 100_000_000
+_MAX_BROADCAST = 1 << 20  # values in a tensor that repeats those of a smaller storage
+_ZIP_HEADER_BYTES = 30  # before a member's name and its extra field, whose lengths are the last four
 
 
 class _Inert:
+    """Stands for any class or function that a pickle names, and does nothing."""
+
     def __init__(self, *_: Any, **__: Any) -> None: ...
 
     def __call__(self, *_: Any) -> "_Inert":
@@ -48,8 +53,15 @@ class _Inert:
     def append(self, _: Any) -> None: ...
 
 
+class _Storage(NamedTuple):
+    dtype: DType
+    key: str  # its bytes are the member data/<key>
+
+
 class _View(NamedTuple):
-    storage: tuple[DType, str]
+    """A tensor, as PyTorch describes it. The offset and the strides count elements."""
+
+    storage: _Storage
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -57,7 +69,7 @@ class _View(NamedTuple):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Each answer is made anew, since a pickle can set attributes on what it is given."""
+        """Give a stand-in for a global. Each is made anew, since a pickle can set its attributes."""
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if module == "torch._utils" and name.startswith("_rebuild_tensor"):
@@ -69,17 +81,25 @@ class _Unpickler(pickle.Unpickler):
         return type("Inert", (_Inert,), {})
 
     def persistent_load(self, record: Any) -> Any:
-        return as_dtype(record[1]), str(record[2])
+        return _Storage(dtype=as_dtype(record[1]), key=str(record[2]))
 
 
 def read_pickled(file: MappedFile) -> TensorFile:
+    """Read a PyTorch checkpoint's pickle, and make a weight of each tensor in it."""
     try:
         with zipfile.ZipFile(file.path) as archive:
-            members = {item.filename.partition("/")[2]: item for item in archive.infolist()}
+            # All members are in one folder, whose name varies.
+            members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         start, size = _extent(file, members["data.pkl"])
-        root = _Unpickler(io.BytesIO(_checked(file.data[start : start + min(size, _MAX_PICKLE)]))).load()
-        views = dict(_flattened(root.get("state_dict", root) if isinstance(root, dict) else root, "", set()))
-        tensors = {name: _weight(file, name, view, members[f"data/{view.storage[1]}"]) for name, view in views.items()}
+        pickled = file.data[start : start + min(size, _MAX_PICKLE_BYTES)]
+        _check_lengths(pickled)
+        root = _Unpickler(io.BytesIO(pickled)).load()
+        if isinstance(root, dict):
+            root = root.get("state_dict", root)
+
+        tensors = {}
+        for name, view in dict(_find_tensors(root, "", set())).items():
+            tensors[name] = _weight(file, name, view, members[f"data/{view.storage.key}"])
     except ModelError:
         raise
     except Exception as error:  # unpickling can raise nearly anything
@@ -91,42 +111,57 @@ def read_pickled(file: MappedFile) -> TensorFile:
     return TensorFile(file.path, "PyTorch", {}, tensors)
 
 
-def _checked(data: bytes) -> bytes:
-    """The unpickler would allocate whatever a length, or a place in its memo, asks for."""
-    for opcode, argument, _ in pickletools.genops(data):
-        if opcode.name.endswith(("PUT", "FRAME")) and isinstance(argument, int) and argument > len(data):
+def _check_lengths(pickled: bytes) -> None:
+    """Refuse a length, or a place in the memo, that is out of bounds. The unpickler would allocate it."""
+    for opcode, argument, _ in pickletools.genops(pickled):
+        if opcode.name.endswith(("PUT", "FRAME")) and isinstance(argument, int) and argument > len(pickled):
             raise ValueError(f"{opcode.name} {argument} is out of bounds")
-    return data
 
 
 def _extent(file: MappedFile, member: zipfile.ZipInfo) -> tuple[int, int]:
+    """Find the offset and the size of a zip member's bytes."""
     if member.compress_type != zipfile.ZIP_STORED:
         raise ValueError("it is compressed")
-    start = member.header_offset + 30 + sum(struct.unpack_from("<HH", file.data, member.header_offset + 26))
+    header_end = member.header_offset + _ZIP_HEADER_BYTES
+    name_length, extra_length = struct.unpack_from("<HH", file.data, header_end - 4)
+    start = header_end + name_length + extra_length
     file.require(start + member.file_size)
     return start, member.file_size
 
 
-def _flattened(value: Any, path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, _View]]:
+def _find_tensors(value: Any, path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, _View]]:
+    """Yield each tensor in nested dicts, with its dotted path."""
     if isinstance(value, _View):
         yield path, value
-    elif isinstance(value, _Inert) and isinstance(state := getattr(value, "state", None), dict):
-        yield from _flattened(state.get("_parameters"), path, seen, depth)  # a ParameterDict, in old embeddings
+    elif isinstance(value, _Inert):
+        state = getattr(value, "state", None)
+        if isinstance(state, dict):  # a ParameterDict, in old embeddings
+            yield from _find_tensors(state.get("_parameters"), path, seen, depth)
     elif isinstance(value, dict) and depth < _MAX_NESTING and id(value) not in seen:
         seen.add(id(value))
         for key, item in value.items():
-            yield from _flattened(item, f"{path}.{key}" if path else str(key), seen, depth + 1)
+            item_path = f"{path}.{key}" if path else str(key)
+            yield from _find_tensors(item, item_path, seen, depth + 1)
 
 
 def _weight(file: MappedFile, name: str, view: _View, member: zipfile.ZipInfo) -> Weight:
-    (start, size), dtype, shape = _extent(file, member), view.storage[0], tuple(view.shape)
+    """Check that a tensor lies within its storage, and make a weight of it."""
+    storage_start, storage_bytes = _extent(file, member)
+    dtype = view.storage.dtype
+    item_bytes = dtype.block_bytes
+    shape = tuple(view.shape)
     if not all(type(number) is int and number >= 0 for number in (view.offset, *shape, *view.strides)):
         raise ValueError(f"{name} has a bad shape")
-    span = 1 + sum((n - 1) * stride for n, stride in zip(shape, view.strides, strict=True)) if all(shape) else 0
-    if (view.offset + span) * dtype.block_bytes > size:
+
+    span = 0  # the elements from its first to its last
+    if all(shape):
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, view.strides, strict=True))
+    if (view.offset + span) * item_bytes > storage_bytes:
         raise ValueError(f"{name} lies outside its storage")
-    flat = file.weights([Entry(name, (span,), dtype, start + view.offset * dtype.block_bytes)])[name]
-    strides = [stride * dtype.block_bytes for stride in view.strides]
-    if math.prod(shape) > max(span, 1 << 20):
+    entry = Entry(name, (span,), dtype, storage_start + view.offset * item_bytes)
+    flat = file.weights([entry])[name]
+    if math.prod(shape) > max(span, _MAX_BROADCAST):
         raise ValueError(f"{name} is larger than its storage")
+
+    strides = [stride * item_bytes for stride in view.strides]
     return derived_weight(flat, shape, dtype, lambda: np.lib.stride_tricks.as_strided(flat.numpy(), shape, strides))

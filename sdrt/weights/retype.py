@@ -1,7 +1,5 @@
 """Storing weights in another type, on conversion or at load."""
 
-import functools
-import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sdrt import host
 from sdrt.errors import ModelError, SettingError
 from sdrt.graph.dtypes import BF16, F16, F32, I8, DType, as_dtype
 from sdrt.graph.scaled import E4M3, GROUPS, INT8, SCALED_TYPES, Codes, ScaledWeight, rotated
@@ -17,27 +16,37 @@ from sdrt.graph.weight import Weight, derived_weight, row_runs, rows_of
 
 TYPE_NAMES = "f32 f16 bf16 int8 fp8 q8_0 q6_K q5_K q5_1 q5_0 q4_K q4_1 q4_0 q3_K q2_K".split()  # noqa: SIM905
 _SCALED = {dtype.name: dtype for dtype in SCALED_TYPES.values()}
-# The matrices of repeated blocks, and the language models' large vocabularies. The rest are small and sensitive.
+_LARGEST_CODE = {I8: 127, E4M3: 448}
+# The matrices of repeated blocks, and the language models' large vocabularies. The rest are small
+# and sensitive.
 _QUANTISABLE = re.compile(r".*\.\d+\..*|embed_tokens\.weight")
 
 
 def storage_type(name: Any) -> DType:
-    if str(name).lower() not in map(str.lower, TYPE_NAMES):
+    """Look up a value of --type, in any letter case."""
+    lower_case = str(name).lower()
+    if lower_case not in map(str.lower, TYPE_NAMES):
         raise SettingError(f"the weight type must be one of {', '.join(TYPE_NAMES)}; got {name!r}")
-    return _SCALED.get(str(name).lower()) or as_dtype(str(name))
+    return _SCALED.get(lower_case) or as_dtype(str(name))
 
 
 def retyped(name: str, weight: Weight, wanted: DType) -> Weight:
-    """Vectors become F32. What cannot or should not be quantised gets 16 bits."""
+    """Convert or quantise a weight to `wanted`. The work is done when its values are read.
+
+    Vectors become F32. What cannot or should not be quantised gets 16 bits.
+    """
     if not weight.dtype.is_float or not weight.size:
         return weight
     if weight.ndim < 2 or weight.shape[:-1] == (1,):  # a learned token is a vector too
-        wanted = F32
-    elif wanted.quantised:
-        unit = min(GROUPS) if wanted.name in _SCALED else wanted.block
-        if weight.ndim > 2 or weight.shape[1] % unit or not _QUANTISABLE.fullmatch(name):
-            wanted = BF16 if weight.dtype is BF16 else F16
+        return _stored_as(weight, F32)
+    if wanted.quantised and not _is_quantisable(name, weight, wanted):
+        return _stored_as(weight, BF16 if weight.dtype is BF16 else F16)
     return _stored_as(weight, wanted)
+
+
+def _is_quantisable(name: str, weight: Weight, dtype: DType) -> bool:
+    block = min(GROUPS) if dtype.name in _SCALED else dtype.block
+    return weight.ndim == 2 and weight.shape[1] % block == 0 and bool(_QUANTISABLE.fullmatch(name))
 
 
 def _stored_as(weight: Weight, dtype: DType) -> Weight:
@@ -48,29 +57,38 @@ def _stored_as(weight: Weight, dtype: DType) -> Weight:
     if weight.ndim < 2:
         return derived_weight(weight, weight.shape, dtype, lambda: _encoded(weight, dtype, weight.numpy()))
 
-    def make() -> NDArray[Any]:
-        return _by_rows(weight, slice(0, len(weight)), lambda _, values: _encoded(weight, dtype, values))
+    def encode_all() -> NDArray[Any]:
+        all_rows = slice(0, len(weight))
+        return _encode_rows(weight, all_rows, lambda _, values: _encoded(weight, dtype, values))
 
-    return derived_weight(weight, weight.shape, dtype, make, lambda *ends: _stored_as(rows_of(weight, *ends), dtype))
+    def pick_rows(start: int, stop: int) -> Weight:
+        return _stored_as(rows_of(weight, start, stop), dtype)
+
+    return derived_weight(weight, weight.shape, dtype, encode_all, pick_rows)
 
 
-def _by_rows(weight: Weight, rows: slice, encode: Callable[[slice, NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
-    """Runs of rows are decoded and encoded on all cores. `encode` is told which of the weight's rows it has."""
+def _encode_rows(weight: Weight, rows: slice, encode: Callable[[slice, NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
+    """Decode these rows and encode them again, in runs, on all cores.
+
+    `encode` gets each run's place among the weight's rows, and its values.
+    """
     part = rows_of(weight, rows.start, rows.stop, read_once=True)
 
-    def one(run: slice) -> NDArray[Any]:
-        return encode(slice(rows.start + run.start, rows.start + run.stop), rows_of(part, run.start, run.stop).numpy())
+    def encode_run(run: slice) -> NDArray[Any]:
+        values = rows_of(part, run.start, run.stop).numpy()
+        return encode(slice(rows.start + run.start, rows.start + run.stop), values)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return np.concatenate(list(pool.map(one, row_runs(part.shape))))
+    with ThreadPoolExecutor(host.cpu_count()) as pool:
+        return np.concatenate(list(pool.map(encode_run, row_runs(part.shape))))
 
 
 def _encoded(weight: Weight, dtype: DType, values: NDArray[Any]) -> NDArray[Any]:
+    """Convert some of a weight's values to a float type, or to the blocks of one of ggml's."""
     if dtype.quantised:
         from sdrt.ggml.quants import quantise
 
         assert dtype.ggml is not None
-        return quantise(_finite(weight, values), dtype.ggml)
+        return quantise(_finite_f32(weight, values), dtype.ggml)
     try:
         with np.errstate(over="raise"):
             return values.astype(dtype.numpy)
@@ -78,28 +96,35 @@ def _encoded(weight: Weight, dtype: DType, values: NDArray[Any]) -> NDArray[Any]
         raise ModelError(f"{weight.name} has values too large for {dtype}. Use the type bf16 or f32.") from None
 
 
-def _finite(weight: Weight, values: NDArray[Any]) -> NDArray[np.float32]:
-    if not np.isfinite(values := values.astype(np.float32)).all():
+def _finite_f32(weight: Weight, values: NDArray[Any]) -> NDArray[np.float32]:
+    values = values.astype(np.float32)
+    if not np.isfinite(values).all():
         raise ModelError(f"{weight.name} has values that are not finite. Download the model again.")
     return values
 
 
 def _with_row_scales(weight: Weight, dtype: DType) -> ScaledWeight:
-    """INT8 is rotated in the largest groups that fit."""
-    group = next(size for size in GROUPS if weight.shape[1] % size == 0) if dtype is I8 else 0
-    known = np.zeros(len(weight), np.float32)  # making codes gives their scales too
+    """Quantise to INT8 or FP8 with a scale for each row. INT8 is rotated in the largest groups that fit."""
+    group = 0
+    if dtype is I8:
+        group = next(size for size in GROUPS if weight.shape[1] % size == 0)
+    row_scales = np.zeros(len(weight), np.float32)  # each is 0 until its row has been encoded
 
     def encode(rows: slice, values: NDArray[Any]) -> NDArray[Any]:
-        values = rotated(_finite(weight, values), group)
-        known[rows] = np.maximum(np.abs(values).max(1) / (127 if dtype is I8 else 448), 1e-30)
-        values /= known[rows, None]
-        return (np.rint(values) if dtype is I8 else values).astype(dtype.numpy)
+        values = rotated(_finite_f32(weight, values), group)
+        largest = np.abs(values).max(axis=1)
+        row_scales[rows] = np.maximum(largest / _LARGEST_CODE[dtype], 1e-30)
+        values /= row_scales[rows, None]
+        if dtype is I8:
+            values = np.rint(values)
+        return values.astype(dtype.numpy)
+
+    def codes(rows: slice) -> NDArray[Any]:
+        return _encode_rows(weight, rows, encode)
 
     def scales(rows: slice) -> NDArray[np.float32]:
-        if not known[rows].all():
-            _by_rows(weight, rows, encode)
-        return known[rows]
+        if not row_scales[rows].all():
+            _encode_rows(weight, rows, encode)
+        return row_scales[rows]
 
-    return ScaledWeight(
-        weight, weight.shape, Codes(dtype, functools.partial(_by_rows, weight, encode=encode), scales), group
-    )
+    return ScaledWeight(weight, weight.shape, Codes(dtype, codes, scales), group)

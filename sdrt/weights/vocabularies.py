@@ -1,7 +1,7 @@
 """Reading vocabularies from transformers' files and llama.cpp's headers.
 
-Byte pairs have `vocab` and `merges`, and unigrams have `pieces` and perhaps a `charsmap`. `added` gives the ids of
-tokens that are never split.
+Byte pairs have `vocab` and `merges`, and unigrams have `pieces` and perhaps a `charsmap`.
+`added` gives the ids of tokens that are never split.
 """
 
 import base64
@@ -13,56 +13,85 @@ from typing import Any
 from sdrt.errors import ModelError
 from sdrt.weights.files import read_json, read_small_file
 
-_CONTROL, _USER_DEFINED = 3, 4
+_CONTROL = 3  # these two are llama.cpp's types of token
+_USER_DEFINED = 4
 
 
 def read_vocabulary(path: Path) -> dict[str, Any]:
-    """From a tokenizer's folder or its tokenizer.json. It may also have a `pad_token`."""
-    folder, whole = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
-    names = ("tokenizer_config.json", "special_tokens_map.json")
-    settings = {
-        key: x for name in names if (folder / name).exists() for key, x in read_json(folder / name).items() if x
-    }
+    """Read a tokenizer's folder or its tokenizer.json. The result may also have a `pad_token`."""
+    folder = path if path.is_dir() else path.parent
+    settings = _read_settings(folder)
     try:
-        if whole.exists() or whole is path:
-            config = _from_json(read_json(whole))
-        elif not (folder / "merges.txt").exists():
-            raise FileNotFoundError
+        if not path.is_dir():
+            vocabulary = _from_tokenizer_json(read_json(path))
+        elif (folder / "tokenizer.json").exists():
+            vocabulary = _from_tokenizer_json(read_json(folder / "tokenizer.json"))
         else:
-            lines = re.split("\r?\n", read_small_file(folder / "merges.txt").decode("utf-8-sig"))
-            added = read_json(folder / "added_tokens.json") if (folder / "added_tokens.json").exists() else {}
-            config = {
-                "merges": [line for line in lines if line and not line.startswith("#version")],
-                "vocab": read_json(folder / "vocab.json"),
-                "added": added | {x["content"]: int(i) for i, x in settings.get("added_tokens_decoder", {}).items()},
-            }
+            vocabulary = _from_vocab_and_merges(folder, settings)
     except (AttributeError, KeyError, OSError, TypeError, ValueError):
         raise ModelError(
             f"{path} is not a tokenizer. Give a folder with tokenizer.json, or vocab.json and merges.txt."
         ) from None
     if pad := settings.get("pad_token"):
-        config["pad_token"] = pad.get("content") if isinstance(pad, dict) else pad
-    return config
+        vocabulary["pad_token"] = pad.get("content") if isinstance(pad, dict) else pad
+    return vocabulary
 
 
-def _from_json(whole: Mapping[str, Any]) -> dict[str, Any]:
-    model, added = whole["model"], {token["content"]: token["id"] for token in whole.get("added_tokens", ())}
-    if isinstance(model["vocab"], dict):
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """Merge the settings that are not empty. The map of special tokens has the last word."""
+    settings: dict[str, Any] = {}
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if (folder / name).exists():
+            settings |= {key: value for key, value in read_json(folder / name).items() if value}
+    return settings
+
+
+def _from_vocab_and_merges(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    if not (folder / "merges.txt").exists():
+        raise FileNotFoundError
+    lines = re.split("\r?\n", read_small_file(folder / "merges.txt").decode("utf-8-sig"))
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    added = {}
+    if (folder / "added_tokens.json").exists():
+        added = read_json(folder / "added_tokens.json")
+    vocab = read_json(folder / "vocab.json")
+    for token_id, token in settings.get("added_tokens_decoder", {}).items():
+        added[token["content"]] = int(token_id)
+    return {"merges": merges, "vocab": vocab, "added": added}
+
+
+def _from_tokenizer_json(content: Mapping[str, Any]) -> dict[str, Any]:
+    model = content["model"]
+    added = {token["content"]: token["id"] for token in content.get("added_tokens", ())}
+    if isinstance(model["vocab"], dict):  # byte pairs
         merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
         return {"vocab": model["vocab"], "merges": merges, "added": added}
-    normalizer = whole.get("normalizer") or {}
-    tables = (step.get("precompiled_charsmap") for step in normalizer.get("normalizers", [normalizer]))
-    return {"pieces": model["vocab"], "charsmap": next(filter(None, tables), None), "added": added}
+    charsmap = _find_charsmap(content.get("normalizer") or {})
+    return {"pieces": model["vocab"], "charsmap": charsmap, "added": added}
+
+
+def _find_charsmap(normalizer: Mapping[str, Any]) -> Any:
+    """Find SentencePiece's table in a normalizer, which may be a sequence of them."""
+    for step in normalizer.get("normalizers", [normalizer]):
+        if charsmap := step.get("precompiled_charsmap"):
+            return charsmap
+    return None
 
 
 def embedded_vocabulary(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Empty if the file has none."""
-    found = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    if not (tokens := found.get("tokens")):
+    """Read the vocabulary in the header of one of llama.cpp's GGUFs. Empty if the file has none."""
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    tokens = fields.get("tokens")
+    if not tokens:
         return {}
-    kinds = enumerate(found.get("token_type", ()))
-    added = {tokens[i]: i for i, kind in kinds if kind in (_CONTROL, _USER_DEFINED)}
-    if "merges" in found:
-        return {"vocab": {token: i for i, token in enumerate(tokens)}, "merges": found["merges"], "added": added}
-    table = base64.b64encode(bytes(byte & 255 for byte in found.get("precompiled_charsmap", ()))).decode()
-    return {"pieces": list(zip(tokens, found["scores"], strict=True)), "charsmap": table, "added": added}
+    added = {}
+    for token_id, token_type in enumerate(fields.get("token_type", ())):
+        if token_type in (_CONTROL, _USER_DEFINED):
+            added[tokens[token_id]] = token_id
+
+    if "merges" in fields:
+        vocab = {token: token_id for token_id, token in enumerate(tokens)}
+        return {"vocab": vocab, "merges": fields["merges"], "added": added}
+    charsmap = bytes(byte & 255 for byte in fields.get("precompiled_charsmap", ()))  # they may be signed
+    pieces = list(zip(tokens, fields["scores"], strict=True))
+    return {"pieces": pieces, "charsmap": base64.b64encode(charsmap).decode(), "added": added}
