@@ -37,9 +37,10 @@ def int8_plain(w):
 def fp8(w, kind, scale_name=None, **others):
     scale = w.abs().max() / 400 if scale_name else torch.tensor(1.0)
     q = eager.quantize_per_tensor_fp8(w, scale, kind)
-    return {"weight": q, **({scale_name: scale} if scale_name else {}), **others}, eager.dequantize_per_tensor_fp8(
-        q, scale, F32
-    )
+    tensors = {"weight": q, **others}
+    if scale_name:
+        tensors[scale_name] = scale
+    return tensors, eager.dequantize_per_tensor_fp8(q, scale, F32)
 
 
 def w4a4(w):
@@ -99,6 +100,7 @@ FORMATS = {
 
 
 def loaded(name, tmp_path, edit=lambda tensors: tensors, metadata=None):
+    """Save one layer in a format, and return it as sdrt loads it and as comfy-kitchen decodes it."""
     tensors, want = FORMATS[name](torch.from_numpy(drawer(name)(96, 512)) / 20)
     state = {f"layer.{key}": x for key, x in edit(tensors).items()} | {
         "scaled_fp8": torch.empty(0),
@@ -129,31 +131,28 @@ def test_tiled_scales(quantise, as_bits, tmp_path):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("size", [1, 1e5])
 def test_stock_lowering(name, size, device, tmp_path):
-    (weight, want), draw = loaded(name, tmp_path), drawer(0)
-    x, bias, down, up = (
-        draw(2, 19, want.shape[1]) * size,
-        draw(96) * want.std(),
-        draw(4, want.shape[1]),
-        draw(96, 4) * want.std(),
-    )
-    assert error(sdrt.jit(lambda x: ops.linear(x, weight, bias), device, stock=True)(x), x @ want.T + bias) < 2e-2
-    assert (
-        error(
-            sdrt.jit(lambda x: ops.linear(x, weight, None, (down, up)), device, stock=True)(x), x @ (want + up @ down).T
-        )
-        < 2e-2
-    )
-    assert (
-        error(sdrt.jit(lambda ids: ops.embedding(ids, weight), device, stock=True)(np.array([95, 3])), want[[95, 3]])
-        < 2e-3
-    )
+    weight, want = loaded(name, tmp_path)
+    draw = drawer(0)
+    x = draw(2, 19, want.shape[1]) * size
+    bias = draw(96) * want.std()
+    down = draw(4, want.shape[1])
+    up = draw(96, 4) * want.std()
+
+    with_bias = sdrt.jit(lambda x: ops.linear(x, weight, bias), device, stock=True)
+    assert error(with_bias(x), x @ want.T + bias) < 2e-2
+    with_lora = sdrt.jit(lambda x: ops.linear(x, weight, None, (down, up)), device, stock=True)
+    assert error(with_lora(x), x @ (want + up @ down).T) < 2e-2
+    look_up = sdrt.jit(lambda ids: ops.embedding(ids, weight), device, stock=True)
+    assert error(look_up(np.array([95, 3])), want[[95, 3]]) < 2e-3
 
 
 @pytest.mark.parametrize("name", ["int8 unrotated", "e4m3 scaled", "w4a8"])
 def test_weights_stay_in_eight_bits(name, cpu, tmp_path):
-    (weight, want), x = loaded(name, tmp_path), np.ones((3, 512))
+    weight, want = loaded(name, tmp_path)
+    x = np.ones((3, 512))
     sdrt.jit(lambda x: ops.linear(x, loaded(name, tmp_path)[0]), cpu)(x)  # the rotation's matrix is made once
-    run, before = sdrt.jit(lambda x: ops.linear(x, weight), cpu), cpu.stats().weight_bytes
+    run = sdrt.jit(lambda x: ops.linear(x, weight), cpu)
+    before = cpu.stats().weight_bytes
     run(x)
     assert cpu.stats().weight_bytes - before < 1.1 * want.size
 
@@ -199,12 +198,16 @@ def test_a_model_in_mixed_formats(flow, tmp_path):
     model = flow("moss-image")
     _, parts = files.single_files("moss-image", model.pipeline, tmp_path)
 
-    def both(stem, state, quantise):
-        packed, plain = dict(state), dict(state)
+    def save_packed_and_plain(stem, state, quantise):
+        """`quantise` gives a matrix's tensors and their values, or False to leave it alone."""
+        packed = dict(state)
+        plain = dict(state)
         for name, w in state.items():
-            if made := w.ndim == 2 and quantise(name, w):
-                packed |= {name.removesuffix("weight") + key: x for key, x in made[0].items()}
-                plain[name] = made[1].float()
+            quantised = w.ndim == 2 and quantise(name, w)
+            if quantised:
+                tensors, values = quantised
+                packed |= {name.removesuffix("weight") + key: x for key, x in tensors.items()}
+                plain[name] = values.float()
         return [files.save(tmp_path / f"{stem}{i}.safetensors", x) for i, x in enumerate((packed, plain))]
 
     def small_w4a8(w):
@@ -213,12 +216,17 @@ def test_a_model_in_mixed_formats(flow, tmp_path):
         want = eager.dequantize_w4a8_int8_weight(q, steps, scale, book, convrot_groupsize=16, output_dtype=F32)
         return tensors | marker(format="asym_w4a8_int8", convrot_groupsize=16), want
 
+    def quantise_denoiser(name, w):
+        return name.startswith("layers.") and int8(w, 16 if w.shape[1] % 64 else 64)
+
+    def quantise_encoder(name, w):
+        if "embed" in name:
+            return int8(w, 64)
+        return "mlp" in name and small_w4a8(w)
+
     state = files.original_state("moss-image", model.pipeline.transformer)
-    denoisers = both(
-        "dit", state, lambda name, w: name.startswith("layers.") and int8(w, 16 if w.shape[1] % 64 else 64)
-    )
-    state = model.pipeline.text_encoder.state_dict()
-    encoders = both("llm", state, lambda name, w: int8(w, 64) if "embed" in name else "mlp" in name and small_w4a8(w))
+    denoisers = save_packed_and_plain("dit", state, quantise_denoiser)
+    encoders = save_packed_and_plain("llm", model.pipeline.text_encoder.state_dict(), quantise_encoder)
     got, want = (model.ours(mini.PROMPT, x, parts | {"llm": y}) for x, y in zip(denoisers, encoders, strict=True))
     assert psnr(got, want) > 35
 
@@ -227,10 +235,17 @@ def test_an_encoder_with_nvfp4_mxfp8_and_fp8_layers(flow, tmp_path):
     model = flow("flux2-klein")
     plain = dict(model.pipeline.text_encoder.state_dict())
     packed = dict(plain)
-    scaled_fp8 = lambda w: fp8(w, torch.float8_e4m3fn, "weight_scale")
+
+    def quantise(name, w):
+        if "mlp" in name:
+            return nvfp4(w)
+        if "q_proj" in name:
+            return mxfp8(w)
+        return fp8(w, torch.float8_e4m3fn, "weight_scale")
+
     for name, w in list(plain.items()):
         if name.endswith("_proj.weight"):
-            tensors, plain[name] = (nvfp4 if "mlp" in name else mxfp8 if "q_proj" in name else scaled_fp8)(w)
+            tensors, plain[name] = quantise(name, w)
             packed |= {name.removesuffix("weight") + key: x for key, x in tensors.items()}
     got = model.ours(load={"llm": files.save(tmp_path / "packed.safetensors", packed)})
     want = model.ours(load={"llm": files.save(tmp_path / "plain.safetensors", plain)})

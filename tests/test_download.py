@@ -72,7 +72,7 @@ def retrained(files):
 
 
 def failure(model, *flags):
-    """The command's one message."""
+    """Run a generation that must fail, and return its message."""
     status, _, message = run_cli("generate", "-m", model, "--steps", 1, "--device", "cpu", *flags)
     assert status == 1
     return message.splitlines()[-1]
@@ -121,7 +121,12 @@ def test_from_a_name_to_a_picture(hub, flow, caplog):
     hub.publish("Tongyi-MAI/Z-Image-Turbo", files)
     caplog.set_level(logging.INFO, "sdrt")
     sent_before = []
-    caplog.handler.addFilter(lambda record: sent_before.append([name for name, _ in hub.sent]) or True)
+
+    def note_what_was_sent(record):
+        sent_before.append([name for name, _ in hub.sent])
+        return True
+
+    caplog.handler.addFilter(note_what_was_sent)
     flags = ["-p", "a kite", "-W", 32, "-H", 32, "--steps", 2, "--cfg-scale", 1, "--device", "cpu"]
     assert run_cli("generate", "-m", "z-image-turbo", *flags, "-o", "hub.png")[0] == 0
 
@@ -195,7 +200,9 @@ def test_a_rerun_finishes_a_failed_download(refusal, words, hub, tiny):
     hub.drops = {UNET: [0] * 100}
     assert words in failure(TINY)
     assert words in failure(TINY)
-    hub.refusals, hub.drops, hub.sent = {}, {}, []
+    hub.refusals = {}
+    hub.drops = {}
+    hub.sent = []
     assert loaded_weights(TINY) == tiny[UNET]
     assert hub.downloaded() == [UNET]
 
@@ -274,7 +281,8 @@ def test_a_model_is_updated_only_on_demand(hub, tiny):
     hub.refusals = {UNET: 500}
     assert "HTTP 500" in failure(TINY, "--update")
     assert loaded_weights(TINY) == tiny[UNET]
-    hub.refusals, hub.sent = {}, []
+    hub.refusals = {}
+    hub.sent = []
     assert run_cli("generate", "-m", TINY, "--update", "--steps", 1, "--device", "cpu")[0] == 0
     assert loaded_weights(TINY) == retrained(tiny)[UNET]
     assert hub.downloaded() == [UNET]
@@ -305,7 +313,8 @@ def test_cut_files_are_repaired_at_their_own_version(hub, sd2):
     hub.publish("someone/sd2", dict.fromkeys(sd2, b"newer"))
     hub.refusals = {"model_index.json": 503}
     assert "model_index.json is cut short or damaged in the cache, and sdrt cannot download" in failure("someone/sd2")
-    hub.refusals, hub.sent = {}, []
+    hub.refusals = {}
+    hub.sent = []
     open_checkpoint("someone/sd2").check_unchanged()
     assert sorted(hub.downloaded()) == cut
     assert all((snapshot / name).read_bytes() == sd2[name] for name in cut)

@@ -49,9 +49,8 @@ def test_ids_equal_the_references(pad):
         "a <|endoftext|> b",
     ]
     for text in texts:
-        assert (
-            tokenizer.rows([Span(text)], 77).ids.tolist() == mini.tokenizer(pad)([text], padding="max_length").input_ids
-        )
+        want = mini.tokenizer(pad)([text], padding="max_length").input_ids
+        assert tokenizer.rows([Span(text)], 77).ids.tolist() == want
 
 
 @pytest.mark.parametrize(
@@ -68,9 +67,10 @@ def test_ids_equal_the_references(pad):
     ],
 )
 def test_emphasis(prompt, spans):
-    assert [(text, round(weight, 6)) for text, weight in parse_emphasis([prompt], "a1111")] == [
-        (x, round(w, 6)) for x, w in spans
-    ]
+    def rounded(spans):
+        return [(text, round(weight, 6)) for text, weight in spans]
+
+    assert rounded(parse_emphasis([prompt], "a1111")) == rounded(spans)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,8 @@ def encoded(pipeline, text):
 
 
 def test_weights_scale_the_states_and_keep_their_mean(sd):
-    states = encoded(pipeline := sd("sd1").pipeline, "a red kite")
+    pipeline = sd("sd1").pipeline
+    states = encoded(pipeline, "a red kite")
     weighted = states * torch.tensor([1, 1, 3] + [1] * 74)[:, None]
     want = mini.picture(pipeline, None, prompt_embeds=weighted * states.mean() / weighted.mean())
     assert psnr(ours(sd("sd1").folder, "a (red:3) kite"), want) > CLOSE
@@ -94,8 +95,10 @@ def test_weights_scale_the_states_and_keep_their_mean(sd):
 
 
 def test_a_long_prompt_is_encoded_row_by_row(sd):
-    pipeline, words = sd("sd1").pipeline, ["cat " * 75, "red kite " * 20]
-    states, empty = torch.cat([encoded(pipeline, x) for x in words], 1), encoded(pipeline, "")
+    pipeline = sd("sd1").pipeline
+    words = ["cat " * 75, "red kite " * 20]
+    states = torch.cat([encoded(pipeline, row) for row in words], 1)
+    empty = encoded(pipeline, "")
     # Two empty rows are attended to just as one is.
     want = mini.picture(pipeline, None, None, prompt_embeds=states, negative_prompt_embeds=torch.cat([empty] * 2, 1))
     assert psnr(ours(sd("sd1").folder, "".join(words), negative_prompt=""), want) > CLOSE
@@ -106,7 +109,8 @@ def test_a_long_prompt_is_encoded_row_by_row(sd):
 @pytest.mark.parametrize("family", ["sd1", "sdxl"])
 @pytest.mark.parametrize("count", [75, 76, 200])
 def test_the_last_word_counts(count, family, sd):
-    pipeline, start = sdrt.load(sd(family).folder, "cpu"), "cat " * (count - 1)
+    pipeline = sdrt.load(sd(family).folder, "cpu")
+    start = "cat " * (count - 1)
     small = {"width": 16, "height": 16, "steps": 1}
     for role, other in (("prompt", "negative_prompt"), ("negative_prompt", "prompt")):
         first, second = (pipeline.generate(**{role: start + end, other: ""}, **small)[0] for end in ("red", "boat"))
@@ -114,20 +118,8 @@ def test_the_last_word_counts(count, family, sd):
 
 
 def test_unicode_survives_a_c_locale(sd, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "sdrt",
-        "generate",
-        "-m",
-        sd("sd1").folder,
-        "-p",
-        UNICODE,
-        "--steps",
-        "1",
-        "--device",
-        "cpu",
-    ]
+    flags = ["-m", sd("sd1").folder, "-p", UNICODE, "--steps", "1", "--device", "cpu"]
+    command = [sys.executable, "-m", "sdrt", "generate", *flags]
     subprocess.run([*command, "-o", tmp_path / "é.png"], check=True, env={**os.environ, "LC_ALL": "C"})
     picture = Image.open(tmp_path / "é.png")
     assert picture.info["parameters"].startswith(UNICODE + "\n")
@@ -136,7 +128,8 @@ def test_unicode_survives_a_c_locale(sd, tmp_path):
 
 @pytest.mark.parametrize("form", ["safetensors", "pt"])
 def test_textual_inversion(form, sd, tmp_path):
-    vectors, pipeline = torch.randn(3, 32, generator=mini.seeded()), copy.deepcopy(sd("sd1").pipeline)
+    vectors = torch.randn(3, 32, generator=mini.seeded())
+    pipeline = copy.deepcopy(sd("sd1").pipeline)
     if form == "pt":
         torch.save(
             {"string_to_token": {"*": torch.tensor(265)}, "string_to_param": {"*": torch.nn.Parameter(vectors)}},
@@ -153,7 +146,8 @@ def test_textual_inversion(form, sd, tmp_path):
 
 
 def test_an_sdxl_embedding_reaches_both_encoders(sd, tmp_path):
-    pipeline, ids = sd("sdxl").pipeline, mini.tokenizer()("red kite", add_special_tokens=False).input_ids
+    pipeline = sd("sdxl").pipeline
+    ids = mini.tokenizer()("red kite", add_special_tokens=False).input_ids
     tables = [x.get_input_embeddings().weight.detach()[ids] for x in (pipeline.text_encoder, pipeline.text_encoder_2)]
     save_file(dict(zip(("clip_l", "clip_g"), tables, strict=True)), tmp_path / "toy.safetensors")
     model = sdrt.load(sd("sdxl").folder, "cpu", embd_dir=tmp_path)

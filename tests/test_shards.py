@@ -24,16 +24,19 @@ def picture(model):
 
 
 def sharded(tiny_ddpm, folder, naming, index):
-    """A copy of the model, and the paths of its UNet's three shards."""
+    """Copy the model with its UNet in three shards, and return their paths."""
     unet = shutil.copytree(tiny_ddpm, folder) / "unet"
     state = load_file(unet / f"{WEIGHTS}.safetensors")
     paths = [unet / naming.format(i + 1) for i in range(3)]
-    homes = {name: paths[i % 3].name for i, name in enumerate(state)}
+    weight_map = {name: paths[i % 3].name for i, name in enumerate(state)}
     for path in paths:
-        tensors = {name: x for name, x in state.items() if homes[name] == path.name}
-        torch.save(tensors, path) if path.suffix == ".bin" else files.save(path, tensors)
+        tensors = {name: x for name, x in state.items() if weight_map[name] == path.name}
+        if path.suffix == ".bin":
+            torch.save(tensors, path)
+        else:
+            files.save(path, tensors)
     if index:
-        (unet / index).write_text(json.dumps({"weight_map": homes}))
+        (unet / index).write_text(json.dumps({"weight_map": weight_map}))
     (unet / f"{WEIGHTS}.safetensors").unlink()
     return paths
 
@@ -95,7 +98,10 @@ def test_a_split_gguf(tmp_path):
 def test_an_unfinished_folder_says_so(tiny_ddpm, tmp_path, lost):
     folder = shutil.copytree(tiny_ddpm, tmp_path / "m")
     for path in list(folder.glob(lost)):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
     with pytest.raises(sdrt.ModelError, match="is incomplete: its unet has no weights"):
         sdrt.load(folder)
 

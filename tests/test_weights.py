@@ -28,7 +28,8 @@ def write_gguf(path, tensors, alignment=None):
         writer.add_custom_alignment(alignment)
     for name, item in tensors.items():
         if isinstance(item, tuple):
-            writer.add_tensor(name, item[2].view(np.int8), item[0], item[1])
+            shape, ggml_type, raw = item
+            writer.add_tensor(name, raw.view(np.int8), shape, ggml_type)
         else:
             writer.add_tensor(name, item)
     writer.write_header_to_file()
@@ -83,16 +84,19 @@ def test_every_ggml_type_opens_and_computes(dtype, device, tmp_path):
         floats = weight if dtype.is_float else weight.astype("f32")
         return ops.linear(x, floats), ops.embedding(ids, weight), floats.T * 1
 
-    product, rows, transposed = sdrt.jit(function, device, stock=True)(x := draw(3, 512), np.array([5, 0]))
+    x = draw(3, 512)
+    product, rows, transposed = sdrt.jit(function, device, stock=True)(x, np.array([5, 0]))
     # Stock ggml quantises the activations for a quantised weight, and on a GPU narrows them for any other.
-    assert error(product, x @ decoded.T) < (0.03 if dtype.quantised else 1e-5 if device.kind == "cpu" else 1e-2)
+    float_tolerance = 1e-5 if device.kind == "cpu" else 1e-2
+    assert error(product, x @ decoded.T) < (0.03 if dtype.quantised else float_tolerance)
     assert error(rows, decoded[[5, 0]]) < 1e-6
     assert error(transposed, decoded.T) == 0
 
 
 def test_long_names_five_axes_and_wide_alignment(tmp_path):
     tensors = {"模型." + "x" * 150: draw(2, 3, 4, 5, 6), "half": draw(3).astype(np.float16)}
-    (folder := tmp_path / "模型 é").mkdir()
+    folder = tmp_path / "模型 é"
+    folder.mkdir()
     weights = sdrt.load_weights(write_gguf(folder / "m.gguf", tensors, alignment=256))
     for name, values in tensors.items():
         assert np.array_equal(sdrt.jit(lambda w: w[..., 1:] * 1)(weights[name]), values[..., 1:])
@@ -120,7 +124,8 @@ def test_safetensors_of_every_type(tmp_path):
 
 @pytest.fixture(params=["gguf", "safetensors"])
 def sample(request, tmp_path):
-    path, tensors = tmp_path / f"m.{request.param}", {"a": draw(16, 16), "b": draw(64)}
+    path = tmp_path / f"m.{request.param}"
+    tensors = {"a": draw(16, 16), "b": draw(64)}
     if request.param == "gguf":
         return write_gguf(path, tensors)
     safetensors.torch.save_file({name: torch.from_numpy(x) for name, x in tensors.items()}, path)
@@ -137,12 +142,15 @@ def test_a_file_cut_anywhere_is_incomplete(sample):
 
 
 def test_a_damaged_header_is_refused_or_read_in_bounds(sample):
-    whole, pick, refused = sample.read_bytes(), random.Random(0), 0
+    whole = sample.read_bytes()
+    pick = random.Random(0)
+    refused = 0
     for number in range(500):
         damaged = bytearray(whole)
         for _ in range(pick.randint(1, 3)):
             damaged[pick.randrange(200)] = pick.choice([0, 1, 9, 255, *b'9-[]"'])
-        (path := sample.with_name(f"{number}")).write_bytes(damaged)
+        path = sample.with_name(f"{number}")
+        path.write_bytes(damaged)
         try:
             for weight in sdrt.load_weights(path).values():
                 assert weight.numpy().shape == weight.shape
@@ -169,6 +177,7 @@ def test_what_is_not_a_model_is_named(content, words, tmp_path):
 
 
 def test_a_shard_outside_the_folder_is_refused(tmp_path):
-    (index := tmp_path / "m.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../m.safetensors"}}))
+    index = tmp_path / "m.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "../m.safetensors"}}))
     with pytest.raises(sdrt.ModelError, match="outside its folder"):
         sdrt.load_weights(index)
