@@ -12,45 +12,77 @@ from sdrt.kernels.call import Call
 from sdrt.kernels.formats import ALIGNMENT, aligned
 from sdrt.kernels.match import DeviceInfo, Pointer
 
-_USABLE = 32 << 20
-WORKSPACE = _USABLE + ALIGNMENT
-_TYPES = {F16: 2, BF16: 14}
-_F32 = 0
-_PLAIN, _ADDS_BIAS, _APPLIES_GELU = 1, 4, 32  # endings
-_MAX_WORKSPACE = 1  # of a preference
+_USABLE_WORKSPACE = 32 << 20
+WORKSPACE = _USABLE_WORKSPACE + ALIGNMENT
+
+# The constants that both libraries number alike.
+_DATA_TYPES = {F16: 2, BF16: 14}
+_DATA_TYPE_F32 = 0
+_EPILOGUE_DEFAULT = 1
+_EPILOGUE_BIAS = 4
+_EPILOGUE_GELU = 32
+_PREF_MAX_WORKSPACE_BYTES = 1
 
 
 class Vendor(NamedTuple):
+    """One library's names, and its own values of the constants that are called alike in the headers."""
+
     title: str
+    prefix: str  # of its functions
     libraries: tuple[str, ...]
-    compute_f32: int
-    transposed: int
-    transpose_a: int  # this and the next two are attributes of a product
-    ending: int
-    bias: int
-    least_alignments: tuple[int, ...]  # attributes of a preference
+    compute_32f: int
+    op_t: int
+    desc_transa: int
+    desc_epilogue: int
+    desc_bias_pointer: int
+    pref_min_alignments: tuple[int, ...]
 
 
 VENDORS = {
-    "cuda": Vendor("cuBLASLt", ("libcublasLt.so.13", "libcublasLt.so.12"), 68, 1, 3, 7, 8, (5, 6, 7, 8)),
-    "rocm": Vendor("hipBLASLt", ("libhipblaslt.so.1", "libhipblaslt.so.0"), 2, 112, 0, 2, 3, ()),
+    "cuda": Vendor(
+        title="cuBLASLt",
+        prefix="cublasLt",
+        libraries=("libcublasLt.so.13", "libcublasLt.so.12"),
+        compute_32f=68,
+        op_t=1,
+        desc_transa=3,
+        desc_epilogue=7,
+        desc_bias_pointer=8,
+        pref_min_alignments=(5, 6, 7, 8),
+    ),
+    "rocm": Vendor(
+        title="hipBLASLt",
+        prefix="hipblasLt",
+        libraries=("libhipblaslt.so.1", "libhipblaslt.so.0"),
+        compute_32f=2,
+        op_t=112,
+        desc_transa=0,
+        desc_epilogue=2,
+        desc_bias_pointer=3,
+        pref_min_alignments=(),
+    ),
 }
 
 
 class _Library:
+    """A loaded library, whose functions are called without their prefix."""
+
     def __init__(self, vendor: Vendor, library: ctypes.CDLL) -> None:
-        self.vendor, self._library = vendor, library
+        self.vendor = vendor
+        self._library = library
 
     def call(self, name: str, *arguments: Any) -> None:
-        full_name = f"{self.vendor.title[:-2].lower()}Lt{name}"
-        if status := self._library[full_name](*arguments):
+        full_name = self.vendor.prefix + name
+        status = self._library[full_name](*arguments)
+        if status:
             raise KernelError(f"{full_name} failed with status {status}")
 
-    def create(self, name: str, *arguments: Any) -> c_void_p:
-        self.call(f"{name}Create", byref(made := c_void_p()), *arguments)
-        return made
+    def create(self, kind: str, *arguments: Any) -> c_void_p:
+        created = c_void_p()
+        self.call(f"{kind}Create", byref(created), *arguments)
+        return created
 
-    def set(self, kind: str, target: c_void_p, attribute: int, value: Any) -> None:
+    def set_attribute(self, kind: str, target: c_void_p, attribute: int, value: Any) -> None:
         self.call(f"{kind}SetAttribute", target, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
 
 
@@ -66,50 +98,76 @@ def available(device: DeviceInfo) -> bool:
 
 @functools.cache
 def _handle(blas: _Library, driver: object) -> c_void_p:
+    """Create the library's handle, once for each card's driver."""
     return blas.create("")
 
 
 class Sizes(NamedTuple):
-    rows: int
-    width: int
-    depth: int
+    """The sizes of (m, k) @ (n, k).T."""
+
+    m: int
+    n: int
+    k: int
     weight_stride: int
-    adds: bool  # to what the result holds
+    accumulates: bool  # the product is added to what the result holds: beta is 1
+
+
+class _MatmulPlan(NamedTuple):
+    descriptor: c_void_p
+    weight_layout: c_void_p
+    x_layout: c_void_p
+    out_layout: c_void_p
+    algorithm: Any
 
 
 @functools.lru_cache(1024)
-def _plan(blas: _Library, driver: object, kind: int, sizes: Sizes, ending: int) -> tuple[c_void_p, list[c_void_p], Any]:
-    """In column-major terms the result is transposed: weight' @ x."""
-    (rows, width, depth, stride, _), product = sizes, blas.create("MatmulDesc", blas.vendor.compute_f32, _F32)
-    blas.set("MatmulDesc", product, blas.vendor.transpose_a, c_int(blas.vendor.transposed))
-    blas.set("MatmulDesc", product, blas.vendor.ending, c_int(ending))
-    if ending & _ADDS_BIAS:
-        blas.set("MatmulDesc", product, blas.vendor.bias, c_void_p(256))  # the choice looks at its alignment
-    shapes = ((depth, width, stride), (depth, rows, depth), (width, rows, width))
-    layouts = [blas.create("MatrixLayout", kind, *map(c_int64, shape)) for shape in shapes]
-    preference, best, found = blas.create("MatmulPreference"), (ctypes.c_uint64 * 12)(), c_int()
-    blas.set("MatmulPreference", preference, _MAX_WORKSPACE, c_size_t(_USABLE))
-    for attribute in blas.vendor.least_alignments:
-        blas.set("MatmulPreference", preference, attribute, c_int(16))
+def _plan(blas: _Library, driver: object, data_type: int, sizes: Sizes, epilogue: int) -> _MatmulPlan:
+    """Describe a product, and ask the library's heuristic for an algorithm.
+
+    The library is column-major, and in its terms the result is transposed: weight.T @ x.
+    """
+    vendor = blas.vendor
+    descriptor = blas.create("MatmulDesc", vendor.compute_32f, _DATA_TYPE_F32)
+    blas.set_attribute("MatmulDesc", descriptor, vendor.desc_transa, c_int(vendor.op_t))
+    blas.set_attribute("MatmulDesc", descriptor, vendor.desc_epilogue, c_int(epilogue))
+    if epilogue & _EPILOGUE_BIAS:  # the heuristic looks only at the pointer's alignment
+        blas.set_attribute("MatmulDesc", descriptor, vendor.desc_bias_pointer, c_void_p(256))
+
+    def layout(rows: int, columns: int, stride: int) -> c_void_p:
+        return blas.create("MatrixLayout", data_type, c_int64(rows), c_int64(columns), c_int64(stride))
+
+    weight_layout = layout(sizes.k, sizes.n, sizes.weight_stride)
+    x_layout = layout(sizes.k, sizes.m, sizes.k)
+    out_layout = layout(sizes.n, sizes.m, sizes.n)
+
+    preference = blas.create("MatmulPreference")
+    blas.set_attribute("MatmulPreference", preference, _PREF_MAX_WORKSPACE_BYTES, c_size_t(_USABLE_WORKSPACE))
+    for attribute in vendor.pref_min_alignments:
+        blas.set_attribute("MatmulPreference", preference, attribute, c_int(16))
+
+    algorithm = (ctypes.c_uint64 * 12)()  # one result of the heuristic, which starts with the algorithm
+    result_count = c_int()
     blas.call(
         "MatmulAlgoGetHeuristic",
         _handle(blas, driver),
-        product,
-        *layouts,
-        layouts[2],
+        descriptor,
+        weight_layout,  # A
+        x_layout,  # B
+        out_layout,  # C
+        out_layout,  # D
         preference,
         1,
-        best,
-        byref(found),
+        algorithm,
+        byref(result_count),
     )
     blas.call("MatmulPreferenceDestroy", preference)
-    if not found.value:
-        raise KernelError(f"{blas.vendor.title} has no way to multiply {sizes}")
-    return product, layouts, best
+    if not result_count.value:
+        raise KernelError(f"{vendor.title} has no algorithm to multiply {sizes}")
+    return _MatmulPlan(descriptor, weight_layout, x_layout, out_layout, algorithm)
 
 
-class Product:
-    """out = x @ weight.T + bias, and then perhaps GELU's tanh form."""
+class Launch:
+    """Computes out = x @ weight.T + bias, and then perhaps GELU's tanh form."""
 
     def __init__(
         self,
@@ -121,36 +179,45 @@ class Product:
         bias: Pointer | None = None,
         gelu: bool = False,
     ) -> None:
-        self._pointers, self._workspace, self._bias = (weight, x, out), workspace, bias
-        self._key = _TYPES[x.dtype], sizes, _ADDS_BIAS * bool(bias) + _APPLIES_GELU * gelu or _PLAIN
+        self._x = x
+        self._weight = weight
+        self._out = out
+        self._sizes = sizes
+        self._workspace = workspace
+        self._bias = bias
+        self._data_type = _DATA_TYPES[x.dtype]
+        flags = (_EPILOGUE_BIAS if bias else 0) | (_EPILOGUE_GELU if gelu else 0)
+        self._epilogue = flags or _EPILOGUE_DEFAULT
 
     def __call__(self, call: Call) -> None:
         blas = _library(call.match.device.kind)
         assert blas
-        product, (of_weight, of_x, of_out), algorithm = _plan(blas, call.driver, *self._key)
-        weight, x, out = (c_void_p(call.address(pointer)) for pointer in self._pointers)
+        plan = _plan(blas, call.driver, self._data_type, self._sizes, self._epilogue)
+        weight = c_void_p(call.address(self._weight))
+        x = c_void_p(call.address(self._x))
+        out = c_void_p(call.address(self._out))
         workspace = c_void_p(aligned(call.address(self._workspace)))  # ggml aligns to 128 bytes, and this needs 256
         if self._bias:
-            blas.set("MatmulDesc", product, blas.vendor.bias, c_void_p(call.address(self._bias)))
-        operands = (
-            byref(c_float(1)),
-            weight,
-            of_weight,
-            x,
-            of_x,
-            byref(c_float(self._key[1].adds)),
-            out,
-            of_out,
-            out,
-            of_out,
-        )
+            bias = c_void_p(call.address(self._bias))
+            blas.set_attribute("MatmulDesc", plan.descriptor, blas.vendor.desc_bias_pointer, bias)
+        alpha = c_float(1)
+        beta = c_float(self._sizes.accumulates)
         blas.call(
             "Matmul",
             _handle(blas, call.driver),
-            product,
-            *operands,
-            algorithm,
+            plan.descriptor,
+            byref(alpha),
+            weight,  # A
+            plan.weight_layout,
+            x,  # B
+            plan.x_layout,
+            byref(beta),
+            out,  # C
+            plan.out_layout,
+            out,  # D
+            plan.out_layout,
+            plan.algorithm,
             workspace,
-            c_size_t(_USABLE),
+            c_size_t(_USABLE_WORKSPACE),
             c_void_p(call.stream),
         )

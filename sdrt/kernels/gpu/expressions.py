@@ -1,7 +1,7 @@
-"""Writing an expression as lines of Triton.
+"""Writing an expression as lines of Triton, and making a kernel of such lines.
 
-The lines take `rows` (BM, 1), `columns` (1, BN), the sizes M and N, and COMPUTE. Sizes and strides are arguments, so
-that layers of different sizes share one compiled kernel.
+The lines take `rows` (BLOCK_M, 1), `columns` (1, BLOCK_N), the sizes M and N, and the constants COMPUTE and APPROX.
+Sizes and strides are arguments, so that layers of different sizes share one compiled kernel.
 """
 
 import functools
@@ -17,9 +17,11 @@ import triton.language as tl
 
 from sdrt.graph.dtypes import BF16, F16
 from sdrt.kernels.expression import Expression, Load, Step
-from sdrt.kernels.gpu import blocks, common, matrices, q8_vector, tiles
+from sdrt.kernels.gpu import common, mainloop, q8_vector, tile_ops
+from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
 
+# Each op's code, with its operands by position and its attributes by name.
 _FORMULAS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -29,96 +31,146 @@ _FORMULAS = {
     "clip": "tl.where({0} < {low}, {low}, tl.where({0} > {high}, {high}, {0}))",
     "relu": "tl.where({0} < 0, 0.0, {0})",
     "leaky_relu": "tl.where({0} < 0, {0} * {slope}, {0})",
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos")},
+    "abs": "tl.abs({0})",
+    "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
+    "sqrt": "tl.sqrt({0})",
+    "rsqrt": "tl.rsqrt({0})",
+    "sin": "tl.sin({0})",
+    "cos": "tl.cos({0})",
     "square": "{0} * {0}",
-    "tanh": "tiles.tanh({0}, ROUGH)",
-    "sigmoid": "tiles.sigmoid({0}, ROUGH)",
-    "silu": "{0} * tiles.sigmoid({0}, ROUGH)",
+    "tanh": "tile_ops.tanh({0}, APPROX)",
+    "sigmoid": "tile_ops.sigmoid({0}, APPROX)",
+    "silu": "{0} * tile_ops.sigmoid({0}, APPROX)",
     "softplus": "tl.where({0} > 20, {0}, tl.log(1 + tl.exp({0})))",
     "gelu": "0.5 * {0} * (1 + tl.erf({0} * 0.7071067811865476))",
-    "gelu_tanh": "{0} * tiles.sigmoid({0} * (1.5957691216057308 + 0.07135481627260025 * {0} * {0}), ROUGH)",
-    "quick_gelu": "{0} * tiles.sigmoid(1.702 * {0}, ROUGH)",
-    "total": "total{number}",
-    "norm": "tiles.normed({0}, columns < N, N, {eps}, {centre})",
-    "head_norm": "tiles.heads_normed({0}, {eps}, {head_size})",
-    "rope": "tiles.turned({0}, {1}, {2}, {size}, {interleaved})",
+    "gelu_tanh": "{0} * tile_ops.sigmoid({0} * (1.5957691216057308 + 0.07135481627260025 * {0} * {0}), APPROX)",
+    "quick_gelu": "{0} * tile_ops.sigmoid(1.702 * {0}, APPROX)",
+    "total": "acc{number}",
+    "norm": "tile_ops.norm_rows({0}, columns < N, N, {eps}, {centre})",
+    "head_norm": "tile_ops.rms_norm_heads({0}, {eps}, {head_size})",
+    "rope": "tile_ops.rope({0}, {1}, {2}, {size}, {interleaved})",
 }
-_COLUMNS = {
+_CASTS = {F16: "{0}.to(tl.float16).to(tl.float32)", BF16: "{0}.to(tl.bfloat16).to(tl.float32)"}
+_COLUMN_OFFSETS = {
     "tile": "columns",
     "none": "tl.zeros((1, 1), tl.int32)",
     "head": "columns % {head_size}",
     "pairs": "tl.arange(0, {pairs})[None, :]",
 }
+_MODULES = {"tl": tl, "common": common, "mainloop": mainloop, "q8_vector": q8_vector, "tile_ops": tile_ops}
 _generating = threading.Lock()
-_ROUNDINGS = {F16: "{0}.to(tl.float16).to(tl.float32)", BF16: "{0}.to(tl.bfloat16).to(tl.float32)"}
+
+# Lines that give each program one tile, in row-major order.
+ROW_MAJOR_TILE = (
+    "pid = tl.program_id(0)",
+    "tiles_n = tl.cdiv(N, BLOCK_N)",
+    "rows = (pid // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]",
+    "columns = (pid % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]",
+)
 
 
 class Source:
-    """`lines` leave the tile in `result`. They take `numbers` as arguments too."""
+    """An expression's code: `lines` leave the tile in `result`, and need `sizes` as further kernel arguments."""
 
     def __init__(self, expression: Expression) -> None:
-        self._head_size, self.numbers = expression.region.head_size, dict[str, int]()
-        self.lines = [f"v{i} = {self._code(step)}" for i, step in enumerate(expression.steps)]
-        self.lines.append(f"result = {_whole(f'v{expression.result}')}")
+        self._head_size = expression.region.head_size
+        self.sizes: dict[str, int] = {}
+        self.lines: list[str] = []
+        for i, step in enumerate(expression.steps):
+            self.lines.append(f"v{i} = {self._code(step)}")
+        result = _broadcast(f"v{expression.result}")
+        self.lines.append(f"result = {result}")
 
-    def _number(self, value: int) -> str:
-        self.numbers[name := f"size{len(self.numbers)}"] = value
+    def _add_size(self, value: int) -> str:
+        """Make a number an argument of the kernel, and return its name."""
+        name = f"size{len(self.sizes)}"
+        self.sizes[name] = value
         return name
 
     def _code(self, step: Step) -> str:
-        op, attrs, operands = step.op, step.attrs, [f"v{i}" for i in step.operands]
-        if op == "load":
+        attrs = step.attrs
+        operands = [f"v{i}" for i in step.operands]
+        if step.op == "load":
             return self._load(**attrs)
-        if op == "low_rank":
-            factors = f"{attrs['x']}, {attrs['up']} + {self._number(attrs['offset'])}"
-            return (
-                f"tiles.plus_low_rank({_whole(operands[0])}, {factors}, rows, columns, M, N, {attrs['rank']}, COMPUTE)"
-            )
-        if op == "cast":
-            return _ROUNDINGS.get(attrs["dtype"], "{0}").format(*operands)
-        literals = {name: repr(x) if math.isfinite(x) else f"float('{x}')" for name, x in attrs.items()}
-        if op in ("norm", "head_norm", "rope"):
-            operands[0] = _whole(operands[0])
-        return _FORMULAS[op].format(*operands, head_size=self._head_size, **literals)
+        if step.op == "low_rank":
+            acc = _broadcast(operands[0])
+            up_offset = self._add_size(attrs["offset"])
+            factors = f"{attrs['x']}, {attrs['up']} + {up_offset}"
+            return f"tile_ops.add_low_rank({acc}, {factors}, rows, columns, M, N, {attrs['rank']}, COMPUTE)"
+        if step.op == "cast":
+            return _CASTS.get(attrs["dtype"], "{0}").format(*operands)
+        if step.op in ("norm", "head_norm", "rope"):
+            operands[0] = _broadcast(operands[0])
+        literals = {name: _literal(value) for name, value in attrs.items()}
+        return _FORMULAS[step.op].format(*operands, head_size=self._head_size, **literals)
 
     def _load(self, load: Load, pairs: int = 0) -> str:
-        address, masks = [load.name], ["(rows < M)"] * bool(load.terms) + ["(columns < N)"] * (load.columns == "tile")
-        for below, size, stride in load.terms:
-            row = (
-                "rows"
-                + (f" // {self._number(below)}" if below > 1 else "")
-                + (f" % {self._number(size)}" if size else "")
-            )
-            address.append(f"{row} * {self._number(stride)}")
-        address += [self._number(load.offset)] if load.offset else []
-        address.append(_COLUMNS[load.columns].format(head_size=self._head_size, pairs=pairs))
+        addends = [load.name]
+        for divisor, modulus, stride in load.terms:
+            index = "rows"
+            if divisor > 1:
+                index += f" // {self._add_size(divisor)}"
+            if modulus:
+                index += f" % {self._add_size(modulus)}"
+            addends.append(f"{index} * {self._add_size(stride)}")
+        if load.offset:
+            addends.append(self._add_size(load.offset))
+        addends.append(_COLUMN_OFFSETS[load.columns].format(head_size=self._head_size, pairs=pairs))
+        address = " + ".join(addends)
+
+        masks = []
+        if load.terms:
+            masks.append("(rows < M)")
+        if load.columns == "tile":
+            masks.append("(columns < N)")
         if load.window:
-            along, below, edge = load.window
-            masks.append(f"({along} {'<' if below else '>='} {self._number(edge)})")
-        return f"tl.load({' + '.join(address)}{', ' + ' & '.join(masks) + ', 0.0' if masks else ''}).to(tl.float32)"
+            axis, is_before_edge, edge = load.window
+            comparison = "<" if is_before_edge else ">="
+            masks.append(f"({axis} {comparison} {self._add_size(edge)})")
+        if not masks:
+            return f"tl.load({address}).to(tl.float32)"
+        return f"tl.load({address}, {' & '.join(masks)}, 0.0).to(tl.float32)"
 
 
-def _whole(value: str) -> str:
-    return f"tl.broadcast_to({value}, (BM, BN))"
+def _literal(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f"float('{value}')"
+
+
+def _broadcast(value: str) -> str:
+    return f"tl.broadcast_to({value}, (BLOCK_M, BLOCK_N))"
 
 
 @functools.cache
-def generated(name: str, parameters: tuple[str, ...], constants: tuple[str, ...], body: tuple[str, ...]) -> Any:
-    """A Triton function. Triton reads a function's source, so it is filed where Python keeps that of modules."""
-    declared = ", ".join([*parameters, *(f"{constant}: tl.constexpr" for constant in constants)])
-    source = [f"def {name}({declared}):\n", *(f"    {line}\n" for line in body)]
-    path = f"<sdrt {name} {hashlib.sha256(''.join(source).encode()).hexdigest()[:16]}>"
-    linecache.cache[path] = (sum(map(len, source)), None, source, path)
-    modules = {module.__name__.rpartition(".")[2]: module for module in (blocks, common, matrices, q8_vector, tiles)}
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **modules}
-    exec(compile("".join(source), path, "exec"), scope)
+def _generate(name: str, parameters: tuple[str, ...], constants: tuple[str, ...], body: tuple[str, ...]) -> Any:
+    """Make a Triton function of these lines."""
+    signature = ", ".join([*parameters, *(f"{constant}: tl.constexpr" for constant in constants)])
+    lines = [f"def {name}({signature}):\n", *(f"    {line}\n" for line in body)]
+    source = "".join(lines)
+
+    # Triton reads a function's source, so it is filed where Python keeps that of modules.
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    path = f"<sdrt {name} {digest}>"
+    linecache.cache[path] = (len(source), None, lines, path)
+
+    scope: dict[str, Any] = {"__name__": __name__, **_MODULES}
+    exec(compile(source, path, "exec"), scope)
     return triton.jit(scope[name], do_not_specialize=["M"])
 
 
 def launch(
-    match: Any, name: str, body: Sequence[str], grid: Sequence[int], arguments: Mapping[str, Any], **constants: Any
-) -> Any:
-    """Constants in capitals are the kernel's; the others are options of the launch."""
+    match: Match,
+    name: str,
+    body: Sequence[str],
+    grid: Sequence[int],
+    arguments: Mapping[str, Any],
+    **options: Any,
+) -> TritonLaunch:
+    """Compile a launch of the kernel whose lines are `body`.
+
+    Options in capitals are the kernel's constants, and the others go to `TritonLaunch`.
+    """
+    constants = tuple(key for key in options if key.isupper())
     with _generating:  # so that threads get the same function
-        function = generated(name, tuple(arguments), tuple(key for key in constants if key.isupper()), tuple(body))
-    return TritonLaunch(match, function, grid, *arguments.values(), **constants)
+        function = _generate(name, tuple(arguments), constants, tuple(body))
+    return TritonLaunch(match, function, grid, *arguments.values(), **options)

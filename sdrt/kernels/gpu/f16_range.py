@@ -16,25 +16,31 @@ _BLOCK = 4096
 
 @triton.jit
 def find_maxima(x: tl.tensor, maxima: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Write the largest magnitude that each program meets. The programs take blocks of x in turn."""
     largest = tl.zeros((BLOCK,), tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), _MAXIMA):
-        at = block * BLOCK + tl.arange(0, BLOCK)
-        largest = tl.maximum(largest, tl.abs(tl.load(x + at, at < count, 0.0)))
+        offsets = block * BLOCK + tl.arange(0, BLOCK)
+        values = tl.load(x + offsets, offsets < count, 0.0)
+        largest = tl.maximum(largest, tl.abs(values))
     tl.store(maxima + tl.program_id(0), tl.max(largest))
 
 
 @triton.jit
-def factor(maxima: tl.tensor) -> Any:
-    """What brings the largest value under 32,768. It is 1 for values that are so already."""
-    largest = tl.maximum(tl.max(tl.load(maxima + tl.arange(0, _MAXIMA))), 16384.0)
-    power_of_two = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    return 16384.0 / power_of_two
+def scale_factor(maxima: tl.tensor) -> Any:
+    """Return the power of two that brings the largest value under 32,768. It is 1 for values that are so already."""
+    largest = tl.max(tl.load(maxima + tl.arange(0, _MAXIMA)))
+    largest = tl.maximum(largest, 16384.0)
+    exponent_bits = largest.to(tl.int32, bitcast=True) & 0x7F800000
+    return 16384.0 / exponent_bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def narrow(x: tl.tensor, maxima: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, (tl.load(x + at, at < count) * factor(maxima)).to(tl.float16), at < count)
+def scale_to_f16(x: tl.tensor, maxima: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Write x times its scale factor, in F16. A program has one block."""
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    out += offsets
+    scaled = tl.load(x + offsets, offsets < count) * scale_factor(maxima)
+    tl.store(out, scaled.to(tl.float16), offsets < count)
 
 
 def launches(match: Match, name: str, maxima: Pointer, out: Pointer) -> list[TritonLaunch]:
@@ -43,5 +49,6 @@ def launches(match: Match, name: str, maxima: Pointer, out: Pointer) -> list[Tri
     count = match[name].size
     steps = [TritonLaunch(match, find_maxima, [MAXIMA], x, maxima, count, _BLOCK, num_warps=8)]
     if out.dtype is F16:
-        steps.append(TritonLaunch(match, narrow, [triton.cdiv(count, _BLOCK)], x, maxima, out, count, _BLOCK))
+        grid = [triton.cdiv(count, _BLOCK)]
+        steps.append(TritonLaunch(match, scale_to_f16, grid, x, maxima, out, count, _BLOCK))
     return steps

@@ -1,226 +1,146 @@
-"""Channels-last group norm, with SiLU where one follows. Statistics are kept in F32."""
-
-from typing import Any
+"""Channels-last group norm, with SiLU where one follows: in one launch for small groups, and otherwise in three."""
 
 import triton
-import triton.language as tl
 
 from sdrt.kernels import shared_patterns as shared
 from sdrt.kernels.gpu import common
-from sdrt.kernels.gpu.common import either, unnarrowed
+from sdrt.kernels.gpu.common import formats_of, lossless_types
+from sdrt.kernels.gpu.group_norm_kernels import chunk_statistics, merge_statistics, normalise, whole_group
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race, size_class
 
-_TILE = 4096  # values that a program holds at once
-_ONE_PROGRAM = 1 << 17  # a group up to this size may be done by one program, in one launch
+_TILE_VALUES = 4096  # that a program holds at once
+_ONE_LAUNCH_DEFAULT = 4 * _TILE_VALUES  # a group of up to this many values is done by one program
+_ONE_LAUNCH_LIMIT = 1 << 17  # and up to this many, it is if autotuning finds that faster
 _MAX_CHUNKS = 512
 
 
-@triton.jit
-def _finish(x: tl.tensor, out: tl.tensor, inside: tl.tensor, SILU: tl.constexpr) -> None:
-    tl.store(out, (x * tl.sigmoid(x) if SILU else x).to(out.dtype.element_ty), inside)
-
-
-@triton.jit
-def _sums(
-    x: tl.tensor, origin: tl.tensor, lanes_inside: tl.tensor, first: tl.tensor, last: tl.tensor, channels: tl.tensor
-) -> Any:
-    """Of the values and their squares, taken about an origin so that a large mean does not swamp the variance."""
-    sums, squares, rows = tl.zeros(x.shape, tl.float32), tl.zeros(x.shape, tl.float32), tl.arange(0, x.shape[0])
-    for start in range(first, last, x.shape[0]):
-        inside = (rows < last - start)[:, None] & lanes_inside
-        values = tl.where(inside, tl.load(x + start * channels, inside).to(tl.float32) - origin, 0.0)
-        sums, squares = sums + values, squares + values * values
-    return tl.sum(sums, 0), tl.sum(squares, 0)
-
-
-@triton.jit
-def _scale_and_shift(
-    variance: tl.tensor, weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, inside: tl.tensor, eps: tl.tensor
-) -> Any:
-    scale = tl.full(columns.shape, 1.0, tl.float32) * tl.rsqrt(tl.maximum(variance, 0.0) + eps)
-    if weight is not None:
-        scale *= tl.load(weight + columns, inside, 0.0)
-    return scale, tl.zeros(columns.shape, tl.float32) if bias is None else tl.load(bias + columns, inside, 0.0)
-
-
-@triton.jit(do_not_specialize=["pixels"])
-def whole_group(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    eps: tl.tensor,
-    pixels: tl.tensor,
-    channels: tl.tensor,
-    WIDTH: tl.constexpr,
-    SILU: tl.constexpr,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
-) -> None:
-    """The grid is (samples, groups)."""
-    rows, lanes = tl.arange(0, BP), tl.arange(0, BC)
-    columns, lanes_inside = tl.program_id(1) * WIDTH + lanes, (lanes < WIDTH)[None, :]
-    offsets = (tl.program_id(0) * pixels + rows[:, None]) * channels + columns[None, :]
-    head = tl.load(x + offsets, (rows < pixels)[:, None] & lanes_inside, 0.0).to(tl.float32)
-    origin = tl.sum(head) / (tl.minimum(pixels, BP) * WIDTH)
-    sums, squares = _sums(x + offsets, origin, lanes_inside, 0, pixels, channels)
-    mean = tl.sum(sums) / (pixels * WIDTH)
-    scale, shift = _scale_and_shift(
-        tl.sum(squares) / (pixels * WIDTH) - mean * mean, weight, bias, columns, lanes < WIDTH, eps
-    )
-    for start in range(0, pixels, BP):
-        inside = (rows < pixels - start)[:, None] & lanes_inside
-        centred = tl.load(x + offsets + start * channels, inside).to(tl.float32) - origin - mean
-        _finish(centred * scale[None, :] + shift[None, :], out + offsets + start * channels, inside, SILU)
-
-
-@triton.jit(do_not_specialize=["pixels", "chunk"])
-def measure(
-    x: tl.tensor,
-    partials: tl.tensor,
-    pixels: tl.tensor,
-    channels: tl.tensor,
-    chunk: tl.tensor,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
-) -> None:
-    """The grid is (samples, chunks of pixels, runs of channels). Writes each channel's mean and sum of deviations²."""
-    sample, first, columns = tl.program_id(0), tl.program_id(1) * chunk, tl.program_id(2) * BC + tl.arange(0, BC)
-    last, inside = tl.minimum(first + chunk, pixels), columns < channels
-    x += sample * pixels * channels + columns
-    origin = tl.load(x + first * channels, inside, 0.0).to(tl.float32)
-    tile = x[None, :] + tl.arange(0, BP)[:, None] * channels
-    sums, squares = _sums(tile, origin[None, :], inside[None, :], first, last, channels)
-    partials += (sample * tl.num_programs(1) + tl.program_id(1)) * 2 * channels + columns
-    tl.store(partials, origin + sums / (last - first), inside)
-    tl.store(partials + channels, squares - sums * sums / (last - first), inside)
-
-
-@triton.jit(do_not_specialize=["pixels", "chunk"])
-def summarise(
-    partials: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    factors: tl.tensor,
-    eps: tl.tensor,
-    pixels: tl.tensor,
-    channels: tl.tensor,
-    chunk: tl.tensor,
-    WIDTH: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    BC: tl.constexpr,
-) -> None:
-    """The grid is (samples, groups). Writes each channel's mean, scale and shift."""
-    each, lanes = tl.arange(0, CHUNKS)[:, None], tl.arange(0, BC)
-    columns, inside = tl.program_id(1) * WIDTH + lanes, (each * chunk < pixels) & (lanes < WIDTH)[None, :]
-    partials += (tl.program_id(0) * tl.cdiv(pixels, chunk) + each) * 2 * channels + columns[None, :]
-    means, shares = (
-        tl.load(partials, inside, 0.0),
-        tl.where(inside, tl.minimum(pixels - each * chunk, chunk) / pixels / WIDTH, 0.0),
-    )
-    mean = tl.sum(means * shares)
-    within = tl.load(partials + channels, inside, 0.0) / pixels / WIDTH
-    scale, shift = _scale_and_shift(
-        tl.sum(within + shares * (means - mean) * (means - mean)), weight, bias, columns, lanes < WIDTH, eps
-    )
-    factors += tl.program_id(0) * 3 * channels + columns
-    tl.store(factors, mean, lanes < WIDTH)
-    tl.store(factors + channels, scale, lanes < WIDTH)
-    tl.store(factors + 2 * channels, shift, lanes < WIDTH)
-
-
-@triton.jit(do_not_specialize=["pixels"])
-def apply(
-    x: tl.tensor,
-    factors: tl.tensor,
-    out: tl.tensor,
-    pixels: tl.tensor,
-    channels: tl.tensor,
-    SILU: tl.constexpr,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
-) -> None:
-    across = tl.cdiv(channels, BC)
-    rows, columns = (
-        tl.program_id(0) // across * BP + tl.arange(0, BP),
-        (tl.program_id(0) % across * BC + tl.arange(0, BC))[None, :],
-    )
-    offsets, present = (tl.program_id(1) * pixels + rows[:, None]) * channels + columns, columns < channels
-    inside, factors = (rows < pixels)[:, None] & present, factors + tl.program_id(1) * 3 * channels + columns
-    centred = tl.load(x + offsets, inside).to(tl.float32) - tl.load(factors, present)
-    _finish(
-        centred * tl.load(factors + channels, present) + tl.load(factors + 2 * channels, present),
-        out + offsets,
-        inside,
-        SILU,
-    )
-
-
 def _formats(match: Match) -> Formats:
-    x, order, compute = match["x"], shared.channels_last(match["x"].shape).order, match.product_type("x")
-    read = unnarrowed(x) if match.precise else [*unnarrowed(x), compute]
-    return {"x": either(read, order), 0: either([compute, *unnarrowed(x)], order)}
+    x = match["x"]
+    order = shared.channels_last(x.shape).order
+    compute = match.product_type("x")
+    lossless = lossless_types(x)
+    read = lossless if match.precise else [*lossless, compute]
+    return {"x": formats_of(read, order), 0: formats_of([compute, *lossless], order)}
 
 
-def _width(match: Match) -> int:
+def _group_size(match: Match) -> int:
+    """Count the channels of a group."""
     return int(match["x"].shape[1] // match.attrs("group_norm")["groups"])
 
 
 def _supports(match: Match) -> bool:
-    return _width(match) <= _TILE and max(match["x"].shape[:2]) <= 65535
+    return _group_size(match) <= _TILE_VALUES and max(match["x"].shape[:2]) <= common.MAX_GRID_SIZE
+
+
+class _GroupNorm:
+    """The sizes and scratch memory of one match, and its two variants."""
+
+    def __init__(self, match: Match) -> None:
+        self.match = match
+        self.attrs = match.attrs("group_norm")
+        self.batch, self.channels = match["x"].shape[:2]
+        self.pixels = match["x"].size // (self.batch * self.channels)
+        self.group_size = _group_size(match)
+        self.padded_group_size = triton.next_power_of_2(self.group_size)
+
+        # Three launches cut the pixels into chunks of whole tiles, for about four programs on each SM.
+        self.block_c = min(triton.next_power_of_2(self.channels), 128 if self.channels % 128 == 0 else 64)
+        self.block_p = _TILE_VALUES // self.block_c
+        self.channel_blocks = triton.cdiv(self.channels, self.block_c)
+        chunks_to_fill_card = triton.cdiv(4 * match.device.processors, self.batch * self.channel_blocks)
+        chunks_to_merge = 4 * _TILE_VALUES // self.padded_group_size  # as many as one program can hold
+        max_chunks = max(min(chunks_to_fill_card, chunks_to_merge, _MAX_CHUNKS), 1)
+        self.chunk_size = triton.cdiv(self.pixels, max_chunks * self.block_p) * self.block_p
+        self.chunks = triton.cdiv(self.pixels, self.chunk_size)
+        self.partials = match.scratch(4 * self.batch * self.chunks * 2 * self.channels)
+        self.factors = match.scratch(4 * self.batch * 3 * self.channels)
+
+    def candidates(self) -> list[Candidate]:
+        """List the variants to autotune, the default first."""
+        one = Candidate("one launch", self.one_launch)
+        three = Candidate("three launches", self.three_launches)
+        group_values = self.pixels * self.padded_group_size
+        if group_values <= _ONE_LAUNCH_DEFAULT:
+            return [one, three]
+        if group_values <= _ONE_LAUNCH_LIMIT:
+            return [three, one]
+        return [three]
+
+    def one_launch(self) -> list[TritonLaunch]:
+        match = self.match
+        block_p = min(_TILE_VALUES // self.padded_group_size, triton.next_power_of_2(self.pixels))
+        launch = TritonLaunch(
+            match,
+            whole_group,
+            (self.batch, self.attrs["groups"]),
+            x=match.pointer("x"),
+            weight=match.pointer("weight"),
+            bias=match.pointer("bias"),
+            out=match.pointer(0),
+            eps=self.attrs["eps"],
+            pixels=self.pixels,
+            channels=self.channels,
+            GROUP_SIZE=self.group_size,
+            SILU=match.has("silu"),
+            BLOCK_P=block_p,
+            BLOCK_C=self.padded_group_size,
+            num_warps=8 if block_p * self.padded_group_size >= _TILE_VALUES else 4,
+        )
+        return [launch]
+
+    def three_launches(self) -> list[TritonLaunch]:
+        match = self.match
+        measuring = TritonLaunch(
+            match,
+            chunk_statistics,
+            (self.batch, self.chunks, self.channel_blocks),
+            x=match.pointer("x"),
+            partials=self.partials,
+            pixels=self.pixels,
+            channels=self.channels,
+            chunk_size=self.chunk_size,
+            BLOCK_P=self.block_p,
+            BLOCK_C=self.block_c,
+            num_warps=8,
+        )
+        merging = TritonLaunch(
+            match,
+            merge_statistics,
+            (self.batch, self.attrs["groups"]),
+            partials=self.partials,
+            weight=match.pointer("weight"),
+            bias=match.pointer("bias"),
+            factors=self.factors,
+            eps=self.attrs["eps"],
+            pixels=self.pixels,
+            channels=self.channels,
+            chunk_size=self.chunk_size,
+            GROUP_SIZE=self.group_size,
+            BLOCK_CHUNKS=triton.next_power_of_2(self.chunks),
+            BLOCK_C=self.padded_group_size,
+        )
+        normalising = TritonLaunch(
+            match,
+            normalise,
+            (triton.cdiv(self.pixels, self.block_p) * self.channel_blocks, self.batch),
+            x=match.pointer("x"),
+            factors=self.factors,
+            out=match.pointer(0),
+            pixels=self.pixels,
+            channels=self.channels,
+            SILU=match.has("silu"),
+            BLOCK_P=self.block_p,
+            BLOCK_C=self.block_c,
+        )
+        return [measuring, merging, normalising]
 
 
 @common.gpu_kernel("group_norm", shared.GROUP_NORM, supports=_supports, formats=_formats)
 def group_norm(match: Match) -> Race:
-    (batch, channels, *_), attrs, width = match["x"].shape, match.attrs("group_norm"), _width(match)
-    pixels, lanes, silu = match["x"].size // (batch * channels), triton.next_power_of_2(width), match.has("silu")
-    (x, *affine), out, by_group = (
-        map(match.pointer, ("x", "weight", "bias")),
-        match.pointer(0),
-        (batch, attrs["groups"]),
-    )
-    run = min(triton.next_power_of_2(channels), 128 if channels % 128 == 0 else 64)
-    tile, runs = (_TILE // run, run), triton.cdiv(channels, run)
-    most = max(min(triton.cdiv(4 * match.device.processors, batch * runs), _MAX_CHUNKS, 4 * _TILE // lanes), 1)
-    chunk = triton.cdiv(pixels, most * tile[0]) * tile[0]
-    chunks = triton.cdiv(pixels, chunk)
-    partials, factors = match.scratch(batch * chunks * channels * 8), match.scratch(batch * channels * 12)
-
-    def in_one_launch() -> list[TritonLaunch]:
-        rows = min(_TILE // lanes, triton.next_power_of_2(pixels))
-        arguments = (x, *affine, out, attrs["eps"], pixels, channels, width, silu, rows, lanes)
-        return [TritonLaunch(match, whole_group, by_group, *arguments, num_warps=8 if rows * lanes >= _TILE else 4)]
-
-    def in_three() -> list[TritonLaunch]:
-        sizes = (pixels, channels, chunk, width, triton.next_power_of_2(chunks), lanes)
-        return [
-            TritonLaunch(
-                match, measure, (batch, chunks, runs), x, partials, pixels, channels, chunk, *tile, num_warps=8
-            ),
-            TritonLaunch(match, summarise, by_group, partials, *affine, factors, attrs["eps"], *sizes),
-            TritonLaunch(
-                match,
-                apply,
-                (triton.cdiv(pixels, tile[0]) * runs, batch),
-                x,
-                factors,
-                out,
-                pixels,
-                channels,
-                silu,
-                *tile,
-            ),
-        ]
-
-    ways = [
-        Candidate("three launches", in_three),
-        *[Candidate("one launch", in_one_launch)] * (pixels * lanes <= _ONE_PROGRAM),
-    ]
-    return Race(
-        match,
-        ("group_norm", batch, size_class(pixels), channels, width),
-        ways[:: -1 if pixels * lanes <= 4 * _TILE else 1],
-    )
+    """Prepare a group norm for autotuning."""
+    problem = _GroupNorm(match)
+    shape_class = ("group_norm", problem.batch, size_class(problem.pixels), problem.channels, problem.group_size)
+    return Race(match, shape_class, problem.candidates())

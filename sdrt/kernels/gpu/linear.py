@@ -1,266 +1,234 @@
 """Linear layers, in a kernel generated with whatever follows them.
 
-The ending may be a bias, an activation, a gate from a second layer, a low-rank term, a gated residual, or RMS norm and
-RoPE on each head. Products are in F32, 16 bits, INT8 or FP8. Other quantised weights are decoded: in the tile for few
-rows, and for many, once into scratch memory.
+The epilogue may be a bias, an activation, a gate from a second layer, a low-rank term, a gated residual, or RMS norm
+and RoPE on each head. Products are in F32, 16 bits, INT8 or FP8. Other quantised weights are dequantised: in the tile
+for few rows, and for many, once into scratch memory.
 """
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 
-from sdrt.graph.dtypes import F32, I8, DType
+from sdrt.graph.dtypes import F32, I8
 from sdrt.graph.scaled import INT8, ScaledWeight
-from sdrt.graph.tensor import Tensor
 from sdrt.kernels import grown
-from sdrt.kernels.call import Call
-from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
-from sdrt.kernels.gpu import blaslt, blocks, common, expressions, product_loops, q8_vector, rows
-from sdrt.kernels.gpu.common import Tile, either, unnarrowed
+from sdrt.kernels.call import Call, Execute
+from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format
+from sdrt.kernels.gpu import blaslt, common, expressions, product_loops, q8_vector, rows
+from sdrt.kernels.gpu.common import formats_of, lossless_types
+from sdrt.kernels.gpu.configs import FEW_ROWS, Config, ProductShape, one_row_configs, product_configs
+from sdrt.kernels.gpu.linear_problem import LinearProblem, advanced, compute_type, has_plain_epilogue, stays_quantised
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH, is_packed
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race, size_class
 
-_DESCRIPTOR_BYTES = 4 * 128 * 2  # four for each of two programs on a multiprocessor
-_RUNS_TO_DECODE = 256
-_DEEP = 8192  # from this depth on, a pass of its own for the ending costs little
+_LARGE_K = 8192  # from here on, a launch of its own for the epilogue costs little
 
 
-def _compute(match: Match) -> DType:
-    return match.product_type(*grown.names(match, "x"), *grown.names(match, "w"))
+class _LibraryEpilogue(NamedTuple):
+    """An epilogue that cuBLASLt or hipBLASLt does itself."""
 
-
-def _stays_packed(weight: Tensor) -> bool:
-    return (isinstance(weight, ScaledWeight) or weight.dtype.name in blocks.BLOCK_TYPES) and weight.shape[1] % 16 == 0
+    bias: Pointer | None
+    gelu: bool
 
 
 def _preferred(match: Match) -> bool:
-    """Any other quantised weight would be decoded, and kept so."""
-    return all(_stays_packed(match[name]) or not is_packed(match[name]) for name in grown.names(match, "w"))
-
-
-def _has_plain_ending(match: Match) -> bool:
-    """At most a bias and a GELU."""
-    ops = sorted(node.op.name for node in match.detail.region.nodes)
-    return ops in (["linear"], ["gelu_tanh", "linear"]) and not isinstance(match["w0"], ScaledWeight)
+    """Turn down the other quantised types, whose weights would be dequantised and kept so."""
+    weights = [match[name] for name in grown.names(match, "w")]
+    return all(stays_quantised(weight) or not is_packed(weight) for weight in weights)
 
 
 def _formats(match: Match) -> Formats:
-    expression, compute, weights = match.detail, _compute(match), [match[name] for name in grown.names(match, "w")]
+    expression = match.detail
+    region = expression.region
+    compute = compute_type(match)
+    weights = {name: match[name] for name in grown.names(match, "w")}
+
     formats = rows.input_formats(match, expression, compute)
-    if _has_plain_ending(match) and expression.region.rows > rows.FEW_ROWS:
+    if has_plain_epilogue(match) and region.rows > FEW_ROWS:  # the vendor's library wants the bias in that type
         formats |= {name: Format(compute) for name in expression.inputs if match.is_weight(name)}
-    for name, weight in zip(grown.names(match, "w"), weights, strict=True):
-        formats[name] = Format(weight.dtype if _stays_packed(weight) else common.weight_type(weight, compute))
+    for name, weight in weights.items():
+        formats[name] = Format(weight.dtype if stays_quantised(weight) else common.weight_type(weight, compute))
     for name in grown.names(match, "x"):
-        formats[name] = either([compute, *unnarrowed(match[name])])
-    in_place = expression.region.inner(expression.region.products[0].present_inputs[0])
-    if all(isinstance(x, ScaledWeight) and _stays_packed(x) for x in weights) and not in_place:
-        if all(x.dtype is INT8 for x in weights) and weights[0].shape[1] <= MAX_INT8_DEPTH:
+        formats[name] = formats_of([compute, *lossless_types(match[name])])
+
+    x_is_slice_or_join = region.inner(region.products[0].present_inputs[0])
+    all_8_bit = all(isinstance(weight, ScaledWeight) and stays_quantised(weight) for weight in weights.values())
+    if all_8_bit and not x_is_slice_or_join:
+        is_int8 = [weight.dtype is INT8 for weight in weights.values()]
+        if all(is_int8) and match["w0"].shape[1] <= MAX_INT8_DEPTH:
             formats["x0"].append(INT8_ROWS)
-        elif all(x.dtype is not INT8 for x in weights):
+        elif not any(is_int8):
             formats["x0"].append(FP8_ROWS)
     return {**formats, 0: rows.output_formats(match, expression, compute)}
 
 
-@dataclass(frozen=True)
-class _Weight:
-    at: Pointer
-    height: int
-    first: int  # the row that the result's first column comes from
-    kind: str | None  # where it is decoded in the tile
-    scales: Pointer | None
+def _triton_launches(problem: LinearProblem, config: Config) -> list[Execute]:
+    """Compile one config, with the main loop that suits it."""
+    x_parts = len(problem.x_parts)
+    weights = problem.weights
+    if config.block_m == 1 and problem.is_q8_gemv():
+        return [_product_launch(problem, config, product_loops.q8_one_row(x_parts, len(weights)))]
+
+    acc_type = "tl.int32" if problem.x_parts[0].pointer.dtype is I8 else "tl.float32"
+    separate_loop = product_loops.separate(x_parts, [weight.kind for weight in weights], acc_type)
+    starts = [advanced(weight.pointer, weight.first_row * problem.k) for weight in weights]
+    may_stack = config.persistent and len(starts) == 2 and starts[0].dtype is starts[1].dtype
+    if not may_stack:
+        return [*problem.dequantise_launches(), _product_launch(problem, config, separate_loop)]
+
+    # TMA takes two weights as one tensor only if they lie near enough, which is not known until the run.
+    stacked = _product_launch(problem, config, product_loops.stacked(x_parts, acc_type))
+    compile_separate = functools.cache(lambda: _product_launch(problem, config, separate_loop))
+
+    def run(call: Call) -> None:
+        gap = abs(call.address(starts[0]) - call.address(starts[1]))
+        launch = stacked if 0 < gap < product_loops.MAX_STRIDE else compile_separate()
+        launch(call)
+
+    return [*problem.dequantise_launches(), run]
 
 
-def _moved(pointer: Pointer, values: int) -> Pointer:
-    return replace(pointer, offset=pointer.offset + values * pointer.dtype.block_bytes)
+def _subtiles_epilogue(problem: LinearProblem, config: Config) -> bool:
+    """Say whether to run the epilogue on half tiles, which take fewer registers, and less shared memory to store."""
+    if config.block_n == 256:
+        return True
+    expression = problem.expression
+    is_crowded = config.programs_per_sm == 2 and config.block_n == 128 and len(expression.inputs) > 1
+    return is_crowded and len(problem.weights) == 1 and not expression.region.head_size
 
 
-def _pointer(match: Match, name: str | int, *options: Any) -> Pointer:
-    pointer = match.pointer(name, *options)
-    assert pointer
-    return pointer
+def _product_launch(problem: LinearProblem, config: Config, loop: product_loops.MainLoop) -> TritonLaunch:
+    """Generate and compile the kernel. A program has one tile of the result, or tile after tile if it is persistent."""
+    epilogue, arguments = problem.epilogue()
+    arguments["K"] = problem.k
+    for i, weight in enumerate(problem.weights):
+        arguments |= {f"w{i}": weight.pointer, f"height{i}": weight.height, f"first_row{i}": weight.first_row}
+    for j, part in enumerate(problem.x_parts):
+        arguments |= {f"x{j}": part.pointer, f"K{j}": part.k}
+
+    tile_lines = ["m, n = common.tile_origin(tile, M, N, BLOCK_M, BLOCK_N)", *loop.body]
+    if _subtiles_epilogue(problem, config):
+        tile_lines += product_loops.subtiled_epilogue(epilogue)
+    else:
+        tile_lines += product_loops.whole_epilogue(epilogue)
+
+    programs = config.tile_count(problem.m, problem.n)
+    if config.persistent:
+        programs = min(programs, config.programs_per_sm * problem.match.device.processors)
+        arguments["programs"] = programs
+        tiles = "tl.program_id(0), tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), programs"
+        for_each_tile = f"for tile in tl.range({tiles}, flatten={config.programs_per_sm == 1}):"
+        body = [*loop.prologue, for_each_tile, *product_loops.indented(tile_lines)]
+    else:
+        body = [*loop.prologue, "tile = tl.program_id(0)", *tile_lines]
+
+    ks = [problem.k, *(part.k for part in problem.x_parts)]
+    return expressions.launch(
+        problem.match,
+        "linear",
+        body,
+        [programs],
+        arguments,
+        **problem.constants(),
+        **config.launch_options(),
+        TMA=config.persistent,
+        EVEN_K=all(k % config.block_k == 0 for k in ks),
+        scratch=problem.descriptors,
+    )
 
 
-class _Product:
-    """What every way of running one match shares."""
-
-    def __init__(self, match: Match) -> None:
-        self.match, self.expression, self.compute = match, match.detail, _compute(match)
-        region = self.expression.region
-        self.rows, self.width, self.depth = region.rows, region.width, match["w0"].shape[1]
-        self.xs = [(_pointer(match, name), match[name].shape[-1]) for name in grown.names(match, "x")]
-        source = region.inner(region.products[0].present_inputs[0])
-        if source and source.op.name == "slice":
-            self.xs = [
-                (_moved(self.xs[0][0], source.attrs["start"] * match["x0"].size // len(match["x0"])), self.depth)
-            ]
-        self.x_scales = match.pointer("x0", aligned(match["x0"].size), F32) if match.format("x0").has_scales else None
-        self._decoded: dict[int, tuple[Pointer, Pointer, Tensor]] = {}
-        self.weights = [self._weight(f"w{i}", first) for i, (_, first) in enumerate(self.expression.totals)]
-        self.scratch = match.scratch(_DESCRIPTOR_BYTES * match.device.processors)
-
-    def _weight(self, name: str, first: int) -> _Weight:
-        match, weight = self.match, self.match[name]
-        if not _stays_packed(weight):
-            return _Weight(_pointer(match, name), len(weight), first, None, None)
-        scales = (
-            match.pointer(name, aligned(weight.size) + 4 * first, F32) if isinstance(weight, ScaledWeight) else None
-        )
-        if self.x_scales:
-            return _Weight(_pointer(match, name), len(weight), first, None, scales)
-        if self.rows <= rows.FEW_ROWS:
-            return _Weight(_pointer(match, name, 0, "u8"), len(weight), first, weight.dtype.name, scales)
-        if id(weight) not in self._decoded:
-            room = match.scratch(self.compute.nbytes(weight.shape), self.compute)
-            self._decoded[id(weight)] = _pointer(match, name, 0, "u8"), room, weight
-        return _Weight(self._decoded[id(weight)][1], len(weight), first, None, scales)
-
-    def decoding(self) -> Iterator[TritonLaunch]:
-        for source, room, weight in self._decoded.values():
-            grid, arguments = [triton.cdiv(weight.size // 16, _RUNS_TO_DECODE)], (weight.size // 16, weight.dtype.name)
-            yield TritonLaunch(self.match, blocks.decode, grid, source, room, *arguments, _RUNS_TO_DECODE)
-
-    def ending(self) -> tuple[list[str], dict[str, Any]]:
-        """The lines that turn the totals into the result, and their arguments."""
-        match, expression, source, lines = self.match, self.expression, expressions.Source(self.expression), []
-        arguments: dict[str, Any] = {name: match.pointer(name) for name in expression.inputs}
-        arguments |= {"out": match.pointer(0), "M": self.rows, "N": self.width, **source.numbers}
-        arguments |= {"x_scales": self.x_scales} if self.x_scales else {}
-        for i, weight in enumerate(self.weights):
-            lines.append(f"total{i} = total{i}.to(tl.float32)")
-            if weight.scales:
-                arguments[f"scales{i}"] = weight.scales
-                lines.append(f"total{i} *= tl.load(scales{i} + columns, columns < N, 0.0)")
-            if self.x_scales:
-                lines.append(f"total{i} *= tl.load(x_scales + rows, rows < M, 0.0)")
-        store = "tl.store(out + rows * N + columns, result.to(out.dtype.element_ty), (rows < M) & (columns < N))"
-        return [*lines, *source.lines, store], arguments
-
-    def is_q8_vector(self) -> bool:
-        return all(weight.kind == "q8_0" for weight in self.weights) and q8_vector.takes(*(x[1] for x in self.xs))
-
-    def constants(self) -> dict[str, Any]:
-        return {"COMPUTE": common.TRITON_TYPES[self.compute], "ROUGH": self.compute is not F32}
-
-    def by_triton(self, tile: Tile) -> list[Any]:
-        parts, sums = len(self.xs), "tl.int32" if self.xs[0][0].dtype is I8 else "tl.float32"
-        if tile.BM == 1 and self.is_q8_vector():
-            return [self.launch(tile, product_loops.q8_row(parts, len(self.weights)))]
-        loop = product_loops.apart(parts, [weight.kind for weight in self.weights], sums)
-        starts = [_moved(weight.at, weight.first * self.depth) for weight in self.weights]
-        if not tile.resident or len(starts) == 1 or starts[0].dtype is not starts[1].dtype:
-            return [*self.decoding(), self.launch(tile, loop)]
-        near = self.launch(tile, product_loops.stacked(parts, sums))
-        far = functools.cache(lambda: self.launch(tile, loop))
-
-        def run(call: Call) -> None:
-            gap = abs(call.address(starts[0]) - call.address(starts[1]))
-            (near if 0 < gap < product_loops.MAX_STRIDE else far())(call)
-
-        return [*self.decoding(), run]
-
-    def ends_in_halves(self, tile: Tile) -> bool:
-        """Those take fewer registers, and less shared memory on their way out."""
-        crowded = tile.resident == 2 and tile.BN == 128 and len(self.expression.inputs) > 1
-        return tile.BN == 256 or (crowded and len(self.weights) == 1 and not self.expression.region.head_size)
-
-    def launch(self, tile: Tile, loop: product_loops.Loop) -> TritonLaunch:
-        """With the copy engine, each program stays on its multiprocessor and takes tile after tile."""
-        ending, arguments = self.ending()
-        head, body = loop.head, ["m, n = common.corner_of(tile, M, N, BM, BN)", *loop.body]
-        arguments["K"] = self.depth
-        for i, weight in enumerate(self.weights):
-            arguments |= {f"w{i}": weight.at, f"height{i}": weight.height, f"first{i}": weight.first}
-        for j, (x, depth) in enumerate(self.xs):
-            arguments |= {f"x{j}": x, f"K{j}": depth}
-        body += product_loops.ended(ending, self.ends_in_halves(tile))
-        programs = tile.programs(self.rows, self.width)
-        if tile.resident:
-            arguments["step"] = programs = min(programs, tile.resident * self.match.device.processors)
-            tiles = "tl.program_id(0), tl.cdiv(M, BM) * tl.cdiv(N, BN), step"
-            turns = f"for tile in tl.range({tiles}, flatten={tile.resident == 1}):"
-            lines = [*head, turns, *(f"    {line}" for line in body)]
-        else:
-            lines = [*head, "tile = tl.program_id(0)", *body]
-        even = all(depth % tile.BK == 0 for depth in (self.depth, *(depth for _, depth in self.xs)))
-        options = {
-            **self.constants(),
-            **tile.options(),
-            "TMA": bool(tile.resident),
-            "EVEN": even,
-            "scratch": self.scratch,
-        }
-        return expressions.launch(self.match, "linear", lines, [programs], arguments, **options)
-
-    def by_library(self, rooms: list[Pointer], workspace: Pointer) -> list[Any]:
-        """The products go to scratch memory in 16 bits, and a second kernel does the ending."""
-        steps: list[Any] = list(self.decoding())
-        ending_of_its_own = self.direct_ending() or ()
-        for weight, room in zip(self.weights, rooms or [_pointer(self.match, 0)], strict=True):
-            start = 0
-            for x, depth in self.xs:
-                sizes = blaslt.Sizes(self.rows, self.width, depth, self.depth, adds=start > 0)
-                part = _moved(weight.at, weight.first * self.depth + start)
-                steps.append(blaslt.Product(x, part, room, sizes, workspace, *ending_of_its_own))
-                start += depth
-        if not rooms:
-            return steps
-        ending, arguments = self.ending()
-        arguments |= {f"product{i}": room for i, room in enumerate(rooms)}
-        loads = [
-            f"total{i} = tl.load(product{i} + rows * N + columns, (rows < M) & (columns < N), 0.0)"
-            for i in range(len(rooms))
-        ]
-        options = {**self.constants(), "BM": 16 if self.expression.region.head_size else 32, "BN": 128}
-        grid = [triton.cdiv(self.rows, options["BM"]) * triton.cdiv(self.width, 128)]
-        return [
-            *steps,
-            expressions.launch(self.match, "ending", [*rows.PLACE, *loads, *ending], grid, arguments, **options),
-        ]
-
-    def direct_ending(self) -> tuple[Pointer | None, bool] | None:
-        """The bias and whether a GELU follows, if the vendor's library can write the result itself."""
-        inputs = [_pointer(self.match, name) for name in self.expression.inputs]
-        if _has_plain_ending(self.match) and all(x.dtype is self.compute for x in (*inputs, _pointer(self.match, 0))):
-            return next(iter(inputs), None), self.match.has("gelu_tanh")
+def _library_epilogue(problem: LinearProblem) -> _LibraryEpilogue | None:
+    """Return the epilogue if the vendor's library can do it, and so write the result itself."""
+    inputs = [problem.pointer(name) for name in problem.expression.inputs]
+    same_type = all(pointer.dtype is problem.compute for pointer in (*inputs, problem.pointer(0)))
+    if not (has_plain_epilogue(problem.match) and same_type):
         return None
+    return _LibraryEpilogue(bias=inputs[0] if inputs else None, gelu=problem.match.has("gelu_tanh"))
 
-    def candidates(self) -> list[Candidate]:
-        match, operands = self.match, [*(x for x, _ in self.xs), *(weight.at for weight in self.weights)]
-        alike = len({x.dtype.block_bytes for x in operands}) == 1 and not any(weight.kind for weight in self.weights)
-        regular = alike and self.compute is not F32 and all(depth % 16 == 0 for _, depth in self.xs)
-        value_bytes = operands[0].dtype.block_bytes if alike else self.compute.block_bytes
-        shape = common.Shape(self.rows, self.width, self.depth, value_bytes, len(self.weights))
-        tiles = common.product_tiles(match.device, shape, regular, head_size := self.expression.region.head_size)
-        if self.rows == 1 and not head_size:
-            decoding = any(weight.kind for weight in self.weights)
-            tiles = q8_vector.tiles(self.depth) if self.is_q8_vector() else common.one_row_tiles(self.depth, decoding)
-        ours = [Candidate(str(tile), functools.partial(self.by_triton, tile)) for tile in tiles]
-        if (
-            not regular
-            or self.x_scales
-            or self.rows <= rows.FEW_ROWS
-            or self.width % 8
-            or not blaslt.available(match.device)
-        ):
-            return ours
-        direct = self.direct_ending() is not None
-        rooms = [match.scratch(2 * self.rows * self.width, self.compute) for _ in self.weights if not direct]
-        theirs = Candidate(
-            blaslt.VENDORS[match.device.kind].title,
-            functools.partial(self.by_library, rooms, match.scratch(blaslt.WORKSPACE)),
-        )
-        # A race is too short to meet the card's power limit, under which cuBLAS keeps more of its speed.
-        return [theirs, *ours] if (direct or self.depth >= _DEEP) and match.device.kind == "cuda" else [*ours, theirs]
+
+def _library_launches(problem: LinearProblem, products: list[Pointer], workspace: Pointer) -> list[Execute]:
+    """Multiply by cuBLASLt or hipBLASLt.
+
+    `products` is scratch memory for each weight's product in 16 bits, and a last launch then does the epilogue. It is
+    empty where the library writes the result.
+    """
+    launches: list[Execute] = [*problem.dequantise_launches()]
+    bias, gelu = _library_epilogue(problem) or (None, False)
+    targets = products or [problem.pointer(0)]
+    for weight, target in zip(problem.weights, targets, strict=True):
+        k_start = 0
+        for part in problem.x_parts:
+            sizes = blaslt.Sizes(problem.m, problem.n, part.k, weight_stride=problem.k, accumulates=k_start > 0)
+            weight_part = advanced(weight.pointer, weight.first_row * problem.k + k_start)
+            launches.append(blaslt.Launch(part.pointer, weight_part, target, sizes, workspace, bias, gelu))
+            k_start += part.k
+    if products:
+        launches.append(_epilogue_launch(problem, products))
+    return launches
+
+
+def _epilogue_launch(problem: LinearProblem, products: list[Pointer]) -> TritonLaunch:
+    """Generate and compile a kernel that reads finished products and does only the epilogue, a tile to a program."""
+    epilogue, arguments = problem.epilogue()
+    body = list(expressions.ROW_MAJOR_TILE)
+    for i, product in enumerate(products):
+        arguments[f"product{i}"] = product
+        body.append(f"acc{i} = tl.load(product{i} + rows * N + columns, (rows < M) & (columns < N), 0.0)")
+    body += epilogue
+
+    block_m = 16 if problem.expression.region.head_size else 32
+    block_n = 128
+    grid = [triton.cdiv(problem.m, block_m) * triton.cdiv(problem.n, block_n)]
+    options: dict[str, Any] = {**problem.constants(), "BLOCK_M": block_m, "BLOCK_N": block_n}
+    return expressions.launch(problem.match, "epilogue", body, grid, arguments, **options)
+
+
+def _candidates(problem: LinearProblem) -> list[Candidate]:
+    """List the variants to autotune, the default first, and claim their scratch memory."""
+    match = problem.match
+    head_size = problem.expression.region.head_size
+    dequantises_in_tile = any(weight.kind for weight in problem.weights)
+    operands = [part.pointer for part in problem.x_parts] + [weight.pointer for weight in problem.weights]
+    # TMA and the vendor's library need operands that are multiplied as they are stored, in aligned rows.
+    as_stored = len({pointer.dtype.block_bytes for pointer in operands}) == 1 and not dequantises_in_tile
+    rows_aligned = all(part.k % 16 == 0 for part in problem.x_parts)
+    is_regular = as_stored and rows_aligned and problem.compute is not F32
+
+    if problem.m > 1 or head_size:
+        value_bytes = operands[0].dtype.block_bytes if as_stored else problem.compute.block_bytes
+        shape = ProductShape(problem.m, problem.n, problem.k, value_bytes, accumulators=len(problem.weights))
+        configs = product_configs(match.device, shape, allow_tma=is_regular, min_block_n=head_size)
+    elif problem.is_q8_gemv():
+        configs = q8_vector.configs(problem.k)
+    else:
+        configs = one_row_configs(problem.k, dequantises_in_tile)
+    ours = [Candidate(str(config), functools.partial(_triton_launches, problem, config)) for config in configs]
+
+    suits_library = is_regular and not problem.x_scales and problem.m > FEW_ROWS and problem.n % 8 == 0
+    if not (suits_library and blaslt.available(match.device)):
+        return ours
+    writes_result = _library_epilogue(problem) is not None
+    products = []
+    if not writes_result:
+        for _ in problem.weights:
+            products.append(match.scratch(2 * problem.m * problem.n, problem.compute))
+    workspace = match.scratch(blaslt.WORKSPACE)
+    title = blaslt.VENDORS[match.device.kind].title
+    library = Candidate(title, functools.partial(_library_launches, problem, products, workspace))
+
+    # Autotuning is too short to meet the card's power limit, under which cuBLAS keeps more of its speed.
+    if match.device.kind == "cuda" and (writes_result or problem.k >= _LARGE_K):
+        return [library, *ours]
+    return [*ours, library]
 
 
 @common.gpu_kernel("linear", grown.PRODUCT_WITH_EXTRAS, preferred=_preferred, formats=_formats)
 def linear(match: Match) -> Race:
-    product = _Product(match)
-    return Race(match, ("linear", size_class(product.rows), product.width, product.depth), product.candidates())
+    """Prepare a linear layer and its epilogue for autotuning."""
+    problem = LinearProblem(match)
+    shape_class = ("linear", size_class(problem.m), problem.n, problem.k)
+    return Race(match, shape_class, _candidates(problem))

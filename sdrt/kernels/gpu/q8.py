@@ -1,4 +1,4 @@
-"""Patterns around Q8_0 weights that one launch can do. The generated `linear` takes a single product and its ending."""
+"""Patterns around Q8_0 weights that one launch can do. The generated `linear` takes one product and its epilogue."""
 
 import functools
 import math
@@ -11,11 +11,9 @@ from sdrt.graph.dtypes import as_dtype
 from sdrt.graph.tensor import Tensor, producer
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format
-from sdrt.kernels.gpu import blocks, common, q8_vector
-from sdrt.kernels.gpu import q8_programs as programs
-from sdrt.kernels.gpu.common import Tile
-from sdrt.kernels.gpu.rows import FEW_ROWS
-from sdrt.kernels.match import Match
+from sdrt.kernels.gpu import blocks, common, q8_kernels, q8_vector
+from sdrt.kernels.gpu.configs import FEW_ROWS, Config, ProductShape, product_configs
+from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.pattern import Pattern
 from sdrt.kernels.regions import rows_in
 from sdrt.kernels.registry import Formats
@@ -23,115 +21,142 @@ from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race, size_class
 
 _Q8_0 = as_dtype("q8_0")
-_MAX_STREAMS, _LEAST_SHARE = 8, 1024
-Launch = Callable[..., TritonLaunch]
+_MAX_STREAMS = 8
+_MIN_K_PER_SPLIT = 1024
 
 
 def _is_q8(weight: Tensor) -> bool:
     return isinstance(weight, Weight) and weight.dtype is _Q8_0
 
 
-def _product(weight: str) -> Pattern:
+def _is_gemv(m: int, k: int) -> bool:
+    return m == 1 and q8_vector.supports(k)
+
+
+def _q8_linear(weight: str) -> Pattern:
+    """Match a product of a few rows, x, and the Q8_0 weight of this name."""
     return Pattern("linear", "x", weight, label=weight, where=lambda x, w: _is_q8(w) and rows_in(x) <= FEW_ROWS)
 
 
 def _formats(match: Match) -> Formats:
-    """Activations are small here, so they stay in F32."""
+    """Keep the weights in their blocks. Activations are small here, so they stay in F32."""
     return {name: Format(_Q8_0) for name, x in match.inputs.items() if x is not None and _is_q8(x)}
 
 
-def _kernel(name: str, patterns: Any, priority: int, **options: Any) -> Any:
-    return common.gpu_kernel(f"q8_{name}", patterns, priority=priority, **{"formats": _formats, **options})
+def _q8_kernel(name: str, patterns: Any, formats: Callable[[Match], Formats] = _formats, **options: Any) -> Any:
+    return common.gpu_kernel(f"q8_{name}", patterns, formats=formats, **options)
 
 
-def _is_vector(rows: int, depth: int) -> bool:
-    return rows == 1 and q8_vector.takes(depth)
-
-
-def _race(match: Match, rows: int, weight: Tensor, steps: Callable[[Tile, Launch], list[TritonLaunch]]) -> Race:
-    compute, (width, depth) = match.product_type("x"), weight.shape[-2:]
-    shape = common.Shape(min(rows, FEW_ROWS), width, depth, compute.block_bytes)
-    tiles = q8_vector.tiles(depth) if _is_vector(rows, depth) else common.product_tiles(match.device, shape)
-
-    def way(tile: Tile) -> list[TritonLaunch]:
-        options = {**tile.options(), "COMPUTE": common.TRITON_TYPES[compute]}
-        return steps(tile, functools.partial(TritonLaunch, match, **options))
-
-    sizes = [x.shape for x in match.inputs.values() if isinstance(x, Weight)]
-    return Race(match, ("q8", size_class(rows), *sizes), [Candidate(str(x), functools.partial(way, x)) for x in tiles])
-
-
-def _shares(match: Match) -> int:
-    """Into how many to cut the rows, so that there is work for the whole card."""
-    (width, depth), rows = match["w"].shape, rows_in(match["x"])
-    programs_without = triton.cdiv(width, 4 if _is_vector(rows, depth) else 64)
-    return min(2 * match.device.processors // programs_without, depth // _LEAST_SHARE)
-
-
-@_kernel("split", _product("w"), 11, preferred=lambda match: _shares(match) > 1)
-def split(match: Match) -> Race:
-    (width, depth), rows, size = match["w"].shape, rows_in(match["x"]), match.outputs[0].size
-    shares = max(_shares(match), 1)
-    parts = match.scratch(4 * size * shares)
-
-    def steps(tile: Tile, launch: Launch) -> list[TritonLaunch]:
-        share = triton.cdiv(depth, shares * tile.BK) * tile.BK
-        grid = triton.cdiv(width, tile.BN), 1, triton.cdiv(depth, share)
-        operands = match.pointer("x"), match.pointer("w"), None, parts, None
-        return [
-            launch(programs.project, grid, *operands, rows, width, 0, depth, share, 0, depth),
-            TritonLaunch(match, programs.add_up, [triton.cdiv(size, 256)], parts, match.pointer(0), size, grid[2], 256),
-        ]
-
-    return _race(match, rows, match["w"], steps)
-
-
-def _is_plural(match: Match) -> bool:
-    """Triton would make a width of 1 a constant, which the other width could not replace."""
-    return min(len(match["a"]), len(match["b"])) > 1
-
-
-@_kernel("pair", [_product("a"), _product("b")], 12, supports=_is_plural)
-def pair(match: Match) -> Race:
-    rows, depth, widths = rows_in(match["x"]), match["x"].shape[-1], [len(match[name]) for name in "ab"]
-
-    def steps(tile: Tile, launch: Launch) -> list[TritonLaunch]:
-        grid = [sum(triton.cdiv(width, tile.BN) for width in widths)]
-        operands = *map(match.pointer, "xab"), *_outputs(match, 2)
-        return [launch(programs.project, grid, *operands, rows, *widths, depth, depth, 0, depth)]
-
-    return _race(match, rows, match["a"], steps)
-
-
-def _is_grouped(match: Match) -> bool:
-    x, w = match["x"], match["w"]
-    return x.ndim == w.ndim == 3 and len(x) == len(w) and match.attrs("transpose")["axes"] == (0, 2, 1)
-
-
-@_kernel(
-    "grouped",
-    Pattern("matmul", "x", Pattern("transpose", "w", where=_is_q8)),
-    13,
-    supports=_is_grouped,
-    formats=lambda match: {**_formats(match), "x": [Format("f32", (1, 0, 2)), Format()]},
-)
-def grouped(match: Match) -> Race:
-    (groups, rows, depth), width = match["x"].shape, match["w"].shape[1]
-    strides = match.format("x").strides(match["x"].shape)[:2]
-
-    def steps(tile: Tile, launch: Launch) -> list[TritonLaunch]:
-        grid = triton.cdiv(width, tile.BN), groups * triton.cdiv(rows, tile.BM)
-        operands = match.pointer("x"), match.pointer("w"), None, match.pointer(0), None
-        return [launch(programs.project, grid, *operands, rows, width, 0, depth, depth, *strides)]
-
-    return _race(match, rows, match["w"], steps)
-
-
-def _outputs(match: Match, count: int) -> list[Any]:
+def _outputs(match: Match, count: int) -> list[Pointer | None]:
+    """Point at so many outputs, with None for those that the match lacks."""
     return [match.pointer(number) if number < len(match.outputs) else None for number in range(count)]
 
 
-_GATE, _UP = _product("gate"), _product("up")
+def _launch(match: Match, config: Config, function: Any, grid: Any, *arguments: Any, **named: Any) -> TritonLaunch:
+    """Compile a product with a config's block sizes and the match's compute type."""
+    compute = common.TRITON_TYPES[match.product_type("x")]
+    return TritonLaunch(match, function, grid, *arguments, **named, **config.launch_options(), COMPUTE=compute)
+
+
+def _autotuned(match: Match, m: int, weight: Tensor, launches: Callable[[Config], list[TritonLaunch]]) -> Race:
+    """Autotune `launches` over the configs for m rows times this weight."""
+    n, k = weight.shape[-2:]
+    if _is_gemv(m, k):
+        configs = q8_vector.configs(k)
+    else:
+        shape = ProductShape(min(m, FEW_ROWS), n, k, match.product_type("x").block_bytes)
+        configs = product_configs(match.device, shape)
+    candidates = [Candidate(str(config), functools.partial(launches, config)) for config in configs]
+    weight_shapes = [x.shape for x in match.inputs.values() if isinstance(x, Weight)]
+    return Race(match, ("q8", size_class(m), *weight_shapes), candidates)
+
+
+def _split_count(match: Match) -> int:
+    """Say into how many splits to cut K, so that there is work for the whole card."""
+    n, k = match["w"].shape
+    block_n = 4 if _is_gemv(rows_in(match["x"]), k) else 64
+    splits_to_fill_card = 2 * match.device.processors // triton.cdiv(n, block_n)
+    return min(splits_to_fill_card, k // _MIN_K_PER_SPLIT)
+
+
+@_q8_kernel("split", _q8_linear("w"), priority=11, preferred=lambda match: _split_count(match) > 1)
+def split(match: Match) -> Race:
+    """Prepare split-K, for a product with too few outputs to fill the card."""
+    m = rows_in(match["x"])
+    n, k = match["w"].shape
+    size = match.outputs[0].size
+    splits = max(_split_count(match), 1)
+    partials = match.scratch(4 * size * splits)
+
+    def launches(config: Config) -> list[TritonLaunch]:
+        k_per_split = triton.cdiv(k, splits * config.block_k) * config.block_k
+        used_splits = triton.cdiv(k, k_per_split)
+        grid = triton.cdiv(n, config.block_n), 1, used_splits
+        operands = match.pointer("x"), match.pointer("w"), None, partials, None
+        sizes = {"M": m, "N": n, "second_N": 0, "K": k, "k_per_split": k_per_split}
+        product = _launch(match, config, q8_kernels.project, grid, *operands, **sizes, x_group_stride=0, x_row_stride=k)
+        sum_grid = [triton.cdiv(size, 256)]
+        summing = TritonLaunch(
+            match, q8_kernels.sum_splits, sum_grid, partials, match.pointer(0), size, used_splits, 256
+        )
+        return [product, summing]
+
+    return _autotuned(match, m, match["w"], launches)
+
+
+def _supports_pair(match: Match) -> bool:
+    """Turn down a width of 1: Triton would make it a constant, which the other width could not replace."""
+    return min(len(match["a"]), len(match["b"])) > 1
+
+
+@_q8_kernel("pair", [_q8_linear("a"), _q8_linear("b")], priority=12, supports=_supports_pair)
+def pair(match: Match) -> Race:
+    """Prepare two products of one input."""
+    m = rows_in(match["x"])
+    n, k = match["a"].shape
+    second_n = len(match["b"])
+
+    def launches(config: Config) -> list[TritonLaunch]:
+        grid = [triton.cdiv(n, config.block_n) + triton.cdiv(second_n, config.block_n)]
+        operands = *map(match.pointer, ("x", "a", "b")), *_outputs(match, 2)
+        sizes = {"M": m, "N": n, "second_N": second_n, "K": k, "k_per_split": k}
+        return [_launch(match, config, q8_kernels.project, grid, *operands, **sizes, x_group_stride=0, x_row_stride=k)]
+
+    return _autotuned(match, m, match["a"], launches)
+
+
+_GROUPED = Pattern("matmul", "x", Pattern("transpose", "w", where=_is_q8))
+
+
+def _supports_grouped(match: Match) -> bool:
+    x = match["x"]
+    w = match["w"]
+    return x.ndim == w.ndim == 3 and len(x) == len(w) and match.attrs("transpose")["axes"] == (0, 2, 1)
+
+
+def _grouped_formats(match: Match) -> Formats:
+    return {**_formats(match), "x": [Format("f32", (1, 0, 2)), Format()]}
+
+
+@_q8_kernel("grouped", _GROUPED, priority=13, supports=_supports_grouped, formats=_grouped_formats)
+def grouped(match: Match) -> Race:
+    """Prepare x @ w.swapaxes(1, 2), with a matrix for each group."""
+    groups, m, k = match["x"].shape
+    n = match["w"].shape[1]
+    group_stride, row_stride, _ = match.format("x").strides(match["x"].shape)
+
+    def launches(config: Config) -> list[TritonLaunch]:
+        grid = triton.cdiv(n, config.block_n), groups * triton.cdiv(m, config.block_m)
+        operands = match.pointer("x"), match.pointer("w"), None, match.pointer(0), None
+        sizes = {"M": m, "N": n, "second_N": 0, "K": k, "k_per_split": k}
+        strides = {"x_group_stride": group_stride, "x_row_stride": row_stride}
+        return [_launch(match, config, q8_kernels.project, grid, *operands, **sizes, **strides)]
+
+    return _autotuned(match, m, match["w"], launches)
+
+
+_GATE = _q8_linear("gate")
+_UP = _q8_linear("up")
 _SWIGLU = Pattern(
     "multiply",
     Pattern("silu", Pattern("clip", _GATE, optional=True, label="gate clamp")),
@@ -139,25 +164,38 @@ _SWIGLU = Pattern(
 )
 
 
-def _are_alike(match: Match) -> bool:
+def _supports_gate_and_up(match: Match) -> bool:
     return match["gate"].shape == match["up"].shape
 
 
-@_kernel("gate_and_up", _SWIGLU, 15, supports=_are_alike)
-@_kernel("gate_and_up_raw", [_SWIGLU, _GATE, _UP], 14, supports=_are_alike)
+def _clamp_bound(match: Match, label: str, side: str) -> float | None:
+    """Return the "low" or "high" bound of a clamp, or None if there is none."""
+    bound = match.attrs(label).get(side, math.inf) if match.has(label) else math.inf
+    return bound if math.isfinite(bound) else None
+
+
+@_q8_kernel("gate_and_up", _SWIGLU, priority=15, supports=_supports_gate_and_up)
+@_q8_kernel("gate_and_up_raw", [_SWIGLU, _GATE, _UP], priority=14, supports=_supports_gate_and_up)
 def gate_and_up(match: Match) -> Race:
-    (width, depth), rows = match["gate"].shape, rows_in(match["x"])
-    clamps = (match.attrs(label) if match.has(label) else {} for label in ("gate clamp", "up clamp"))
-    bounds = [x if math.isfinite(x := each.get(end, math.inf)) else None for each in clamps for end in ("low", "high")]
+    """Prepare SwiGLU with both its products, which the raw kernel writes out too."""
+    m = rows_in(match["x"])
+    n, k = match["gate"].shape
+    bounds = {
+        "GATE_LOW": _clamp_bound(match, "gate clamp", "low"),
+        "GATE_HIGH": _clamp_bound(match, "gate clamp", "high"),
+        "UP_LOW": _clamp_bound(match, "up clamp", "low"),
+        "UP_HIGH": _clamp_bound(match, "up clamp", "high"),
+    }
 
-    def steps(tile: Tile, launch: Launch) -> list[TritonLaunch]:
+    def launches(config: Config) -> list[TritonLaunch]:
+        grid = [triton.cdiv(n, config.block_n)]
         operands = *map(match.pointer, ("x", "gate", "up")), *_outputs(match, 3)
-        return [launch(programs.gate_and_up, [triton.cdiv(width, tile.BN)], *operands, rows, width, depth, *bounds)]
+        return [_launch(match, config, q8_kernels.gate_and_up, grid, *operands, M=m, N=n, K=k, **bounds)]
 
-    return _race(match, rows, match["gate"], steps)
+    return _autotuned(match, m, match["gate"], launches)
 
 
-_BRANCH = _product("w")
+_BRANCH = _q8_linear("w")
 _EXPAND = Pattern(
     "add",
     Pattern("multiply", "post", Pattern("reshape", Pattern("add", _BRANCH, "addend", optional=True))),
@@ -165,43 +203,62 @@ _EXPAND = Pattern(
 )
 
 
-def _is_expansion(match: Match) -> bool:
-    """Of (rows, streams, width)."""
-    if len(shape := match.outputs[0].shape) != 3 or match.attrs("transpose")["axes"] != (0, 2, 1):
+def _supports_expand(match: Match) -> bool:
+    """Check that every shape is that of a hyper-connection whose result is (m, streams, n)."""
+    if match.outputs[0].ndim != 3 or match.attrs("transpose")["axes"] != (0, 2, 1):
         return False
-    (rows, streams, width), addend = shape, match.inputs["addend"]
-    found = [x.shape for x in (match["post"], match["comb"], match["residual"], *map(match.result, ("w", "reshape")))]
-    wanted = [(rows, streams, 1), (rows, streams, streams), shape, (rows, width), (rows, 1, width)]
-    return found == wanted and streams <= _MAX_STREAMS and (addend is None or addend.shape == (rows, width))
+    m, streams, n = match.outputs[0].shape
+    addend = match.inputs["addend"]
+    return (
+        streams <= _MAX_STREAMS
+        and match["post"].shape == (m, streams, 1)
+        and match["comb"].shape == (m, streams, streams)
+        and match["residual"].shape == (m, streams, n)
+        and match.result("w").shape == (m, n)
+        and match.result("reshape").shape == (m, 1, n)
+        and (addend is None or addend.shape == (m, n))
+    )
 
 
-@_kernel("expand", _EXPAND, 15, supports=_is_expansion)
-@_kernel("expand_raw", [_EXPAND, _BRANCH], 14, supports=_is_expansion)
+@_q8_kernel("expand", _EXPAND, priority=15, supports=_supports_expand)
+@_q8_kernel("expand_raw", [_EXPAND, _BRANCH], priority=14, supports=_supports_expand)
 def expand(match: Match) -> Race:
-    (rows, streams, width), depth = match.outputs[0].shape, match["w"].shape[1]
+    """Prepare a hyper-connection with its product, which the raw kernel writes out too."""
+    m, streams, n = match.outputs[0].shape
+    k = match["w"].shape[1]
 
-    def steps(tile: Tile, launch: Launch) -> list[TritonLaunch]:
+    def launches(config: Config) -> list[TritonLaunch]:
+        grid = [triton.cdiv(n, config.block_n)]
         operands = *map(match.pointer, ("x", "w", "addend", "post", "comb", "residual")), *_outputs(match, 2)
-        return [launch(programs.expand, [triton.cdiv(width, tile.BN)], *operands, rows, width, depth, streams)]
+        return [_launch(match, config, q8_kernels.expand, grid, *operands, M=m, N=n, K=k, STREAMS=streams)]
 
-    return _race(match, rows, match["w"], steps)
-
-
-def _is_from_q8(x: Tensor) -> bool:
-    return _is_q8(node.present_inputs[0] if (node := producer(x)) and node.op.name == "transpose" else x)
+    return _autotuned(match, m, match["w"], launches)
 
 
-@_kernel(
-    "decode",
-    Pattern("cast", Pattern("transpose", "w", optional=True, where=lambda w: w.ndim == 2), where=_is_from_q8),
-    13,
-    supports=lambda match: _is_q8(match["w"]) and match.outputs[0].dtype.is_float,
-    formats=lambda match: {**_formats(match), 0: Format(match.outputs[0].dtype)},
-)
+def _is_q8_or_its_transpose(x: Tensor) -> bool:
+    node = producer(x)
+    return _is_q8(node.present_inputs[0] if node and node.op.name == "transpose" else x)
+
+
+_OPTIONAL_TRANSPOSE = Pattern("transpose", "w", optional=True, where=lambda w: w.ndim == 2)
+_DECODE = Pattern("cast", _OPTIONAL_TRANSPOSE, where=_is_q8_or_its_transpose)
+
+
+def _supports_decode(match: Match) -> bool:
+    return _is_q8(match["w"]) and match.outputs[0].dtype.is_float
+
+
+def _decode_formats(match: Match) -> Formats:
+    return {**_formats(match), 0: Format(match.outputs[0].dtype)}
+
+
+@_q8_kernel("decode", _DECODE, priority=13, supports=_supports_decode, formats=_decode_formats)
 def decode(match: Match) -> TritonLaunch:
-    weight, operands = match["w"], (match.pointer("w"), match.pointer(0))
-    if match.has("transpose"):
-        grid = triton.cdiv(len(weight), 64), weight.shape[1] // 32
-        return TritonLaunch(match, programs.decode_transposed, grid, *operands, *weight.shape, 64)
-    runs = weight.size // 16
-    return TritonLaunch(match, blocks.decode, [triton.cdiv(runs, 256)], *operands, runs, "q8_0", 256)
+    """Prepare the cast of a weight, or of its transpose, to floats."""
+    source = match.pointer("w")
+    out = match.pointer(0)
+    if not match.has("transpose"):
+        return blocks.dequantise_launch(match, match["w"], source, out)
+    n, k = match["w"].shape
+    grid = triton.cdiv(n, 64), k // 32
+    return TritonLaunch(match, q8_kernels.dequantise_transposed, grid, source, out, N=n, K=k, BLOCK_N=64)

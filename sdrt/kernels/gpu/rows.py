@@ -1,7 +1,7 @@
 """A kernel generated for each chain of pointwise ops around at most one norm.
 
 That covers norm and modulation, RMS norm and RoPE, gates, joins and casts, and whatever precedes an 8-bit product: the
-chain may end in ConvRot's rotation and in quantising.
+chain may end in ConvRot's rotation and in quantising. Each program has one tile, of whole rows where the ops need them.
 """
 
 import functools
@@ -9,51 +9,56 @@ from typing import Any
 
 import triton
 
-from sdrt.graph.dtypes import BF16, F32
+from sdrt.graph.dtypes import BF16, F32, DType
 from sdrt.graph.weight import Weight
-from sdrt.kernels import grown, regions
+from sdrt.kernels import grown
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
 from sdrt.kernels.gpu import common, expressions
-from sdrt.kernels.gpu.common import either, unnarrowed
+from sdrt.kernels.gpu.common import formats_of, lossless_types
+from sdrt.kernels.gpu.configs import FEW_ROWS
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats
+from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate, Race
 
-FEW_ROWS = 16  # up to this many, a product is bound by reading its weight, and gains nothing from 8-bit activations
-_TILE = 4096
-PLACE = (
-    "rows = (tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM))[:, None]",
-    "columns = (tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN))[None, :]",
-)
+_TILE_VALUES = 4096
 
 
-def input_formats(match: Match, expression: Expression, compute: Any) -> dict[Any, Any]:
-    """Narrow, except for small values and residual streams. BF16 has the range of those, but not their digits."""
-    region, formats = expression.region, {}
+def input_formats(match: Match, expression: Expression, compute: DType) -> dict[Any, Any]:
+    """List the formats of an expression's inputs.
+
+    They may be narrow, except for small values and residual streams. BF16 has the range of those, but not their digits.
+    """
+    region = expression.region
+    norms_may_read_narrow = compute is BF16 and not match.precise
+    formats = {}
     for name, tensor in expression.inputs.items():
-        wide = name in expression.summed or (name in expression.normed and (match.precise or compute is not BF16))
+        is_normed = name in expression.normed
+        is_residual = name in expression.summed or (is_normed and not norms_may_read_narrow)
+        is_small = tensor.size < region.rows * region.width and not is_normed
         if name in expression.factors:
-            formats[name] = either([compute, *unnarrowed(tensor)])
-        elif (
-            wide
-            or isinstance(tensor, Weight)
-            or (tensor.size < region.rows * region.width and name not in expression.normed)
-        ):
-            formats[name] = either(unnarrowed(tensor))
+            formats[name] = formats_of([compute, *lossless_types(tensor)])
+        elif is_residual or is_small or isinstance(tensor, Weight):
+            formats[name] = formats_of(lossless_types(tensor))
         else:
-            formats[name] = either([F32, compute, *unnarrowed(tensor)])
+            formats[name] = formats_of([F32, compute, *lossless_types(tensor)])
     return formats
 
 
-def output_formats(match: Match, expression: Expression, compute: Any) -> list[Format]:
-    wide = unnarrowed(match.outputs[0])
-    return either([*wide, compute] if expression.region.rows <= FEW_ROWS else [compute, *wide])
+def output_formats(match: Match, expression: Expression, compute: DType) -> list[Format]:
+    """List the formats of an expression's result, the narrow one first unless there are few rows."""
+    lossless = lossless_types(match.outputs[0])
+    if expression.region.rows <= FEW_ROWS:
+        return formats_of([*lossless, compute])
+    return formats_of([compute, *lossless])
 
 
 def _formats(match: Match) -> Formats:
-    expression, compute = match.detail, match.product_type(*match.inputs)
-    region, written = expression.region, output_formats(match, match.detail, compute)
+    expression: Expression = match.detail
+    region = expression.region
+    compute = match.product_type(*match.inputs)
+    written = output_formats(match, expression, compute)
     may_quantise = region.root.op.name == "rotate" and compute is not F32 and not match.precise
     if may_quantise and region.rows > FEW_ROWS and region.width % 16 == 0:
         if region.root.attrs["codes"] == "i8":
@@ -63,32 +68,45 @@ def _formats(match: Match) -> Formats:
     return {**input_formats(match, expression, compute), 0: written}
 
 
-def _tile(region: regions.Region, processors: int) -> dict[str, int]:
-    width = triton.next_power_of_2(region.width if region.whole_rows else min(region.width, 1024))
-    height = max(min(_TILE // width, triton.next_power_of_2(triton.cdiv(region.rows, 2 * processors))), 1)
-    most = 8 if region.root.op.name == "rotate" else 16
-    return {"BM": height, "BN": width, "num_warps": min(max(height * width // 1024, 2), most)}
+def _launch_options(match: Match) -> dict[str, int]:
+    """Choose the tile, aiming at two programs for each SM, and a warp for each 1,024 of its values."""
+    region = match.detail.region
+    block_n = triton.next_power_of_2(region.width if region.whole_rows else min(region.width, 1024))
+    rows_per_program = triton.next_power_of_2(triton.cdiv(region.rows, 2 * match.device.processors))
+    block_m = max(min(_TILE_VALUES // block_n, rows_per_program), 1)
+    max_warps = 8 if region.root.op.name == "rotate" else 16
+    num_warps = min(max(block_m * block_n // 1024, 2), max_warps)
+    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": num_warps}
 
 
-def _launch(match: Match) -> list[Any]:
+def _launches(match: Match) -> list[TritonLaunch]:
+    """Generate and compile the kernel."""
     expression: Expression = match.detail
-    region, source, columns = expression.region, expressions.Source(expression), "columns"
+    region = expression.region
+    source = expressions.Source(expression)
     arguments: dict[str, Any] = {name: match.pointer(name) for name in match.inputs}
-    arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **source.numbers}
-    body = [*PLACE, *source.lines, "inside = (rows < M) & (columns < N)"]
-    if group := expression.group:
-        body.append(f"result = tiles.rotated(result, {group})")
-        columns = f"tl.max_contiguous(tl.multiple_of(columns ^ {group - 16}, (1, 16)), (1, 16))"
+    arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **source.sizes}
+    body = [*expressions.ROW_MAJOR_TILE, *source.lines, "mask = (rows < M) & (columns < N)"]
+
+    out_columns = "columns"
+    if expression.group:
+        body.append(f"result = tile_ops.hadamard_rotate(result, {expression.group})")
+        reversed_runs = f"columns ^ {expression.group - 16}"
+        out_columns = f"tl.max_contiguous(tl.multiple_of({reversed_runs}, (1, 16)), (1, 16))"
+    body.append(f"out_ptrs = out + rows * N + {out_columns}")
     if match.format(0).has_scales:
         arguments["scales"] = match.pointer(0, aligned(match.outputs[0].size), F32)
-        body.append(f"tiles.store_codes(result, out + rows * N + {columns}, scales + rows, inside, rows < M)")
+        body.append("tile_ops.store_quantised(result, out_ptrs, scales + rows, mask, rows < M)")
     else:
-        body.append(f"tl.store(out + rows * N + {columns}, result.to(out.dtype.element_ty), inside)")
-    tile = _tile(region, match.device.processors)
-    grid = [triton.cdiv(region.rows, tile["BM"]) * triton.cdiv(region.width, tile["BN"])]
-    return [expressions.launch(match, "rows", body, grid, arguments, ROUGH=False, **tile)]
+        body.append("tl.store(out_ptrs, result.to(out.dtype.element_ty), mask)")
+
+    options = _launch_options(match)
+    grid = [triton.cdiv(region.rows, options["BLOCK_M"]) * triton.cdiv(region.width, options["BLOCK_N"])]
+    return [expressions.launch(match, "rows", body, grid, arguments, APPROX=False, **options)]
 
 
 @common.gpu_kernel("rows", grown.ROWS, priority=5, formats=_formats)
 def rows(match: Match) -> Race:
-    return Race(match, ("rows", match.detail.region.width), [Candidate("rows", functools.partial(_launch, match))])
+    """Prepare the one variant. It goes through the tuner so that it is compiled ahead, with the other kernels."""
+    candidate = Candidate("rows", functools.partial(_launches, match))
+    return Race(match, ("rows", match.detail.region.width), [candidate])
