@@ -19,7 +19,8 @@ from sdrt.kernels.tuner import Candidate, Race, size_class
 
 _MAX_HEAD_SIZE = 512
 _MAX_F32_HEAD_SIZE = 128
-_MAX_BLOCK_E = 256  # channels of v that one program sums; a wider head's scores are computed again for each block
+# Channels of v that one program sums. A wider head's scores are computed again for each block.
+_MAX_BLOCK_E = 256
 _MIN_KEYS_PER_SPLIT = 256
 _MAX_SPLITS = 64
 
@@ -44,7 +45,11 @@ class AttentionConfig(NamedTuple):
         return f"{self.block_m}x{self.block_n}/{self.num_warps}w{self.num_stages}s"
 
 
-_NVIDIA_CONFIGS = [AttentionConfig(128, 128, 8, 3), AttentionConfig(128, 64, 8, 3), AttentionConfig(64, 64, 4, 3)]
+_NVIDIA_CONFIGS = [
+    AttentionConfig(128, 128, 8, 3),
+    AttentionConfig(128, 64, 8, 3),
+    AttentionConfig(64, 64, 4, 3),
+]
 _NVIDIA_WIDE_HEAD_CONFIGS = [AttentionConfig(64, 64, 8, 2), AttentionConfig(64, 32, 8, 2)]
 _AMD_CONFIGS_BY_WAVE_SIZE = {  # the first of each is for heads of up to 128
     32: [AttentionConfig(128, 32, 8, 1), AttentionConfig(64, 32, 4, 1), AttentionConfig(32, 16, 2, 1)],
@@ -67,7 +72,10 @@ def formats(match: Match) -> Formats:
 
 
 def stride_arguments(match: Match, *operands: str | int) -> dict[str, Any]:
-    """Name the operands' strides as the kernels do: `q_batch_stride` and so on. The output is `out`."""
+    """Name the operands' strides as the kernels do: `q_batch_stride` and so on.
+
+    The output is `out`.
+    """
     arguments = {}
     for operand in operands:
         name = "out" if operand == 0 else operand
@@ -151,7 +159,10 @@ class _Attention:
         partials: Pointer | None = None,
         log_sum_exp: Pointer | None = None,
     ) -> list[TritonLaunch]:
-        """Compile one config. Splits of the keys (flash decoding) write `partials`, which a second launch merges."""
+        """Compile one config.
+
+        Splits of the keys (flash decoding) write `partials`, which a second launch merges.
+        """
         match = self.match
         out_size = match.outputs[0].size
         keys_per_split = triton.cdiv(self.keys, splits * config.block_n) * config.block_n

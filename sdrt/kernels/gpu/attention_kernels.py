@@ -31,7 +31,8 @@ def _softmax_step(
 ) -> Any:
     """Take the BLOCK_N keys from `start` into the running maximum, sum and result of each query.
 
-    At an EDGE some keys may be past the end, or hidden by causality. Scores are in base 2, for exp2.
+    At an EDGE some keys may be past the end, or hidden by causality. Scores are in base 2, for
+    exp2.
     """
     row_max, row_sum, acc = state
     k_token_stride, v_token_stride, mask_key_stride = key_strides
@@ -50,7 +51,8 @@ def _softmax_step(
             scores *= LOG2_E
         else:  # it may hold the most negative float, or infinity
             bias = tl.load(attn_mask + columns[None, :] * mask_key_stride, (columns < keys)[None, :], 0.0)
-            # Clamping last keeps the product from fusing with the subtraction below, where it would not cancel.
+            # Clamping last keeps the product from fusing with the subtraction below, where it would
+            # not cancel.
             scores = tl.maximum((scores + slope * bias) * LOG2_E, -1e38, tl.PropagateNan.ALL)
             scores = tl.where(bias == -float("inf"), bias, scores)
         if EDGE:
@@ -115,11 +117,14 @@ def attend(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Compute softmax(scale * q @ k.T + slope * attn_mask) @ v. D is the head size of q and k, and E that of v.
+    """Compute softmax(scale * q @ k.T + slope * attn_mask) @ v.
 
-    A program has BLOCK_M queries of one head (grid axis 0), BLOCK_E channels of its values (axis 1), and one split of
-    the keys (axis 2). With `log_sum_exp`, each split writes a result of its own, and there the logarithm of its
-    softmax's sum, for `combine`. A query that sees no key has a sum of 0, and gives zeros.
+    D is the head size of q and k, and E that of v.
+
+    A program has BLOCK_M queries of one head (grid axis 0), BLOCK_E channels of its values (axis
+    1), and one split of the keys (axis 2). With `log_sum_exp`, each split writes a result of its
+    own, and there the logarithm of its softmax's sum, for `combine`. A query that sees no key has a
+    sum of 0, and gives zeros.
     """
     query_blocks = tl.cdiv(queries, BLOCK_M)
     first_row = tl.program_id(0) % query_blocks * BLOCK_M
@@ -188,8 +193,8 @@ def combine(
 ) -> None:
     """Merge the results of `count` splits of the keys, weighting each by its softmax's sum.
 
-    `logs` holds their log-sum-exps, and PARTS is `count` rounded up to a power of two. A program has one query of one
-    head.
+    `logs` holds their log-sum-exps, and PARTS is `count` rounded up to a power of two. A program
+    has one query of one head.
     """
     rows = tl.arange(0, PARTS) * tl.num_programs(0) + tl.program_id(0)
     e = tl.arange(0, BE)

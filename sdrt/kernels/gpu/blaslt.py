@@ -121,7 +121,13 @@ class _MatmulPlan(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _plan(blas: _Library, driver: object, data_type: int, sizes: Sizes, epilogue: int) -> _MatmulPlan:
+def _plan(
+    blas: _Library,
+    driver: object,
+    data_type: int,
+    sizes: Sizes,
+    epilogue: int,
+) -> _MatmulPlan:
     """Describe a product, and ask the library's heuristic for an algorithm.
 
     The library is column-major, and in its terms the result is transposed: weight.T @ x.
@@ -196,7 +202,8 @@ class Launch:
         weight = c_void_p(call.address(self._weight))
         x = c_void_p(call.address(self._x))
         out = c_void_p(call.address(self._out))
-        workspace = c_void_p(aligned(call.address(self._workspace)))  # ggml aligns to 128 bytes, and this needs 256
+        # ggml aligns to 128 bytes, and the workspace needs 256.
+        workspace = c_void_p(aligned(call.address(self._workspace)))
         if self._bias:
             bias = c_void_p(call.address(self._bias))
             blas.set_attribute("MatmulDesc", plan.descriptor, blas.vendor.desc_bias_pointer, bias)

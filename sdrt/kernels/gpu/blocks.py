@@ -1,7 +1,7 @@
 """Dequantising weights where they lie: ggml's blocks, and 8-bit codes.
 
-The unit of work is a run: 16 consecutive values. Runs are numbered from the weight's start, and each function here
-takes a vector of those numbers and returns (runs, 16).
+The unit of work is a run: 16 consecutive values. Runs are numbered from the weight's start, and
+each type's function takes a vector of those numbers and returns (runs, 16).
 """
 
 from typing import Any
@@ -24,7 +24,10 @@ def _load_f16(ptrs: tl.tensor) -> Any:
 
 @triton.jit
 def _load_16_bytes(ptrs: tl.tensor) -> Any:
-    """Load (ptrs, 16) unsigned bytes. They are read in pairs, as blocks are aligned to two bytes and no more."""
+    """Load (ptrs, 16) unsigned bytes.
+
+    They are read in pairs, as blocks are aligned to two bytes and no more.
+    """
     pairs = tl.load(ptrs.to(tl.pointer_type(tl.uint16))[:, None] + tl.arange(0, 8)[None, :]).to(tl.int32)
     return tl.reshape(tl.join(pairs & 255, pairs >> 8), (ptrs.shape[0], 16))
 
@@ -41,8 +44,8 @@ def _q8_0(w: tl.tensor, runs: tl.tensor) -> Any:
 def _q4_or_q5(w: tl.tensor, runs: tl.tensor, KIND: tl.constexpr) -> Any:
     """Decode Q4_0, Q4_1, Q5_0 or Q5_1.
 
-    A block has an F16 scale, perhaps an F16 minimum, perhaps 4 bytes of fifth bits, and 16 bytes of codes. Its first
-    run is their low nibbles, and its second the high ones.
+    A block has an F16 scale, perhaps an F16 minimum, perhaps 4 bytes of fifth bits, and 16 bytes of
+    codes. Its first run is their low nibbles, and its second the high ones.
     """
     FIVE_BITS: tl.constexpr = KIND == "q5_0" or KIND == "q5_1"
     HAS_MINIMUM: tl.constexpr = KIND == "q4_1" or KIND == "q5_1"
@@ -63,16 +66,20 @@ def _q4_or_q5(w: tl.tensor, runs: tl.tensor, KIND: tl.constexpr) -> Any:
 
 @triton.jit
 def _q4_k_or_q5_k(w: tl.tensor, runs: tl.tensor, FIVE_BITS: tl.constexpr) -> Any:
-    """Decode blocks of eight groups of 32 values, each with a 6-bit scale and minimum. A run is half a group.
+    """Decode blocks of eight groups of 32 values, each with a 6-bit scale and minimum.
 
-    A block has two F16 factors, 12 bytes of scales and minima, perhaps 32 bytes of fifth bits, and 128 of codes.
+    A run is half a group.
+
+    A block has two F16 factors, 12 bytes of scales and minima, perhaps 32 bytes of fifth bits, and
+    128 of codes.
     """
     FIFTH_BIT_BYTES: tl.constexpr = 32 if FIVE_BITS else 0
     block_start = runs // 16 * (144 + FIFTH_BIT_BYTES)
     group = runs // 2 % 8
     half = runs % 2
 
-    # Groups 0-3 have the low six bits of a byte. Groups 4-7 have a nibble, under that byte's two other bits.
+    # Groups 0-3 have the low six bits of a byte. Groups 4-7 have a nibble, under that byte's two
+    # other bits.
     scale_ptrs = w + block_start + 4 + group % 4
     scale_byte = tl.load(scale_ptrs).to(tl.int32)
     minimum_byte = tl.load(scale_ptrs + 4).to(tl.int32)
@@ -95,7 +102,8 @@ def _q4_k_or_q5_k(w: tl.tensor, runs: tl.tensor, FIVE_BITS: tl.constexpr) -> Any
 def _q6_k(w: tl.tensor, runs: tl.tensor) -> Any:
     """Decode blocks of 128 bytes of low bits, 64 of high bits, an INT8 scale for each run, and an F16 factor.
 
-    Each side of a block has four quarters of 32 values, which share its 64 bytes of low bits and 32 of high ones.
+    Each side of a block has four quarters of 32 values, which share its 64 bytes of low bits and 32
+    of high ones.
     """
     block = w + runs // 16 * 210
     side = runs // 8 % 2
@@ -127,7 +135,10 @@ def _int8_or_fp8(w: tl.tensor, runs: tl.tensor, KIND: tl.constexpr) -> Any:
 
 @triton.jit
 def load_runs(w: tl.tensor, runs: tl.tensor, KIND: tl.constexpr) -> Any:
-    """Dequantise these runs of a weight of any KIND to F32. The row scales of 8-bit weights are left out."""
+    """Dequantise these runs of a weight of any KIND to F32.
+
+    The row scales of 8-bit weights are left out.
+    """
     if KIND == "q8_0":
         return _q8_0(w, runs)
     elif KIND == "q4_K" or KIND == "q5_K":
@@ -141,14 +152,25 @@ def load_runs(w: tl.tensor, runs: tl.tensor, KIND: tl.constexpr) -> Any:
 
 
 @triton.jit(do_not_specialize=["run_count"])
-def dequantise(w: tl.tensor, out: tl.tensor, run_count: tl.tensor, KIND: tl.constexpr, RUNS: tl.constexpr) -> None:
+def dequantise(
+    w: tl.tensor,
+    out: tl.tensor,
+    run_count: tl.tensor,
+    KIND: tl.constexpr,
+    RUNS: tl.constexpr,
+) -> None:
     """Write a whole weight out in floats. A program has RUNS runs."""
     runs = tl.program_id(0) * RUNS + tl.arange(0, RUNS)
     values = load_runs(w, tl.minimum(runs, run_count - 1), KIND).to(out.dtype.element_ty)
     tl.store(out + runs[:, None] * 16 + tl.arange(0, 16)[None, :], values, (runs < run_count)[:, None])
 
 
-def dequantise_launch(match: Match, weight: Tensor, source: Pointer | None, out: Pointer | None) -> TritonLaunch:
+def dequantise_launch(
+    match: Match,
+    weight: Tensor,
+    source: Pointer | None,
+    out: Pointer | None,
+) -> TritonLaunch:
     """Compile the launch that dequantises all of `weight`, from `source` into `out`."""
     run_count = weight.size // 16
     grid = [triton.cdiv(run_count, _RUNS_PER_PROGRAM)]

@@ -18,7 +18,8 @@ TRITON_TYPES = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16}
 MAX_GRID_SIZE = 65535  # along the second and third axes
 TMA_DESCRIPTOR_BYTES = 128
 LOG2_E = tl.constexpr(1.4426950408889634)
-# Adding 1.5 * 2**23 to a float rounds it to a whole number, half to even, and leaves that in its lowest bits.
+# Adding 1.5 * 2**23 to a float rounds it to a whole number, half to even, and leaves that in its
+# lowest bits.
 ROUNDING_OFFSET = tl.constexpr(12582912.0)
 
 _AMD_WITH_TENSOR_CORES = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
@@ -76,7 +77,10 @@ def lossless_types(tensor: Tensor | None) -> list[DType]:
 
 
 def weight_type(weight: Tensor, compute: DType) -> DType:
-    """Choose the type to keep a weight in. 16 bits stay so even in an F32 product, which widens them in registers."""
+    """Choose the type to keep a weight in.
+
+    16 bits stay so even in an F32 product, which widens them in registers.
+    """
     return weight.dtype if compute is F32 and weight.dtype in TRITON_TYPES else compute
 
 
@@ -92,10 +96,17 @@ def on_amd(_semantic: Any = None) -> Any:
 
 
 @triton.jit
-def tile_origin(tile: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Any:
+def tile_origin(
+    tile: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> Any:
     """Turn a tile's number into its first row and column.
 
-    This is grouped ordering: tiles go down the columns of a group of GROUP_M rows, and so share the L2 cache.
+    This is grouped ordering: tiles go down the columns of a group of GROUP_M rows of tiles, and so
+    share the L2 cache.
     """
     GROUP_M: tl.constexpr = 8
     tiles_in_group = GROUP_M * tl.cdiv(N, BLOCK_N)

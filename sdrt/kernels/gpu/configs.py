@@ -8,7 +8,8 @@ from sdrt.kernels.gpu.common import capability, padded_size
 from sdrt.kernels.match import DeviceInfo
 from sdrt.kernels.triton_launch import wave_size
 
-FEW_ROWS = 16  # up to this many, a product is bound by reading its weight, and gains nothing from 8-bit activations
+# Up to this many rows, a product is bound by reading its weight, and 8-bit activations gain nothing.
+FEW_ROWS = 16
 
 
 class ProductShape(NamedTuple):
@@ -55,7 +56,8 @@ class Config(NamedTuple):
         return f"{blocks}/{self.num_warps}w{self.num_stages}s" + "+" * self.programs_per_sm
 
 
-# These are written for 16 bits and one product, and `_fitted` adapts them. Groups go from the largest tiles down.
+# These are written for 16 bits and one product, and `_fitted` adapts them. Groups go from the
+# largest tiles down.
 _NVIDIA_GROUPS = [
     [Config(128, 128, 64, 4, 3), Config(128, 256, 64, 8, 3)],
     [Config(64, 128, 64, 4, 4), Config(64, 64, 128, 4, 3)],
@@ -119,14 +121,18 @@ def product_configs(
             if persistent:
                 configs = persistent if fills_card(_WIDEST) else [*persistent, _NVIDIA_GROUPS[1][0]]
 
-    # Only the compiler knows how much shared memory a kernel takes in all, so a smaller card gets a last resort.
+    # Only the compiler knows how much shared memory a kernel takes in all, so a smaller card gets a
+    # last resort.
     if device.shared_memory < 200_000 or is_f32:
         configs = [*configs, _SMALLEST]
     return list(dict.fromkeys(_fitted(config, device, shape, min_block_n) for config in configs))
 
 
 def _fitted(config: Config, device: DeviceInfo, shape: ProductShape, min_block_n: int) -> Config:
-    """Adapt a config to a product and a card. block_k keeps its size in bytes, and accumulators share block_n."""
+    """Adapt a config to a product and a card.
+
+    block_k keeps its size in bytes, and accumulators share block_n.
+    """
 
     def clamped(block: int, size: int) -> int:
         return min(max(block, 16), padded_size(size))

@@ -1,7 +1,7 @@
 """Channels-last convolution as an implicit GEMM, with upsampling, bias and an addend folded in.
 
-Doubling the size and then convolving by 3x3 is done as four 2x2 convolutions, one for each parity of the result's
-pixels, which takes 4/9 of the multiplications.
+Doubling the size and then convolving by 3x3 is done as four 2x2 convolutions, one for each parity
+of the result's pixels, which takes 4/9 of the multiplications.
 """
 
 import functools
@@ -36,7 +36,10 @@ _PERSISTENT_CONFIGS = (
 
 
 def _needs_scaling(match: Match) -> bool:
-    """Say whether x may lie past F16's range, as a VAE's residual stream does. A norm's result never does."""
+    """Say whether x may lie past F16's range, as a VAE's residual stream does.
+
+    A norm's result never does.
+    """
     source = producer(match["x"])
     if source and source.op.name == "silu":
         source = producer(source.present_inputs[0])
@@ -116,7 +119,8 @@ class _Convolution:
         splits = min(match.device.processors // tiles, k_steps // _MIN_STEPS_PER_SPLIT, _MAX_SPLITS)
         if splits > 1:
             partials = match.scratch(4 * splits * self.pixels * self.out_channels)
-            yield Candidate(f"{config} in parts", functools.partial(self.triton_launches, config, splits, partials))
+            make = functools.partial(self.triton_launches, config, splits, partials)
+            yield Candidate(f"{config} in parts", make)
 
         suits_cudnn = not match.has("upsample") and not self.maxima and self.out_channels % 8 == 0
         if suits_cudnn and cudnn.available(match.device):
@@ -143,8 +147,16 @@ class _Convolution:
                 persistent.append(config._replace(block_k=32) if k == 32 else config)
         return [*persistent, plain[0]] if persistent else plain
 
-    def triton_launches(self, config: Config, splits: int = 1, partials: Pointer | None = None) -> list[TritonLaunch]:
-        """Compile one config. With split-K the splits write `partials`, and the epilogue is a launch of its own."""
+    def triton_launches(
+        self,
+        config: Config,
+        splits: int = 1,
+        partials: Pointer | None = None,
+    ) -> list[TritonLaunch]:
+        """Compile one config.
+
+        With split-K the splits write `partials`, and the epilogue is a launch of its own.
+        """
         match = self.match
         launches = []
         if self.maxima:
@@ -241,7 +253,8 @@ class _Convolution:
             operand(target, match.outputs[0].shape),
         ]
         geometry = (self.attrs["padding"], self.attrs["stride"], self.attrs["dilation"])
-        return [cudnn.Launch(cudnn.convolution, operands, workspace, *geometry), self.epilogue_launch(target, 1)]
+        convolving = cudnn.Launch(cudnn.convolution, operands, workspace, *geometry)
+        return [convolving, self.epilogue_launch(target, splits=1)]
 
 
 @common.gpu_kernel("conv2d", shared.CONVOLUTION, supports=shared.supports_convolution, formats=_formats)

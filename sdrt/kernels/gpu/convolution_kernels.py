@@ -1,4 +1,7 @@
-"""The Triton kernels of channels-last convolution. A tap is one position of the filter, and pairs are (y, x)."""
+"""The Triton kernels of channels-last convolution.
+
+A tap is one position of the filter, and pairs are (y, x).
+"""
 
 import triton
 import triton.language as tl
@@ -41,11 +44,12 @@ def implicit_gemm(
 ) -> None:
     """Convolve C channels into N, as a product of (pixels, taps * C) and (taps * C, N), and add the bias and addend.
 
-    A tile's BLOCK_M rows are a PATCH of (samples, y, x), and each step of its sum takes BLOCK_K channels of one tap.
-    A task is one tile, parity and split, and the programs take tasks in turn.
+    A tile's BLOCK_M rows are a PATCH of (samples, y, x), and each step of its sum takes BLOCK_K
+    channels of one tap. A task is one tile, parity and split, and the programs take tasks in turn.
 
     With several `splits` (split-K), each does a share of the sum and writes a picture of its own.
-    With 4 PARITIES, w is as `fold_taps` leaves it, and each parity writes every other pixel of every other row.
+    With 4 PARITIES, w is as `fold_taps` leaves it, and each parity writes every other pixel of
+    every other row.
     With UPSAMPLE, x is read as if its size were doubled.
     With `maxima`, x is scaled into F16's range: here if it is F32, and otherwise beforehand.
     """
@@ -95,8 +99,8 @@ def implicit_gemm(
             dy = tap // TAPS[1] * DILATION[0] - PAD[0] + parity // 2
             dx = tap % TAPS[1] * DILATION[1] - PAD[1] + parity % 2
             if TMA:
-                # The transposed product. Triton 3.6 passes a reshaped left operand through registers, which is slower,
-                # and gave wrong sums with the largest tiles.
+                # The transposed product. Triton 3.6 passes a reshaped left operand through
+                # registers, which is slower, and gave wrong sums with the largest tiles.
                 w_tile = w_descriptor.load([parity * N + first_column, tap * C + first_channel])
                 x_patch = x_descriptor.load([first_sample, first_y + dy, first_x + dx, first_channel])
                 acc = multiply_add(w_tile, tl.reshape(x_patch, (BLOCK_M, BLOCK_K)).T, acc, COMPUTE)
@@ -146,7 +150,10 @@ def epilogue(
     addend_pixel_stride: tl.tensor,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Sum the partial results of the splits, the bias and the addend. A program has 16 pixels and 64 channels."""
+    """Sum the partial results of the splits, the bias and the addend.
+
+    A program has 16 pixels and 64 channels.
+    """
     rows, columns = tile_offsets(pixels, N, 16, 64)
     mask = (rows < pixels)[:, None] & (columns < N)[None, :]
     offsets = rows[:, None] * N + columns[None, :]
@@ -163,11 +170,17 @@ def epilogue(
 
 
 @triton.jit
-def fold_taps(w: tl.tensor, out: tl.tensor, N: tl.tensor, C: tl.tensor, BLOCK: tl.constexpr) -> None:
+def fold_taps(
+    w: tl.tensor,
+    out: tl.tensor,
+    N: tl.tensor,
+    C: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Turn a filter of (N, 3, 3, C) for a doubled picture into four, (parity, N, 2, 2, C), for the picture itself.
 
-    After doubling, two of each three taps fall on one pixel, and so can be summed. The grid is (blocks of N * C,
-    4 parities * 4 taps).
+    After doubling, two of each three taps fall on one pixel, and so can be summed. The grid is
+    (blocks of N * C, 4 parities * 4 taps).
     """
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     parity = tl.program_id(1) // 4

@@ -49,9 +49,15 @@ def _handle(stream: int) -> Any:
 
 @functools.lru_cache(256)
 def _plan(
-    stream: int, add_op: Callable[..., Any], descriptors: tuple[Descriptor, ...], options: tuple[Any, ...]
+    stream: int,
+    add_op: Callable[..., Any],
+    descriptors: tuple[Descriptor, ...],
+    options: tuple[Any, ...],
 ) -> Any:
-    """Build cuDNN's graph of one op, and return it with its tensors. The last descriptor is the result's."""
+    """Build cuDNN's graph of one op, and return it with its tensors.
+
+    The last descriptor is the result's.
+    """
     cudnn = _front_end()
     types = {F16: cudnn.data_type.HALF, BF16: cudnn.data_type.BFLOAT16, F32: cudnn.data_type.FLOAT}
     *inputs, out = descriptors
@@ -83,7 +89,13 @@ def attention(graph: Any, inputs: Sequence[Any], scale: float, causal: bool) -> 
     return graph.sdpa(q=q, k=k, v=v, generate_stats=False, attn_scale=scale, use_causal_mask=causal)[0]
 
 
-def convolution(graph: Any, inputs: Sequence[Any], padding: Any, stride: Shape, dilation: Shape) -> Any:
+def convolution(
+    graph: Any,
+    inputs: Sequence[Any],
+    padding: Any,
+    stride: Shape,
+    dilation: Shape,
+) -> Any:
     """Add a convolution to a graph, and return its result."""
     x, weight = inputs
     return graph.conv_fprop(

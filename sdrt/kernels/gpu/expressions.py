@@ -1,7 +1,8 @@
 """Writing an expression as lines of Triton, and making a kernel of such lines.
 
-The lines take `rows` (BLOCK_M, 1), `columns` (1, BLOCK_N), the sizes M and N, and the constants COMPUTE and APPROX.
-Sizes and strides are arguments, so that layers of different sizes share one compiled kernel.
+The lines take `rows` (BLOCK_M, 1), `columns` (1, BLOCK_N), the sizes M and N, and the constants
+COMPUTE and APPROX. Sizes and strides are arguments, so that layers of different sizes share one
+compiled kernel.
 """
 
 import functools
@@ -142,7 +143,12 @@ def _broadcast(value: str) -> str:
 
 
 @functools.cache
-def _generate(name: str, parameters: tuple[str, ...], constants: tuple[str, ...], body: tuple[str, ...]) -> Any:
+def _generate(
+    name: str,
+    parameters: tuple[str, ...],
+    constants: tuple[str, ...],
+    body: tuple[str, ...],
+) -> Any:
     """Make a Triton function of these lines."""
     signature = ", ".join([*parameters, *(f"{constant}: tl.constexpr" for constant in constants)])
     lines = [f"def {name}({signature}):\n", *(f"    {line}\n" for line in body)]

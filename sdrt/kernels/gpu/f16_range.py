@@ -16,7 +16,10 @@ _BLOCK = 4096
 
 @triton.jit
 def find_maxima(x: tl.tensor, maxima: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Write the largest magnitude that each program meets. The programs take blocks of x in turn."""
+    """Write the largest magnitude that each program meets.
+
+    The programs take blocks of x in turn.
+    """
     largest = tl.zeros((BLOCK,), tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), _MAXIMA):
         offsets = block * BLOCK + tl.arange(0, BLOCK)
@@ -27,7 +30,10 @@ def find_maxima(x: tl.tensor, maxima: tl.tensor, count: tl.tensor, BLOCK: tl.con
 
 @triton.jit
 def scale_factor(maxima: tl.tensor) -> Any:
-    """Return the power of two that brings the largest value under 32,768. It is 1 for values that are so already."""
+    """Return the power of two that brings the largest value under 32,768.
+
+    It is 1 for values that are so already.
+    """
     largest = tl.max(tl.load(maxima + tl.arange(0, _MAXIMA)))
     largest = tl.maximum(largest, 16384.0)
     exponent_bits = largest.to(tl.int32, bitcast=True) & 0x7F800000
@@ -35,7 +41,13 @@ def scale_factor(maxima: tl.tensor) -> Any:
 
 
 @triton.jit
-def scale_to_f16(x: tl.tensor, maxima: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+def scale_to_f16(
+    x: tl.tensor,
+    maxima: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Write x times its scale factor, in F16. A program has one block."""
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     out += offsets

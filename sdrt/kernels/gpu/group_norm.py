@@ -46,7 +46,8 @@ class _GroupNorm:
         self.group_size = _group_size(match)
         self.padded_group_size = triton.next_power_of_2(self.group_size)
 
-        # Three launches cut the pixels into chunks of whole tiles, for about four programs on each SM.
+        # Three launches cut the pixels into chunks of whole tiles, for about four programs on each
+        # SM.
         self.block_c = min(triton.next_power_of_2(self.channels), 128 if self.channels % 128 == 0 else 64)
         self.block_p = _TILE_VALUES // self.block_c
         self.channel_blocks = triton.cdiv(self.channels, self.block_c)

@@ -1,4 +1,7 @@
-"""The Triton kernels of channels-last group norm. A tile is BLOCK_P pixels by BLOCK_C channels, and sums are in F32."""
+"""The Triton kernels of channels-last group norm.
+
+A tile is BLOCK_P pixels by BLOCK_C channels, and sums are in F32.
+"""
 
 from typing import Any
 
@@ -70,7 +73,10 @@ def whole_group(
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Normalise a group of GROUP_SIZE channels in one program, which reads it twice. The grid is (samples, groups)."""
+    """Normalise a group of GROUP_SIZE channels in one program, which reads it twice.
+
+    The grid is (samples, groups).
+    """
     rows = tl.arange(0, BLOCK_P)
     in_group = tl.arange(0, BLOCK_C)
     columns = tl.program_id(1) * GROUP_SIZE + in_group
@@ -103,7 +109,8 @@ def chunk_statistics(
 ) -> None:
     """Write each channel's mean and sum of squared deviations, over one chunk of pixels.
 
-    The grid is (samples, chunks, blocks of channels), and `partials` is (samples, chunks, 2, channels).
+    The grid is (samples, chunks, blocks of channels), and `partials` is (samples, chunks, 2,
+    channels).
     """
     sample = tl.program_id(0)
     begin = tl.program_id(1) * chunk_size
@@ -173,7 +180,10 @@ def normalise(
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Compute (x - mean) * scale + shift from the merged `factors`. The grid is (tiles, samples)."""
+    """Compute (x - mean) * scale + shift from the merged `factors`.
+
+    The grid is (tiles, samples).
+    """
     channel_blocks = tl.cdiv(channels, BLOCK_C)
     rows = tl.program_id(0) // channel_blocks * BLOCK_P + tl.arange(0, BLOCK_P)
     columns = (tl.program_id(0) % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]

@@ -12,8 +12,17 @@ _BLOCK = 1024
 
 
 @triton.jit
-def quantise_row(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Write a row's scale, its largest magnitude / 127, and then its codes. A program has one row."""
+def quantise_row(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write a row's scale, its largest magnitude / 127, and then its codes.
+
+    A program has one row.
+    """
     row_start = tl.program_id(0) * width
     offsets = tl.arange(0, BLOCK)
     largest = tl.zeros((BLOCK,), tl.float32)
@@ -30,7 +39,13 @@ def quantise_row(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, width: tl.te
 
 
 @triton.jit
-def dequantise_row(out: tl.tensor, codes: tl.tensor, scales: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+def dequantise_row(
+    out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Write a row's codes times its scale. A program has one row."""
     row_start = tl.program_id(0) * width
     offsets = tl.arange(0, BLOCK)

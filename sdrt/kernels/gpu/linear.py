@@ -1,8 +1,8 @@
 """Linear layers, in a kernel generated with whatever follows them.
 
-The epilogue may be a bias, an activation, a gate from a second layer, a low-rank term, a gated residual, or RMS norm
-and RoPE on each head. Products are in F32, 16 bits, INT8 or FP8. Other quantised weights are dequantised: in the tile
-for few rows, and for many, once into scratch memory.
+The epilogue may be a bias, an activation, a gate from a second layer, a low-rank term, a gated
+residual, or RMS norm and RoPE on each head. Products are in F32, 16 bits, INT8 or FP8. Other
+quantised weights are dequantised: in the tile for few rows, and for many, once into scratch memory.
 """
 
 import functools
@@ -48,10 +48,12 @@ def _formats(match: Match) -> Formats:
     weights = {name: match[name] for name in grown.names(match, "w")}
 
     formats = rows.input_formats(match, expression, compute)
-    if has_plain_epilogue(match) and region.rows > FEW_ROWS:  # the vendor's library wants the bias in that type
+    if has_plain_epilogue(match) and region.rows > FEW_ROWS:
+        # The vendor's library can add a bias only in the product's type.
         formats |= {name: Format(compute) for name in expression.inputs if match.is_weight(name)}
     for name, weight in weights.items():
-        formats[name] = Format(weight.dtype if stays_quantised(weight) else common.weight_type(weight, compute))
+        dtype = weight.dtype if stays_quantised(weight) else common.weight_type(weight, compute)
+        formats[name] = Format(dtype)
     for name in grown.names(match, "x"):
         formats[name] = formats_of([compute, *lossless_types(match[name])])
 
@@ -80,7 +82,8 @@ def _triton_launches(problem: LinearProblem, config: Config) -> list[Execute]:
     if not may_stack:
         return [*problem.dequantise_launches(), _product_launch(problem, config, separate_loop)]
 
-    # TMA takes two weights as one tensor only if they lie near enough, which is not known until the run.
+    # TMA takes two weights as one tensor only if they lie near enough, which is not known until the
+    # run.
     stacked = _product_launch(problem, config, product_loops.stacked(x_parts, acc_type))
     compile_separate = functools.cache(lambda: _product_launch(problem, config, separate_loop))
 
@@ -101,14 +104,24 @@ def _subtiles_epilogue(problem: LinearProblem, config: Config) -> bool:
     return is_crowded and len(problem.weights) == 1 and not expression.region.head_size
 
 
-def _product_launch(problem: LinearProblem, config: Config, loop: product_loops.MainLoop) -> TritonLaunch:
-    """Generate and compile the kernel. A program has one tile of the result, or tile after tile if it is persistent."""
+def _product_launch(
+    problem: LinearProblem,
+    config: Config,
+    loop: product_loops.MainLoop,
+) -> TritonLaunch:
+    """Generate and compile the kernel.
+
+    A program has one tile of the result, or tile after tile if it is persistent.
+    """
     epilogue, arguments = problem.epilogue()
     arguments["K"] = problem.k
     for i, weight in enumerate(problem.weights):
-        arguments |= {f"w{i}": weight.pointer, f"height{i}": weight.height, f"first_row{i}": weight.first_row}
+        arguments[f"w{i}"] = weight.pointer
+        arguments[f"height{i}"] = weight.height
+        arguments[f"first_row{i}"] = weight.first_row
     for j, part in enumerate(problem.x_parts):
-        arguments |= {f"x{j}": part.pointer, f"K{j}": part.k}
+        arguments[f"x{j}"] = part.pointer
+        arguments[f"K{j}"] = part.k
 
     tile_lines = ["m, n = common.tile_origin(tile, M, N, BLOCK_M, BLOCK_N)", *loop.body]
     if _subtiles_epilogue(problem, config):
@@ -150,11 +163,15 @@ def _library_epilogue(problem: LinearProblem) -> _LibraryEpilogue | None:
     return _LibraryEpilogue(bias=inputs[0] if inputs else None, gelu=problem.match.has("gelu_tanh"))
 
 
-def _library_launches(problem: LinearProblem, products: list[Pointer], workspace: Pointer) -> list[Execute]:
+def _library_launches(
+    problem: LinearProblem,
+    products: list[Pointer],
+    workspace: Pointer,
+) -> list[Execute]:
     """Multiply by cuBLASLt or hipBLASLt.
 
-    `products` is scratch memory for each weight's product in 16 bits, and a last launch then does the epilogue. It is
-    empty where the library writes the result.
+    `products` is scratch memory for each weight's product in 16 bits, and a last launch then does
+    the epilogue. It is empty where the library writes the result.
     """
     launches: list[Execute] = [*problem.dequantise_launches()]
     bias, gelu = _library_epilogue(problem) or (None, False)
@@ -162,7 +179,13 @@ def _library_launches(problem: LinearProblem, products: list[Pointer], workspace
     for weight, target in zip(problem.weights, targets, strict=True):
         k_start = 0
         for part in problem.x_parts:
-            sizes = blaslt.Sizes(problem.m, problem.n, part.k, weight_stride=problem.k, accumulates=k_start > 0)
+            sizes = blaslt.Sizes(
+                problem.m,
+                problem.n,
+                part.k,
+                weight_stride=problem.k,
+                accumulates=k_start > 0,
+            )
             weight_part = advanced(weight.pointer, weight.first_row * problem.k + k_start)
             launches.append(blaslt.Launch(part.pointer, weight_part, target, sizes, workspace, bias, gelu))
             k_start += part.k
@@ -192,13 +215,17 @@ def _candidates(problem: LinearProblem) -> list[Candidate]:
     match = problem.match
     head_size = problem.expression.region.head_size
     dequantises_in_tile = any(weight.kind for weight in problem.weights)
-    operands = [part.pointer for part in problem.x_parts] + [weight.pointer for weight in problem.weights]
-    # TMA and the vendor's library need operands that are multiplied as they are stored, in aligned rows.
-    as_stored = len({pointer.dtype.block_bytes for pointer in operands}) == 1 and not dequantises_in_tile
+    operands = [operand.pointer for operand in problem.x_parts]
+    operands += [operand.pointer for operand in problem.weights]
+    # TMA and the vendor's library need operands that are multiplied as they are stored, in aligned
+    # rows.
+    value_sizes = {pointer.dtype.block_bytes for pointer in operands}
+    as_stored = len(value_sizes) == 1 and not dequantises_in_tile
     rows_aligned = all(part.k % 16 == 0 for part in problem.x_parts)
     is_regular = as_stored and rows_aligned and problem.compute is not F32
 
-    if problem.m > 1 or head_size:
+    is_gemv = problem.m == 1 and not head_size
+    if not is_gemv:
         value_bytes = operands[0].dtype.block_bytes if as_stored else problem.compute.block_bytes
         shape = ProductShape(problem.m, problem.n, problem.k, value_bytes, accumulators=len(problem.weights))
         configs = product_configs(match.device, shape, allow_tma=is_regular, min_block_n=head_size)
@@ -206,7 +233,8 @@ def _candidates(problem: LinearProblem) -> list[Candidate]:
         configs = q8_vector.configs(problem.k)
     else:
         configs = one_row_configs(problem.k, dequantises_in_tile)
-    ours = [Candidate(str(config), functools.partial(_triton_launches, problem, config)) for config in configs]
+    launches = functools.partial(_triton_launches, problem)
+    ours = [Candidate(str(config), functools.partial(launches, config)) for config in configs]
 
     suits_library = is_regular and not problem.x_scales and problem.m > FEW_ROWS and problem.n % 8 == 0
     if not (suits_library and blaslt.available(match.device)):
@@ -220,7 +248,8 @@ def _candidates(problem: LinearProblem) -> list[Candidate]:
     title = blaslt.VENDORS[match.device.kind].title
     library = Candidate(title, functools.partial(_library_launches, problem, products, workspace))
 
-    # Autotuning is too short to meet the card's power limit, under which cuBLAS keeps more of its speed.
+    # Autotuning is too short to meet the card's power limit, under which cuBLAS keeps more of its
+    # speed.
     if match.device.kind == "cuda" and (writes_result or problem.k >= _LARGE_K):
         return [library, *ours]
     return [*ours, library]

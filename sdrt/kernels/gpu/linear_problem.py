@@ -64,7 +64,10 @@ def advanced(pointer: Pointer, values: int) -> Pointer:
 
 
 class LinearProblem:
-    """One match: an (m, k) input times one or two weights of (n, k). Making it claims scratch memory."""
+    """One match: an (m, k) input times one or two weights of (n, k).
+
+    Making it claims scratch memory.
+    """
 
     def __init__(self, match: Match) -> None:
         self.match = match
@@ -132,7 +135,10 @@ class LinearProblem:
         ]
 
     def epilogue(self) -> tuple[list[str], dict[str, Any]]:
-        """Write the lines that turn the accumulators into the result and store it. Returns their arguments too."""
+        """Write the lines that turn the accumulators into the result and store it.
+
+        Returns their arguments too.
+        """
         match = self.match
         source = expressions.Source(self.expression)
         arguments: dict[str, Any] = {name: match.pointer(name) for name in self.expression.inputs}
@@ -153,5 +159,8 @@ class LinearProblem:
         return lines, arguments
 
     def constants(self) -> dict[str, Any]:
-        """Return the constants that the epilogue takes. In 16 bits, tanh and sigmoid may be approximate."""
+        """Return the constants that the epilogue takes.
+
+        In 16 bits, tanh and sigmoid may be approximate.
+        """
         return {"COMPUTE": common.TRITON_TYPES[self.compute], "APPROX": self.compute is not F32}

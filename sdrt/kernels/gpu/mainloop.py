@@ -1,6 +1,7 @@
 """Triton functions for the main loop of a product: loading tiles, by pointers or by TMA, and multiplying them.
 
-TMA is the Tensor Memory Accelerator of sm_90 and later, which copies whole tiles into shared memory.
+TMA is the Tensor Memory Accelerator of sm_90 and later, which copies whole tiles into shared
+memory.
 """
 
 from typing import Any
@@ -44,7 +45,12 @@ def stacked_descriptor(
     gap = (b.to(tl.int64) - a.to(tl.int64)) // (a.dtype.element_ty.primitive_bitwidth // 8)
     a_is_first = gap > 0
     base = tl.where(a_is_first, a, b)
-    descriptor = tl.make_tensor_descriptor(base, [2, height, width], [tl.abs(gap), width, 1], [2, BLOCK_ROWS, BLOCK_K])
+    descriptor = tl.make_tensor_descriptor(
+        base,
+        shape=[2, height, width],
+        strides=[tl.abs(gap), width, 1],
+        block_shape=[2, BLOCK_ROWS, BLOCK_K],
+    )
     return descriptor, a_is_first
 
 
@@ -63,7 +69,8 @@ def load_tile(
 ) -> Any:
     """Load a tile of (BLOCK_ROWS, BLOCK_K), dequantising it if the matrix has a KIND.
 
-    Rows past the end hold anything, and columns past it zeros. EVEN_K promises that BLOCK_K divides the width.
+    Rows past the end hold anything, and columns past it zeros. EVEN_K promises that BLOCK_K divides
+    the width.
     """
     if TMA:
         return source.load([first_row, first_column])
@@ -84,7 +91,10 @@ def load_tile(
 
 @triton.jit
 def accumulate(x: tl.tensor, w: tl.tensor, acc: tl.tensor, COMPUTE: tl.constexpr) -> Any:
-    """Return acc + x @ w.T. One row is multiplied in F32 without tensor cores, and 8-bit tiles as they are."""
+    """Return acc + x @ w.T.
+
+    One row is multiplied in F32 without tensor cores, and 8-bit tiles as they are.
+    """
     if x.shape[0] == 1:
         return acc + tl.sum(w.to(tl.float32) * x.to(tl.float32), 1)[None, :]
     elif x.dtype.primitive_bitwidth == 8:

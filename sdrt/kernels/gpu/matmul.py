@@ -34,7 +34,10 @@ def batched_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Compute (M, K) @ (K, N) for each member of a batch. The grid is (tiles of the result, batch)."""
+    """Compute (M, K) @ (K, N) for each member of a batch.
+
+    The grid is (tiles of the result, batch).
+    """
     rows, columns = tile_offsets(M, N, BLOCK_M, BLOCK_N)
     batch = tl.program_id(1)
     k = tl.arange(0, BLOCK_K)

@@ -1,7 +1,8 @@
 """The lines of a generated product: main loops that leave a tile's sums in acc0 (and acc1), and the epilogue's frame.
 
-The lines take the input's parts x0 (and x1), which lie side by side and have K0 (and K1) columns, and the tile's
-origin m, n. Each weight w0 (and w1) has height0 rows, of which the result's first column comes from first_row0.
+The lines take the input's parts x0 (and x1), which lie side by side and have K0 (and K1) columns,
+and the tile's origin m, n. Each weight w0 (and w1) has height0 rows, of which the result's first
+column comes from first_row0.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,6 +1,8 @@
-"""Patterns around Q8_0 weights that one launch can do. The generated `linear` takes one product and its epilogue."""
+"""Patterns around Q8_0 weights that one launch can do.
 
-import functools
+The generated `linear` takes one product and its epilogue.
+"""
+
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +13,15 @@ from sdrt.graph.dtypes import as_dtype
 from sdrt.graph.tensor import Tensor, producer
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format
-from sdrt.kernels.gpu import blocks, common, q8_kernels, q8_vector
-from sdrt.kernels.gpu.configs import FEW_ROWS, Config, ProductShape, product_configs
-from sdrt.kernels.match import Match, Pointer
+from sdrt.kernels.gpu import blocks, common, q8_kernels
+from sdrt.kernels.gpu.configs import FEW_ROWS, Config
+from sdrt.kernels.gpu.q8_launches import autotuned, is_gemv, optional_output, product_launch, project_launch
+from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Pattern
 from sdrt.kernels.regions import rows_in
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Candidate, Race, size_class
+from sdrt.kernels.tuner import Race
 
 _Q8_0 = as_dtype("q8_0")
 _MAX_STREAMS = 8
@@ -27,10 +30,6 @@ _MIN_K_PER_SPLIT = 1024
 
 def _is_q8(weight: Tensor) -> bool:
     return isinstance(weight, Weight) and weight.dtype is _Q8_0
-
-
-def _is_gemv(m: int, k: int) -> bool:
-    return m == 1 and q8_vector.supports(k)
 
 
 def _q8_linear(weight: str) -> Pattern:
@@ -43,38 +42,19 @@ def _formats(match: Match) -> Formats:
     return {name: Format(_Q8_0) for name, x in match.inputs.items() if x is not None and _is_q8(x)}
 
 
-def _q8_kernel(name: str, patterns: Any, formats: Callable[[Match], Formats] = _formats, **options: Any) -> Any:
+def _q8_kernel(
+    name: str,
+    patterns: Any,
+    formats: Callable[[Match], Formats] = _formats,
+    **options: Any,
+) -> Any:
     return common.gpu_kernel(f"q8_{name}", patterns, formats=formats, **options)
-
-
-def _outputs(match: Match, count: int) -> list[Pointer | None]:
-    """Point at so many outputs, with None for those that the match lacks."""
-    return [match.pointer(number) if number < len(match.outputs) else None for number in range(count)]
-
-
-def _launch(match: Match, config: Config, function: Any, grid: Any, *arguments: Any, **named: Any) -> TritonLaunch:
-    """Compile a product with a config's block sizes and the match's compute type."""
-    compute = common.TRITON_TYPES[match.product_type("x")]
-    return TritonLaunch(match, function, grid, *arguments, **named, **config.launch_options(), COMPUTE=compute)
-
-
-def _autotuned(match: Match, m: int, weight: Tensor, launches: Callable[[Config], list[TritonLaunch]]) -> Race:
-    """Autotune `launches` over the configs for m rows times this weight."""
-    n, k = weight.shape[-2:]
-    if _is_gemv(m, k):
-        configs = q8_vector.configs(k)
-    else:
-        shape = ProductShape(min(m, FEW_ROWS), n, k, match.product_type("x").block_bytes)
-        configs = product_configs(match.device, shape)
-    candidates = [Candidate(str(config), functools.partial(launches, config)) for config in configs]
-    weight_shapes = [x.shape for x in match.inputs.values() if isinstance(x, Weight)]
-    return Race(match, ("q8", size_class(m), *weight_shapes), candidates)
 
 
 def _split_count(match: Match) -> int:
     """Say into how many splits to cut K, so that there is work for the whole card."""
     n, k = match["w"].shape
-    block_n = 4 if _is_gemv(rows_in(match["x"]), k) else 64
+    block_n = 4 if is_gemv(rows_in(match["x"]), k) else 64
     splits_to_fill_card = 2 * match.device.processors // triton.cdiv(n, block_n)
     return min(splits_to_fill_card, k // _MIN_K_PER_SPLIT)
 
@@ -92,16 +72,21 @@ def split(match: Match) -> Race:
         k_per_split = triton.cdiv(k, splits * config.block_k) * config.block_k
         used_splits = triton.cdiv(k, k_per_split)
         grid = triton.cdiv(n, config.block_n), 1, used_splits
-        operands = match.pointer("x"), match.pointer("w"), None, partials, None
-        sizes = {"M": m, "N": n, "second_N": 0, "K": k, "k_per_split": k_per_split}
-        product = _launch(match, config, q8_kernels.project, grid, *operands, **sizes, x_group_stride=0, x_row_stride=k)
-        sum_grid = [triton.cdiv(size, 256)]
+        w = match.pointer("w")
+        product = project_launch(match, config, grid, m, n, k, w=w, out=partials, k_per_split=k_per_split)
         summing = TritonLaunch(
-            match, q8_kernels.sum_splits, sum_grid, partials, match.pointer(0), size, used_splits, 256
+            match,
+            q8_kernels.sum_splits,
+            [triton.cdiv(size, 256)],
+            partials=partials,
+            out=match.pointer(0),
+            size=size,
+            splits=used_splits,
+            BLOCK=256,
         )
         return [product, summing]
 
-    return _autotuned(match, m, match["w"], launches)
+    return autotuned(match, m, match["w"], launches)
 
 
 def _supports_pair(match: Match) -> bool:
@@ -118,11 +103,10 @@ def pair(match: Match) -> Race:
 
     def launches(config: Config) -> list[TritonLaunch]:
         grid = [triton.cdiv(n, config.block_n) + triton.cdiv(second_n, config.block_n)]
-        operands = *map(match.pointer, ("x", "a", "b")), *_outputs(match, 2)
-        sizes = {"M": m, "N": n, "second_N": second_n, "K": k, "k_per_split": k}
-        return [_launch(match, config, q8_kernels.project, grid, *operands, **sizes, x_group_stride=0, x_row_stride=k)]
+        second = {"second_w": match.pointer("b"), "second_out": optional_output(match, 1), "second_N": second_n}
+        return [project_launch(match, config, grid, m, n, k, w=match.pointer("a"), **second)]
 
-    return _autotuned(match, m, match["a"], launches)
+    return autotuned(match, m, match["a"], launches)
 
 
 _GROUPED = Pattern("matmul", "x", Pattern("transpose", "w", where=_is_q8))
@@ -147,12 +131,10 @@ def grouped(match: Match) -> Race:
 
     def launches(config: Config) -> list[TritonLaunch]:
         grid = triton.cdiv(n, config.block_n), groups * triton.cdiv(m, config.block_m)
-        operands = match.pointer("x"), match.pointer("w"), None, match.pointer(0), None
-        sizes = {"M": m, "N": n, "second_N": 0, "K": k, "k_per_split": k}
         strides = {"x_group_stride": group_stride, "x_row_stride": row_stride}
-        return [_launch(match, config, q8_kernels.project, grid, *operands, **sizes, **strides)]
+        return [project_launch(match, config, grid, m, n, k, w=match.pointer("w"), **strides)]
 
-    return _autotuned(match, m, match["w"], launches)
+    return autotuned(match, m, match["w"], launches)
 
 
 _GATE = _q8_linear("gate")
@@ -189,10 +171,17 @@ def gate_and_up(match: Match) -> Race:
 
     def launches(config: Config) -> list[TritonLaunch]:
         grid = [triton.cdiv(n, config.block_n)]
-        operands = *map(match.pointer, ("x", "gate", "up")), *_outputs(match, 3)
-        return [_launch(match, config, q8_kernels.gate_and_up, grid, *operands, M=m, N=n, K=k, **bounds)]
+        pointers = {
+            "x": match.pointer("x"),
+            "gate_w": match.pointer("gate"),
+            "up_w": match.pointer("up"),
+            "out": match.pointer(0),
+            "raw_gate": optional_output(match, 1),
+            "raw_up": optional_output(match, 2),
+        }
+        return [product_launch(match, config, q8_kernels.gate_and_up, grid, **pointers, M=m, N=n, K=k, **bounds)]
 
-    return _autotuned(match, m, match["gate"], launches)
+    return autotuned(match, m, match["gate"], launches)
 
 
 _BRANCH = _q8_linear("w")
@@ -229,10 +218,12 @@ def expand(match: Match) -> Race:
 
     def launches(config: Config) -> list[TritonLaunch]:
         grid = [triton.cdiv(n, config.block_n)]
-        operands = *map(match.pointer, ("x", "w", "addend", "post", "comb", "residual")), *_outputs(match, 2)
-        return [_launch(match, config, q8_kernels.expand, grid, *operands, M=m, N=n, K=k, STREAMS=streams)]
+        inputs = ("x", "w", "addend", "post", "comb", "residual")
+        pointers = {name: match.pointer(name) for name in inputs}
+        pointers |= {"out": match.pointer(0), "raw": optional_output(match, 1)}
+        return [product_launch(match, config, q8_kernels.expand, grid, **pointers, M=m, N=n, K=k, STREAMS=streams)]
 
-    return _autotuned(match, m, match["w"], launches)
+    return autotuned(match, m, match["w"], launches)
 
 
 def _is_q8_or_its_transpose(x: Tensor) -> bool:

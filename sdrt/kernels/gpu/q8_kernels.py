@@ -65,8 +65,8 @@ def project(
 ) -> None:
     """Compute x @ w.T, and perhaps x @ second_w.T, into (splits, groups, M, N).
 
-    Grid axis 0 has the blocks of columns of one weight and then of the other, axis 1 the groups and their blocks of
-    rows, and axis 2 the splits of K.
+    Grid axis 0 has the blocks of columns of one weight and then of the other, axis 1 the groups and
+    their blocks of rows, and axis 2 the splits of K.
     """
     n = tl.program_id(0) * BLOCK_N
     row_blocks = tl.cdiv(M, BLOCK_M)
@@ -91,7 +91,13 @@ def project(
 
 
 @triton.jit(do_not_specialize=["size", "splits"])
-def sum_splits(partials: tl.tensor, out: tl.tensor, size: tl.tensor, splits: tl.tensor, BLOCK: tl.constexpr) -> None:
+def sum_splits(
+    partials: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    splits: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Sum `partials`, (splits, size), over the splits. A program has BLOCK values."""
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((BLOCK,), tl.float32)
@@ -168,9 +174,12 @@ def expand(
     BLOCK_K: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    """Compute a hyper-connection, and perhaps store the raw product too. A program has every row and BLOCK_N columns.
+    """Compute a hyper-connection, and perhaps store the raw product too.
 
-    For each stream j, out[j] = post[j] * (w @ x + addend) + the sum over i of comb[i, j] * residual[i].
+    A program has every row and BLOCK_N columns.
+
+    For each stream j, out[j] = post[j] * (w @ x + addend) + the sum over i of comb[i, j] *
+    residual[i].
     """
     n = tl.program_id(0) * BLOCK_N
     rows = tl.arange(0, BLOCK_M)[:, None]
@@ -193,8 +202,17 @@ def expand(
 
 
 @triton.jit
-def dequantise_transposed(w: tl.tensor, out: tl.tensor, N: tl.tensor, K: tl.tensor, BLOCK_N: tl.constexpr) -> None:
-    """Write a weight of (N, K) out in floats, as (K, N). A program has one Q8_0 block of each of BLOCK_N rows."""
+def dequantise_transposed(
+    w: tl.tensor,
+    out: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Write a weight of (N, K) out in floats, as (K, N).
+
+    A program has one Q8_0 block of each of BLOCK_N rows.
+    """
     rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     block = tl.program_id(1)
     columns = block * 32 + tl.arange(0, 32)

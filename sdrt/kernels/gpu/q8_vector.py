@@ -1,10 +1,12 @@
 """A Q8_0 matrix times one vector (GEMV), at the speed of memory.
 
-Two blocks are 17 words of 32 bits, so rows with an even number of blocks can be read in aligned words:
+Two blocks are 17 words of 32 bits, so rows with an even number of blocks can be read in aligned
+words:
 
     word 0: first scale, codes 0-1 | 1-7: codes 2-29 | 8: codes 30-31, second scale | 9-16: the second block's codes
 
-With codes 0-1 moved into the second scale's place, each block is eight words, and the first one's codes are rotated.
+With codes 0-1 moved into the second scale's place, each block is eight words, and the first one's
+codes are rotated.
 """
 
 from typing import Any
@@ -28,7 +30,10 @@ def configs(k: int) -> list[Config]:
 
 @triton.jit
 def _lane_products(block: tl.tensor, lane: tl.tensor, values: tl.tuple) -> Any:
-    """Sum each lane's eight codes times its eight values, and scale that. `block` points at the word with the scale."""
+    """Sum each lane's eight codes times its eight values, and scale that.
+
+    `block` points at the word with the scale.
+    """
     ADD_128: tl.constexpr = -0x7F7F7F80  # 0x80808080: flipping a signed byte's top bit adds 128
     scale_word = tl.load(block)
     low = tl.load(block + 1 + lane % 4)
@@ -59,10 +64,13 @@ def gemv(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> Any:
-    """Multiply BLOCK_N rows of w by x, over the columns from `start`, where x points, to `end`. Returns (1, BLOCK_N).
+    """Multiply BLOCK_N rows of w by x, over the columns from `start`, where x points, to `end`.
 
-    Eight lanes share a pair of blocks. A lane has two words of one block in each row, and keeps its own sums until the
-    end. Rows are unrolled, because in a tile of two dimensions Triton would pass the scales through shared memory.
+    Returns (1, BLOCK_N).
+
+    Eight lanes share a pair of blocks. A lane has two words of one block in each row, and keeps its
+    own sums until the end. Rows are unrolled, because in a tile of two dimensions Triton would pass
+    the scales through shared memory.
     """
     lane = tl.arange(0, BLOCK_K // 8)
     is_second = lane // 4 % 2  # 1 for the lanes of a pair's second block

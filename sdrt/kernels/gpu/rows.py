@@ -1,7 +1,8 @@
 """A kernel generated for each chain of pointwise ops around at most one norm.
 
-That covers norm and modulation, RMS norm and RoPE, gates, joins and casts, and whatever precedes an 8-bit product: the
-chain may end in ConvRot's rotation and in quantising. Each program has one tile, of whole rows where the ops need them.
+That covers norm and modulation, RMS norm and RoPE, gates, joins and casts, and whatever precedes an
+8-bit product: the chain may end in ConvRot's rotation and in quantising. Each program has one tile,
+of whole rows where the ops need them.
 """
 
 import functools
@@ -28,7 +29,8 @@ _TILE_VALUES = 4096
 def input_formats(match: Match, expression: Expression, compute: DType) -> dict[Any, Any]:
     """List the formats of an expression's inputs.
 
-    They may be narrow, except for small values and residual streams. BF16 has the range of those, but not their digits.
+    They may be narrow, except for small values and residual streams. BF16 has the range of those,
+    but not their digits.
     """
     region = expression.region
     norms_may_read_narrow = compute is BF16 and not match.precise
@@ -107,6 +109,9 @@ def _launches(match: Match) -> list[TritonLaunch]:
 
 @common.gpu_kernel("rows", grown.ROWS, priority=5, formats=_formats)
 def rows(match: Match) -> Race:
-    """Prepare the one variant. It goes through the tuner so that it is compiled ahead, with the other kernels."""
+    """Prepare the one variant.
+
+    It goes through the tuner so that it is compiled ahead, with the other kernels.
+    """
     candidate = Candidate("rows", functools.partial(_launches, match))
     return Race(match, ("rows", match.detail.region.width), [candidate])

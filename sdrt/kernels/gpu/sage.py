@@ -1,7 +1,8 @@
 """SageAttention (Zhang and others, 2024 and 2025): q and k in INT8, and from mode 2 on, p and v in FP8.
 
-It is lossy, and runs only when asked for. The keys' mean over tokens, which softmax ignores, is taken out first.
-Each query has a scale. Keys share one for each tile, as a scale for each key would cost more than INT8 saves.
+It is lossy, and runs only when asked for. The keys' mean over tokens, which softmax ignores, is
+taken out first. Each query has a scale. Keys share one for each tile, as a scale for each key would
+cost more than INT8 saves.
 """
 
 import functools

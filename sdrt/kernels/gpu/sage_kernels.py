@@ -29,7 +29,8 @@ def kv_statistics(
 ) -> None:
     """Write each channel's sum of k and largest |v|, over one chunk of one head's tokens.
 
-    The grid is (samples * heads, chunks), and the chunks take 32 tokens each in turn. `stats` is (*grid, 2, D).
+    The grid is (samples * heads, chunks), and the chunks take 32 tokens each in turn. `stats` is
+    (*grid, 2, D).
     """
     batch_head = tl.program_id(0)
     d = tl.arange(0, D)
@@ -48,7 +49,12 @@ def kv_statistics(
 
 
 @triton.jit
-def _load_statistics(stats: tl.tensor, batch_head: tl.tensor, D: tl.constexpr, CHUNKS: tl.constexpr) -> Any:
+def _load_statistics(
+    stats: tl.tensor,
+    batch_head: tl.tensor,
+    D: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> Any:
     """Merge a head's chunks into each channel's sum of k and largest |v|."""
     ptrs = stats + (batch_head * CHUNKS + tl.arange(0, CHUNKS))[:, None] * 2 * D + tl.arange(0, D)[None, :]
     k_sum = tl.sum(tl.load(ptrs), 0)
@@ -58,7 +64,10 @@ def _load_statistics(stats: tl.tensor, batch_head: tl.tensor, D: tl.constexpr, C
 
 @triton.jit
 def _to_int8(x: tl.tensor, GROUP: tl.constexpr) -> Any:
-    """Quantise a tile with one scale for each GROUP of rows. Returns the codes, and each row's scale."""
+    """Quantise a tile with one scale for each GROUP of rows.
+
+    Returns the codes, and each row's scale.
+    """
     ROWS: tl.constexpr = x.shape[0]
     row_max = tl.reshape(tl.max(tl.abs(x), 1), (ROWS // GROUP, GROUP))
     group_max = tl.broadcast_to(tl.max(row_max, 1, keep_dims=True), row_max.shape)
@@ -72,7 +81,8 @@ def _to_int8(x: tl.tensor, GROUP: tl.constexpr) -> Any:
 def _to_operand_order(x: tl.tensor) -> Any:
     """Reorder each 16 columns: a thread gets two pairs of them from a product, and gives a run of four to an 8-bit one.
 
-    With the keys stored in the inverse order, each thread's weights stay in its registers between the two products.
+    With the keys stored in the inverse order, each thread's weights stay in its registers between
+    the two products.
     """
     pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 16, 2, 4, 2))
     return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), x.shape)
@@ -109,8 +119,8 @@ def quantise_kv(
 ) -> None:
     """Write k less its mean in INT8, and v in F16 or FP8 with each channel scaled to reach MAX_V_CODE.
 
-    The grid is (samples * heads, blocks of tokens). v is written with tokens innermost, which is how FP8 instructions
-    read it.
+    The grid is (samples * heads, blocks of tokens). v is written with tokens innermost, which is
+    how FP8 instructions read it.
     """
     batch_head = tl.program_id(0)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

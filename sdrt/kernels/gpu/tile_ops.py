@@ -37,7 +37,13 @@ def tanh(x: tl.tensor, APPROX: tl.constexpr) -> Any:
 
 
 @triton.jit
-def norm_rows(x: tl.tensor, mask: tl.tensor, width: tl.tensor, eps: tl.constexpr, CENTRE: tl.constexpr) -> Any:
+def norm_rows(
+    x: tl.tensor,
+    mask: tl.tensor,
+    width: tl.tensor,
+    eps: tl.constexpr,
+    CENTRE: tl.constexpr,
+) -> Any:
     """Apply RMS norm to whole rows, or layer norm with CENTRE."""
     x = tl.where(mask, x, 0.0)
     if CENTRE:
@@ -56,7 +62,13 @@ def rms_norm_heads(x: tl.tensor, eps: tl.constexpr, D: tl.constexpr) -> Any:
 
 
 @triton.jit
-def rope(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, D: tl.constexpr, INTERLEAVED: tl.constexpr) -> Any:
+def rope(
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    D: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> Any:
     """Apply RoPE to each head, of D columns. The tables are (rows, D / 2)."""
     ROWS: tl.constexpr = x.shape[0]
     HEADS: tl.constexpr = x.shape[1] // D
@@ -104,8 +116,17 @@ def hadamard_rotate(x: tl.tensor, GROUP: tl.constexpr) -> Any:
 
 
 @triton.jit
-def store_quantised(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, mask: tl.tensor, row_mask: tl.tensor) -> None:
-    """Store INT8 or FP8 codes and a scale for each row. A NaN makes its row's scale infinite, and so is not lost."""
+def store_quantised(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    mask: tl.tensor,
+    row_mask: tl.tensor,
+) -> None:
+    """Store INT8 or FP8 codes and a scale for each row.
+
+    A NaN makes its row's scale infinite, and so is not lost.
+    """
     MAX_CODE: tl.constexpr = 127.0 if codes.dtype.element_ty == tl.int8 else 448.0
     # Magnitudes are compared as integers, among which NaNs lie above infinity.
     abs_bits = tl.where(mask, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)
