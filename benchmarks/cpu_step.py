@@ -47,7 +47,7 @@ def ours(name: str, stock: bool) -> Callable[[], Any]:
         )
     pipeline = bench.StepBench(random_checkpoint(card, kind), "cpu", stock=stock)
     if name == "sd-vae":
-        return functools.partial(pipeline._open().decode, np.random.default_rng(0).standard_normal((1, 4, 64, 64)))
+        return functools.partial(pipeline.loaded.model.decode, np.random.default_rng(0).standard_normal((1, 4, 64, 64)))
     return pipeline.step({"width": 512, "height": 512, **({"cfg_scale": 1} if kind else {})})
 
 

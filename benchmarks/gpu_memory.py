@@ -44,9 +44,7 @@ def generate(model: str, device: str, side: int | None, cap: float | None) -> Ru
 
     def stepped(*_: int) -> None:
         times.append(time.perf_counter())
-        pipeline._loaded().planner.watch = (
-            (lambda runner, *_: calls.append(runner.label)) if len(times) < STEPS else None
-        )
+        pipeline.loaded.planner.watch = (lambda runner, *_: calls.append(runner.label)) if len(times) < STEPS else None
 
     [picture] = pipeline.generate(PROMPT, progress=stepped, **settings)
     decoding, step = time.perf_counter() - times[-1], statistics.median(np.diff(times[bench.WARM_UPS :]))

@@ -31,7 +31,7 @@ def start(model: str, device_name: str) -> dict[str, float]:
     clock.lap("importing")
     device, (name, _, kind) = sdrt.device(device_name), model.partition(":")
     clock.lap("opening the card")
-    make = device.weights._make
+    make = device.weights.make_copy
 
     def timed(*arguments: Any) -> Any:
         clock.lap("first runs")
@@ -39,7 +39,7 @@ def start(model: str, device_name: str) -> dict[str, float]:
         clock.lap("weights")
         return copy
 
-    device.weights._make = timed
+    device.weights.make_copy = timed
     checkpoint = random_checkpoint(catalogue.find_card(name), kind or None, shallow=False)
     clock.lap("weights")
     pipeline = sdrt.Pipeline(checkpoint, device)

@@ -63,15 +63,15 @@ def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
     device, started = sdrt.device("cuda:0"), time.perf_counter()
     card = catalogue.find_card(peers.card_of(name))
     with bench.StepBench(random_checkpoint(card, kind), device, **options) as ours:
-        model, random = ours._open(), np.random.default_rng(0)
-        for path, layer in layers_of(model.transformer).items() if rank else ():
+        model, random = ours.loaded.model, np.random.default_rng(0)
+        for path, layer in layers_of(model.networks["transformer"]).items() if rank else ():
             if "blocks." in path and isinstance(layer, sdrt.nn.Linear):
                 shapes = (rank, layer.weight.shape[1]), (len(layer.weight), rank)
                 layer.low_rank = tuple(sdrt.Weight(random.standard_normal(x, np.float32) / 100) for x in shapes)
         step = ours.step({"cfg_scale": 1} if name == "moss-image" else {})
         if name == "vae":
             latent = random.standard_normal((1, 16, 128, 128), np.float32)
-            step = lambda: (model._decode(latent), device.synchronize())  # noqa: E731
+            step = lambda: (model.codec.run_decoder(latent), device.synchronize())  # noqa: E731
         before = device.stats().weight_bytes
         step()
         first, taken, plan = time.perf_counter() - started, milliseconds(step), ours.explain()

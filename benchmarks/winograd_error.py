@@ -15,5 +15,5 @@ exact = diffusers.UNet2DModel.from_pretrained(MODEL).double()
 for timestep in (10, 500, 990):
     wanted = exact(torch.tensor(x).double(), timestep).sample.detach().numpy()
     for label, disable in (("Winograd", []), ("direct", ["cpu.conv2d_winograd"])):
-        got = sdrt.load(MODEL, "cpu", disable=disable)._open()._predict(x, timestep)
+        got = sdrt.load(MODEL, "cpu", disable=disable).loaded.model.predict(x, timestep)
         print(f"timestep {timestep:3} {label:<9}{np.linalg.norm(got - wanted) / np.linalg.norm(wanted):.1e}")

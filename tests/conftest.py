@@ -112,7 +112,7 @@ def flow(tmp_path_factory):
             return loaded.generate(prompt, **{**mini.SETTINGS, "cfg_scale": mini.CFG[family], **settings})[0]
 
         reference = functools.cache(lambda: mini.picture(family, pipeline))
-        networks = lambda: sdrt.load(folder, "cpu")._open().networks
+        networks = lambda: sdrt.load(folder, "cpu").loaded.model.networks
         return types.SimpleNamespace(
             pipeline=pipeline, folder=folder, reference=reference, ours=ours, networks=networks
         )

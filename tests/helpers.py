@@ -5,6 +5,16 @@ import zlib
 import numpy as np
 
 from sdrt.cli import main
+from sdrt.sampling.denoiser import GuidedDenoiser
+from sdrt.sampling.solvers import SOLVERS, SolverState
+
+
+def solve(solver, denoiser, x, steps, noise):
+    """The sample after all the steps."""
+    state = SolverState(noise)
+    for step in steps:
+        x = SOLVERS[solver].step(GuidedDenoiser(denoiser), x, step, state)
+    return x
 
 
 def drawer(seed):

@@ -47,6 +47,8 @@ def clip(width, activation, projection=None):
 
 def build(family, channels=4, scheduler=None, **unet_changes):
     """The numbers of heads and groups are those that sdrt assumes for a file without a configuration."""
+    if family == "sdxl-refiner":
+        return refiner()
     torch.manual_seed(0)
     unet = {
         "sample_size": 8,
@@ -88,6 +90,25 @@ def build(family, channels=4, scheduler=None, **unet_changes):
         parameter.data *= next((gain for word, gain in gains.items() if word in name), 1)
     kind = diffusers.StableDiffusionXLPipeline if family == "sdxl" else diffusers.StableDiffusionPipeline
     return kind(unet=network, **parts)
+
+
+def refiner():
+    """It shares the base model's VAE and second encoder. As in the real one, only its middle levels attend."""
+    parts = build("sdxl").components | {"text_encoder": None, "tokenizer": None}
+    unet = diffusers.UNet2DConditionModel.from_config(
+        parts["unet"].config,
+        block_out_channels=(32, 64, 64),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        attention_head_dim=1,
+        transformer_layers_per_block=2,
+        cross_attention_dim=128,
+        projection_class_embeddings_input_dim=40 + 5 * 8,
+    )
+    for parameter in unet.add_embedding.parameters():
+        parameter.data *= 4
+    options = {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False, "add_watermarker": False}
+    return diffusers.StableDiffusionXLImg2ImgPipeline(**parts | {"unet": perturbed(unet)}, **options)
 
 
 def seeded():
@@ -172,6 +193,8 @@ def single_file_parts(family, pipeline):
     }
     if family == "sd2":
         parts["cond_stage_model.model."] = open_clip_state(pipeline.text_encoder, extra_layer=True)
+    elif family == "sdxl-refiner":
+        parts["conditioner.embedders.0.model."] = open_clip_state(pipeline.text_encoder_2)
     else:
         owner = "cond_stage_model" if family == "sd1" else "conditioner.embedders.0"
         parts[f"{owner}.transformer.text_model."] = clip_state(pipeline.text_encoder)

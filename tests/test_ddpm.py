@@ -12,10 +12,10 @@ from helpers import drawer, error, psnr, run_cli
 from PIL import Image
 
 import sdrt
-from sdrt import families
 from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_checkpoint
 from sdrt.nets.pixel_unet import PixelUNet
+from sdrt.pipeline.identify import identify
 from sdrt.weights import catalogue
 from sdrt.weights.locate import open_checkpoint
 
@@ -73,7 +73,7 @@ def test_real_weights_give_diffusers_picture(kind, decibels, real_reference, tmp
 
 
 def test_the_card_has_the_published_sizes():
-    published = families.identify(open_checkpoint(REAL))[1].parts["unet"]
+    published = identify(open_checkpoint(REAL))[1].parts["unet"]
     random = random_checkpoint(catalogue.find_card(REAL)).parts["unet"]
     assert {name: x.shape for name, x in random.tensors.items()} == {
         name: x.shape for name, x in published.tensors.items()

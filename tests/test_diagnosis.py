@@ -10,10 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 import sdrt
 from sdrt import nn, ops
-from sdrt.errors import NotFiniteError
 from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.planner import Planner
-from sdrt.pipeline.placement import Compiler
+from sdrt.pipeline.placement import Compiler, KernelOptions
 
 PARTS = {
     "sdxl": ["VAE encoder", "clip_l", "clip_g", "denoiser", "VAE decoder"],
@@ -64,15 +63,12 @@ def test_flags_that_would_do_nothing_are_refused(flags):
 
 def test_a_part_that_overflows_f16_goes_over_to_bf16_once(gpu):
     layer = nn.Linear(32, 32, bias=False).load({"weight": np.eye(32, dtype=np.float16)})
-    compiler = Compiler({"te": [gpu]}, Planner(Budget(None, None), [gpu]), False, False, (), False, "exact")
-    run, plans = compiler("te", layer, lambda x: layer(ops.square(x))), []
+    planner = Planner(Budget(), [gpu])
+    compiler = Compiler({"te": [gpu]}, planner, KernelOptions(capture=False))
+    run, x = compiler("te", layer, lambda x: layer(ops.square(x))), np.full((32, 32), 1024, np.float32)
+    assert not np.isfinite(run(x)).all()
 
-    def work(size):
-        if not np.isfinite(result := np.asarray(run(np.full((32, 32), size, np.float32)))).all():
-            raise NotFiniteError("overflow", "te")
-        return result
-
-    assert compiler.widening(lambda: work(1024), lambda: plans.append(1)) == pytest.approx(2**20)
-    with pytest.raises(NotFiniteError):
-        compiler.widening(lambda: work(np.nan), lambda: plans.append(1))
-    assert plans == [1]
+    assert not compiler.widen("vae") and compiler.widen("te")
+    planner.plan(lambda: run(x), 0)
+    assert np.asarray(run(x)) == pytest.approx(2**20)
+    assert not compiler.widen("te")

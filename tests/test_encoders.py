@@ -16,8 +16,9 @@ import transformers
 from helpers import error, kernels_of
 
 import sdrt
-from sdrt.encoders import files as encoder_files
-from sdrt.families.moss import MossImage
+from sdrt.encoders.llm_files import llm_part
+from sdrt.encoders.t5 import t5_part
+from sdrt.families import moss
 from sdrt.graph.weight import gathered
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.t5 import T5
@@ -35,7 +36,7 @@ def part_at(path, flow):
 
 
 def states(kind, part, ids, device="cpu", **options):
-    part = (encoder_files.t5_part if kind is T5 else encoder_files.decoder_part)(part)
+    part = (t5_part if kind is T5 else llm_part)(part)
     network = kind(part.config).load(part.tensors)
     rest = () if kind is T5 else (None, network.config.layers)
     return sdrt.jit(network, device, **options)(gathered(network.embed_tokens.weight, ids), *rest)
@@ -89,7 +90,7 @@ def test_flux_fetches_a_missing_vocabulary_and_convert_keeps_it(flow, tmp_path, 
         **parts | {"tokenizer": None, "t5xxl": files.save(tmp_path / "t5.safetensors", state)},
     )
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", None)
-    assert len(sdrt.load(tmp_path / "m.gguf", "cpu")._open().vocabulary["pieces"]) == 32100
+    assert len(sdrt.load(tmp_path / "m.gguf", "cpu").loaded.model.configs["tokenizer_2"]["pieces"]) == 32100
 
 
 @pytest.mark.parametrize("family", ["moss-image", "z-image", "flux1"])
@@ -104,7 +105,7 @@ def test_miniatures(family, where, flow, request):
 
 
 def test_a_q8_0_language_model_gets_the_q8_0_patterns(flow, gpu):
-    part = encoder_files.decoder_part(part_at(flow("z-image").folder / "text_encoder", flow))
+    part = llm_part(part_at(flow("z-image").folder / "text_encoder", flow))
     network = Decoder(part.config).load({k: retyped(k, x, storage_type("q8_0")) for k, x in part.tensors.items()})
     arguments = gathered(network.embed_tokens.weight, [5, 9, 7]), None, 1
     jitted = sdrt.jit(network, gpu, precision="bf16")
@@ -116,7 +117,7 @@ def test_the_known_token_ids_of_moss():
     vocab, merges = oracles.qwen_vocabulary("qwen3_6")
     added = {"<|endoftext|>": 248044, "<|im_start|>": 248045, "<|im_end|>": 248046, "<think>": 248068}
     tokenizer = SubwordTokenizer({"vocab": vocab, "merges": list(map(" ".join, merges)), "added": added}, "qwen3_5")
-    encode = lambda text: tokenizer.encode([Span(text)], MossImage.template, strip=True).ids
+    encode = lambda text: tokenizer.encode([Span(text)], moss.TEMPLATE, strip=True).ids
     empty = [248045, 846, 198, 248046, 198, 248045, 74455, 198, 248068, 198]
     assert encode("") == empty
     assert encode(" A red apple on a wooden table\n") == [
@@ -146,5 +147,5 @@ def test_qwen_from_its_older_files(qwen, tmp_path):
     added = {qwen.id_of(token): {"content": token} for token in mini.SPECIAL}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
     for tokenizer in (qwen, SubwordTokenizer(read_vocabulary(tmp_path), "qwen3")):
-        ids = tokenizer.encode([Span(TEXT)], MossImage.template).ids
-        assert ids == mini.qwen_tokenizer()(MossImage.template.format(TEXT)).input_ids
+        ids = tokenizer.encode([Span(TEXT)], moss.TEMPLATE).ids
+        assert ids == mini.qwen_tokenizer()(moss.TEMPLATE.format(TEXT)).input_ids

@@ -132,7 +132,7 @@ def test_ctrl_c_stops_a_run_on_the_cpu_between_kernels(cpu, interruptible):
         ("sdrt.runtime.devices.store._chunks_of", 9),
         ("sdrt.lora.adapters._change", 3),
         ("sdrt.runtime.schedule.Schedule.compute", 4),
-        ("sdrt.families.base.LatentFamily.decode", 2),
+        ("sdrt.families.base.Family.decode", 2),
     ],
 )
 def test_a_pipeline_works_after_an_interruption(place, call, sd, lora, tmp_path, monkeypatch):

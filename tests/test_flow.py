@@ -5,14 +5,14 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from helpers import drawer, error, psnr
+from helpers import drawer, error, psnr, solve
 from PIL import Image, ImageOps
 from sd_miniatures import photograph
 
 import sdrt
 from sdrt.nets.layers import in_turn
+from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.levels import flow_levels
-from sdrt.sampling.predictions import Denoiser
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.solvers import SOLVERS
 
@@ -180,12 +180,12 @@ def test_every_solver_reaches_the_data_of_an_exact_flow(solver):
 
     draw, levels = drawer(solver), flow_levels(1)
     noise = lambda: draw(40000)
-    *_, x = SOLVERS[solver].run(Denoiser(velocity, levels, "flow"), noise(), SCHEDULES["flow"](levels, 200), noise)
+    x = solve(solver, Denoiser(velocity, levels, "flow"), noise(), SCHEDULES["flow"](levels, 200), noise)
     assert (x.mean(), x.std()) == pytest.approx((2, 0.5), abs=0.02)
 
 
 def test_lcm_adds_noise_as_a_flow_does():
     levels, seen = flow_levels(1), []
     denoise = Denoiser(lambda x, t: seen.append(x) or (x - 2) / t, levels, "flow")
-    list(SOLVERS["lcm"].run(denoise, np.zeros(1), SCHEDULES["flow"](levels, 4), lambda: np.full(1, 10)))
+    solve("lcm", denoise, np.zeros(1), SCHEDULES["flow"](levels, 4), lambda: np.full(1, 10))
     assert seen[1] == pytest.approx(0.25 * 2 + 0.75 * 10)

@@ -14,10 +14,10 @@ from PIL import Image
 from real_layouts import header_only, real_layout
 
 import sdrt
-from sdrt import families
 from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_checkpoint
 from sdrt.families.moss import MossImage
+from sdrt.pipeline.identify import identify
 from sdrt.weights import catalogue, mapped
 from sdrt.weights.locate import open_checkpoint
 
@@ -125,7 +125,7 @@ def test_converting_to_eight_bits(family, kind, flow, tmp_path):
     sdrt.convert(model.folder, tmp_path / "m.gguf", kind)
     picture = model.ours(model=tmp_path / "m.gguf")
     pipelines = sdrt.load(tmp_path / "m.gguf", "cpu"), sdrt.load(model.folder, "cpu", type=kind)
-    stored, at_load = (x._open().transformer.named_weights() for x in pipelines)
+    stored, at_load = (x.loaded.model.networks["transformer"].named_weights() for x in pipelines)
     assert all(x.dtype is at_load[name].dtype and np.array_equal(x, at_load[name]) for name, x in stored.items())
     assert kind in {x.dtype.name for x in stored.values()}
     assert psnr(model.ours("a blue boat in the snow"), model.reference()) + 3 < psnr(picture, model.reference()) < 60
@@ -185,7 +185,7 @@ def test_relatives_are_refused(family, change, words, flow, tmp_path):
 )
 def test_real_layouts(family, card, tensors, tmp_path):
     shapes = real_layout(family)
-    kind, checkpoint = families.identify(open_checkpoint(header_only(tmp_path / "m.safetensors", shapes)))
+    kind, checkpoint = identify(open_checkpoint(header_only(tmp_path / "m.safetensors", shapes)))
     assert (kind.name, len(shapes)) == (family, tensors)
     networks = {name: x for name, x in kind.build(checkpoint).items() if checkpoint.parts[name].tensors}
     weights = [
@@ -212,8 +212,10 @@ def test_real_layouts(family, card, tensors, tmp_path):
     ],
 )
 def test_bench_knows_the_published_sizes(card, billions):
-    model = bench.StepBench(random_checkpoint(catalogue.find_card(card)), "cpu")._open()
-    assert sum(x.size for x in model.transformer.named_weights().values()) / 1e9 == pytest.approx(billions, abs=1e-3)
+    model = bench.StepBench(random_checkpoint(catalogue.find_card(card)), "cpu").loaded.model
+    assert sum(x.size for x in model.networks["transformer"].named_weights().values()) / 1e9 == pytest.approx(
+        billions, abs=1e-3
+    )
 
 
 @each_family

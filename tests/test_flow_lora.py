@@ -112,7 +112,7 @@ def test_on_text_encoders(family, part, prefix, flow, tmp_path):
 def weights_with(model, folder, lora):
     pipeline = sdrt.load(model.folder, "cpu", lora_model_dir=folder)
     pipeline.plan(tag(folder, lora), width=16, height=16)
-    return {name: x.numpy() for name, x in pipeline._open().networks["transformer"].named_weights().items()}
+    return {name: x.numpy() for name, x in pipeline.loaded.model.networks["transformer"].named_weights().items()}
 
 
 @pytest.mark.parametrize("family", ["flux1", pytest.param("flux2-klein", marks=pytest.mark.slow)])

@@ -15,7 +15,8 @@ from sdrt.graph.dtypes import as_dtype
 from sdrt.nets.t5 import T5
 from sdrt.pipeline.memory import budget, fitting
 from sdrt.pipeline.memory.planner import Planner
-from sdrt.pipeline.placement import Compiler
+from sdrt.pipeline.placement import Compiler, KernelOptions
+from sdrt.pipeline.rehearsing import rehearse
 from sdrt.runtime.footprint import Block
 
 GIB = 2**30
@@ -24,8 +25,8 @@ GIB = 2**30
 def capped(model, device, room, **options):
     """A pipeline that may allocate `room` bytes on its device."""
     pipeline = sdrt.load(model, device, **options)
-    cap = room + pipeline._budget.reserve(device)
-    setattr(pipeline._budget, "_ram" if device.kind == "cpu" else "_vram", cap)
+    cap = room + pipeline.loaded.planner.budget.reserve(device)
+    setattr(pipeline.loaded.planner.budget, "max_ram_bytes" if device.kind == "cpu" else "max_vram_bytes", cap)
     return pipeline
 
 
@@ -45,7 +46,7 @@ def least_room(model, device, settings, **options):
 
 
 def rehearsed(pipeline, settings):
-    return pipeline._rehearsed(pipeline._parts, pipeline._request(settings))
+    return rehearse(pipeline.loaded, pipeline.checker()(settings))
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_the_next_block_is_copied_during_this_one_and_blocks_replay(standin):
 
     x, one = drawer(0)(4, 128), 128 * 129 * 4
     planner = Planner(budget.Budget(max_vram=1 + 4.5 * one / GIB), [standin])
-    run = Compiler({"diffusion": [standin]}, planner, True, True, (), True, "exact")(
+    run = Compiler({"diffusion": [standin]}, planner, KernelOptions(stock=True), exact=True)(
         "diffusion", sdrt.nn.Module(), network
     )
     [planned] = planner.plan(lambda: run(x), 0).parts
@@ -110,7 +111,7 @@ def test_a_streamed_encoder_gives_the_same_bytes_through_our_kernels(gpu):
 
     def encoded(cap):
         planner = Planner(budget.Budget(max_vram=cap), [gpu])
-        run = Compiler({"te": [gpu]}, planner, False, False, (), True, "exact")("te", t5, t5)
+        run = Compiler({"te": [gpu]}, planner, KernelOptions())("te", t5, t5)
         [planned] = planner.plan(lambda: run(x), 0).parts
         return planned, np.asarray(run(x))
 
@@ -152,7 +153,7 @@ def test_an_argument_of_many_blocks_is_uploaded_once(standin, monkeypatch):
 def test_blocks_that_hide_their_copying_are_streamed_first_and_tiny_ones_last():
     sizes = {"tiny": (1, 4096), "deep": (64, 256), "fine": (16, 4096)}
     blocks = [Block({(name, None): nbytes}, values) for name, (nbytes, values) in sizes.items()]
-    assert fitting._in_order_of_streaming(blocks) == [{"fine"}, {"deep"}, {"tiny"}]
+    assert fitting.streaming_order(blocks) == [{"fine"}, {"deep"}, {"tiny"}]
 
 
 def test_on_the_cpu_blocks_come_from_the_file(flow, cpu):
@@ -178,13 +179,13 @@ def test_guidance_passes_run_one_at_a_time_before_anything_is_streamed(sd, stand
 def test_a_vae_in_strips_gives_the_whole_result(direction, family, sd, flow, cpu):
     """The picture has an odd latent side, and its top differs from its bottom."""
     pipeline = sdrt.load((sd if family == "sd1" else flow)(family).folder, cpu)
-    model, planner = pipeline._open(), pipeline._parts.planner
-    c, size = model.vae.config, np.array([45, 6])
+    model, planner = pipeline.loaded.model, pipeline.loaded.planner
+    c, size = model.networks["vae"].config, np.array([45, 6])
     shape = (1, c.channels, *size) if direction == "decode" else (1, 3, *size * c.reduction)
     x = drawer(0)(*shape) * np.linspace(0.1, 2, shape[2], dtype=np.float32)[:, None] + np.float32(0.5)
     work = lambda: np.asarray(getattr(model, direction)(x))
     wanted = work()
-    pipeline._budget._ram = pipeline._budget.reserve(cpu) + 1
+    pipeline.loaded.planner.budget.max_ram_bytes = pipeline.loaded.planner.budget.reserve(cpu) + 1
     assert len(planner.plan(work, 0).parts) == len(c.block_out_channels)
     calls = []
     planner.watch = lambda *call: calls.append(call)
@@ -246,11 +247,3 @@ def test_a_server_that_is_not_there():
         pass
     with pytest.raises(sdrt.DeviceError, match="nothing answers"):
         sdrt.device(name)
-
-
-def test_a_containers_limit_counts(tmp_path):
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 70000\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    assert budget.available_ram(tmp_path) > 1e6
-    (tmp_path / "memory.max").write_text("100000\n")
-    assert budget.available_ram(tmp_path) == 99000

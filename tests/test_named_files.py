@@ -92,7 +92,7 @@ def test_a_folder_is_listed_once_until_it_changes(tmp_path, monkeypatch):
 def test_a_pipeline_sees_files_that_are_added_or_retrained(tmp_path):
     (tmp_path / "embeddings").mkdir()
     pipeline = sdrt.load(model_file("sd1"), "cpu", lora_model_dir=tmp_path, embd_dir=tmp_path / "embeddings")
-    width = pipeline._open().encoders[0].width
+    width = pipeline.loaded.model.encoders[0].width
     factors = {name: x.numpy().copy() for name, x in sdrt.load_weights(INK).items()}
     seen = {pixels(pipeline, "a toy")}
     for scale in (1, -1):
@@ -160,14 +160,14 @@ def test_a_missing_or_ambiguous_embedding_is_refused(prompt, words, embeddings):
 def vectors_of(pipeline, words):
     """For each text encoder, the rows of its own table for these words."""
     found = {}
-    for encoder in pipeline._open().encoders:
+    for encoder in pipeline.loaded.model.encoders:
         if encoder.name.startswith("clip"):
             part = "text_encoder" if encoder.name == "clip_l" else "text_encoder_2"
-            table = pipeline._open().networks[part].embeddings["token_embedding"].weight
-            found[encoder.name] = gathered(table, encoder._tokenizer.encode(words))
+            table = pipeline.loaded.model.networks[part].embeddings["token_embedding"].weight
+            found[encoder.name] = gathered(table, encoder.tokenizer.encode(words))
         else:
-            ids = encoder._tokenizer.encode([Span(words)]).ids
-            found[encoder.name] = gathered(encoder._network.embed_tokens.weight, ids)
+            ids = encoder.tokenizer.encode([Span(words)]).ids
+            found[encoder.name] = gathered(encoder.network.embed_tokens.weight, ids)
     return found
 
 

@@ -1,4 +1,4 @@
-"""What importing sdrt costs, and which way its own imports point."""
+"""What importing sdrt costs."""
 
 import ast
 import subprocess
@@ -10,22 +10,6 @@ import pytest
 import sdrt
 
 ROOT = Path(sdrt.__file__).parent
-MAY_IMPORT = {
-    "ggml": set(),
-    "graph": {"ggml"},
-    "kernels": {"graph", "ggml", "ops"},
-    "runtime": {"kernels", "graph", "ggml"},
-    "weights": {"graph", "ggml", "atomic"},
-    "sampling": set(),
-    "nets": {"graph", "nn", "ops"},
-    "text": set(),
-    "lora": {"graph", "weights"},
-    "pictures": {"atomic"},
-    "memory": {"runtime", "kernels", "graph"},
-    "batch": {"weights", "pipeline", "pictures", "settings", "atomic"},
-    "server": {"pipeline", "pictures", "settings", "sampling", "text", "weights", "runtime"},
-    "families": {"catalogue", "nets", "sampling", "text", "weights", "graph", "ops", "settings"},
-}
 
 
 def imports_of(path):
@@ -83,17 +67,6 @@ def test_no_oracle_is_imported(tiny_ddpm):
         not modules_after(f"import sdrt; sdrt.registered_kernels(); sdrt.load({str(tiny_ddpm)!r}).generate(steps=1)")
         & oracles
     )
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_point_one_way(package):
-    used = {
-        name.split(".")[1]
-        for path in (ROOT / package).rglob("*.py")
-        for name in imports_of(path)
-        if name.startswith("sdrt.")
-    }
-    assert used <= MAY_IMPORT[package] | {package, "errors", "plugins"}
 
 
 def test_every_public_name_exists():

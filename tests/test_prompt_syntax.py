@@ -13,7 +13,7 @@ from test_sd import CLOSE, ours
 
 import sdrt
 from sdrt.declarations.settings import MAX_PROMPT
-from sdrt.encoders.clip import PromptEncoder, weigh_row
+from sdrt.encoders.clip import ClipEncoder, weigh_row
 from sdrt.text.emphasis import parse_emphasis
 from sdrt.text.scheduling import parse_schedule
 from sdrt.text.tags import split_lora_tags
@@ -168,8 +168,8 @@ def test_a_small_weight_makes_a_small_change_whatever_the_mean(mean):
 
 def test_a_last_layer_that_is_not_finite_suggests_clip_skip_2():
     pipeline = sdrt.load(model_file("sdxl"), "cpu")
-    [encoder] = (x for x in pipeline._open().encoders if isinstance(x, PromptEncoder) and x.name == "clip_l")
-    layer = pipeline._open().networks["text_encoder"].encoder["layers"][-1].mlp["fc2"]
+    [encoder] = (x for x in pipeline.loaded.model.encoders if isinstance(x, ClipEncoder) and x.name == "clip_l")
+    layer = pipeline.loaded.model.networks["text_encoder"].encoder["layers"][-1].mlp["fc2"]
     layer.bias = sdrt.Weight(np.full(encoder.width, np.nan, np.float32))
     pipeline.generate("a", width=16, height=16, steps=1)
     with pytest.raises(sdrt.ModelError, match="--clip-skip 2"):

@@ -12,7 +12,7 @@ from PIL import Image
 from release_pictures import model_file
 
 import sdrt
-from sdrt.families.moss import MossImage
+from sdrt.families import moss
 from sdrt.text.emphasis import Span, parse_emphasis
 from sdrt.text.subwords import SubwordTokenizer
 from sdrt.weights.vocabularies import read_vocabulary
@@ -69,8 +69,8 @@ def qwen(flow):
     ],
 )
 def test_a1111s_brackets_never_change_the_tokens(prompt, plain, qwen):
-    tokens = qwen.encode(parse_emphasis([prompt], "a1111"), MossImage.template)
-    assert tokens.ids == mini.qwen_tokenizer()(MossImage.template.replace("{}", plain)).input_ids
+    tokens = qwen.encode(parse_emphasis([prompt], "a1111"), moss.TEMPLATE)
+    assert tokens.ids == mini.qwen_tokenizer()(moss.TEMPLATE.replace("{}", plain)).input_ids
     assert len(tokens.weights) == len(tokens.ids)
 
 

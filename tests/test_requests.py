@@ -13,7 +13,8 @@ from PIL import Image
 from release_pictures import model_file
 
 import sdrt
-from sdrt.declarations import settings
+from sdrt.declarations import checking
+from sdrt.declarations.settings import SETTINGS
 from sdrt.pictures import inputs
 from sdrt.pipeline import recording
 
@@ -39,7 +40,7 @@ def record_of(picture):
         ("image", "Write init_img"),
         ("mask_image", "Write mask"),
         ("size", "width and height"),
-        ("lora", "<lora:name"),
+        ("lora", "Write loras"),
         ("colour", "the settings are prompt"),
     ],
 )
@@ -50,9 +51,9 @@ def test_another_name_is_refused_with_ours(name, advice, pipeline):
 
 def test_advice_uses_the_names_of_the_caller_and_leaves_its_own_alone():
     with pytest.raises(sdrt.SettingError, match="Write denoising_strength"):
-        settings.refuse_misspelt("strength", ["steps", "denoising_strength"])
+        checking.refuse_misspelt("strength", ["steps", "denoising_strength"])
     for name in ("notes", "id", "steps"):
-        assert settings.refuse_misspelt(name, settings.TYPES) is None
+        assert checking.refuse_misspelt(name, SETTINGS) is None
     with pytest.raises(sdrt.SettingError, match="Write type"):
         sdrt.load("never-opened", torch_dtype="f16")
 

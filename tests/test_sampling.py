@@ -10,12 +10,12 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from helpers import drawer, error
+from helpers import drawer, error, solve
 from standin import compile_library
 
 from sdrt.sampling import noise
+from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.levels import trained_levels
-from sdrt.sampling.predictions import Denoiser
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.solvers import SOLVERS
 
@@ -86,7 +86,7 @@ def compare(solver, count, prediction, config, schedule="trailing", **their_opti
         x = theirs.step(out, timestep, x, generator=generator).prev_sample
 
     denoise = Denoiser(toy_network, levels, prediction, limit=1)
-    *_, ours = SOLVERS[solver].run(denoise, start * scale, steps, noise.noise_source("cpu", [3], (3, 4, 4)))
+    ours = solve(solver, denoise, start * scale, steps, noise.noise_source("cpu", [3], (3, 4, 4)))
     assert ours.dtype == np.float32
     return error(ours, x)
 
@@ -170,7 +170,7 @@ def test_solver_against_k_diffusion(solver, schedule, k_diffusion):
         SCHEDULES[schedule](levels, 9),
         drawer(1)(1, *shape) * 14,
     )
-    *_, ours = SOLVERS[solver].run(denoise, start, steps, noise.noise_source("cpu", [3], shape))
+    ours = solve(solver, denoise, start, steps, noise.noise_source("cpu", [3], shape))
     draw = noise.noise_source("cpu", [3], shape)
     options = {"noise_sampler": lambda *_: torch.from_numpy(draw())} if solver.endswith(("_a", "sde")) else {}
     model = lambda x, sigma: torch.from_numpy(denoise(x.numpy(), sigma.item()))

@@ -16,9 +16,9 @@ from safetensors.torch import save_file
 from test_sd import CLOSE, FAMILIES, ours
 
 import sdrt
-from sdrt import families
 from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.pipeline.identify import identify
 from sdrt.weights import catalogue
 from sdrt.weights.locate import open_checkpoint
 
@@ -56,7 +56,7 @@ def test_a_single_file_and_its_conversion(family, sd, tmp_path, caplog):
 
 def test_a_converted_folder_needs_nothing_beside_it(sd, tmp_path, monkeypatch):
     assert run_cli("-M", "convert", "-m", sd("sdxl").folder, "-o", tmp_path / "m.gguf")[0] == 0
-    monkeypatch.delattr("sdrt.families.parts.standard_vocabulary")
+    monkeypatch.delattr("sdrt.encoders.clip_files.standard_vocabulary")
     assert psnr(ours(tmp_path / "m.gguf"), sd("sdxl").reference()) > CLOSE
 
 
@@ -198,7 +198,7 @@ def test_a_safety_checker_is_left_unread(sd, tmp_path):
 )
 def test_real_layouts(family, card, values, tmp_path, caplog):
     shapes = real_layout(family)
-    kind, checkpoint = families.identify(open_checkpoint(header_only(tmp_path / "m.safetensors", shapes)))
+    kind, checkpoint = identify(open_checkpoint(header_only(tmp_path / "m.safetensors", shapes)))
     assert kind.name == family
     networks = kind(checkpoint, lambda role, network, function, *_, **__: function).networks  # raises if any is missing
     used = {weight.name for network in networks.values() for weight in network.named_weights().values()}
@@ -221,14 +221,14 @@ def test_real_layouts(family, card, values, tmp_path, caplog):
 
 def test_sd2_files_that_predict_v_are_told_by_one_bias(tmp_path):
     path = header_only(tmp_path / "m.safetensors", real_layout("sd2"))
-    assert families.identify(open_checkpoint(path))[1].parts["scheduler"].config["prediction_type"] == "epsilon"
+    assert identify(open_checkpoint(path))[1].parts["scheduler"].config["prediction_type"] == "epsilon"
     with open(path, "r+b") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         file.seek(
             header["model.diffusion_model.output_blocks.11.1.transformer_blocks.0.norm1.bias"]["data_offsets"][0], 1
         )
         file.write(np.resize(np.float16([0.1, -0.1]), 320).tobytes())
-    parts = families.identify(open_checkpoint(path))[1].parts
+    parts = identify(open_checkpoint(path))[1].parts
     assert (parts["scheduler"].config["prediction_type"], parts["unet"].config["sample_size"]) == ("v_prediction", 96)
 
 
@@ -236,7 +236,7 @@ def test_sd2_files_that_predict_v_are_told_by_one_bias(tmp_path):
 def test_every_card_describes_a_model_that_loads(card):
     pipeline = bench.StepBench(random_checkpoint(card), "cpu")
     assert pipeline.family == card.family
-    assert pipeline._request({}).settings.steps == card.defaults["steps"]
+    assert pipeline.checker()({}).settings.steps == card.defaults["steps"]
 
 
 def test_a_card_downloads_its_repository_and_brings_its_defaults(sd, tmp_path, monkeypatch):

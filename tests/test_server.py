@@ -201,7 +201,7 @@ def test_what_a_request_may_not_do(client, folders):
         ("txt2img", {"cfg_scale": 10**400}, 400, "cfg_scale must be"),
         ("txt2img", {"prompt": ["a"]}, 400, "must be a string"),
         ("txt2img", {"sampler_name": "Restart"}, 400, "must be one of"),
-        ("txt2img", {"enable_hr": True}, 400, "no enable_hr"),
+        ("txt2img", {"restore_faces": True}, 400, "no restore_faces"),
         ("img2img", {"init_images": [str(folders / "a.png")]}, 400, "must be a PNG"),
         ("img2img", {"init_images": [cut]}, 400, "cannot read the picture"),
         ("img2img", {"init_images": [huge]}, 413, "pixels"),

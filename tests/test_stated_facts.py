@@ -18,9 +18,13 @@ from real_layouts import header_only, real_layout
 from test_sd import CLOSE, ours
 
 import sdrt
-from sdrt import families
+from sdrt.codecs import vae
+from sdrt.denoisers import flux_files, unet_files
+from sdrt.encoders import clip_files, llm_files, t5
+from sdrt.families import ddpm, z_image
+from sdrt.pipeline.identify import identify
+from sdrt.sampling import scheduler_keys
 from sdrt.sampling.defaults import DIFFUSION_SCHEDULERS, FLOW_SCHEDULERS
-from sdrt.weights import known_keys
 from sdrt.weights.locate import open_checkpoint
 
 SMALL = {"width": 32, "height": 32}
@@ -34,7 +38,7 @@ def folder_of(sd, flow):
 
 
 def recognised(model, **parts):
-    return families.identify(open_checkpoint(model, parts))[1].parts
+    return identify(open_checkpoint(model, parts))[1].parts
 
 
 def single_file(path, family, sd, extra=None, header=None):
@@ -44,24 +48,24 @@ def single_file(path, family, sd, extra=None, header=None):
 
 def test_every_option_of_the_oracles_classes_is_judged():
     tables = {
-        "UNet2DModel": known_keys.PIXEL_UNET,
-        "UNet2DConditionModel": known_keys.TEXT_UNET,
-        "AutoencoderKL": known_keys.VAE,
-        "AutoencoderKLFlux2": known_keys.VAE,
-        "FluxTransformer2DModel": known_keys.FLUX,
-        "Flux2Transformer2DModel": known_keys.FLUX,
-        "ZImageTransformer2DModel": known_keys.Z_IMAGE,
-        **{name: known_keys.DIFFUSION_SCHEDULER for name in DIFFUSION_SCHEDULERS if not name.startswith("Flax")},
-        **{name: known_keys.FLOW_SCHEDULER for name in FLOW_SCHEDULERS if not name.startswith("MOSS")},
+        "UNet2DModel": ddpm.KEYS,
+        "UNet2DConditionModel": unet_files.KEYS,
+        "AutoencoderKL": vae.KEYS,
+        "AutoencoderKLFlux2": vae.KEYS,
+        "FluxTransformer2DModel": flux_files.KEYS,
+        "Flux2Transformer2DModel": flux_files.KEYS,
+        "ZImageTransformer2DModel": z_image.KEYS,
+        **{name: scheduler_keys.DIFFUSION_SCHEDULER for name in DIFFUSION_SCHEDULERS if not name.startswith("Flax")},
+        **{name: scheduler_keys.FLOW_SCHEDULER for name in FLOW_SCHEDULERS if not name.startswith("MOSS")},
     }
     for name, keys in tables.items():
         options = inspect.signature(getattr(diffusers, name)).parameters.keys() - {"args", "kwargs"}
         assert [key for key in options if not keys.knows(key)] == [], name
     for config, keys in (
-        (transformers.CLIPTextConfig(), known_keys.CLIP),
-        (transformers.T5Config(), known_keys.T5),
-        (transformers.Qwen3Config(), known_keys.LANGUAGE_MODEL),
-        (transformers.Qwen3_5TextConfig(), known_keys.LANGUAGE_MODEL),
+        (transformers.CLIPTextConfig(), clip_files.KEYS),
+        (transformers.T5Config(), t5.KEYS),
+        (transformers.Qwen3Config(), llm_files.KEYS),
+        (transformers.Qwen3_5TextConfig(), llm_files.KEYS),
     ):
         assert [key for key in config.to_dict() if not keys.knows(key)] == [], config.model_type
 
@@ -262,7 +266,7 @@ def unclear_sd2(path):
 
 def test_an_unclear_sd2_file_needs_its_yaml_its_published_name_or_the_flag(tmp_path):
     def prediction(path, flag=None):
-        return families.identify(open_checkpoint(path, prediction=flag))[1].parts["scheduler"].config["prediction_type"]
+        return identify(open_checkpoint(path, prediction=flag))[1].parts["scheduler"].config["prediction_type"]
 
     path = unclear_sd2(tmp_path / "m.safetensors")
     with pytest.raises(sdrt.ModelError, match=r"\.yaml beside it.*--prediction"):

@@ -1,7 +1,6 @@
 """What a batch's folder holds already, and adding to it. docs/batches.md gives the format."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import logging
@@ -11,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sdrt import atomic
+from sdrt import atomic, host
 from sdrt.batch import migration
 from sdrt.batch.entries import Entry, changed_defaults, is_whole_picture
 from sdrt.batch.tasks import Made, Task, is_plain_name, on_disk, refuse_faults
@@ -118,7 +117,7 @@ def opened(
     atomic.check_writable(path)
     with open(path, "a+b") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            host.lock_file(file, blocking=False)  # the manifest itself, so that no lock file joins the pictures
         except BlockingIOError:
             raise SdrtError(f"another batch is writing to {folder}. Wait for it, or choose another folder.") from None
         yield Manifest(path, file, tasks, loaded_with)

@@ -17,11 +17,13 @@ from PIL import Image
 from sdrt import atomic
 from sdrt.batch.entries import Entry, changed_defaults, is_whole_picture
 from sdrt.batch.tasks import RANDOM_SEED, Task, on_disk
+from sdrt.declarations.parts import FOLDERS, MODEL_OPTIONS, PARTS
+from sdrt.declarations.pictures import PICTURES
 from sdrt.pictures.metadata import recorded_arguments
 from sdrt.pictures.reading import fitted, read_picture
 
-MODEL_ARGUMENTS = ("model", "vae", "clip_l", "clip_g", "t5xxl", "llm", "tokenizer", "prediction", "type", "attention")
-_NOT_SETTINGS = (*MODEL_ARGUMENTS, "lora_model_dir", "embd_dir", "init_img", "mask")
+MODEL_ARGUMENTS = ("model", *PARTS, *MODEL_OPTIONS)
+_NOT_SETTINGS = (*MODEL_ARGUMENTS, *FOLDERS, *PICTURES)
 # A line does not say which settings were defaults. These must agree even so. The sampler, the schedule and the shift
 # need not, unless a row states them, since their defaults have changed for many models.
 _ALWAYS_COMPARED = ("width", "height", "steps", "cfg_scale", "guidance", "clip_skip", "strength", "rng", "sampler_rng")

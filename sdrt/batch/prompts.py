@@ -11,16 +11,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sdrt.batch.text import read_text
-from sdrt.declarations import settings
+from sdrt.declarations import checking
+from sdrt.declarations.parts import FOLDERS, PARTS
+from sdrt.declarations.pictures import PICTURES
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 
-COLUMNS: dict[str, Any] = {**settings.TYPES, "name": str, **dict.fromkeys(settings.PICTURES, str)}
+COLUMNS: dict[str, Any] = {name: setting.type for name, setting in SETTINGS.items()}
+COLUMNS |= dict.fromkeys(["name", *PICTURES], str)
 _OTHER_NAMES = {
     **{"prompts": "prompt", "negative": "negative_prompt", "cfg": "cfg_scale", "sampler": "sampling_method"},
     **dict.fromkeys(["output", "file", "filename"], "name"),
 }
 # Flags that hold for a whole batch. Ignoring such a column would give other pictures than it asks for.
-_NOT_BY_ROW = ("clip_l", "clip_g", "t5xxl", "llm", "prediction", "embd_dir", "lora_model_dir", "diffusion_model")
+_NOT_BY_ROW = (*PARTS, *FOLDERS, "prediction", "refiner", "diffusion_model")
 _NO_DELIMITER = "\x1f"
 _DELIMITERS = (_NO_DELIMITER, *",;\t|")
 _ITEM = re.compile(r"[^\s,]")
@@ -142,7 +146,8 @@ def _cells(text: str, above: int, header: list[str], delimiter: str) -> Iterator
     names = [_name(label) for label in header]
     if twice := _repeated(header):
         raise SettingError(f"line {above}: two columns are named {twice}. Remove one.")
-    reader, ended = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    ended = 0  # the lines that earlier rows took
     while True:
         line = above + ended + 1
         try:
@@ -169,7 +174,7 @@ def _check_labels(rows: list[Row]) -> None:
         try:
             if _name(label) in _NOT_BY_ROW:
                 raise SettingError(f"{label} cannot change from row to row. Give it as a flag.")
-            settings.refuse_misspelt(label, COLUMNS)
+            checking.refuse_misspelt(label, COLUMNS)
         except SettingError as error:
             raise SettingError(f"line {first_lines[label]}: {error}") from None
     for label in own:

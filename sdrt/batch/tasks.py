@@ -6,21 +6,22 @@ import json
 import logging
 import os
 import re
-import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sdrt.batch.prompts import Row
-from sdrt.declarations import settings
+from sdrt.declarations import checking
+from sdrt.declarations.parts import MODEL_FILES
+from sdrt.declarations.pictures import PICTURES
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SdrtError, SettingError
 from sdrt.pictures.writing import FORMATS, encoded
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.weights.fingerprints import file_fingerprint
 
 RANDOM_SEED = -1
-_MODEL_FILES = ("model", "vae", "clip_l", "clip_g", "t5xxl", "llm", "tokenizer")
 _FAULTS_SHOWN = 20
 _MAX_NAME_BYTES = 200
 
@@ -58,13 +59,13 @@ def plan_tasks(
     source: Path, rows: Sequence[Row], common: Mapping[str, Any], pipeline: Pipeline, suffix: str
 ) -> list[Task]:
     """`common` are the settings of rows that do not give their own. Pictures are found from the `source`'s folder."""
-    planner = _Planner(source.parent, common, pipeline, suffix)
+    maker = _TaskMaker(source.parent, common, pipeline, suffix)
     tasks: list[Task] = []
     faults: list[str] = []
     owners: dict[str, int] = {}
     for row in rows:
         try:
-            for task in planner.tasks(row, first_number=len(tasks) + 1):
+            for task in maker.tasks(row, first_number=len(tasks) + 1):
                 if (owner := owners.setdefault(task.file.casefold(), row.line)) != row.line:
                     raise SettingError(f"line {owner} writes {task.file} too; choose another name")
                 tasks.append(task)
@@ -93,7 +94,7 @@ def is_plain_name(name: str) -> bool:
     return not re.search(r"^\.|[/\\\0-\x1f\ud800-\udfff]", name)
 
 
-class _Planner:
+class _TaskMaker:
     """Turns rows into tasks. It reads each file once, however many rows use it."""
 
     def __init__(self, folder: Path, common: Mapping[str, Any], pipeline: Pipeline, suffix: str) -> None:
@@ -104,7 +105,7 @@ class _Planner:
         self._fingerprint = functools.cache(file_fingerprint)
         self._seen = Counter[str]()
         self._model_name = pipeline.name
-        self._options = {key: x for key, x in pipeline.loaded_with.items() if key not in _MODEL_FILES}
+        self._options = {key: x for key, x in pipeline.loaded_with.items() if key not in MODEL_FILES}
         self._weights = _hashed(sorted({file_fingerprint(file.path, file.mapped) for file in pipeline.files}))
 
     def tasks(self, row: Row, first_number: int) -> Iterator[Task]:
@@ -113,13 +114,13 @@ class _Planner:
             raise SettingError(row.fault or "it has no prompt")
         stated = {**self._common, **row.values}
         name = _checked_name(stated.pop("name", ""))
-        pictures = {key: self._picture_path(key, stated.pop(key)) for key in settings.PICTURES if key in stated}
+        pictures = {key: self._picture_path(key, stated.pop(key)) for key in PICTURES if key in stated}
+        stated = checking.check(stated)
         request = self._check(stated | pictures)
         for notice in request.notices:
             logging.getLogger("sdrt").warning("%s", notice)
-        stated = settings.check(stated)
         stated.pop("batch_count", None)
-        recorded = {key: value for key, value in request.recorded.items() if key in settings.TYPES}
+        recorded = {key: value for key, value in request.recorded.items() if key in SETTINGS}
         files = [self._fingerprint(path) for path in request.files]
         files += [self._fingerprint(path, False) for path in (*pictures.values(), *_peft_configs(request.files))]
 
@@ -131,7 +132,7 @@ class _Planner:
             identity = _hashed([context, self._model_name, stated | seeded])  # defaults may follow from that name
             self._seen[identity] += 1
             key = _hashed([identity, self._seen[identity]])
-            drawn = {"seed": secrets.randbits(31) if is_random else seed}
+            drawn = {"seed": checking.random_seed() if is_random else seed}
             yield Task(
                 key=key,
                 outcome=_hashed([context, recorded | seeded]),

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import copy
 import functools
 import logging
 import os
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sdrt.cli import common, flags
+from sdrt.declarations import checking
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SdrtError, SettingError
 
 if TYPE_CHECKING:
@@ -29,16 +30,15 @@ def add_to(commands: common.Commands) -> None:
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="run on Ray (default: $RAY_ADDRESS, or a local cluster)")
     add("--workers", type=int, help="on Ray (default: one for each GPU, or else for each machine)")
     flags.add_model_flags(parser)
-    flags.add_setting_flags(parser, "for rows that do not say (the defaults are the model's)")
+    flags.add_setting_flags(parser, "settings, for rows that do not say")
     flags.add_runtime_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from sdrt.atomic import Inputs
     from sdrt.batch import manifest, migration, prompts, tasks
-    from sdrt.declarations import settings
 
-    shared = settings.check({name: getattr(arguments, name, None) for name in settings.TYPES})
+    shared = checking.check(flags.values_of(arguments, SETTINGS))
     if arguments.workers is not None and (arguments.workers < 1 or arguments.ray is None):
         raise SettingError("--workers must be at least 1, and needs --ray")
     if arguments.ray is not None:
@@ -115,5 +115,4 @@ def _load_in_worker(arguments: argparse.Namespace, folder: str, threads: int | N
 
 
 def _changed(arguments: argparse.Namespace, **changes: Any) -> argparse.Namespace:
-    vars(result := copy.copy(arguments)).update(changes)
-    return result
+    return argparse.Namespace(**vars(arguments) | changes)

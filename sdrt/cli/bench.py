@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from sdrt.atomic import Inputs, written_atomically
 from sdrt.cli import common, flags
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
-from sdrt.pipeline.memory.report import size_text
+from sdrt.printing import size_text
 from sdrt.weights import catalogue
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def add_to(commands: common.Commands) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=flags.MODEL_HELP)
     add("--real-weights", action="store_true", help="download a catalogue model, instead of drawing random weights")
-    flags.add_size_flags(add)
+    flags.add_declared(add, SETTINGS, "width", "height")
     add("-b", "--batch-count", type=int, help="pictures in the step (default: as many as generate makes at once)")
     add("--cfg-scale", type=float, help="1 times a single pass (default: the model's)")
     add("--repeats", type=int, default=9, help="timed steps, after the warm-up (default: %(default)s)")
@@ -41,15 +42,17 @@ def run(arguments: argparse.Namespace) -> None:
         raise SettingError(f"--repeats must be at least 1, got {arguments.repeats}")
     options = flags.runtime_options(arguments)
     card = None if arguments.real_weights or os.path.exists(arguments.model) else catalogue.find_card(arguments.model)
-    subject = bench.StepBench(
-        random_checkpoint(card, arguments.type) if card else open_checkpoint(arguments.model), **options
-    )
-    step = subject.step({name: getattr(arguments, name) for name in ("width", "height", "batch_count", "cfg_scale")})
+    checkpoint = random_checkpoint(card, arguments.type) if card else open_checkpoint(arguments.model)
+    subject = bench.StepBench(checkpoint, **options)
+    step = subject.step(flags.values_of(arguments, ["width", "height", "batch_count", "cfg_scale"]))
     [seconds] = bench.median_seconds([step], arguments.repeats)
 
-    device, plan, size = subject.device, subject.explain(), f"{subject.settings.width}x{subject.settings.height}"
+    device = subject.device
+    plan = subject.explain()
+    size = f"{subject.settings.width}x{subject.settings.height}"
     threads = f", {device.info.processors} threads" if device.kind == "cpu" else ""
-    weights, workspace = size_text(device.stats().weight_bytes), size_text(plan.workspace_bytes)
+    weights = size_text(device.stats().weight_bytes)
+    workspace = size_text(plan.workspace_bytes)
     common.print_table(
         [
             ("model", f"{subject.name}, {'random' if card else 'real'} weights, {size}, batch {subject.batch}"),
@@ -76,7 +79,8 @@ def print_profile(timings: Sequence[tuple["StepReport", float]]) -> None:
     seconds: dict[str, float] = defaultdict(float)
     for step, elapsed in timings:
         seconds[step.label] += elapsed
-    calls, total = Counter(step.label for step, _ in timings), sum(seconds.values())
+    calls = Counter(step.label for step, _ in timings)
+    total = sum(seconds.values())
     ranked = sorted(seconds.items(), key=lambda pair: -pair[1])
     rows = [(label, calls[label], f"{time * 1e3:.3f}", f"{time / total:.1%}") for label, time in ranked]
     common.print_table([("kernel", "calls", "ms", "share"), *rows])

@@ -3,15 +3,16 @@
 import argparse
 
 from sdrt.cli import common, flags
-from sdrt.pipeline.memory.report import size_text
+from sdrt.declarations.parts import MODEL_OPTIONS, PARTS
+from sdrt.printing import size_text
 
 
 def add_to(commands: common.Commands) -> None:
     add = common.add_command(commands, "convert", "write a model, or one part of one, as a GGUF", run).add_argument
     add("model", metavar="MODEL", help=f"{flags.MODEL_HELP}; or a denoiser, a text encoder or a VAE alone")
     add("-o", "--output", required=True, help="the GGUF file to write")
-    add("--type", help=flags.TYPE_HELP)
-    flags.add_part_flags(add)
+    flags.add_declared(add, MODEL_OPTIONS, "type", "prediction")
+    flags.add_declared(add, PARTS)
     add("--dry-run", action="store_true", help="print the file's name and size, and write nothing")
 
 
@@ -20,8 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     from sdrt.pipeline.conversion import convert_to, gguf_output
 
     output = default_output("output.gguf") if arguments.output is None else gguf_output(arguments.output)
-    given = flags.part_options(arguments)
-    prediction = given.pop("prediction")
+    given = flags.values_of(arguments, PARTS)
+    prediction = arguments.prediction
     with common.progress_bar("converting") as progress:
         checkpoint = convert_to(output, arguments.model, given, prediction, arguments.type, progress, arguments.dry_run)
     if arguments.dry_run:

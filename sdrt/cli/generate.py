@@ -5,17 +5,20 @@ import functools
 from pathlib import Path
 
 from sdrt.cli import common, convert, flags, inspect, listings
+from sdrt.declarations import checking
+from sdrt.declarations.parts import PARTS
+from sdrt.declarations.pictures import PICTURES
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.weights import catalogue
 
-_PARTS = ("vae", "clip_l", "clip_g", "t5xxl", "llm")
 # These say how the work is done, and so ask for nothing that any mode could fail to do.
 _HARMLESS = {
     *("run", "mode", "verbose", "dry_run", "idle_switch", "idle_value", "threads", "device", "max_vram", "max_ram"),
     *("clip_on_cpu", "vae_on_cpu", "stock", "disable_kernel", "no_capture"),
 }
 _USED_BY_MODE = {
-    "convert": {"model", "diffusion_model", *_PARTS, "tokenizer", "prediction", "type", "output"},
+    "convert": {"model", "diffusion_model", *PARTS, "prediction", "type", "output"},
     "metadata": {"image", "init_img"},
 }
 
@@ -28,14 +31,13 @@ def add_to(commands: common.Commands) -> None:
     parser.set_defaults(run=functools.partial(_run_checked, parser))
     flags.add_model_flags(parser)
     add = parser.add_argument_group("picture").add_argument
-    add("-p", "--prompt", default="", help="may hold (more), [less], (weighted:1.3), BREAK and <lora:name:0.8>")
-    add("-i", "--init-img", help="a picture to start from; it also sets the default size")
-    add("--mask", help="white where that picture is to be repainted")
+    flags.add_declared(add, SETTINGS, "prompt")
+    flags.add_declared(add, PICTURES)
     add("-o", "--output", help=".png, .jpg or .webp; %%03d counts from 0 (default: output.png, or the next free name)")
     add("--sheet", action="store_true", help="write the batch side by side, as one picture")
     add("--disable-image-metadata", action="store_true", help="do not record the settings in the picture")
 
-    flags.add_setting_flags(parser, "settings (the defaults are the model's)")
+    flags.add_setting_flags(parser, "settings")
     flags.add_runtime_flags(parser)
     parser.add_argument(
         "--dry-run", action="store_true", help="print the plan (parts, devices, bytes, kernels) and stop"
@@ -59,7 +61,7 @@ def _run_checked(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
     if arguments.mode in _USED_BY_MODE:
         given = {name for name, value in vars(arguments).items() if value != parser.get_default(name)}
         if unused := given - _USED_BY_MODE[arguments.mode] - _HARMLESS:
-            spelled = (f"--{name if name in _PARTS else name.replace('_', '-')}" for name in sorted(unused))
+            spelled = (PARTS[name].flag if name in PARTS else f"--{name.replace('_', '-')}" for name in sorted(unused))
             raise SettingError(f"--mode {arguments.mode} has no use for {', '.join(spelled)}; leave that out")
     elif arguments.image is not None:
         raise SettingError("--image is only for --mode metadata; give a picture to start from with -i (--init-img)")
@@ -80,8 +82,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _convert(arguments: argparse.Namespace) -> None:
-    """As in stable-diffusion.cpp, a part that is given by its flag, with no model, is converted alone."""
-    parts = [name for name in _PARTS if getattr(arguments, name)]
+    """Convert a model. As in stable-diffusion.cpp, a part that is given by its flag with no model goes alone."""
+    parts = [name for name in PARTS if name != "tokenizer" and getattr(arguments, name)]
     if len(parts) == 1 and not arguments.model and not arguments.diffusion_model:
         arguments.model = getattr(arguments, parts[0])
         setattr(arguments, parts[0], None)
@@ -91,13 +93,12 @@ def _convert(arguments: argparse.Namespace) -> None:
 
 def _generate(arguments: argparse.Namespace) -> None:
     from sdrt.atomic import Inputs, check_writable
-    from sdrt.declarations import settings
     from sdrt.pictures import writing
 
     flags.chosen_model(arguments)
-    asked = {name: getattr(arguments, name) for name in settings.TYPES}
-    settings.check(asked)
-    sources = {"init_img": arguments.init_img, "mask": arguments.mask}
+    asked = flags.values_of(arguments, SETTINGS)
+    checking.check(asked)
+    sources = flags.values_of(arguments, PICTURES)
     output = writing.picture_output(arguments.output, 1 if arguments.sheet else arguments.batch_count)
     Inputs(sources.values()).protect(output.path)
     if not arguments.dry_run:
@@ -113,7 +114,8 @@ def _generate(arguments: argparse.Namespace) -> None:
     try:
         with common.progress_bar(f"sampling on {pipeline.device.name}") as progress:
             made = pipeline.stream(progress=progress, **sources, **asked)
-            for batch in [list(made)] if arguments.sheet else ([one] for one in made):
+            batches = [list(made)] if arguments.sheet else ([picture] for picture in made)  # one for each file
+            for batch in batches:
                 picture = writing.sheet(batch) if arguments.sheet else batch[0]
                 writing.save_to(picture, output, not arguments.disable_image_metadata)
                 seeds = dict.fromkeys(str(each.info["seed"]) for each in (batch[0], batch[-1]))

@@ -11,17 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from sdrt.cli import common, flags
+from sdrt.declarations.parts import FOLDERS, MODEL_FILES, MODEL_OPTIONS, PARTS
+from sdrt.declarations.pictures import PICTURES
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import ModelError, SdrtError
-from sdrt.pipeline import recording
-from sdrt.pipeline.memory.report import size_text
+from sdrt.printing import size_text
 from sdrt.weights import catalogue
 
-_RECORDED = (
-    "model vae clip_l clip_g t5xxl llm tokenizer prediction type attention lora_model_dir embd_dir prompt "
-    "negative_prompt prompt_syntax init_img mask strength width height steps cfg_scale guidance flow_shift seed "
-    "sampling_method scheduler clip_skip rng sampler_rng"
-)
-_FLAGS = {name: f"--{name if name in ('clip_l', 'clip_g') else name.replace('_', '-')}" for name in _RECORDED.split()}
+_DECLARED = PARTS | MODEL_OPTIONS | FOLDERS | PICTURES | SETTINGS
+_FLAGS = {"model": "--model"} | {name: declared.flag for name, declared in _DECLARED.items() if name != "batch_count"}
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.gguf)")
 
 
@@ -34,7 +32,7 @@ def add_to(commands: common.Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from sdrt import families
+    from sdrt.pipeline.identify import identify
     from sdrt.weights.files import open_tensors
     from sdrt.weights.locate import open_checkpoint
 
@@ -42,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         return print_command(Path(arguments.model))
     checkpoint = open_checkpoint(arguments.model)
     try:
-        family, checkpoint = families.identify(checkpoint)
+        family, checkpoint = identify(checkpoint)
         facts = [("name", checkpoint.name), ("family", family.name)]
     except ModelError:
         facts = [("name", checkpoint.name), ("family", "none that sdrt runs")]
@@ -63,6 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def print_command(path: Path) -> None:
+    """Print the command that makes a picture again."""
     from sdrt.pictures.metadata import recorded_arguments
     from sdrt.pictures.reading import open_picture
 
@@ -70,7 +69,12 @@ def print_command(path: Path) -> None:
         raise SdrtError(f"{path} does not record how it was made. Editors and many sites remove that.")
     words = ["sdrt", "generate"]
     for name, flag in _FLAGS.items():  # nothing else that a picture says can become a flag
-        if (value := str(recorded.get(name, ""))) and not (name == "sampler_rng" and value == recorded.get("rng")):
+        value = str(recorded.get(name, ""))
+        if not value or (name == "sampler_rng" and value == recorded.get("rng")):
+            continue
+        if name in SETTINGS and SETTINGS[name].type is bool:
+            words += [flag] if value == "True" else []
+        else:
             words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
     print(" ".join(map(_shell_word, words)))
     for note in _files_to_give(recorded, path):
@@ -79,15 +83,17 @@ def print_command(path: Path) -> None:
 
 def _files_to_give(recorded: Mapping[str, Any], picture: Path) -> Iterator[str]:
     """A record holds names, so say which of them the command will not find from the working folder."""
-    for key in ("model", *recording.PARTS, *recording.FOLDERS, "init_img", "mask"):
+    for key in (*MODEL_FILES, *FOLDERS, *PICTURES):
         name = str(recorded.get(key, ""))
-        if not name or (key == "model" and _is_published(name)):
+        if not name or (key in ("model", "refiner") and _is_published(name)):
             continue
         path = os.path.expanduser(name)
         if not os.path.exists(path) or os.path.samefile(path, picture):
             yield f"{name!r} is not in this folder; give its path with {_FLAGS[key]}"
     if "strength" in recorded and "init_img" not in recorded:
         yield "it started from a picture that has no name; give that with --init-img, and any mask with --mask"
+    if recorded.get("unrecorded"):
+        yield f"it was made in Python with {recorded['unrecorded']!s:.200}, which a command cannot repeat"
 
 
 def _is_published(model: str) -> bool:
@@ -98,12 +104,15 @@ def _is_published(model: str) -> bool:
 def _shell_word(text: str) -> str:
     if text.isprintable():
         return shlex.quote(text)
-    plain = (x if x.isprintable() and x not in "\\'" else "".join(f"\\{byte:03o}" for byte in _bytes(x)) for x in text)
-    return f"$'{''.join(plain)}'"
+    return f"$'{''.join(map(_escaped, text))}'"
 
 
-def _bytes(character: str) -> bytes:
-    return character.encode(errors="surrogateescape" if "\udc80" <= character <= "\udcff" else "replace")
+def _escaped(character: str) -> str:
+    """Spell a character for a shell's $'...', in octal unless it is harmless."""
+    if character.isprintable() and character not in "\\'":
+        return character
+    encoded = character.encode(errors="surrogateescape" if "\udc80" <= character <= "\udcff" else "replace")
+    return "".join(f"\\{byte:03o}" for byte in encoded)
 
 
 def _shortened(value: object) -> str:

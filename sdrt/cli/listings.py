@@ -4,7 +4,7 @@ import argparse
 
 import sdrt
 from sdrt.cli import common
-from sdrt.pipeline.memory.report import size_text
+from sdrt.printing import size_text
 
 
 def add_to(commands: common.Commands) -> None:

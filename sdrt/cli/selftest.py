@@ -4,6 +4,7 @@ import argparse
 
 import sdrt
 from sdrt.cli import common, flags
+from sdrt.declarations.parts import PARTS
 from sdrt.errors import KernelError, SettingError
 
 
@@ -35,10 +36,11 @@ def _check_model(arguments: argparse.Namespace) -> None:
 
     if arguments.names or arguments.precision:
         raise SettingError("words and --precision choose among the kernels' cases; leave them out with --model")
+    if arguments.refiner:
+        raise SettingError("a refiner is checked by itself; give it with --model")
     options = flags.runtime_options(arguments)
-    parts = flags.part_options(arguments)
-    prediction = parts.pop("prediction")
-    checkpoint = open_checkpoint(flags.chosen_model(arguments), parts, prediction, update=arguments.update)
+    parts = flags.values_of(arguments, PARTS)
+    checkpoint = open_checkpoint(flags.chosen_model(arguments), parts, arguments.prediction, update=arguments.update)
     for line in diagnose(checkpoint, arguments.width, arguments.height, **options):
         print(common.printable(line), flush=True)
 

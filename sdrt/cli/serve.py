@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise SettingError(f"anyone who can reach {arguments.host!r} could use this machine; give an --api-key")
     if min(arguments.max_queue + 1, arguments.max_side, arguments.max_batch) < 1:
         raise SettingError("--max-side and --max-batch must be at least 1, and --max-queue at least 0")
-    model, folder = flags.chosen_model(arguments), arguments.models_dir and Path(arguments.models_dir).expanduser()
+    model = flags.chosen_model(arguments)
+    folder = Path(arguments.models_dir).expanduser() if arguments.models_dir else None
     with app.listen(arguments.host, arguments.port) as listener:
         options = flags.folder_options(arguments) | flags.runtime_options(arguments)
         models = library.Library(model, flags.part_options(arguments), folder, options)
@@ -48,10 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
         served = service.Service(worker, arguments.max_side, arguments.max_batch)
         guarded = app.make_app(served, key, [arguments.host, *arguments.allow_host], arguments.allow_origin)
         host, port = listener.getsockname()[:2]
-        print(
-            f"serving {common.printable(worker.selected)} at http://{f'[{host}]' if ':' in host else host}:{port}",
-            flush=True,
-        )
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        print(f"serving {common.printable(worker.selected)} at http://{address}", flush=True)
         try:
             app.Server(guarded, served).run([listener])
         finally:

@@ -7,7 +7,7 @@ reach of the convolutions. Group norms need the whole picture's moments, so each
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,28 +16,33 @@ from sdrt.graph.dtypes import F32, Shape
 from sdrt.graph.graph import Graph
 from sdrt.graph.module import Module
 from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor
+from sdrt.graph.tensor import Tensor, outputs_of
 from sdrt.nets.layers import Downsample, Layer, Upsample, in_turn
 from sdrt.nets.running import Compile, Runnable
 from sdrt.sampling.noise import Array
 
-Moments = tuple[Array, Array]  # for each channel, its group's mean and 1 / standard deviation
+
+class Moments(NamedTuple):
+    """Of a group norm's input: for each channel, its group's."""
+
+    mean: Any
+    inverse_deviation: Any
 
 
-class Coding:
-    """The encoder or the decoder: whole where that fits, and otherwise by resolution."""
+class _Strips(NamedTuple):
+    rows: int  # whose results are kept
+    halo: int  # further rows above and below, which the convolutions reach into
+
+
+class StripRunner:
+    """Runs an encoder or a decoder whole where that fits, and otherwise one resolution at a time."""
 
     def __init__(self, name: str, vae: Module, layers: Sequence[Layer], compile: Compile) -> None:
         self._whole = compile("vae", vae, functools.partial(in_turn, layers), label=name)
-        levels: list[list[Layer]] = [[]]
-        for layer in layers:
-            levels += [[]] if isinstance(layer, Upsample) else []
-            levels[-1].append(layer)
-            levels += [[]] if isinstance(layer, Downsample) else []
-        self._levels = [
-            _Level(each, compile("vae", vae, functools.partial(_pass, each), label=f"{name}, level {number}"))
-            for number, each in enumerate(levels, start=1)
-        ]
+        self._levels = []
+        for number, level in enumerate(_by_resolution(layers), start=1):
+            run = compile("vae", vae, functools.partial(_run_level, level), label=f"{name}, level {number}")
+            self._levels.append(_Level(level, run))
 
     def __call__(self, x: Array) -> Any:
         if self._whole.fits(x):
@@ -47,81 +52,135 @@ class Coding:
         return x
 
 
+def _by_resolution(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Cut the layers before each upsampler and after each downsampler."""
+    levels: list[list[Layer]] = [[]]
+    for layer in layers:
+        if isinstance(layer, Upsample):
+            levels.append([])
+        levels[-1].append(layer)
+        if isinstance(layer, Downsample):
+            levels.append([])
+    return levels
+
+
 class _Level:
+    """The layers at one resolution."""
+
     def __init__(self, layers: Sequence[Layer], run: Runnable) -> None:
-        self._layers, self._run = layers, run
+        self._layers = layers
+        self._run = run
 
     def __call__(self, x: Array) -> Any:
-        given = Tensor(x.shape, F32)
-        result = in_turn(self._layers, given)
-        graph = Graph([given], result if isinstance(result, tuple) else [result])
-        with self._run.holding(x.nbytes + 4 * sum(out.size for out in graph.outputs)):
-            if any(node.op.name == "attention" for node in graph.nodes) or self._run.fits(x, None):
+        traced_input = Tensor(x.shape, F32)
+        result = in_turn(self._layers, traced_input)
+        graph = Graph([traced_input], result if isinstance(result, tuple) else [result])
+        result_bytes = 4 * sum(output.size for output in graph.outputs)
+        with self._run.holding(x.nbytes + result_bytes):
+            sees_whole_picture = any(node.op.name == "attention" for node in graph.nodes)
+            if sees_whole_picture or self._run.fits(x, None):
                 return self._run(x, None)
-            return self._in_strips(x, graph)
+            return self._run_in_strips(x, graph)
 
-    def _in_strips(self, x: Array, graph: Graph) -> Array:
-        height, shape = x.shape[2], graph.outputs[0].shape
+    def _run_in_strips(self, x: Array, graph: Graph) -> Array:
         norms = [node for node in graph.nodes if node.op.name == "group_norm"]
-        blank = [(np.zeros((*node.results[0][0][:2], 1, 1), np.float32),) * 2 for node in norms]
-        unit = 2 if shape[2] < height else 1  # strides must keep their phase
-        convolutions = (node.present_inputs for node in graph.nodes if node.op.name == "conv2d")
-        reach = sum(weight.shape[2] // 2 * height / picture.shape[2] for picture, weight, *_ in convolutions)
-        halo, rows = _rounded(reach + 1, unit), height
-
-        def fits() -> bool:
-            return all(self._run.fits(x[:, :, : rows + 2 * halo], blank[:n]) for n in range(len(norms), -1, -1))
-
-        while rows > max(halo // 2, unit) and not (rows + 2 * halo < height and fits()):
-            rows = _rounded(rows / 2, unit)
-
-        def gathered(known: list[Moments], shape: Shape) -> Array:
-            window, scale = min(rows + 2 * halo, height), shape[2] / height
-            if self._run.rehearsing:
-                self._run(x[:, :, :window], known)
-                return np.broadcast_to(np.float32(1), shape)
-            out = np.empty(shape, np.float32)
-            for first in range(0, height, rows):
-                start, last = min(max(first - halo, 0), height - window), min(first + rows, height)
-                strip = np.asarray(self._run(x[:, :, start : start + window], known))
-                offset, low, high = (round(row * scale) for row in (start, first, last))
-                out[:, :, low:high] = strip[:, :, low - offset : high - offset]
-            return out
-
+        strips = self._choose_strips(x, graph, norms)
         known: list[Moments] = []
         for norm in norms:
-            known.append(_pooled(gathered(known, (*norm.results[0][0][:3], 2)), **norm.attrs))
-        return gathered(known, shape)
+            batch, channels, height, _ = outputs_of(norm)[0].shape
+            by_row = self._stitched(x, strips, known, (batch, channels, height, 2))
+            known.append(_pooled(by_row, **norm.attrs))
+        return self._stitched(x, strips, known, graph.outputs[0].shape)
+
+    def _choose_strips(self, x: Array, graph: Graph, norms: Sequence[Node]) -> _Strips:
+        """Halve the strips until every pass over one fits."""
+        height = x.shape[2]
+        downsamples = graph.outputs[0].shape[2] < height
+        unit = 2 if downsamples else 1  # strides must keep their phase
+        halo = _rounded_up(_reach(graph, height) + 1, unit)
+        blanks = [np.zeros((*outputs_of(norm)[0].shape[:2], 1, 1), np.float32) for norm in norms]
+        blank_moments = [Moments(blank, blank) for blank in blanks]
+
+        def fits(rows: int) -> bool:
+            strip = x[:, :, : rows + 2 * halo]
+            passes = reversed(range(len(norms) + 1))
+            return rows + 2 * halo < height and all(self._run.fits(strip, blank_moments[:n]) for n in passes)
+
+        rows = height
+        while rows > max(halo // 2, unit) and not fits(rows):
+            rows = _rounded_up(rows / 2, unit)
+        return _Strips(rows, halo)
+
+    def _stitched(self, x: Array, strips: _Strips, known: list[Moments], shape: Shape) -> Array:
+        """Make one pass over the picture, and join the strips' results into an array of this `shape`."""
+        height = x.shape[2]
+        window = min(strips.rows + 2 * strips.halo, height)
+        if self._run.rehearsing:
+            self._run(x[:, :, :window], known)
+            return np.broadcast_to(np.float32(1), shape)
+
+        scale = shape[2] / height
+        result = np.empty(shape, np.float32)
+        for first_row in range(0, height, strips.rows):
+            start = min(max(first_row - strips.halo, 0), height - window)
+            strip = np.asarray(self._run(x[:, :, start : start + window], known))
+            offset = round(start * scale)
+            top = round(first_row * scale)
+            bottom = round(min(first_row + strips.rows, height) * scale)
+            result[:, :, top:bottom] = strip[:, :, top - offset : bottom - offset]
+        return result
 
 
-def _rounded(rows: float, unit: int) -> int:
+def _reach(graph: Graph, height: int) -> float:
+    """Count the rows of the input, above or below, on which a row of the result depends."""
+    rows = 0.0
+    for node in graph.nodes:
+        if node.op.name == "conv2d":
+            picture, weight = node.present_inputs[:2]
+            rows += weight.shape[2] // 2 * height / picture.shape[2]
+    return rows
+
+
+def _rounded_up(rows: float, unit: int) -> int:
     return math.ceil(rows / unit) * unit
 
 
 def _pooled(by_row: Array, groups: int, eps: float) -> Moments:
-    """From each row's mean and variance."""
+    """Pool each row's mean and variance into the moments of each group."""
     batch, channels = by_row.shape[:2]
-    means, variances = np.moveaxis(by_row.astype(np.float64).reshape(batch, groups, -1, 2), -1, 0)
-    pair = means.mean(-1), (variances.mean(-1) + means.var(-1) + eps) ** -0.5
-    mean, gain = (each.repeat(channels // groups, 1)[..., None, None].astype(np.float32) for each in pair)
-    return mean, gain
+    by_group = by_row.astype(np.float64).reshape(batch, groups, -1, 2)
+    means = by_group[..., 0]
+    variance = by_group[..., 1].mean(-1) + means.var(-1)
+
+    def for_each_channel(values: Any) -> Array:
+        return values.repeat(channels // groups, 1)[..., None, None].astype(np.float32)
+
+    return Moments(for_each_channel(means.mean(-1)), for_each_channel((variance + eps) ** -0.5))
 
 
-def _pass(layers: Sequence[Layer], x: Tensor, known: Sequence[tuple[Tensor, Tensor]] | None) -> Any:
-    """With the first norms' moments `known`: the moments by row at the next one, or after the last, the result."""
+def _run_level(layers: Sequence[Layer], x: Tensor, known: Sequence[Moments] | None) -> Any:
+    """Run the layers, with the first group norms' moments `known`.
+
+    Returns each row's mean and variance at the next norm, or the layers' result if no norm is left. With None, the
+    norms find their own moments.
+    """
     result = in_turn(layers, x)
     if known is None:
         return result
-    moments, measured = iter(known), []
+    remaining = iter(known)
+    measured = []
 
     def with_moments(node: Node, inputs: Sequence[Any]) -> list[Tensor] | None:
         if node.op.name != "group_norm":
             return None
         picture, weight, bias = inputs
-        if pair := next(moments, None):
-            return [(picture - pair[0]) * (pair[1] * weight[:, None, None]) + bias[:, None, None]]
+        moments = next(remaining, None)
+        if moments:
+            centred = picture - moments.mean
+            return [centred * (moments.inverse_deviation * weight[:, None, None]) + bias[:, None, None]]
         mean = picture.mean(-1, keepdims=True)
-        measured.append(ops.concat([mean, ops.square(picture - mean).mean(-1, keepdims=True)], -1))
+        variance = ops.square(picture - mean).mean(-1, keepdims=True)
+        measured.append(ops.concat([mean, variance], -1))
         return None
 
     [result] = Graph([x], [result]).rebuilt(with_moments)

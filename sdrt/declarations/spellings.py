@@ -1,38 +1,23 @@
 """What to write in place of a name that is misspelt, or is another tool's."""
 
 import difflib
-import inspect
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
+from sdrt.declarations.parts import FOLDERS, MODEL_OPTIONS
+from sdrt.declarations.pictures import PICTURES
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 
-# Each line holds the names of one setting: ours, then those of diffusers, A1111, ComfyUI, OpenAI and common habit.
+# Each list holds the names of one argument: ours, then those of diffusers, A1111, ComfyUI, OpenAI and common habit.
 _SYNONYMS = [
-    line.split()
-    for line in (
-        "prompt prompts positive positive_prompt pos_prompt",
-        "negative_prompt negative negatives neg neg_prompt uncond_prompt",
-        "width w image_width",
-        "height h image_height",
-        "steps num_inference_steps inference_steps num_steps n_steps sampling_steps ddim_steps",
-        "cfg_scale cfg guidance_scale true_cfg_scale txt_cfg",
-        "guidance distilled_cfg_scale distilled_guidance flux_guidance embedded_guidance",
-        "flow_shift shift timestep_shift",
-        "seed seeds generator noise_seed random_seed manual_seed",
-        "batch_count n batch_size n_iter num_images_per_prompt num_images num_outputs n_samples num_samples batch",
-        "sampling_method sampler_name sampler sampler_index sample_method solver",
-        "scheduler schedule schedule_type",
-        "clip_skip clip_stop_at_last_layers",
-        "strength denoising_strength denoise denoising prompt_strength",
-        "init_img init_images image init_image input_image source_image img",
-        "mask mask_image image_mask inpaint_mask",
-        "rng randn_source",
-        "progress callback callback_on_step_end",
-        "type dtype torch_dtype weight_type",
-        "lora_model_dir lora_dir lora_folder",
-        "embd_dir embeddings_dir embedding_dir",
-    )
+    [declared.name, *declared.a1111_field.split(), *declared.other_names.split()]
+    for declared in (SETTINGS | PICTURES | MODEL_OPTIONS | FOLDERS).values()
+]
+_SYNONYMS += [  # of the arguments that only Python has
+    ["callback", "callback_on_step_end"],
+    ["loras", "lora", "lora_name", "lora_path", "lora_scale", "lora_weights", "cross_attention_kwargs"],
+    ["output_type", "return_latents"],
 ]
 
 # Names that no single setting stands for.
@@ -42,10 +27,14 @@ _REMEDIES = {
         "Name a LoRA in the prompt, as in <lora:name:0.8>"
     ),
     "embedding embeddings textual_inversion": "Name an embedding in the prompt, and give its folder with --embd-dir",
-    "model model_name checkpoint ckpt vae": "A model and its parts are chosen when it is loaded, so remove it",
+    "model model_name checkpoint ckpt vae refiner refiner_checkpoint": (
+        "A model and its parts are chosen when it is loaded, so remove it"
+    ),
     "prompt_2 negative_prompt_2": "Every text encoder reads the same prompt, so remove it",
-    "eta sigmas timesteps latents guidance_rescale max_sequence_length subseed controlnet control_image refiner "
-    "hires upscale": "sdrt has nothing like it, so remove it",
+    "latents prompt_embeds": "Only Python's generate takes that",
+    "eta sigmas timesteps guidance_rescale max_sequence_length subseed controlnet control_image upscale": (
+        "sdrt has nothing like it, so remove it"
+    ),
 }
 
 _LIKE_A_KNOWN_NAME = 0.75  # one wrong letter in four
@@ -53,7 +42,7 @@ _LIKE_ANOTHER_NAME = 0.9
 
 
 def advice(name: str, known: Collection[str]) -> str | None:
-    """A sentence that says what to write for `name`, which is not among the `known`. None if it is like no setting.
+    """Say what to write for `name`, which is not among the `known`. None if it is like no setting.
 
     The known names may be those of Python, of a route, or of flags: case, dashes and underscores do not count.
     """
@@ -71,10 +60,8 @@ def advice(name: str, known: Collection[str]) -> str | None:
     return None
 
 
-def refuse_unknown_options(names: Iterable[str], *takers: Callable[..., object]) -> None:
-    """Raise for a keyword argument that none of these functions takes by name alone."""
-    parameters = [parameter for taker in takers for parameter in inspect.signature(taker).parameters.values()]
-    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+def refuse_unknown_options(names: Iterable[str], known: Collection[str]) -> None:
+    """Raise for a keyword argument that is not among the `known`."""
     for name in names:
         if name not in known:
             remedy = advice(name, known) or f"The options are {', '.join(known)}."
@@ -82,7 +69,7 @@ def refuse_unknown_options(names: Iterable[str], *takers: Callable[..., object])
 
 
 def _advice_for_other_names(spelt: dict[str, str]) -> dict[str, str]:
-    """For the letters of each name in the tables above. `spelt` has the known names, by their letters."""
+    """Map the letters of each name in the tables above to its advice. `spelt` has the known names, by their letters."""
     found = {_letters(name): f"{remedy}." for names, remedy in _REMEDIES.items() for name in names.split()}
     for synonyms in _SYNONYMS:
         names = [_letters(name) for name in synonyms]

@@ -5,12 +5,16 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sdrt.families.flow import LlmFlowFamily
-from sdrt.pipeline.generation import middle_step
+import numpy as np
+
+from sdrt.encoders.llm import LlmEncoder
+from sdrt.pipeline.conditioning import condition
 from sdrt.pipeline.memory.planner import Runner
 from sdrt.pipeline.pipeline import Pipeline
+from sdrt.pipeline.rehearsing import plan_request
+from sdrt.pipeline.run import Run
 from sdrt.runtime.compiler.report import PlanReport, StepReport
-from sdrt.runtime.jit import Jitted
+from sdrt.sampling.denoiser import GuidedDenoiser
 from sdrt.sampling.noise import noise_source
 
 WARM_UPS = 3  # the first run allocates and the second captures
@@ -18,7 +22,7 @@ _TEXT_TOKENS = 128  # for models that take any number, and with a vocabulary of 
 
 
 def median_seconds(runs: Sequence[Callable[[], Any]], repeats: int) -> list[float]:
-    """Each of `runs` must wait for its own result. They take turns, so that a busy machine slows all alike."""
+    """Time functions that each wait for their own result. They take turns, so that a busy machine slows all alike."""
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(WARM_UPS + repeats):
         for run, record in zip(runs, times, strict=True):
@@ -31,25 +35,37 @@ def median_seconds(runs: Sequence[Callable[[], Any]], repeats: int) -> list[floa
 class StepBench(Pipeline):
     """A pipeline that remembers its last call of a network, so that the call can be explained and profiled."""
 
-    last_call: tuple[Jitted, tuple[Any, ...]]
-
-    def _remember(self, runner: Runner, arguments: tuple[Any, ...], result: Any) -> None:
-        self.last_call = runner.jitted, arguments
-
     def step(self, asked: Mapping[str, Any]) -> Callable[[], Any]:
-        """One step in mid-schedule, from host arrays to host arrays. Sets `settings` and `batch`."""
-        model = self._open()
-        if isinstance(model, LlmFlowFamily):
-            asked = {"prompt": "x" * (_TEXT_TOKENS - len(model.encode_text.tokens([]).ids)), **asked}
-        self._plan(request := self._request(asked))
-        self._loaded().planner.watch = self._remember
+        """Make a function that takes one step in mid-schedule, from host arrays to host arrays.
+
+        Sets `settings` and `batch`.
+        """
+        model = self.loaded.model
+        for encoder in model.encoders:
+            if isinstance(encoder, LlmEncoder):
+                asked = {"prompt": "x" * (_TEXT_TOKENS - len(encoder.tokens([]).ids)), **asked}
+        [request] = self.read(asked)
+        plan_request(self.loaded, request)
+        self.loaded.planner.watch = self._remember
         self.settings = request.settings
         self.batch = asked.get("batch_count") or model.batch_limit(self.settings)
-        x = noise_source("cpu", range(self.batch), model.latent_shape(self.settings))()
-        return middle_step(model, model.denoiser(self.settings, self._embeddings), x)
+
+        denoise = GuidedDenoiser(condition(request, Run())[0].denoisers[0], self.settings.cfg_scale)
+        noise = noise_source("cpu", range(self.batch), model.latent_shape(self.settings))()
+        if model.takes_masked_picture:  # the noise also stands for the mask and the picture
+            denoise.extra_channels = np.concatenate([noise[:, :1], noise], 1)
+        sigma = float(denoise.levels.sigmas[len(denoise.levels.sigmas) // 2])
+        x = noise * denoise.levels.deviation(sigma)
+        if self.batch != request.batch_size:
+            self.loaded.planner.plan(lambda: denoise(x, sigma), 0)
+        return lambda: denoise(x, sigma)
 
     def explain(self) -> PlanReport:
-        return self.last_call[0].explain(*self.last_call[1])
+        return self._last_runner.jitted.explain(*self._last_arguments)
 
     def profile(self) -> list[tuple[StepReport, float]]:
-        return self.last_call[0].profile(*self.last_call[1])
+        return self._last_runner.jitted.profile(*self._last_arguments)
+
+    def _remember(self, runner: Runner, arguments: tuple[Any, ...], result: Any) -> None:
+        self._last_runner = runner
+        self._last_arguments = arguments

@@ -3,6 +3,7 @@
 The reference is given the very inputs that the part got, so a part is never blamed for an earlier one's error.
 """
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import math
@@ -16,15 +17,16 @@ from PIL import Image
 
 import sdrt
 from sdrt.errors import KernelError, ModelError, NotFiniteError
-from sdrt.families.base import Family
+from sdrt.families.base import can_encode
 from sdrt.graph.dtypes import BF16, F16, F32, DType
+from sdrt.pipeline.loaded import LoadedModel
 from sdrt.pipeline.memory.planner import Runner
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.devices.array import DeviceArray
 from sdrt.runtime.trees import leaves, map_leaves
 from sdrt.weights.checkpoint import Checkpoint
-from sdrt.weights.retype import retyped
+from sdrt.weights.retype import storage_type
 
 _SIDE = 256
 _STEPS = 4  # a GPU replays its capture from the third
@@ -45,77 +47,74 @@ def _on_host(tree: Any) -> Any:
     return map_leaves(lambda leaf: np.array(leaf) if isinstance(leaf, DeviceArray | np.ndarray) else leaf, tree)
 
 
-class _Inspected(Pipeline):
-    """A pipeline whose parts can be called one by one."""
-
-    @property
-    def runners(self) -> list[Runner]:
-        return self._loaded().compiler.runners
-
-    def call(self, runner: Runner, arguments: tuple[Any, ...], times: int = 1) -> Any:
-        """The last result of so many calls."""
-        self._loaded().planner.plan(lambda: runner(*arguments), 0)
-        return [_on_host(runner(*arguments)) for _ in range(times)][-1]
-
-    def short_settings(self, width: int | None, height: int | None) -> dict[str, Any]:
-        """For a generation that runs every part."""
-        model = self._open()
-        size = (width or min(_SIDE, self.defaults["width"]), height or min(_SIDE, self.defaults["height"]))
-        settings = {"width": size[0], "height": size[1], "steps": _STEPS, "seed": 1}
-        if model.flags:  # it has text encoders
-            settings["prompt"] = _PROMPT
-            if self.defaults.get("cfg_scale") not in (0, 1):
-                settings["negative_prompt"] = _NEGATIVE_PROMPT
-        if type(model).encode is not Family.encode:
-            colours = np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8)
-            settings |= {"init_img": Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC), "strength": 0.9}
-        return settings
-
-    def last_calls(self, settings: dict[str, Any]) -> dict[Runner, _Call]:
-        """Generate, and return each part's last call. After a value that is not finite, there are no further calls."""
-        calls: dict[Runner, _Call] = {}
-        planner = self._loaded().planner
-        planner.watch = lambda runner, *call: calls.update({runner: _Call(*_on_host(call))})
-        try:
-            self.generate(**settings)
-        except NotFiniteError:
-            pass
-        finally:
-            planner.watch = None
-        return calls
-
-    def weight_types(self) -> str:
-        """How many tensors of each type each network has."""
-        parts = []
-        for name, network in self._open().networks.items():
-            counts = Counter(weight.dtype.name for weight in network.named_weights().values())
-            parts.append(f"{name} {', '.join(f'{count} {dtype}' for dtype, count in counts.most_common())}")
-        return "; ".join(parts)
+def _call_part(loaded: LoadedModel, runner: Runner, arguments: tuple[Any, ...], times: int = 1) -> Any:
+    """Call one part by itself so many `times`, and return its last result."""
+    loaded.planner.plan(lambda: runner(*arguments), 0)
+    return [_on_host(runner(*arguments)) for _ in range(times)][-1]
 
 
-class _Reference(_Inspected):
-    """Its weights are first rounded to the `type` that it is given, and then widened to F32."""
+def _short_settings(pipeline: Pipeline, width: int | None, height: int | None) -> dict[str, Any]:
+    """Choose the settings of a short generation that runs every part."""
+    model = pipeline.loaded.model
+    width = width or min(_SIDE, pipeline.defaults["width"])
+    height = height or min(_SIDE, pipeline.defaults["height"])
+    settings: dict[str, Any] = {"width": width, "height": height, "steps": _STEPS, "seed": 1}
+    if model.encoders:
+        settings["prompt"] = _PROMPT
+        if pipeline.defaults.get("cfg_scale") not in (0, 1):
+            settings["negative_prompt"] = _NEGATIVE_PROMPT
+    if can_encode(model):
+        colours = np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8)
+        settings["init_img"] = Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)
+        settings["strength"] = 0.9
+    return settings
 
-    def _built(self, checkpoint: Checkpoint, stored: DType | None) -> Any:
-        rounded = checkpoint.map_weights(lambda name, x: retyped(name, x, stored)) if stored else checkpoint
-        return super()._built(rounded, F32)
+
+def _last_calls(pipeline: Pipeline, settings: dict[str, Any]) -> dict[Runner, _Call]:
+    """Generate, and return each part's last call. After a value that is not finite, there are no further calls."""
+    calls: dict[Runner, _Call] = {}
+
+    def remember(runner: Runner, arguments: tuple[Any, ...], result: Any) -> None:
+        calls[runner] = _Call(_on_host(arguments), _on_host(result))
+
+    pipeline.loaded.planner.watch = remember
+    with contextlib.suppress(NotFiniteError):
+        pipeline.generate(**settings)
+    pipeline.loaded.planner.watch = None
+    return calls
+
+
+def _weight_types(pipeline: Pipeline) -> str:
+    """Count each network's tensors by type."""
+    parts = []
+    for name, network in pipeline.loaded.model.networks.items():
+        counts = Counter(weight.dtype.name for weight in network.named_weights().values())
+        parts.append(f"{name} {', '.join(f'{count} {dtype}' for dtype, count in counts.most_common())}")
+    return "; ".join(parts)
+
+
+def _reference(checkpoint: Checkpoint, type: str | None, max_ram: float | None) -> LoadedModel:
+    """Load a model for stock ggml on the CPU. Its weights are rounded to the `type`, and then widened to F32."""
+    blueprint = Pipeline(checkpoint, "cpu", stock=True, max_ram=max_ram).loaded.blueprint
+    return LoadedModel(blueprint.retyped(storage_type(type) if type else None), F32)
 
 
 def diagnose(checkpoint: Checkpoint, width: int | None, height: int | None, **options: Any) -> Iterator[str]:
-    """The lines of a report, which has no path in it. If a part differs, an error that says what to do follows them.
+    """Yield the lines of a report, which has no path in it. If a part differs, an error says what to do.
 
     `options` are those of `sdrt.load`.
     """
-    subject = _Inspected(checkpoint, **options)
-    reference = _Reference(checkpoint, "cpu", type=options.get("type"), stock=True, max_ram=options.get("max_ram"))
-    settings = subject.short_settings(width, height)
+    subject = Pipeline(checkpoint, **options)
+    reference = _reference(checkpoint, options.get("type"), options.get("max_ram"))
+    twins = dict(zip(subject.loaded.compiler.runners, reference.compiler.runners, strict=True))
+    settings = _short_settings(subject, width, height)
     yield from _header(subject, settings, options)
 
-    calls = subject.last_calls(settings)
+    calls = _last_calls(subject, settings)
     yield f"{'part':<26}{'device':<9}{'type':<6}{'error':<9}{'limit':<9}"
     first_fault = None
     for runner, call in calls.items():
-        want = reference.call(reference.runners[subject.runners.index(runner)], call.arguments)
+        want = _call_part(reference, twins[runner], call.arguments)
         device = runner.jitted.explain(*call.arguments).device
         error = _difference(call.result, want)
         limit = _limit(runner)
@@ -142,7 +141,7 @@ def diagnose(checkpoint: Checkpoint, width: int | None, height: int | None, **op
     )
 
 
-def _header(subject: _Inspected, settings: dict[str, Any], options: dict[str, Any]) -> Iterator[str]:
+def _header(subject: Pipeline, settings: dict[str, Any], options: dict[str, Any]) -> Iterator[str]:
     device = subject.device
     installed = {each.name: each.version for name in _PACKAGES for each in importlib.metadata.distributions(name=name)}
     switches = {name: x for name, x in options.items() if name != "device" and bool(x) != (name == "capture")}
@@ -150,7 +149,7 @@ def _header(subject: _Inspected, settings: dict[str, Any], options: dict[str, An
     yield f"packages  {', '.join(f'{name} {version}' for name, version in installed.items())}"
     yield f"device    {device.name}, {device.description}, {device.info.architecture}"
     yield f"model     {subject.name} ({subject.family})"
-    yield f"weights   {subject.weight_types()}"
+    yield f"weights   {_weight_types(subject)}"
     yield f"run       {settings['width']}x{settings['height']}, {_STEPS} steps, options {switches or 'as by default'}"
 
 
@@ -159,7 +158,7 @@ def _is_finite(result: Any) -> bool:
 
 
 def _difference(got: Any, want: Any) -> float:
-    """The larger of the relative errors in the 2-norm and in the median, which a few huge channels cannot hide."""
+    """Take the larger of the relative errors in the 2-norm and in the median, which a few huge channels cannot hide."""
     if not _is_finite(got) or not _is_finite(want):
         return math.inf
     worst = 0.0
@@ -184,7 +183,7 @@ def _kernels(runner: Runner, call: _Call) -> list[str]:
 
 
 def _remedies(runner: Runner, call: _Call) -> Iterator[tuple[str, Options]]:
-    """Flags that may mend the part, the mildest first, each with the options that it stands for."""
+    """Yield flags that may mend the part, the mildest first, each with the options that it stands for."""
     options = runner.jitted.options
     if options.capture and runner.jitted.explain(*call.arguments).device != "cpu":
         yield "--no-capture", dataclasses.replace(options, capture=False)
@@ -194,11 +193,11 @@ def _remedies(runner: Runner, call: _Call) -> Iterator[tuple[str, Options]]:
         yield "--stock", dataclasses.replace(options, stock=True)
 
 
-def _with_options(subject: _Inspected, runner: Runner, options: Options, call: _Call) -> Any:
+def _with_options(subject: Pipeline, runner: Runner, options: Options, call: _Call) -> Any:
     before = runner.jitted.options
     runner.set_options(options)
     try:
-        return subject.call(runner, call.arguments, times=1 if subject.device.kind == "cpu" else 3)
+        return _call_part(subject.loaded, runner, call.arguments, times=1 if subject.device.kind == "cpu" else 3)
     except KernelError:  # nothing else can do that kernel's work
         return np.array(math.nan)
     finally:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sdrt.declarations.settings import Settings
-from sdrt.encoders.checks import check_states, check_vocabulary
+from sdrt.encoders.base import Encoder, PromptEmbeds
 from sdrt.errors import NotFiniteError, SettingError
 from sdrt.nets.clip import Clip
 from sdrt.nets.running import Compile
@@ -15,18 +15,16 @@ from sdrt.text.clip_tokenizer import ClipTokenizer, Rows
 from sdrt.text.emphasis import Span, merge_spans
 
 
-class PromptEncoder:
-    weighted = True
+class ClipEncoder(Encoder):
+    """CLIP reads a prompt in rows of 75 tokens, whose states are then joined."""
 
     def __init__(self, name: str, clip: Clip, vocabulary: Mapping[str, Any], compile: Compile) -> None:
         """`name` is clip_l or clip_g."""
-        self.name = name
-        self.width = clip.config.hidden_size
+        super().__init__(name, clip.config.hidden_size, compile("te", clip, clip, label=name))
+        self.tokenizer = ClipTokenizer(vocabulary)
         self._config = clip.config
         self._layers = clip.config.num_hidden_layers + clip.config.pruned_layers
-        self._tokenizer = ClipTokenizer(vocabulary)
-        check_vocabulary(name, self._tokenizer.size, clip.config.vocab_size)
-        self._clip = compile("te", clip, clip, label=name)
+        self.check_vocabulary(self.tokenizer.size, clip.config.vocab_size)
 
     def check(self, spans: Sequence[Span], settings: Settings) -> None:
         if settings.clip_skip > self._layers:
@@ -35,39 +33,45 @@ class PromptEncoder:
             )
         self._rows(spans)
 
-    def __call__(self, spans: Sequence[Span], skip: int) -> tuple[Array, Array | None]:
-        """The states (1, tokens, width) of the layer that is `skip` from the end, and the pooled vector if any."""
-        rows = self._rows(spans)
-        states, pooled = self._run(rows, skip)
-        if skip == 1 and not np.isfinite(states).all() and np.isfinite(self._run(rows, 2)[0]).all():
+    def encode(self, spans: Sequence[Span], skip: int) -> PromptEmbeds:
+        """Return the states of the layer that is `skip` from the end, and the pooled vector if there is one."""
+        return self.cached(spans, skip, lambda: self._weighted(self._rows(spans), skip))
+
+    def pooled(self, spans: Sequence[Span]) -> Array:
+        """Return the pooled vector of the first row's worth of text, without its weights and BREAKs."""
+        plain = merge_spans([Span(" " if span.text is None else span.text) for span in spans])
+        return self.cached(plain, "pooled", lambda: self._pooled(self._rows(plain).first()))
+
+    def _rows(self, spans: Sequence[Span]) -> Rows:
+        return self.tokenizer.rows(spans, self._config.max_position_embeddings, self.name)
+
+    def _weighted(self, rows: Rows, skip: int) -> PromptEmbeds:
+        states, pooled = self._run_rows(rows, skip)
+        if skip == 1 and not np.isfinite(states).all() and np.isfinite(self._run_rows(rows, 2)[0]).all():
             raise NotFiniteError(
                 f"the last layer of {self.name} gives values that are not finite, as in some models that were trained "
                 "without it. Use --clip-skip 2.",
                 "te",
             )
-        check_states(self.name, states)
+        self.check_finite(states)
         weighted = [weigh_row(row, weights) for row, weights in zip(states, rows.weights, strict=True)]
-        return np.concatenate(weighted)[None], pooled
+        return PromptEmbeds(np.concatenate(weighted)[None], pooled)
 
-    def pooled(self, spans: Sequence[Span]) -> Array:
-        """The pooled vector of the first row's worth of text, without its weights and BREAKs."""
-        plain = merge_spans([Span(" " if span.text is None else span.text) for span in spans])
-        _, pooled = self._run(self._rows(plain).first(), 1)
+    def _pooled(self, rows: Rows) -> Array:
+        _, pooled = self._run_rows(rows, 1)
         assert pooled is not None
-        check_states(self.name, pooled)
+        self.check_finite(pooled)
         return pooled
 
-    def _rows(self, spans: Sequence[Span]) -> Rows:
-        return self._tokenizer.rows(spans, self._config.max_position_embeddings, self.name)
-
-    def _run(self, rows: Rows, skip: int) -> tuple[Array, Array | None]:
-        keep = np.ones(rows.ids.shape, np.float32)
+    def _run_rows(self, rows: Rows, skip: int) -> tuple[Array, Array | None]:
+        """Return the states (rows, 77, width) and the pooled vector."""
+        is_token = np.ones(rows.ids.shape, np.float32)
         learned = np.zeros((*rows.ids.shape, self.width), np.float32)
         for place, vector in rows.learned.items():
-            keep[place] = 0
+            is_token[place] = 0
             learned[place] = vector
         depth = min(self._layers - skip + 1, self._config.num_hidden_layers)
-        states, pooled = self._clip(rows.ids, keep, learned, np.array([rows.end]), depth)
+        states, pooled = self.run(rows.ids, is_token, learned, np.array([rows.end]), depth)
         return np.asarray(states), None if pooled is None else np.asarray(pooled)
 
 

@@ -1,130 +1,149 @@
-"""What every family of models provides."""
+"""The interface of a family of models, and the register of families. docs/extending.md describes the members."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, ClassVar, cast
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
-import numpy as np
-
-from sdrt.codecs.strips import Coding
+from sdrt.codecs.base import Codec
 from sdrt.declarations.settings import Settings
-from sdrt.errors import ModelError, SettingError
+from sdrt.encoders.base import Encoder, PromptEmbeds
+from sdrt.errors import ModelError
 from sdrt.graph.module import Module
 from sdrt.nets.running import Compile
-from sdrt.nets.vae import Vae
 from sdrt.sampling.defaults import Default
+from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.noise import Array
-from sdrt.sampling.predictions import Denoiser
+from sdrt.text.emphasis import Span
 from sdrt.weights.catalogue import Match
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.embeddings import Embeddings
-from sdrt.weights.vetting import Keys, check_tensors
+from sdrt.weights.parts import Component
+from sdrt.weights.vetting import check_tensors
 
 
 class Family(ABC):
     """A loaded model. Its constructor raises ModelError, listing every part that is missing or does not fit."""
 
     name: ClassVar[str]
-    flags: ClassVar[dict[str, str]] = {}  # for each part that can be given apart, its flag
-    ignored: ClassVar[re.Pattern[str]] = re.compile("(?!)")  # `part.name` of the tensors that it has no use for
-    config_keys: ClassVar[Mapping[str, Keys]] = {}  # for each part whose configuration is to be vetted
+    components: ClassVar[Mapping[str, Component]] = {}  # by the name of their part
+    latent_space: ClassVar[str] = ""  # models with the same can refine one another's pictures
+
     defaults: dict[str, Any]  # the family's usual settings: at least width, height, steps and sampling_method
-    stated_defaults: Mapping[str, Default] = {}  # settings that this model's own files call for
     size_multiple: int
+    stated_defaults: Mapping[str, Default] = {}  # settings that this model's own files call for
+    codec = Codec()
+    encoders: Sequence[Encoder] = ()
+    prompt_widths: Sequence[int] = ()  # of a token's state, and of the pooled vector if there is one
+    zeros_for_empty_negative = False  # an empty negative prompt is not encoded, but stands for zeros
     takes_masked_picture = False  # it was trained to inpaint
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
-        self.networks = self.build(checkpoint)
-        self.present = {name for name, part in checkpoint.parts.items() if part.tensors}
-        self.fetched: dict[str, Part] = {}  # parts that the checkpoint lacked, and the hub had
-        problems = list(self.mismatches())
-        for name, part in {**dict.fromkeys(self.networks, Part()), **checkpoint.parts}.items():
-            problems += self._load(name, part)
+        self.networks: dict[str, Any] = self.build(checkpoint)
+        self.configs = {name: checkpoint.part(name).config for name in [*checkpoint.parts, *self.components]}
+
+        problems = list(self.mismatches({name for name, part in checkpoint.parts.items() if part.tensors}))
+        for name in dict.fromkeys([*self.networks, *checkpoint.parts]):
+            problems += self._load(name, checkpoint.part(name))
+        if len(problems) == 1:
+            raise ModelError(problems[0])
         if problems:
-            raise ModelError("".join(f"\n  {problem}" for problem in problems) if problems[1:] else problems[0])
+            raise ModelError("".join(f"\n  {problem}" for problem in problems))
+
+        for name, component in self.components.items():
+            self.configs[name] = self.configs[name] or component.fetch()
 
     def _load(self, name: str, part: Part) -> list[str]:
-        network, flag = self.networks.get(name), f"; give one with --{self.flags[name]}" if name in self.flags else ""
+        """Load a part into its network, and return what is wrong with it."""
+        flag = part_flags(type(self)).get(name)
+        remedy = f"; give one with --{flag}" if flag else ""
+        used = {}
         try:
-            used = network.load(part.tensors).named_weights() if network else {}
+            if name in self.networks:
+                used = self.networks[name].load(part.tensors).named_weights()
         except ModelError as error:
-            return [f"in its {name}, {error}{flag}" if part.tensors else f"it has no {name}{flag}"]
+            return [f"in its {name}, {error}{remedy}" if part.tensors else f"it has no {name}{remedy}"]
         try:
-            check_tensors(name, part.tensors, used, self.ignored)
+            check_tensors(name, part.tensors, used, harmless_tensors(type(self)))
         except ModelError as error:
-            return [f"{error}{flag}"]
+            return [f"{error}{remedy}"]
         return []
+
+    # Files
 
     @classmethod
     @abstractmethod
     def recognise(cls, checkpoint: Checkpoint) -> Checkpoint | None:
-        """If it is of this family: the checkpoint in our parts and names, each part with its configuration."""
+        """If the checkpoint is of this family, return it in our parts and names, each part with its configuration."""
 
     @classmethod
-    @abstractmethod
     def build(cls, checkpoint: Checkpoint) -> dict[str, Module]:
-        """For each part with weights, its network, sized by the configuration and not yet loaded."""
+        """Make a network for each part with weights, sized by its configuration and not yet loaded."""
+        built = {name: component.build(checkpoint.part(name).config) for name, component in cls.components.items()}
+        return {name: network for name, network in built.items() if network}
 
     @classmethod
     def likely_card(cls, checkpoint: Checkpoint) -> Match | None:
-        """The published model that its configuration suggests, for when its name suggests none."""
+        """Find the published model that its configuration suggests, for when its name suggests none."""
         return None
 
-    def mismatches(self) -> Iterable[str]:
-        """The ways in which the networks do not fit one another."""
+    def mismatches(self, present: Collection[str]) -> Iterable[str]:
+        """List the ways in which the networks do not fit one another. `present` are the parts that have weights."""
         return ()
 
-    def aliases(self, part: str, paths: Collection[str]) -> dict[str, list[str]]:
-        """What else a LoRA may call these layers. One of its layers may be several of ours, stacked by rows."""
-        return {}
+    # Generating
 
     def idle_settings(self, settings: Settings) -> Collection[str]:
-        """The names of the settings that have no effect on this model's picture."""
+        """Name the settings that have no effect on this model's picture."""
         return ()
 
-    def check(self, settings: Settings, embeddings: Embeddings) -> None:  # noqa: B027
-        """Raise what `denoiser` would raise for these settings, without running a network."""
-
-    @abstractmethod
-    def latent_shape(self, settings: Settings) -> tuple[int, ...]:
-        """Of one picture."""
-
     def batch_limit(self, settings: Settings) -> int:
-        """How many pictures are worth making at once."""
+        """Say how many pictures are worth making at once."""
         return 1
 
-    @abstractmethod
-    def denoiser(self, settings: Settings, embeddings: Embeddings) -> Denoiser: ...
-
-    def encode(self, pixels: Array) -> tuple[Array, Array]:
-        """The mean and the standard deviation of the latents."""
-        raise SettingError(f"{self.name} models take no input picture")
+    def encode_prompt(self, spans: Sequence[Span], settings: Settings) -> PromptEmbeds:
+        """Run the `encoders` on a prompt."""
+        raise NotImplementedError(f"{self.name} has encoders, and so needs encode_prompt")
 
     @abstractmethod
-    def decode(self, latents: Array) -> Array:
-        """To (batch, channels, height, width), from -1 for black to 1 for white."""
-
-
-class LatentFamily(Family):
-    """It works on the latents of its part `vae`."""
-
-    def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
-        super().__init__(checkpoint, compile)
-        self._encode = Coding("VAE encoder", self.vae, self.vae.encoding(), compile)
-        self._decode = Coding("VAE decoder", self.vae, self.vae.decoding(), compile)
-
-    @property
-    def vae(self) -> Vae:
-        return cast(Vae, self.networks["vae"])
+    def denoiser(self, settings: Settings, embeddings: Sequence[PromptEmbeds]) -> Denoiser:
+        """Condition the network. `embeddings` has the prompt's, and for guidance the negative prompt's."""
 
     def latent_shape(self, settings: Settings) -> tuple[int, ...]:
-        c = self.vae.config
-        return c.channels, settings.height // c.reduction, settings.width // c.reduction
+        """Return the shape of one picture's latent."""
+        codec = self.codec
+        return codec.channels, settings.height // codec.reduction, settings.width // codec.reduction
 
     def encode(self, pixels: Array) -> tuple[Array, Array]:
-        mean, deviation = self._encode(pixels)
-        return np.asarray(mean), np.asarray(deviation)
+        """Return the mean and the standard deviation of the latents."""
+        return self.codec.encode(pixels)
 
     def decode(self, latents: Array) -> Array:
-        return np.asarray(self._decode(latents))
+        """Return pixels as (batch, channels, height, width), from -1 for black to 1 for white."""
+        return self.codec.decode(latents)
+
+
+FAMILIES: dict[str, type[Family]] = {}
+F = TypeVar("F", bound=type[Family])
+
+
+def register_family(family: F) -> F:
+    """Register a family, as a class decorator. Others' families are asked before sdrt's own about a checkpoint."""
+    if FAMILIES.setdefault(family.name, family) is not family:
+        raise ModelError(f"a family named {family.name} exists already; choose another name")
+    return family
+
+
+def part_flags(family: type[Family]) -> dict[str, str]:
+    """Return the flag of each part that can be given apart."""
+    return {name: component.flag for name, component in family.components.items() if component.flag}
+
+
+def harmless_tensors(family: type[Family]) -> re.Pattern[str]:
+    """Make a pattern for `part.tensor`, of the tensors that the family has no use for."""
+    patterns = [rf"{name}\.({component.unused})" for name, component in family.components.items()]
+    return re.compile("|".join(patterns) or "(?!)")
+
+
+def can_encode(model: Family) -> bool:
+    """Whether the model can start from a picture."""
+    return model.codec.can_encode or type(model).encode is not Family.encode

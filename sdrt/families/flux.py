@@ -1,125 +1,119 @@
 """FLUX.1, dev and schnell."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, cast
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
+from sdrt.codecs.vae import VaeCodec
 from sdrt.declarations.settings import Settings
-from sdrt.encoders import files as encoder_files
-from sdrt.encoders.clip import PromptEncoder
-from sdrt.encoders.llm import T5Encoder
+from sdrt.denoisers import flow, flux_files
+from sdrt.encoders.base import PromptEmbeds
+from sdrt.encoders.clip import ClipEncoder
+from sdrt.encoders.clip_files import ClipComponent, ClipVocabulary
+from sdrt.encoders.t5 import T5_VOCABULARY, T5Component, T5Encoder
 from sdrt.errors import ModelError
-from sdrt.families import flux_files, parts
-from sdrt.families.flow import FlowFamily
-from sdrt.graph.module import Module
-from sdrt.nets.clip import Clip
+from sdrt.families.base import Family, register_family
 from sdrt.nets.flux import Flux
 from sdrt.nets.running import Compile
-from sdrt.nets.t5 import T5
 from sdrt.sampling.defaults import Default
-from sdrt.sampling.noise import Array
+from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.shifts import constant_shift, dynamic_shift, mu_by_size
 from sdrt.text.emphasis import Span
-from sdrt.weights import known_keys, names
-from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.checkpoint import Checkpoint
+from sdrt.weights.names import Tensors
 
 _DEV_TOKENS = 512
 _SCHNELL_TOKENS = 256
 
 
-class Flux1(FlowFamily):
+def _sizes(tensors: Tensors) -> dict[str, Any]:
+    sizes = flux_files.sizes(tensors)
+    input_channels = tensors["img_in.weight"].shape[1]
+    if input_channels != sizes["channels"]:
+        raise ModelError(
+            f"it takes {input_channels} channels, as FLUX.1 Fill, Canny and Depth do, which sdrt does not run"
+        )
+    sizes["pooled_width"] = tensors["vector_in.linear_1.weight"].shape[1]
+    sizes["axes_dims_rope"] = [sizes["head_size"] * share // 16 for share in (2, 7, 7)]
+    return sizes
+
+
+@register_family
+class Flux1(Family):
     name = "flux1"
-    transformer_type, layouts, encoder = Flux, flux_files.layouts(1), "text_encoder_2"
-    flags: ClassVar = {"vae": "vae", "text_encoder": "clip_l", "text_encoder_2": "t5xxl"}
-    prefixes: ClassVar = {
-        part: (f"text_encoders.{flag}.transformer.",) for part, flag in flags.items() if part != "vae"
+    components: ClassVar = {
+        "transformer": flow.TransformerComponent(
+            network=Flux,
+            layouts=flux_files.layouts(1),
+            signatures=[
+                {"double_blocks.0.img_mod.lin", "vector_in.in_layer"},
+                {"single_transformer_blocks.0.proj_mlp", "time_text_embed.text_embedder.linear_1"},
+                {"double_blocks.0.img.mod"},
+            ],
+            sizes=_sizes,
+            keys=flux_files.KEYS,
+        ),
+        "vae": flow.VAE,
+        "text_encoder": ClipComponent(prefixes=["text_encoders.clip_l.transformer."]),
+        "text_encoder_2": T5Component(),
+        "tokenizer": ClipVocabulary(replaceable=False),
+        "tokenizer_2": T5_VOCABULARY,
+        "scheduler": flow.SCHEDULER,
     }
-    signatures: ClassVar = [
-        {"double_blocks.0.img_mod.lin", "vector_in.in_layer"},
-        {"single_transformer_blocks.0.proj_mlp", "time_text_embed.text_embedder.linear_1"},
-        {"double_blocks.0.img.mod"},
-    ]
-    ignored = parts.ignoring(
-        vae=parts.VAE_EXTRAS,
-        text_encoder=rf"{parts.CLIP_EXTRAS}|text_projection\..*",
-        text_encoder_2=encoder_files.T5_EXTRAS,
-    )
-    config_keys: ClassVar = {
-        "transformer": known_keys.FLUX,
-        "vae": known_keys.VAE,
-        "text_encoder": known_keys.CLIP,
-        "text_encoder_2": known_keys.T5,
-        "scheduler": known_keys.FLOW_SCHEDULER,
-    }
-    vocabulary_source = "google/flan-t5-small", "tokenizer.json"  # every T5 has the same
 
     @classmethod
-    def sizes(cls, tensors: names.Tensors) -> dict[str, Any]:
-        found, taken = flux_files.sizes(tensors), tensors["img_in.weight"].shape[1]
-        if taken != found["channels"]:
-            raise ModelError(f"it takes {taken} channels, as FLUX.1 Fill, Canny and Depth do, which sdrt does not run")
-        axes = [found["head_size"] * share // 16 for share in (2, 7, 7)]
-        return found | {"pooled_width": tensors["vector_in.linear_1.weight"].shape[1], "axes_dims_rope": axes}
-
-    @classmethod
-    def encoder_parts(cls, found: Mapping[str, Part]) -> dict[str, Part]:
-        return {
-            "text_encoder": parts.clip_part(found.get("text_encoder")),
-            "tokenizer": parts.clip_tokenizer(found.get("tokenizer"), None),
-            "text_encoder_2": encoder_files.t5_part(found.get("text_encoder_2", Part())),
-        }
-
-    @classmethod
-    def build(cls, checkpoint: Checkpoint) -> dict[str, Module]:
-        clip, t5 = (checkpoint.parts[name].config for name in ("text_encoder", "text_encoder_2"))
-        return {**super().build(checkpoint), "text_encoder": Clip(clip), "text_encoder_2": T5(t5)}
+    def recognise(cls, checkpoint: Checkpoint) -> Checkpoint | None:
+        return flow.recognise(checkpoint, cls.components)
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         super().__init__(checkpoint, compile)
-        self._encode_clip = PromptEncoder("clip_l", self.clip, checkpoint.parts["tokenizer"].config, compile)
-        self._encode_t5 = T5Encoder(self.t5, self.vocabulary, compile)
-        self.encoders = [self._encode_clip, self._encode_t5]
-        self.defaults |= {"cfg_scale": 1}
-        if self.transformer.config.guided:
-            self._t5_tokens = _DEV_TOKENS
+        self.codec = VaeCodec(self.networks["vae"], compile)
+        self.transformer = flow.FlowTransformer(self.networks["transformer"], compile)
+        self.clip = ClipEncoder("clip_l", self.networks["text_encoder"], self.configs["tokenizer"], compile)
+        self.t5 = T5Encoder(self.networks["text_encoder_2"], self.configs["tokenizer_2"], compile)
+        self.encoders = [self.clip, self.t5]
+        self.prompt_widths = [self.t5.width, self.clip.width]
+        self.size_multiple = self.codec.reduction * self.transformer.patch
+        self.defaults = flow.DEFAULTS | {"cfg_scale": 1}
+
+        self._is_dev = self.transformer.config.guided
+        if self._is_dev:
             source = "since it takes guidance, as dev does"
-            self.stated_defaults |= {"steps": Default(28, source), "guidance": Default(3.5, source)}
+            by_version = {"steps": Default(28, source), "guidance": Default(3.5, source)}
         else:
-            self._t5_tokens = _SCHNELL_TOKENS
             source = "since it takes no guidance, like schnell"
-            self.stated_defaults |= {"steps": Default(4, source), "t5_tokens": Default(_SCHNELL_TOKENS, source)}
+            by_version = {"steps": Default(4, source), "t5_tokens": Default(_SCHNELL_TOKENS, source)}
+        self.stated_defaults = flow.stated_defaults(self.configs["scheduler"]) | by_version
 
-    @property
-    def clip(self) -> Clip:
-        return cast(Clip, self.networks["text_encoder"])
-
-    @property
-    def t5(self) -> T5:
-        return cast(T5, self.networks["text_encoder_2"])
-
-    def mismatches(self) -> Iterator[str]:
-        yield from super().mismatches()
-        yield from self.text_mismatches(self.t5.config.d_model)
-        width, needed = self.clip.config.hidden_size, self.transformer.config.pooled_width
-        if "text_encoder" in self.present and width != needed:
+    def mismatches(self, present: Collection[str]) -> Iterator[str]:
+        yield from flow.vae_mismatches(self.networks, present)
+        if "text_encoder_2" in present:
+            yield from flow.text_mismatches(self.networks, self.networks["text_encoder_2"].config.d_model, "t5xxl")
+        width = self.networks["text_encoder"].config.hidden_size
+        needed = self.networks["transformer"].config.pooled_width
+        if "text_encoder" in present and width != needed:
             yield f"its pooled text is {width} wide, but its transformer needs {needed}; check --clip_l"
 
-    def aliases(self, part: str, paths: Collection[str]) -> dict[str, list[str]]:
-        if part == "text_encoder":
-            return {f"text_model.{path}": [path] for path in paths}
-        return encoder_files.T5_LAYOUTS.aliases(paths) if part == "text_encoder_2" else super().aliases(part, paths)
+    def idle_settings(self, settings: Settings) -> Collection[str]:
+        return {"clip_skip"} if self._is_dev else {"clip_skip", "guidance"}
 
-    def conditions(self, spans: list[Span], settings: Settings) -> tuple[Array, ...]:
-        pooled = self._encode_clip.pooled(spans)
-        return self._encode_t5(spans, self._t5_tokens), pooled, np.array([settings.guidance], np.float32)
+    def encode_prompt(self, spans: Sequence[Span], settings: Settings) -> PromptEmbeds:
+        pooled = self.clip.pooled(spans)
+        states = self.t5.encode(spans, _DEV_TOKENS if self._is_dev else _SCHNELL_TOKENS)
+        return PromptEmbeds(states, pooled)
 
-    def shift(self, settings: Settings, tokens: int) -> float:
-        """As in stable-diffusion.cpp, FLUX's setting is the shift's logarithm."""
-        config = self.scheduler_config
+    def denoiser(self, settings: Settings, embeddings: Sequence[PromptEmbeds]) -> Denoiser:
+        guidance = np.array([settings.guidance], np.float32)
+        branches = [self.transformer.branch(prompt, guidance) for prompt in embeddings]
+        return self.transformer.denoiser(branches, self._shift(settings))
+
+    def _shift(self, settings: Settings) -> float:
         if settings.flow_shift:
-            return math.exp(settings.flow_shift)
-        if config.get("use_dynamic_shifting") or (self.transformer.config.guided and not constant_shift(config)):
+            return math.exp(settings.flow_shift)  # as in stable-diffusion.cpp, FLUX's setting is the logarithm
+        config = self.configs["scheduler"]
+        if config.get("use_dynamic_shifting") or (self._is_dev and not constant_shift(config)):
+            tokens = settings.width * settings.height // self.size_multiple**2
             return dynamic_shift(config, mu_by_size(config, tokens))
         return constant_shift(config) or 1

@@ -1,46 +1,65 @@
 """FLUX.2-klein, 4B and 9B, distilled and base."""
 
 import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar
 
+from sdrt.codecs.vae import VaeCodec
 from sdrt.declarations.settings import Settings
-from sdrt.encoders.llm import CHAT
+from sdrt.denoisers import flow, flux_files
+from sdrt.encoders.base import PromptEmbeds
+from sdrt.encoders.llm import CHAT, LlmEncoder
+from sdrt.encoders.llm_files import QWEN3_VOCABULARY, LlmComponent
 from sdrt.errors import ModelError
-from sdrt.families import flux_files
-from sdrt.families.flow import LlmFlowFamily
+from sdrt.families.base import Family, register_family
 from sdrt.nets.flux import Flux
 from sdrt.nets.running import Compile
 from sdrt.sampling.defaults import Default
-from sdrt.sampling.noise import Array
+from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.shifts import constant_shift, dynamic_shift
 from sdrt.text.emphasis import Span
-from sdrt.weights import known_keys
 from sdrt.weights.catalogue import Match, match_card
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.names import Tensors
 
+TEMPLATE = CHAT + "<think>\n\n</think>\n\n"
 _DISTILLED = {"steps": 4, "cfg_scale": 1}
 _BASE = {"steps": 50, "cfg_scale": 4}
 _WIDTH_9B = 4096
 _PADDED_TOKENS = 512
 
 
-class Klein(LlmFlowFamily):
+def _sizes(tensors: Tensors) -> dict[str, Any]:
+    sizes = flux_files.sizes(tensors)
+    if sizes["guided"]:
+        raise ModelError("it takes guidance as an input, as FLUX.2-dev does, which sdrt does not run. Use klein.")
+    return sizes | {"version": 2, "axes_dims_rope": [sizes["head_size"] // 4] * 4, "rope_theta": 2000}
+
+
+@register_family
+class Klein(Family):
     name = "flux2-klein"
-    transformer_type, layouts = Flux, flux_files.layouts(2)
-    signatures: ClassVar = [
-        {"double_stream_modulation_img.lin"},
-        {"double_stream_modulation_img.linear"},
-        {"shared_mod.img"},
-    ]
-    config_keys: ClassVar = {**LlmFlowFamily.config_keys, "transformer": known_keys.FLUX}
-    template = CHAT + "<think>\n\n</think>\n\n"
+    components: ClassVar = {
+        "transformer": flow.TransformerComponent(
+            network=Flux,
+            layouts=flux_files.layouts(2),
+            signatures=[
+                {"double_stream_modulation_img.lin"},
+                {"double_stream_modulation_img.linear"},
+                {"shared_mod.img"},
+            ],
+            sizes=_sizes,
+            keys=flux_files.KEYS,
+        ),
+        "vae": flow.VAE,
+        "text_encoder": LlmComponent(),
+        "tokenizer": QWEN3_VOCABULARY,
+        "scheduler": flow.SCHEDULER,
+    }
 
     @classmethod
-    def sizes(cls, tensors: Tensors) -> dict[str, Any]:
-        if (found := flux_files.sizes(tensors))["guided"]:
-            raise ModelError("it takes guidance as an input, as FLUX.2-dev does, which sdrt does not run. Use klein.")
-        return found | {"version": 2, "axes_dims_rope": [found["head_size"] // 4] * 4, "rope_theta": 2000}
+    def recognise(cls, checkpoint: Checkpoint) -> Checkpoint | None:
+        return flow.recognise(checkpoint, cls.components)
 
     @classmethod
     def likely_card(cls, checkpoint: Checkpoint) -> Match | None:
@@ -52,24 +71,48 @@ class Klein(LlmFlowFamily):
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         super().__init__(checkpoint, compile)
-        self.defaults |= _DISTILLED
-        if (distilled := self.scheduler_config.get("is_distilled")) is not None:  # both versions have the same shapes
-            source = f"since its model_index.json says that it is {'distilled' if distilled else 'not distilled'}"
-            stated = _DISTILLED if distilled else _BASE
-            self.stated_defaults |= {name: Default(value, source) for name, value in stated.items()}
+        self.codec = VaeCodec(self.networks["vae"], compile)
+        self.transformer = flow.FlowTransformer(self.networks["transformer"], compile)
+        self.llm = LlmEncoder(self.networks["text_encoder"], self.configs["tokenizer"], compile, TEMPLATE)
+        self.encoders = [self.llm]
+        self.prompt_widths = [self.transformer.config.text_width]
+        self.size_multiple = self.codec.reduction * self.transformer.patch
+        self.defaults = flow.DEFAULTS | _DISTILLED
+        self.stated_defaults = flow.stated_defaults(self.configs["scheduler"]) | self._defaults_of_version()
 
-    def depths(self) -> list[int]:
-        """After each of the first three quarters of 36 layers. Some files leave the last quarter out."""
-        quarter = 9 if self.llm.config.layers >= 27 else self.llm.config.layers // 4
-        return [quarter, 2 * quarter, 3 * quarter]
+    def _defaults_of_version(self) -> dict[str, Default]:
+        """Both versions have the same shapes, so only the index tells them apart."""
+        is_distilled = self.configs["scheduler"].get("is_distilled")
+        if is_distilled is None:
+            return {}
+        source = f"since its model_index.json says that it is {'distilled' if is_distilled else 'not distilled'}"
+        settings = _DISTILLED if is_distilled else _BASE
+        return {name: Default(value, source) for name, value in settings.items()}
 
-    def conditions(self, spans: list[Span], settings: Settings) -> tuple[Array, ...]:
-        return (self.encode_text(spans, self.depths(), _PADDED_TOKENS),)
+    def mismatches(self, present: Collection[str]) -> Iterator[str]:
+        return flow.llm_mismatches(self.networks, present, "qwen3", depths=3)
 
-    def shift(self, settings: Settings, tokens: int) -> float:
-        """Its makers fitted the logarithm at 200 steps and at 10."""
-        many, few = 0.00016927 * tokens + 0.45666666, 8.73809524e-5 * tokens + 1.89833333
-        usual = many if tokens > 4300 else few + (many - few) * (settings.steps - 10) / 190
+    def idle_settings(self, settings: Settings) -> Collection[str]:
+        return {"clip_skip", "guidance"}
+
+    def encode_prompt(self, spans: Sequence[Span], settings: Settings) -> PromptEmbeds:
+        """Read the states after each of the first three quarters of 36 layers. Some files lack the last quarter."""
+        layers = self.networks["text_encoder"].config.layers
+        quarter = 9 if layers >= 27 else layers // 4
+        return PromptEmbeds(self.llm.encode(spans, [quarter, 2 * quarter, 3 * quarter], _PADDED_TOKENS))
+
+    def denoiser(self, settings: Settings, embeddings: Sequence[PromptEmbeds]) -> Denoiser:
+        branches = [self.transformer.branch(prompt) for prompt in embeddings]
+        return self.transformer.denoiser(branches, self._shift(settings))
+
+    def _shift(self, settings: Settings) -> float:
         if settings.flow_shift:
             return math.exp(settings.flow_shift)
-        return constant_shift(self.scheduler_config) or dynamic_shift(self.scheduler_config, usual)
+        # Its makers fitted mu, the shift's logarithm, at 200 steps and at 10.
+        tokens = settings.width * settings.height // self.size_multiple**2
+        mu = mu_at_200 = 0.00016927 * tokens + 0.45666666
+        if tokens <= 4300:
+            mu_at_10 = 8.73809524e-5 * tokens + 1.89833333
+            mu = mu_at_10 + (mu_at_200 - mu_at_10) * (settings.steps - 10) / 190
+        config = self.configs["scheduler"]
+        return constant_shift(config) or dynamic_shift(config, mu)

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from sdrt.declarations.pictures import PictureSource
 from sdrt.errors import SettingError
-from sdrt.pictures.reading import PictureSource, fitted, read_mask, read_picture
+from sdrt.pictures.reading import fitted, read_mask, read_picture
 
 Size: TypeAlias = tuple[int, int]  # width and height
 
@@ -48,7 +49,7 @@ class Inputs:
         return [hashlib.sha256(content).hexdigest() for content in contents]
 
 
-def read_inputs(init_img: PictureSource, mask: "PictureSource | None", size_for: Callable[[Size], Size]) -> Inputs:
+def read_inputs(init_img: PictureSource, mask: PictureSource | None, size_for: Callable[[Size], Size]) -> Inputs:
     """Read a picture and its mask, and fit both to the size that `size_for` gives for the picture's own."""
     picture = read_picture(init_img, "white")
     own_size = picture.size

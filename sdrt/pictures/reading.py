@@ -6,15 +6,15 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps
 
+from sdrt.declarations.pictures import PictureSource
 from sdrt.errors import SdrtError
-
-PictureSource: TypeAlias = "str | os.PathLike[str] | Image.Image"
+from sdrt.pictures.arrays import from_users_array, to_pixels
 
 MAX_INPUT_PIXELS = 8192 * 8192  # as many as the largest picture that sdrt makes
 
@@ -33,7 +33,7 @@ _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 
 def open_picture(source: PictureSource) -> Image.Image:
     """Decode a picture as it is stored. One over the limit is refused from its header."""
-    name = "given" if isinstance(source, Image.Image) else f"{source!s:.500}"
+    name = "given" if isinstance(source, Image.Image | np.ndarray) else f"{source!s:.500}"
     too_large = f"the picture {name} has over {MAX_INPUT_PIXELS:,} pixels, which is the limit. Make it smaller."
     try:
         with _without_pillows_warnings(), _opened(source) as picture:
@@ -49,7 +49,8 @@ def open_picture(source: PictureSource) -> Image.Image:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         cause = getattr(error, "strerror", None) or error
-        raise SdrtError(f"cannot read the picture {name}: {cause!s:.500}. Give a PNG, JPEG or WebP file.") from None
+        remedy = "" if isinstance(source, np.ndarray) else " Give a PNG, JPEG or WebP file."
+        raise SdrtError(f"cannot read the picture {name}: {cause!s:.500}.{remedy}") from None
 
 
 def read_picture(source: PictureSource, background: str) -> Image.Image:
@@ -95,14 +96,15 @@ def exif_value(picture: Image.Image, tag: int, directory: int | None = None) -> 
 
 def fitted(picture: Image.Image, width: int, height: int) -> NDArray[Any]:
     """Crop an RGB picture about its centre and resize it. The result is (3, height, width), from -1 to 1."""
-    resized = ImageOps.fit(picture, (width, height), Image.Resampling.LANCZOS)
-    return np.asarray(resized, np.float32).transpose(2, 0, 1) / 127.5 - 1
+    return to_pixels(ImageOps.fit(picture, (width, height), Image.Resampling.LANCZOS))
 
 
 def _opened(source: PictureSource) -> contextlib.AbstractContextManager[Image.Image]:
     """Read the header. Only a file that is opened here is closed afterwards."""
     if isinstance(source, Image.Image):
         return contextlib.nullcontext(source)
+    if isinstance(source, np.ndarray):
+        return from_users_array(source)
     return Image.open(os.path.expanduser(source))
 
 

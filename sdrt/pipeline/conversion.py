@@ -4,57 +4,69 @@ import logging
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from sdrt import families
 from sdrt.atomic import Inputs, Output, check_writable
-from sdrt.encoders import files as encoder_files
+from sdrt.codecs import vae
+from sdrt.declarations.parts import MODEL_OPTIONS, ModelParts, PathLike
+from sdrt.declarations.signatures import takes
+from sdrt.declarations.spellings import refuse_unknown_options
+from sdrt.declarations.table import declare, table_of
+from sdrt.encoders import clip_files
+from sdrt.encoders.llm_files import LlmComponent, llm_part
+from sdrt.encoders.t5 import T5Component, t5_part
 from sdrt.errors import ModelError, SettingError
-from sdrt.families import parts
-from sdrt.families.base import Family
+from sdrt.families.base import Family, harmless_tensors, part_flags
 from sdrt.graph.dtypes import DType
 from sdrt.graph.weight import Weight
+from sdrt.pipeline.identify import blaming, identify
 from sdrt.weights import names
 from sdrt.weights.bundle import write_bundle
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.folders import INDEX
 from sdrt.weights.locate import open_checkpoint, open_part
 from sdrt.weights.opened import recording_opened_files
+from sdrt.weights.parts import Component
 from sdrt.weights.retype import retyped, storage_type
-from sdrt.weights.vetting import check_tensors
+from sdrt.weights.vetting import check_config, check_tensors
 
 _CLIP_LAYER = re.compile(r"\.(?:layers|resblocks)\.(\d+)\.")
 _log = logging.getLogger("sdrt")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ConvertArguments(ModelParts):
+    """It is never made. It is the signature of `convert`."""
+
+    model: PathLike = field(kw_only=False, metadata={"help": "as for `sdrt.load`, or one part alone"})
+    output: PathLike = field(kw_only=False, metadata={"help": "the file to write, ending in .gguf"})
+    type: str | None = field(default=None, kw_only=False, metadata={"help": "to store the weights as"})
+    progress: Callable[[int, int], None] | None = field(
+        default=None, kw_only=False, metadata={"help": "called with the bytes written and the bytes in all"}
+    )
+    prediction: str | None = declare(None, MODEL_OPTIONS["prediction"].help)
+
+
+@takes(ConvertArguments)
 def convert(
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    model: PathLike,
+    output: PathLike,
     type: str | None = None,
     progress: Callable[[int, int], None] | None = None,
     *,
-    vae: str | os.PathLike[str] | None = None,
-    clip_l: str | os.PathLike[str] | None = None,
-    clip_g: str | os.PathLike[str] | None = None,
-    t5xxl: str | os.PathLike[str] | None = None,
-    llm: str | os.PathLike[str] | None = None,
-    tokenizer: str | os.PathLike[str] | None = None,
     prediction: str | None = None,
+    **parts: PathLike | None,
 ) -> None:
-    """Write a model as one GGUF. It and its parts are as for `sdrt.load`. Without `type`, tensors keep theirs.
-
-    A denoiser, a text encoder or a VAE alone gives a GGUF of that part.
-    `progress` is given the bytes written and the bytes in all.
-    """
-    given = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
-    convert_to(gguf_output(output), model, given, prediction, type, progress)
+    """Write a model as one GGUF. A denoiser, a text encoder or a VAE alone gives a GGUF of that part."""
+    refuse_unknown_options(parts, table_of(ConvertArguments))
+    convert_to(gguf_output(output), model, parts, prediction, type, progress)
 
 
-def gguf_output(name: str | os.PathLike[str]) -> Output:
-    """The file that the user named."""
+def gguf_output(name: PathLike) -> Output:
+    """Check the name of the file to write."""
     path = Path(os.path.expanduser(name))
     if path.suffix.lower() != ".gguf":
         raise SettingError(f"the output {str(path)!r} must end in .gguf, which is the only format that sdrt writes")
@@ -63,8 +75,8 @@ def gguf_output(name: str | os.PathLike[str]) -> Output:
 
 def convert_to(
     output: Output,
-    model: str | os.PathLike[str],
-    given: Mapping[str, str | os.PathLike[str] | None],
+    model: PathLike,
+    given: Mapping[str, PathLike | None],
     prediction: str | None,
     type: str | None,
     progress: Callable[[int, int], None] | None = None,
@@ -89,9 +101,7 @@ def convert_to(
     return checkpoint
 
 
-def _opened(
-    model: str | os.PathLike[str], given: Mapping[str, str | os.PathLike[str] | None], prediction: str | None
-) -> Checkpoint:
+def _opened(model: PathLike, given: Mapping[str, PathLike | None], prediction: str | None) -> Checkpoint:
     """Open what `sdrt.load` takes, or the folder of one part."""
     folder = Path(os.path.expanduser(model))
     is_part = os.path.exists(folder / "config.json") and not os.path.exists(folder / INDEX)
@@ -110,64 +120,76 @@ def _opened(
 
 
 def _what_to_write(opened: Checkpoint) -> Checkpoint:
-    """The parts to store: those of a whole model, or a single one."""
+    """Pick the parts to store: those of a whole model, or a single one."""
     weighted = [part for part in opened.parts.values() if part.tensors]
     try:
-        family, checkpoint = families.identify(opened)
+        family, checkpoint = identify(opened)
     except ModelError:
         if len(weighted) == 1 and not opened.replacements and not opened.prediction:
-            with families.blaming(opened):
+            with blaming(opened):
                 if alone := _encoder_or_vae(weighted[0]):
                     return Checkpoint(opened.name, alone)
         raise
-    if family.flags and not any(checkpoint.parts.get(name, Part()).tensors for name in family.flags):
+    separate = part_flags(family)
+    if separate and not any(checkpoint.part(name).tensors for name in separate):
         return _denoiser_alone(family, checkpoint, weighted[0].config)
     return _whole_model(family, checkpoint)
 
 
 def _whole_model(family: type[Family], checkpoint: Checkpoint) -> Checkpoint:
-    """Only a model that loads is written, and only the tensors that it uses."""
-    with families.blaming(checkpoint):
-        loaded = family(checkpoint, lambda role, network, function, *_, **__: function)
-    used = {name: network.named_weights() for name, network in loaded.networks.items()}
-    kept = {
-        name: Part(part.config, {key: part.tensors[key] for key in used.get(name, ())})
-        for name, part in (checkpoint.parts | loaded.fetched).items()
-        if part.config
-    }
+    """Load a model to check it, and keep only the tensors that it uses."""
+    with blaming(checkpoint):
+        model = family(checkpoint, lambda role, network, function, *_, **__: function)
+    kept = {}
+    for name, config in model.configs.items():
+        used = model.networks[name].named_weights() if name in model.networks else {}
+        if config:
+            kept[name] = Part(config, {key: checkpoint.parts[name].tensors[key] for key in used})
     return replace(checkpoint, parts=kept)
 
 
 def _denoiser_alone(family: type[Family], checkpoint: Checkpoint, stated: dict[str, object]) -> Checkpoint:
-    """It keeps only the configuration that its files stated, since some sizes follow from the other parts."""
+    """Check a denoiser. It keeps only the configuration that its files `stated`: some sizes follow from other parts."""
+    separate = part_flags(family)
     kept = {name: Part(part.config) for name, part in checkpoint.parts.items() if name == "scheduler"}
-    with families.blaming(checkpoint):
-        networks = {name: x for name, x in family.build(checkpoint).items() if name not in family.flags}
+    with blaming(checkpoint):
+        networks = {name: network for name, network in family.build(checkpoint).items() if name not in separate}
         for name, part in checkpoint.parts.items():
             used = networks[name].load(part.tensors).named_weights() if name in networks else {}
-            check_tensors(name, part.tensors, used, family.ignored)
+            check_tensors(name, part.tensors, used, harmless_tensors(family))
             if used:
                 kept[name] = Part(stated, {key: part.tensors[key] for key in used})
-    flags = ", ".join(f"--{flag}" for flag in family.flags.values())
+    flags = ", ".join(f"--{flag}" for flag in separate.values())
     _log.info("%s is a denoiser alone, so its GGUF goes to --diffusion-model, with %s", checkpoint.name, flags)
     return replace(checkpoint, parts=kept)
 
 
 def _encoder_or_vae(part: Part) -> dict[str, Part]:
-    """The part under its name, without what no family uses. Empty if it is neither a text encoder nor a VAE."""
-    if (t5 := encoder_files.t5_part(part)).config:
-        encoder_files.check_encoder(part, t5)
-        return {"text_encoder": _without(encoder_files.T5_EXTRAS, replace(t5, metadata=part.metadata))}
-    if (llm := encoder_files.decoder_part(part)).config:
-        encoder_files.check_encoder(part, llm)
-        extras = rf"(?!norm\.)({encoder_files.DECODER_EXTRAS})"  # some families use the last norm
-        return {"text_encoder": _without(extras, replace(llm, metadata=part.metadata))}
+    """Return the part under its name, without what no family uses. Empty if it is neither a text encoder nor a VAE."""
+    for component, encoder in ((T5Component(), t5_part), (LlmComponent(), llm_part)):
+        recognised = encoder(part)
+        if recognised.config:
+            _check_encoder(component, part, recognised)
+            unused = rf"(?!norm\.)({component.unused})"  # some families use a language model's last norm
+            return {"text_encoder": _without(unused, replace(recognised, metadata=part.metadata))}
+
     # These two keep the configuration that was stated, since the rest of it depends on the family.
-    if parts.clip_config(names.clip_names(part.tensors)):  # its own names tell whether SD 2 must drop a layer
-        return {"text_encoder": _without(parts.CLIP_EXTRAS, part)}
-    if parts.vae_config(vae := names.vae_names(part.tensors)):
-        return {"vae": _without(parts.VAE_EXTRAS, Part(part.config, vae))}
+    if clip_files.clip_config(names.clip_names(part.tensors)):  # its own names tell whether SD 2 must drop a layer
+        return {"text_encoder": _without(clip_files.UNUSED, part)}
+    vae_tensors = names.vae_names(part.tensors)
+    if vae.vae_config(vae_tensors):
+        return {"vae": _without(vae.UNUSED, Part(part.config, vae_tensors))}
     return {}
+
+
+def _check_encoder(component: Component, opened: Part, recognised: Part) -> None:
+    """Vet an encoder that has no model around it."""
+    assert component.keys
+    check_config("configuration", opened.config, component.keys, recognised.config)
+    network = component.build(recognised.config)
+    assert network
+    used = network.load(recognised.tensors).named_weights()
+    check_tensors("encoder", recognised.tensors, used, re.compile(rf"encoder\.({component.unused})"))
 
 
 def _without(pattern: str, part: Part) -> Part:
@@ -182,7 +204,7 @@ def _retyped_part(name: str, part: Part, stored: DType) -> Part:
 
 
 def _broken_last_layer(tensors: Mapping[str, Weight]) -> set[str]:
-    """The tensors of CLIP's last layer that are not finite. SDXL does not run it, and many of its files hold NaN."""
+    """Find the tensors of CLIP's last layer that are not finite, as in many files of SDXL, which does not run it."""
     if not any("token_embedding." in name for name in tensors):
         return set()
     layers = {name: int(found[1]) for name in tensors if (found := _CLIP_LAYER.search(name))}

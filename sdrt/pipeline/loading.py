@@ -1,45 +1,55 @@
 """Loading a model by whatever names it."""
 
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from sdrt.declarations.parts import PARTS, Folders, ModelOptions, ModelParts, PathLike
+from sdrt.declarations.signatures import takes
 from sdrt.declarations.spellings import refuse_unknown_options
+from sdrt.declarations.table import declare, table_of
 from sdrt.pipeline import recording
-from sdrt.pipeline.pipeline import PathLike, Pipeline
+from sdrt.pipeline.pipeline import Pipeline
 from sdrt.pipeline.placement import Devices, devices_by_role
 from sdrt.weights.locate import open_checkpoint
 
 
-def load(
-    model: PathLike,
-    device: Devices = None,
-    *,
-    vae: PathLike | None = None,
-    clip_l: PathLike | None = None,
-    clip_g: PathLike | None = None,
-    t5xxl: PathLike | None = None,
-    llm: PathLike | None = None,
-    tokenizer: PathLike | None = None,
-    prediction: str | None = None,
-    update: bool = False,
-    **options: Any,
-) -> Pipeline:
-    """Open a catalogue name, a hub repository, a diffusers folder, or a model file.
+@dataclass(frozen=True, kw_only=True)
+class LoadArguments(Folders, ModelOptions, ModelParts):
+    """It is never made. It is the signature of `load`."""
 
-    device: one device, or a dict with a device for any of "diffusion", "te" and "vae". A list of devices shares the
-        denoiser's blocks.
-    max_vram, max_ram: the GiB that the process may use on each GPU, and on the host; by default, what is free.
-    vae, clip_l, clip_g, t5xxl, llm, tokenizer: files or folders to use in place of the model's own parts.
-    prediction: "eps" or "v", for a file that does not say.
-    update: ask the hub for a newer version. Otherwise a model that is in the cache is used with no request.
-    type: store the weights as this, such as "f16" or "q8_0"; "f32" also makes a GPU multiply in F32.
-    lora_model_dir, embd_dir: where the LoRAs and embeddings that prompts name are.
-    attention, stock, disable, capture: as for `sdrt.jit`.
-    """
-    refuse_unknown_options(options, load, Pipeline)  # like the devices, before any download
+    model: PathLike = field(kw_only=False, metadata={"help": "a path, a name from the catalogue, or owner/name"})
+    device: Devices = field(
+        default=None,
+        kw_only=False,
+        metadata={"help": 'one, or a dict with any of "diffusion", "te" and "vae"; a list shares the blocks'},
+    )
+    update: bool = declare(False, "ask the hub for a newer version than that in the cache")
+    max_vram: float | None = declare(None, "the GiB that the process may use on each GPU", usual="what is free")
+    max_ram: float | None = declare(None, "the same on the host", usual="what is free")
+    stock: bool = declare(False, "turn sdrt's kernels off")
+    disable: Sequence[str] = declare((), "the names of kernels to turn off")
+    capture: bool = declare(True, "record a GPU's work and replay it")
+
+
+@takes(LoadArguments)
+def load(model: PathLike, device: Devices = None, **options: Any) -> Pipeline:
+    """Open a catalogue name, a hub repository, a diffusers folder, or a model file."""
+    refuse_unknown_options(options, table_of(LoadArguments))  # like the devices, before any download
     devices = devices_by_role(device)
-    parts = {"vae": vae, "clip_l": clip_l, "clip_g": clip_g, "t5xxl": t5xxl, "llm": llm, "tokenizer": tokenizer}
-    checkpoint = open_checkpoint(model, parts, prediction, update=update)
-    pipeline = Pipeline(checkpoint, devices, **options)
-    given = {"prediction": prediction, **parts, **options}
-    pipeline.loaded_with = recording.load_arguments(model, checkpoint.repository, given)
+    given = {name: value for name, value in options.items() if value is not None}
+
+    update = given.pop("update", False)
+    parts = {name: given.pop(name, None) for name in PARTS}
+    checkpoint = open_checkpoint(model, parts, given.pop("prediction", None), update=update)
+    refiner_name = given.pop("refiner", None)
+    refiner = None
+    if refiner_name:
+        refiner = open_checkpoint(refiner_name, update=update and not os.path.lexists(refiner_name))
+
+    pipeline = Pipeline(checkpoint, devices, refiner=refiner, **given)
+    pipeline.loaded_with = recording.load_arguments(model, checkpoint.repository, options)
+    if refiner:
+        pipeline.loaded_with["refiner"] = recording.model_name(refiner_name, refiner.repository)
     return pipeline

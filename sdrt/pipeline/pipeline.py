@@ -3,55 +3,44 @@
 import dataclasses
 import functools
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeVar
 
+import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
-from sdrt import families
-from sdrt.errors import OutOfMemoryError, SdrtError
-from sdrt.families.base import Family
-from sdrt.families.defaults import choose_defaults, default_settings, describe_defaults
-from sdrt.graph.dtypes import F32, DType
-from sdrt.graph.weight import alias
-from sdrt.lora.adapters import Adapters
+from sdrt.declarations.parts import PathLike
+from sdrt.declarations.pictures import PictureSource
+from sdrt.declarations.signatures import method_takes
+from sdrt.encoders.base import PromptEmbeds, read_spans
+from sdrt.errors import NotFiniteError, OutOfMemoryError, SdrtError, SettingError
 from sdrt.lora.matching import Lora
-from sdrt.pictures import metadata
+from sdrt.pictures.arrays import to_picture
 from sdrt.pictures.inputs import InputCache
-from sdrt.pictures.reading import PictureSource
-from sdrt.pipeline.generation import Source, encode_source, make_batch, rehearse_batch
+from sdrt.pipeline import recipe
+from sdrt.pipeline.arguments import GenerateArguments, Loras, Preview, float_array, for_each_prompt
+from sdrt.pipeline.conditioning import encode_picture
+from sdrt.pipeline.defaults import choose_defaults, default_settings, describe_defaults
+from sdrt.pipeline.identify import identify
+from sdrt.pipeline.loaded import Blueprint, Identified, LoadedModel, identify_refiner
 from sdrt.pipeline.memory.budget import Budget
-from sdrt.pipeline.memory.planner import Planner
 from sdrt.pipeline.memory.report import MemoryPlan, shortage
-from sdrt.pipeline.placement import Compiler, Devices, devices_by_role
+from sdrt.pipeline.placement import Devices, KernelOptions, devices_by_role
 from sdrt.pipeline.previews import fitted_preview, sample_latents
-from sdrt.pipeline.prompting import prompted_denoiser
+from sdrt.pipeline.rehearsing import plan_request
 from sdrt.pipeline.request import Request, RequestReader
+from sdrt.pipeline.run import Rehearsal, Run
 from sdrt.runtime.devices import forks
 from sdrt.sampling.noise import Array
-from sdrt.sampling.predictions import Denoiser
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.named_files import lora_folder
-from sdrt.weights.retype import retyped, storage_type
+from sdrt.weights.retype import storage_type
 
-Progress: TypeAlias = Callable[[int, int], None]
-Preview: TypeAlias = Callable[[Image.Image], None]
-PathLike: TypeAlias = str | os.PathLike[str]
-
-_SMALLER_TYPES = ("f16", "q8_0", "q4_K", "q4_0")  # to suggest when a model does not fit
-_HOST_BYTES_PER_PIXEL = 64  # for the arrays that a picture goes through
+T = TypeVar("T")
 _CHECKED_INPUT_PIXELS = 64 << 20  # of input pictures, that are kept while many requests are checked
 _log = logging.getLogger("sdrt")
-
-
-class _Parts(NamedTuple):
-    model: Family
-    adapters: Adapters
-    planner: Planner
-    compiler: Compiler
-    checkpoint: Checkpoint
 
 
 class Pipeline:
@@ -62,85 +51,120 @@ class Pipeline:
         checkpoint: Checkpoint,
         device: Devices,
         *,
+        refiner: Checkpoint | None = None,
         type: str | None = None,
         lora_model_dir: PathLike | None = None,
         embd_dir: PathLike | None = None,
-        stock: bool = False,
-        disable: Sequence[str] = (),
-        capture: bool = True,
-        attention: str = "exact",
         max_vram: float | None = None,
         max_ram: float | None = None,
+        **kernel_options: Any,
     ) -> None:
-        self._options: dict[str, Any] = {"stock": stock, "disable": disable, "capture": capture, "attention": attention}
-        self._devices = devices_by_role(device)
-        self.loaded_with = {"model": checkpoint.name}  # what pictures record of the model
+        devices = devices_by_role(device)
+        budget = Budget(max_vram, max_ram)
         self._lora_folder = lora_folder(lora_model_dir)
         self._embeddings = Embeddings(embd_dir)
-        self._budget = Budget(max_vram, max_ram)
-        self.files = checkpoint.files
-        self._family, checkpoint = families.identify(checkpoint)
-        self._parts: _Parts | None = self._built(checkpoint, None if type is None else storage_type(type))
-        self.name, self.family, self.device = checkpoint.name, self._family.name, self._devices["diffusion"][0]
-        self._chosen = choose_defaults(self._parts.model, checkpoint)
-        self.defaults = default_settings(self._chosen)
-        self._described = ""  # the defaults as they were last logged
-        self._last_inputs = InputCache(0)
+
+        base = Identified(*identify(checkpoint))
+        second = identify_refiner(refiner, base) if refiner else None
+        blueprint = Blueprint(base, second, devices, budget, KernelOptions(**kernel_options))
+        self._loaded: LoadedModel | None = LoadedModel(blueprint, None if type is None else storage_type(type))
+        self._devices = blueprint.all_devices
+        self._chosen_defaults = choose_defaults(self.loaded.model, base.checkpoint)
+
+        self.name = base.checkpoint.name
+        self.family = base.family.name
+        self.device = devices["diffusion"][0]
+        self.defaults = default_settings(self._chosen_defaults)
+        self.loaded_with = {"model": checkpoint.name}  # what pictures record of the model
+        self.files = checkpoint.files + (refiner.files if refiner else ())
+
         self._lock = forks.ForkAwareLock()  # a request's LoRAs and plan must hold while its networks run
-        self._planned_for: object = None
+        self._planned_for: object = None  # stands for the request whose LoRAs and plan are in place
+        self._is_sampling = False
+        self._logged_defaults = ""
+        self._last_inputs = InputCache(0)
         self._previewer: Callable[[Array], Image.Image] | None = None
 
-    def generate(self, prompt: str = "", **settings: Any) -> list[Image.Image]:
-        """Make `batch_count` pictures. Each has its seed in `info["seed"]`, and `sdrt.save` keeps its settings.
+    @method_takes(GenerateArguments)
+    def generate(self, prompt: str | Sequence[str] = "", **arguments: Any) -> list[Image.Image | Any]:
+        """Make `batch_count` pictures for each prompt.
 
-        Settings: negative_prompt, width, height, steps, cfg_scale, seed, batch_count, sampling_method, scheduler,
-        clip_skip, guidance, flow_shift, prompt_syntax, rng and sampler_rng; and init_img, strength and mask, where a
-        picture is a path or a PIL image.
-        `progress` is called after each step, with the steps done and the steps of all pictures. `preview` is
-        called with a small, rough picture of where sampling is heading.
+        Each has its seed in `info["seed"]`, and `sdrt.save` keeps its settings.
         """
-        return list(self.stream(prompt, **settings))
+        return list(self.stream(prompt, **arguments))
 
-    def stream(
-        self,
-        prompt: str = "",
-        *,
-        init_img: "PictureSource | None" = None,
-        mask: "PictureSource | None" = None,
-        progress: Progress | None = None,
-        preview: Preview | None = None,
-        **settings: Any,
-    ) -> Iterator[Image.Image]:
-        """As `generate`, but yields each picture as soon as it is finished."""
-        request = self._request({"prompt": prompt, "init_img": init_img, "mask": mask, **settings})
-        return self._pictures(request, progress, preview)
+    @method_takes(GenerateArguments)
+    def stream(self, prompt: str | Sequence[str] = "", **arguments: Any) -> Iterator[Image.Image | Any]:
+        """Do as `generate` does, but yield each picture as soon as it is finished."""
+        requests = self.read({"prompt": prompt, **arguments})
+        return self._stream(requests, arguments)
 
-    def plan(
-        self,
-        prompt: str = "",
-        *,
-        init_img: "PictureSource | None" = None,
-        mask: "PictureSource | None" = None,
-        **settings: Any,
-    ) -> MemoryPlan:
-        """How `generate` would use memory, to be printed. Nothing is run; if nothing fits, it raises as that would."""
+    @method_takes(GenerateArguments)
+    def plan(self, prompt: str | Sequence[str] = "", **arguments: Any) -> MemoryPlan:
+        """Say how `generate` would use memory for its last prompt. Nothing is run; if nothing fits, this raises."""
         with self._lock:
             self._check_files()
-            return self._plan(self._request({"prompt": prompt, "init_img": init_img, "mask": mask, **settings}))
+            return [self._plan(request) for request in self.read({"prompt": prompt, **arguments})][-1]
+
+    def encode_prompt(
+        self,
+        prompt: str,
+        *,
+        prompt_syntax: str | None = None,
+        clip_skip: int | None = None,
+        loras: Loras | None = None,
+    ) -> PromptEmbeds:
+        """Run the text encoders. `generate` takes the result as `prompt_embeds` or `negative_prompt_embeds`."""
+        model = self.loaded.model
+        if not model.encoders:
+            raise SettingError(f"{self.family} models take no prompt")
+        requests = self.checked(
+            {"prompt": prompt, "prompt_syntax": prompt_syntax, "clip_skip": clip_skip, "loras": loras}
+        )
+        variants = [variant for request in requests for variant in request.passes[0].variants()]
+        if len(variants) > 1:
+            raise SettingError("encode_prompt takes one prompt, which does not change from step to step")
+        spans = read_spans(variants[0].prompt, variants[0], self._embeddings, model.encoders)
+        with self._lock:
+            self._apply_loras(requests[0].prompts.loras)
+            states, pooled = self._run_alone(lambda run: model.encode_prompt(spans, variants[0]))
+        return PromptEmbeds(states.copy(), None if pooled is None else pooled.copy())  # the encoders keep theirs
+
+    def encode(self, picture: PictureSource, *, width: int | None = None, height: int | None = None) -> Array:
+        """Return a picture's latent as (channels, height, width). The picture is read and sized as `init_img` is."""
+        [request] = self.checked({"init_img": picture, "width": width, "height": height})
+        if not request.inputs:
+            raise SettingError("encode needs a picture: a path, a PIL image or a NumPy array")
+        pixels = request.inputs.pixels(request.inputs.picture.size)
+        return self._run_alone(lambda run: encode_picture(request.model, pixels[None], run)).mean[0]
+
+    def decode(self, latents: ArrayLike) -> list[Image.Image]:
+        """Turn a latent, or a list or batch of them, into pictures."""
+        model = self.loaded.model
+        batch = float_array("latents", latents, 4)
+        channels = model.latent_shape(self.checked({})[0].settings)[0]
+        if batch.shape[1] != channels:
+            raise SettingError(f"this model's latents have {channels} channels, and those given have {batch.shape[1]}")
+
+        def decode_one(latent: Array, run: Run) -> Array:
+            return run.finite("vae", model.decode(latent[None]))[0]
+
+        return [to_picture(self._run_alone(functools.partial(decode_one, latent))) for latent in batch]
 
     def checker(self) -> Callable[[Mapping[str, Any]], Request]:
         """Make a function that checks the arguments of `generate`, given as a dict, without running a network.
 
         It raises as `generate` would, and logs nothing. It is for many requests, so it reads each file only once.
         """
-        adapters = self._loaded().adapters
+        adapters = self.loaded.adapters
         check_lora = functools.cache(lambda file: adapters.check(Lora(file, 1, 1)))
-        return dataclasses.replace(self._reader(InputCache(_CHECKED_INPUT_PIXELS)), check_lora=check_lora)
+        reader = dataclasses.replace(self._reader(InputCache(_CHECKED_INPUT_PIXELS)), check_lora=check_lora)
+        return lambda arguments: [reader(call) for call in for_each_prompt(arguments)][0]  # noqa: RUF015
 
     def close(self) -> None:
         """Free the weights and the workspace."""
-        self._parts = None
-        for device in {device for each in self._devices.values() for device in each}:
+        self._loaded = None
+        for device in self._devices:
             device.release()
 
     def __enter__(self) -> Self:
@@ -149,102 +173,116 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _built(self, checkpoint: Checkpoint, stored: DType | None) -> _Parts:
-        planner = Planner(self._budget, [device for each in self._devices.values() for device in each])
-        typed = checkpoint.map_weights(lambda name, x: retyped(name, x, stored)) if stored else checkpoint
-        compiler = Compiler(self._devices, planner, stored is F32, **self._options)
-        with families.blaming(checkpoint):
-            model = self._family(typed, compiler)
-        # Other handles, because a device keeps its copy of a weight for as long as the handle lives.
-        spare = checkpoint.map_weights(lambda _, weight: alias(weight))
-        return _Parts(model, Adapters(model.networks, model.aliases, model.name), planner, compiler, spare)
+    # For sdrt's own diagnostics and benchmarks
 
-    def _loaded(self) -> _Parts:
-        if self._parts is None:
+    @property
+    def loaded(self) -> LoadedModel:
+        if self._loaded is None:
             raise SdrtError(f"the pipeline for {self.name} is closed; load the model again")
-        return self._parts
+        return self._loaded
 
-    def _open(self) -> Family:
-        return self._loaded().model
+    def checked(self, arguments: Mapping[str, Any]) -> list[Request]:
+        """Read the arguments of `generate` into a request for each prompt."""
+        forks.refuse_inherited(self._devices)
+        reader = self._reader(self._last_inputs)
+        return [reader(call) for call in for_each_prompt(arguments)]
+
+    def read(self, arguments: Mapping[str, Any]) -> list[Request]:
+        """Read requests that are about to be run, and tell the user what was chosen for them."""
+        requests = self.checked(arguments)
+        for notice in dict.fromkeys(notice for request in requests for notice in request.notices):
+            _log.warning("%s", notice)
+        described = describe_defaults(self._chosen_defaults, arguments, requests[0].recorded)
+        if described and described != self._logged_defaults:
+            _log.info("defaults: %s", described)
+            self._logged_defaults = described
+        return requests
+
+    def _reader(self, input_cache: InputCache) -> RequestReader:
+        return RequestReader(
+            model=self.loaded.model,
+            refiner=self.loaded.refiner,
+            model_name=self.name,
+            loaded_with=self.loaded_with,
+            defaults=self.defaults,
+            lora_folder=self._lora_folder,
+            embeddings=self._embeddings,
+            input_cache=input_cache,
+        )
+
+    def _stream(self, requests: list[Request], arguments: Mapping[str, Any]) -> Iterator[Any]:
+        preview = arguments.get("preview")
+        run = Run(arguments.get("progress"), arguments.get("callback"))
+        run.watch = self._watcher(requests[0], preview) if preview else None
+        run.pictures_in_all = sum(request.settings.batch_count for request in requests)
+        for request in requests:
+            yield from self._follow_recipe(request, run)
+            run.pictures_before += request.settings.batch_count
+
+    def _follow_recipe(self, request: Request, run: Run) -> Iterator[Any]:
+        """Make a batch at a time under the lock. Between batches, other requests may have their turn."""
+        token = object()
+        done = 0
+        batches = recipe.generate(request, run)
+        while done < request.settings.batch_count:
+            with self._lock:
+                self._check_files()
+                if self._planned_for is not token:
+                    self._plan(request)
+                    self._planned_for = token
+                try:
+                    self._is_sampling = True
+                    pictures = next(batches)
+                except NotFiniteError as error:
+                    self._widen(error)
+                    batches = recipe.generate(request, run, first=done)
+                    continue
+                finally:
+                    self._is_sampling = False
+            for picture in pictures:
+                done += 1
+                yield picture
+
+    def _run_alone(self, work: Callable[[Run], T]) -> T:
+        """Plan the memory of some `work` outside the recipe, and do it."""
+        forks.refuse_inherited(self._devices)
+        with self._lock:
+            self._check_files()
+            self._planned_for = None
+            while True:
+                plan = self.loaded.planner.plan(lambda: work(Rehearsal()), 0)
+                if plan.too_large:
+                    raise OutOfMemoryError(shortage(plan, "Use a smaller size, or another device."))
+                try:
+                    return work(Run())
+                except NotFiniteError as error:
+                    self._widen(error)
+
+    def _widen(self, error: NotFiniteError) -> None:
+        """Move the part that overflowed from F16 to BF16. If it was not in F16, the error stands."""
+        if not self.loaded.compiler.widen(error.role):
+            raise error
+        self._planned_for = None
+
+    def _plan(self, request: Request) -> MemoryPlan:
+        self._apply_loras(request.prompts.loras)
+        return plan_request(self.loaded, request)
+
+    def _apply_loras(self, loras: Sequence[Lora]) -> None:
+        if self._is_sampling:
+            raise SdrtError("a pipeline cannot take another prompt while it samples; a callback may encode and decode")
+        self._planned_for = None
+        self.loaded.adapters.apply(loras)
 
     def _check_files(self) -> None:
         for file in self.files:
             file.check_unchanged()
 
-    def _reader(self, input_cache: InputCache) -> RequestReader:
-        return RequestReader(self._open(), self.defaults, self._lora_folder, self._embeddings, input_cache)
-
-    def _request(self, asked: Mapping[str, Any]) -> Request:
-        """Read a request that is about to be run, and tell the user what was chosen for it."""
-        forks.refuse_inherited(device for each in self._devices.values() for device in each)
-        request = self._reader(self._last_inputs)(asked)
-        for notice in request.notices:
-            _log.warning("%s", notice)
-        described = describe_defaults(self._chosen, asked, request.recorded)
-        if described and described != self._described:
-            _log.info("defaults: %s", described)
-            self._described = described
-        return request
-
-    def _rehearsed(self, parts: _Parts, request: Request, begun: Denoiser | None = None) -> MemoryPlan:
-        parts.adapters.apply(request.prompts.loras)
-        settings, model = request.settings, parts.model
-        count = min(settings.batch_count, model.batch_limit(settings))
-        return parts.planner.plan(
-            lambda: rehearse_batch(model, settings, count, begun or self._begin(model, request)[0]),
-            _HOST_BYTES_PER_PIXEL * count * settings.width * settings.height,
-        )
-
-    def _plan(self, request: Request, begun: Denoiser | None = None) -> MemoryPlan:
-        self._planned_for = None
-        if (plan := self._rehearsed(parts := self._loaded(), request, begun)).too_large:
-            smaller = ((name, self._built(parts.checkpoint, storage_type(name))) for name in _SMALLER_TYPES)
-            fitting = (name for name, each in smaller if not self._rehearsed(each, request).too_large)
-            raise OutOfMemoryError(shortage(plan, next(fitting, None)))
-        return plan
-
-    def _begin(self, model: Family, request: Request) -> tuple[Denoiser, Source]:
-        source = encode_source(model, request.settings, request.inputs)
-        return prompted_denoiser(model, request.settings, request.prompts, self._embeddings), source
-
     def _watcher(self, request: Request, preview: Preview) -> Callable[[Array], None]:
+        """Make a function that shows `preview` the first of a batch of latents."""
         if not self._previewer:
-            model, self._planned_for = self._open(), None
-            latents = sample_latents(model.latent_shape(request.settings)[0])
-            self._loaded().planner.plan(lambda: model.decode(latents), 0)
-            self._previewer = fitted_preview(model, latents)
+            latents = sample_latents(request.passes[0].latent_shape[0])
+            pixels = self._run_alone(lambda run: np.nan_to_num(request.model.decode(latents)))
+            self._previewer = fitted_preview(latents[0], pixels[0])
         previewer = self._previewer
         return lambda clean: preview(previewer(clean[0]))
-
-    def _pictures(self, request: Request, progress: Progress | None, preview: Preview | None) -> Iterator[Image.Image]:
-        settings = request.settings
-
-        def report(first: int, count: int, done: int, total: int) -> None:
-            if progress:
-                progress(first * total + done * count, settings.batch_count * total)
-
-        with self._lock:
-            self._check_files()
-            watch = preview and self._watcher(request, preview)
-            self._plan(request)
-            self._planned_for = token = object()
-            denoise, source = self._loaded().compiler.widening(
-                lambda: self._begin(self._open(), request), lambda: self._plan(request)
-            )
-            limit = self._open().batch_limit(settings)
-        plan_again = functools.partial(self._plan, request, denoise)
-        for first in range(0, settings.batch_count, limit):
-            seeds = settings.seeds[first : first + limit]
-            with self._lock:
-                self._check_files()
-                if self._planned_for is not token:  # another request came between
-                    plan_again()
-                    self._planned_for = token
-                watched = dataclasses.replace(denoise, watch=watch)
-                reporting = functools.partial(report, first, len(seeds))
-                make = functools.partial(make_batch, self._open(), settings, seeds, watched, source, reporting)
-                batch = self._loaded().compiler.widening(make, plan_again)
-            for seed, made in zip(seeds, batch, strict=True):
-                picture = request.inputs.paste_back(made) if request.inputs else made
-                metadata.record(picture, self.name, {**self.loaded_with, **request.recorded, "seed": seed})
-                yield picture

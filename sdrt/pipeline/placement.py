@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-from sdrt.errors import NotFiniteError, SettingError
+from sdrt.errors import SettingError
 from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.module import Module
 from sdrt.pipeline.memory.planner import Planner, Runner
@@ -15,82 +15,97 @@ from sdrt.runtime.devices.device import Device
 from sdrt.runtime.jit import jit
 
 ROLES = {"diffusion": "denoiser", "te": "text encoder", "vae": "VAE"}
-Place: TypeAlias = "str | Device | Sequence[str | Device] | None"
-Devices: TypeAlias = "Place | Mapping[str, Place]"
-_TRACES = {"vae": 24}  # strips take one for each group norm, and several sizes are tried
-T = TypeVar("T")
-_log = logging.getLogger("sdrt")
+Place: TypeAlias = str | Device | Sequence[str | Device] | None
+Devices: TypeAlias = Place | Mapping[str, Place]
+_TRACES = {"diffusion": 8, "te": 8, "vae": 24}  # strips take one for each group norm, and several sizes are tried
 
 
 def devices_by_role(devices: Devices) -> dict[str, list[Device]]:
-    """Several devices for a role, as a list or joined by +, share its blocks."""
+    """Open the devices of each role. Several for one role, as a list or joined by +, share its blocks."""
     if not isinstance(devices, Mapping):
-        devices = {**dict.fromkeys(ROLES, _listed(devices)[0]), "diffusion": devices}
+        first = _listed(devices)[0]
+        devices = {"diffusion": devices, "te": first, "vae": first}
     if unknown := devices.keys() - set(ROLES):
         raise SettingError(f"there is no part {', '.join(sorted(unknown))} to place; the parts are {', '.join(ROLES)}")
     return {role: _listed(devices.get(role)) for role in ROLES}
 
 
 def _listed(place: Place) -> list[Device]:
-    names = re.split("[+&]", place) if isinstance(place, str) else place if isinstance(place, Sequence) else [place]
+    if isinstance(place, str):
+        place = re.split("[+&]", place)
+    names = place if isinstance(place, Sequence) else [place]
     return list(dict.fromkeys(map(discovery.device, names))) or [discovery.device()]
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    """As for `sdrt.jit`."""
+
+    stock: bool = False
+    disable: Sequence[str] = ()
+    capture: bool = True
+    attention: str = "exact"  # for the denoiser
 
 
 @dataclass(frozen=True)
 class Compiler:
     """What a family makes its networks runnable with."""
 
-    devices: Mapping[str, Sequence[Device]]
+    devices: Mapping[str, Sequence[Device]]  # by role
     planner: Planner
-    exact: bool  # multiply in F32 on a GPU too
-    stock: bool
-    disable: Sequence[str]
-    capture: bool
-    attention: str  # for the denoiser
-    runners: list[Runner] = field(default_factory=list)  # in the order in which the family made them
-    _in_f16: dict[str, list[Runner]] = field(default_factory=dict)  # by role
+    options: KernelOptions
+    exact: bool = False  # multiply in F32 on a GPU too
+    owner: str = ""  # starts each label, as in "refiner's "
+    runners: list[Runner] = field(default_factory=list)  # in the order in which the families made them
 
     def __call__(
         self, role: str, network: Module, function: Callable[..., Any], wide: bool = False, label: str = ""
     ) -> Runner:
-        devices, budget = self.devices[role], self.planner.budget
-        types = {weight.dtype for weight in network.named_weights().values()}
-        precision = self._precision(role, types, wide)
+        """Make a function of one network runnable. `wide` says that the network is known to overflow F16."""
+        devices = self.devices[role]
+        weight_types = {weight.dtype for weight in network.named_weights().values()}
         options = {
-            "precision": precision,
+            **vars(self.options),
+            "precision": self._precision(role, weight_types, wide),
             "precise": role != "diffusion",  # these run once for a picture
-            "attention": self.attention if role == "diffusion" else "exact",
-            "max_plans": _TRACES.get(role, 8),
-            **{name: getattr(self, name) for name in ("stock", "disable", "capture")},
+            "attention": self.options.attention if role == "diffusion" else "exact",
+            "max_plans": _TRACES[role],
         }
         cut = jit(function, devices[0], cut=True, **options)
-        cut.shares = tuple((x, max(1, int(min(budget.cap(x), x.memory()[1])) - budget.reserve(x))) for x in devices)
-        whole = cut if devices[1:] else jit(function, devices[0], **options)
-        repeats = role == "diffusion" and not label
-        runner = Runner(self.planner, label or ROLES[role], whole, cut, repeats, any(x.quantised for x in types))
+        cut.device_split = tuple((device, self._capacity(device)) for device in devices)
+        whole = cut if len(devices) > 1 else jit(function, devices[0], **options)
+        runner = Runner(
+            self.planner,
+            whole,
+            cut,
+            role=role,
+            label=self.owner + (label or ROLES[role]),
+            repeats=role == "diffusion" and not label,
+            quantised=any(dtype.quantised for dtype in weight_types),
+        )
         self.runners.append(runner)
-        if precision is F16:
-            self._in_f16.setdefault(role, []).append(runner)
         return runner
 
-    def widening(self, work: Callable[[], T], plan_again: Callable[[], object]) -> T:
-        """Do `work`. If a part that multiplies in F16 overflows, it goes over to BF16, and `work` is redone."""
-        while True:
-            try:
-                return work()
-            except NotFiniteError as error:
-                if not (runners := self._in_f16.pop(error.role, None)):
-                    raise
-                _log.info("the %s overflows F16, so it runs in BF16 from here on", ROLES[error.role])
-            for runner in runners:
-                runner.set_options(replace(runner.whole.options, precision=BF16))
-            plan_again()
+    def widen(self, role: str) -> bool:
+        """Move a role's networks from F16 to BF16, and say whether any were in F16. Plan their memory again then."""
+        in_f16 = [runner for runner in self.runners if runner.role == role and runner.whole.options.precision is F16]
+        for runner in in_f16:
+            runner.set_options(replace(runner.whole.options, precision=BF16))
+        if in_f16:
+            logging.getLogger("sdrt").info("the %s overflows F16, so it runs in BF16 from here on", ROLES[role])
+        return bool(in_f16)
+
+    def _capacity(self, device: Device) -> int:
+        """Count the bytes that a device could give, by which blocks are shared out."""
+        budget = self.planner.budget
+        _, total = device.memory()
+        return max(1, int(min(budget.cap(device), total)) - budget.reserve(device))
 
     def _precision(self, role: str, weight_types: set[DType], wide: bool) -> DType:
-        """The type to multiply in. `wide` says that the network is known to overflow F16."""
+        """Choose the type to multiply in."""
         if self.exact or all(device.kind == "cpu" for device in self.devices[role]):
             return F32
-        if role == "vae":  # BF16 would cost the picture 10 dB, and `precise` gives F16 the range
+        if role == "vae":  # BF16 would cost the picture 7 to 11 dB, and `precise` gives F16 the range
             return F16
         has_wide_weights = any(dtype is BF16 or dtype.quantised for dtype in weight_types)
         return BF16 if wide or has_wide_weights else F16

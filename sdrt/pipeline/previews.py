@@ -5,25 +5,27 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from sdrt.families.base import Family
-from sdrt.pipeline.generation import to_picture
+from sdrt.pictures.arrays import to_picture
 from sdrt.sampling.noise import Array
 
 
 def sample_latents(channels: int) -> Array:
-    """With a few times more pixels than channels."""
+    """Draw a batch of one latent to fit on. It has a few times more cells than channels."""
     side = 16 if channels <= 64 else 24
     return np.random.default_rng(0).standard_normal((1, channels, side, side), np.float32)
 
 
-def fitted_preview(model: Family, latents: Array) -> Callable[[Array], Image.Image]:
-    """Its pictures have a pixel for each of a latent's."""
-    [pixels], side = model.decode(latents), latents.shape[-1]
-    colours = pixels.reshape(len(pixels), side, -1, side, pixels.shape[-1] // side).mean((2, 4)).reshape(-1, side**2)
-    terms = np.vstack([latents.reshape(-1, side**2), np.ones(side**2)])
-    weights = np.linalg.lstsq(terms.T, np.nan_to_num(colours.T))[0].T
+def fitted_preview(latent: Array, pixels: Array) -> Callable[[Array], Image.Image]:
+    """Fit a preview to a square latent and the pixels that it decodes to. Its pictures have a pixel for each cell."""
+    side = latent.shape[-1]
+    reduction = pixels.shape[-1] // side
+    colours = pixels.reshape(len(pixels), side, reduction, side, reduction).mean((2, 4))
+    terms = np.vstack([latent.reshape(-1, side**2), np.ones(side**2)])
+    solution = np.linalg.lstsq(terms.T, np.nan_to_num(colours.reshape(-1, side**2).T))[0].T
+    weights = solution[:, :-1]
+    bias = solution[:, -1:, None]
 
     def preview(latent: Array) -> Image.Image:
-        return to_picture(np.nan_to_num(np.tensordot(weights[:, :-1], latent, 1) + weights[:, -1:, None]))
+        return to_picture(np.nan_to_num(np.tensordot(weights, latent, 1) + bias))
 
     return preview

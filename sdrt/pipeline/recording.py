@@ -1,16 +1,16 @@
-"""What a picture records of the files that made it: their names, and never the user's paths."""
+"""What a picture records of how it was made. It has the names of files, and never the user's paths."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from sdrt.declarations.checking import is_off
+from sdrt.declarations.parts import MODEL_FILES, MODEL_OPTIONS, PARTS
+from sdrt.declarations.settings import Settings
 from sdrt.weights import catalogue
 
-FOLDERS = ("lora_model_dir", "embd_dir")
-PARTS = ("vae", "clip_l", "clip_g", "t5xxl", "llm", "tokenizer")
-
-_OPTIONS = ("prediction", "type", "attention")
+UNRECORDED = ("latents", "prompt_embeds", "negative_prompt_embeds", "callback")  # a record only says that it had these
 
 
 def load_arguments(model: str | os.PathLike[str], repository: str, given: Mapping[str, Any]) -> dict[str, str]:
@@ -18,13 +18,27 @@ def load_arguments(model: str | os.PathLike[str], repository: str, given: Mappin
 
     `repository` is the hub's name for where the model came from, if it is known.
     """
-    recorded = {"model": _model_name(model, repository)}
-    recorded |= {name: name_of(given[name]) for name in PARTS if given.get(name)}
-    return recorded | {name: str(given[name]) for name in _OPTIONS if given.get(name)}
+    recorded = {"model": model_name(model, repository)}
+    for name in PARTS | MODEL_OPTIONS:
+        if given.get(name):
+            recorded[name] = name_of(given[name]) if name in MODEL_FILES else str(given[name])
+    return recorded
+
+
+def settings_arguments(
+    settings: Settings, given: Mapping[str, Any], defaults: Mapping[str, Any], idle: Collection[str]
+) -> dict[str, Any]:
+    """Pick the settings that have a bearing on the picture. A record always has both prompts, if only empty ones."""
+    left_out = {"batch_count", *idle} - {"prompt", "negative_prompt"}
+    if settings.prompt_syntax == defaults.get("prompt_syntax", Settings.prompt_syntax):
+        left_out.add("prompt_syntax")
+    if "guidance" not in defaults and "guidance" not in given:
+        left_out.add("guidance")
+    return {name: value for name, value in vars(settings).items() if name not in left_out and not is_off(name, value)}
 
 
 def name_of(path: str | os.PathLike[str]) -> str:
-    """The last part of a path. The home folder's would be the user's own name, so it is `~`."""
+    """Return the last part of a path. The home folder's would be the user's own name, so it is `~`."""
     absolute = _absolute(path)
     return "~" if absolute == _absolute("~") else absolute.name
 
@@ -34,7 +48,8 @@ def folder_name(path: str | os.PathLike[str]) -> str:
     return "." if _absolute(path) == Path.cwd() else name_of(path)
 
 
-def _model_name(model: str | os.PathLike[str], repository: str) -> str:
+def model_name(model: str | os.PathLike[str], repository: str) -> str:
+    """Name a model so that `sdrt.load` finds it again wherever that is possible."""
     path = _absolute(model)
     if not os.path.lexists(path):  # a name from the catalogue or the hub
         return os.fspath(model)
@@ -45,5 +60,5 @@ def _model_name(model: str | os.PathLike[str], repository: str) -> str:
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
-    """Links are not followed: the name that the user knows is the link's."""
+    """Make a path absolute. Links are not followed: the name that the user knows is the link's."""
     return Path(os.path.abspath(os.path.expanduser(path)))

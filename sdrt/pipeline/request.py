@@ -1,102 +1,141 @@
-"""One call of `generate`, checked: its settings resolved, its pictures read and its LoRAs found."""
+"""One prompt's call of `generate`, checked: its settings resolved, its pictures read and its LoRAs found."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sdrt.declarations.settings import PICTURES, Settings, check, resolve
+from sdrt.declarations import checking
+from sdrt.declarations.pictures import PICTURES
+from sdrt.declarations.settings import SETTINGS, Settings
+from sdrt.encoders.base import PromptEmbeds, read_spans
 from sdrt.errors import SettingError
-from sdrt.families.base import Family
+from sdrt.families.base import Family, can_encode
+from sdrt.lora.matching import Lora
 from sdrt.pictures.inputs import InputCache, Inputs, Size, read_inputs
-from sdrt.pipeline import idle, recording
+from sdrt.pipeline import arguments, idle, recording
+from sdrt.pipeline.passes import Pass, plan_passes
 from sdrt.pipeline.prompting import Prompts, read_prompts
+from sdrt.sampling.noise import Array
 from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.named_files import NamedFile, NamedFiles
 
 _FAINT = 16  # of 255; a mask of zeros and ones is a common slip
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
+    model: Family
+    model_name: str
     settings: Settings
-    prompts: Prompts  # their LoRAs, and their text at each step
+    passes: list[Pass]
+    prompts: Prompts
+    embeddings: Embeddings  # the textual inversions that prompts may name
     inputs: Inputs | None
+    prompt_embeds: PromptEmbeds | None
+    negative_prompt_embeds: PromptEmbeds | None
+    latents: Array | None  # the noise that each picture starts from, if it was given
+    output_type: str
     recorded: dict[str, Any]  # the arguments that have a bearing on the picture, with names for paths
     notices: list[str]  # for the user, about what is not done quite as it was asked
 
     @property
     def files(self) -> list[Path]:
-        """The LoRAs and embeddings that the prompts use."""
+        """The LoRAs and textual inversions that it uses."""
         return [file.path for file in self.prompts.files]
 
+    @functools.cached_property
+    def batch_size(self) -> int:
+        """How many pictures are made at once."""
+        return min(self.settings.batch_count, *(each.model.batch_limit(each.settings) for each in self.passes))
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class RequestReader:
     """Reads requests for one model, and raises for all that can be known without running a network."""
 
     model: Family
+    refiner: Family | None
+    model_name: str
+    loaded_with: Mapping[str, str]
     defaults: Mapping[str, Any]
     lora_folder: NamedFiles
     embeddings: Embeddings
     input_cache: InputCache
     check_lora: Callable[[NamedFile], None] | None = None  # raises for one that does not fit the model
 
-    def __call__(self, asked: Mapping[str, Any]) -> Request:
-        """`asked` has settings, and may have `init_img` and `mask`."""
-        given = check({name: value for name, value in asked.items() if name not in PICTURES})
-        inputs = self._inputs(asked, given)
-        settings = self._resolved(given, inputs.own_size if inputs else None)
-        reasons = idle.reasons(self.model, settings, has_picture=inputs is not None)
-        running = idle.cleared(settings, reasons)
+    def __call__(self, call: Mapping[str, Any]) -> Request:
+        """`call` is one of those that `arguments.for_each_prompt` gives."""
+        given = checking.check({name: call.get(name) for name in SETTINGS})
+        given = self._size_of_latents(call) | given
+        inputs = self._read_inputs(call, given)
+        stated = self._resolve(given, inputs.own_size if inputs else None)
+
+        reasons = idle.reasons(self.model, stated, {"init_img": inputs, "refiner": self.refiner})
+        settings = idle.cleared(stated, reasons)
         # Even an idle prompt may hold the tags of LoRAs.
-        prompts = read_prompts(dataclasses.replace(running, prompt=settings.prompt), self.lora_folder, self.embeddings)
-        variants = prompts.variants(running)
-        for variant in variants:
-            self.model.check(variant, self.embeddings)
-        if self.check_lora:
-            for lora in prompts.loras:
-                self.check_lora(lora.file)
+        prompts = read_prompts(replace(settings, prompt=stated.prompt), self.lora_folder, self.embeddings)
+        further_loras = arguments.given_loras(call.get("loras", []))
+        prompts = replace(prompts, loras=prompts.loras + further_loras)
+        passes = plan_passes(self.model, self.refiner, settings, prompts, inputs)
+        self._check_prompts(passes, prompts)
 
-        size = inputs.picture.size if inputs else (settings.width, settings.height)
-        recorded = self._recorded_settings(running, given, reasons)
-        recorded |= {"width": size[0], "height": size[1], **self._recorded_files(asked, prompts)}
+        width, height = inputs.picture.size if inputs else (settings.width, settings.height)
+        recorded = {**self.loaded_with, **recording.settings_arguments(settings, given, self.defaults, reasons)}
+        recorded |= {"width": width, "height": height, **self._recorded_files(call, prompts)}
         if prompts.loras:
-            recorded["prompt"] = settings.prompt
+            recorded["prompt"] = stated.prompt + "".join(map(_tag, further_loras))
 
-        notices = idle.notices({**given, "prompt": variants[0].prompt.strip()}, reasons)
-        notices += _rounding_notices(given, inputs, size)
-        if inputs and inputs.mask and not any(inputs.mask.histogram()[_FAINT:]):
-            notices.append(
-                "the mask is black or nearly so, and next to nothing is repainted; make it white where to paint"
-            )
-        return Request(running, prompts, inputs, recorded, notices)
+        notices = idle.notices({**given, "prompt": prompts.prompt.strip()}, reasons)
+        notices += _size_notices(given, inputs, (width, height)) + _mask_notices(inputs) + prompts.notices()
+        return Request(
+            model=self.model,
+            model_name=self.model_name,
+            settings=settings,
+            passes=passes,
+            prompts=prompts,
+            embeddings=self.embeddings,
+            inputs=inputs,
+            prompt_embeds=self._given_embeds(call, "", prompts.prompt),
+            negative_prompt_embeds=self._given_embeds(call, "negative_", prompts.negative_prompt),
+            latents=_checked_latents(call.get("latents"), passes[0]),
+            output_type=_checked_output_type(call.get("output_type", "pil")),
+            recorded=recorded,
+            notices=notices,
+        )
 
-    def _resolved(self, given: Mapping[str, Any], own_size: Size | None) -> Settings:
-        """An input picture's own size comes before the model's."""
+    def _size_of_latents(self, call: Mapping[str, Any]) -> dict[str, int]:
+        """Starting latents set the default size."""
+        if "latents" not in call:
+            return {}
+        rows, columns = call["latents"].shape[-2:]
+        return {"width": columns * self.model.codec.reduction, "height": rows * self.model.codec.reduction}
+
+    def _resolve(self, given: Mapping[str, Any], own_size: Size | None) -> Settings:
+        """Complete the settings. An input picture's own size comes before the model's."""
         if own_size is None:
-            return resolve(given, self.defaults, self.model.size_multiple)
+            return checking.resolve(given, self.defaults, self.model.size_multiple)
         width, height = _wanted_size(given, own_size)
         try:
-            return resolve({**given, "width": width, "height": height}, self.defaults, self.model.size_multiple)
+            sized = {**given, "width": width, "height": height}
+            return checking.resolve(sized, self.defaults, self.model.size_multiple)
         except SettingError as error:
             raise SettingError(f"{error}. Give a smaller width and height (-W, -H) than the picture's own.") from None
 
-    def _inputs(self, asked: Mapping[str, Any], given: Mapping[str, Any]) -> Inputs | None:
-        init_img = asked.get("init_img")
-        mask = asked.get("mask")
+    def _read_inputs(self, call: Mapping[str, Any], given: Mapping[str, Any]) -> Inputs | None:
+        init_img = call.get("init_img")
+        mask = call.get("mask")
         if init_img is None and mask is None:
             return None
         if init_img is None:
             raise SettingError("a mask needs a picture to paint on; give one with init_img (-i)")
-        if type(self.model).encode is Family.encode:
+        if not can_encode(self.model):
             raise SettingError(f"{self.model.name} models take no input picture; leave out init_img (-i)")
 
         def size_for(own_size: Size) -> Size:
-            settings = self._resolved(given, own_size)
+            settings = self._resolve(given, own_size)
             if mask is not None and _wanted_size(given, own_size) == own_size:
                 return own_size  # resizing would change the pixels outside the mask, so the model gets it padded
             return settings.width, settings.height
@@ -105,38 +144,71 @@ class RequestReader:
         read = functools.partial(read_inputs, init_img, mask, size_for)
         return self.input_cache.get(sources, (given.get("width"), given.get("height")), read)
 
-    def _recorded_settings(
-        self, settings: Settings, given: Mapping[str, Any], reasons: Mapping[str, str]
-    ) -> dict[str, Any]:
-        """Those that have a bearing on the picture. A record always has both prompts, if only as empty ones."""
-        left_out = {"batch_count", *reasons} - {"prompt", "negative_prompt"}
-        if settings.prompt_syntax == self.defaults.get("prompt_syntax", Settings.prompt_syntax):
-            left_out.add("prompt_syntax")
-        if "guidance" not in self.defaults and "guidance" not in given:
-            left_out.add("guidance")
-        left_out |= {name for name in ("clip_skip", "flow_shift") if getattr(settings, name) <= 0}  # the model's own
-        return {name: value for name, value in vars(settings).items() if name not in left_out}
+    def _check_prompts(self, passes: list[Pass], prompts: Prompts) -> None:
+        """Raise for a prompt that an encoder cannot take, or a LoRA that does not fit."""
+        for each in passes:
+            for variant in each.variants() if each.model.encoders else []:
+                read_spans(variant.prompt, variant, self.embeddings, each.model.encoders)
+                read_spans(variant.negative_prompt, variant, self.embeddings, each.model.encoders)
+        if self.check_lora:
+            for lora in prompts.loras:
+                self.check_lora(lora.file)
 
-    def _recorded_files(self, asked: Mapping[str, Any], prompts: Prompts) -> dict[str, str]:
-        """The names of the input pictures, and of the folders that the prompts use."""
-        names = {
-            key: recording.name_of(asked[key]) for key in PICTURES if isinstance(asked.get(key), str | os.PathLike)
-        }
+    def _given_embeds(self, call: Mapping[str, Any], prefix: str, text: str) -> PromptEmbeds | None:
+        embeds = arguments.given_embeds(call, prefix, self.model.prompt_widths)
+        if embeds and text.strip():
+            raise SettingError(f"give either {prefix}prompt or {prefix}prompt_embeds, and not both")
+        return embeds
+
+    def _recorded_files(self, call: Mapping[str, Any], prompts: Prompts) -> dict[str, Any]:
+        """Name the input pictures, the folders that the prompts use, and the arguments that a record cannot hold."""
+        recorded: dict[str, Any] = {}
+        for name in PICTURES:
+            if isinstance(call.get(name), str | os.PathLike):
+                recorded[name] = recording.name_of(call[name])
         if prompts.loras:
-            names["lora_model_dir"] = recording.folder_name(self.lora_folder.folder)
+            folder = prompts.loras[-1].file.path.parent if call.get("loras") else self.lora_folder.folder
+            recorded["lora_model_dir"] = recording.folder_name(folder)
         if prompts.embeddings and self.embeddings.files:
-            names["embd_dir"] = recording.folder_name(self.embeddings.files.folder)
-        return names
+            recorded["embd_dir"] = recording.folder_name(self.embeddings.files.folder)
+        if unrecorded := [name for name in recording.UNRECORDED if name in call]:
+            recorded["unrecorded"] = unrecorded
+        return recorded
+
+
+def _tag(lora: Lora) -> str:
+    return f"<lora:{lora.file.name}:{lora.strength!r}>"
+
+
+def _checked_latents(latents: Array | None, first: Pass) -> Array | None:
+    if latents is not None and latents.shape[1:] != first.latent_shape:
+        raise SettingError(
+            f"a latent for {first.settings.width}x{first.settings.height} has the shape {first.latent_shape}, "
+            f"and those given have {latents.shape[1:]}"
+        )
+    return latents
+
+
+def _checked_output_type(name: Any) -> str:
+    if not isinstance(name, str) or name not in arguments.OUTPUT_TYPES:
+        raise SettingError(f"output_type must be one of {', '.join(arguments.OUTPUT_TYPES)}; got {name!r:.80}")
+    return name
 
 
 def _wanted_size(given: Mapping[str, Any], usual: Size) -> Size:
     return given.get("width", usual[0]), given.get("height", usual[1])
 
 
-def _rounding_notices(given: Mapping[str, Any], inputs: Inputs | None, size: Size) -> list[str]:
+def _size_notices(given: Mapping[str, Any], inputs: Inputs | None, size: Size) -> list[str]:
     wanted = _wanted_size(given, inputs.own_size if inputs else size)
     return [
         f"{name} {before} is rounded up to {after}, the next that this model can make"
         for name, before, after in zip(("width", "height"), wanted, size, strict=True)
         if before != after
     ]
+
+
+def _mask_notices(inputs: Inputs | None) -> list[str]:
+    if inputs and inputs.mask and not any(inputs.mask.histogram()[_FAINT:]):
+        return ["the mask is black or nearly so, and next to nothing is repainted; make it white where to paint"]
+    return []

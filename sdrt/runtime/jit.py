@@ -45,7 +45,7 @@ class Jitted:
         self._device = device
         self._options = options
         self._cut = cut
-        self.shares: DeviceSplit = ()  # the devices that a cut function's blocks are spread over
+        self.device_split: DeviceSplit = ()  # the devices that a cut function's blocks are spread over
 
         self._traces: LRUCache[Hashable, Traced] = LRUCache(maxsize=max_plans)
         self._revisions: tuple[int, int] | None = None  # of the kernels and modules that were traced
@@ -152,7 +152,7 @@ class Jitted:
 
     def _drop_stale_traces(self, device: Device) -> None:
         """Drop every trace if the registered kernels, or any module's weights, have changed."""
-        split_kinds = [split_device.kind for split_device, _ in self.shares]
+        split_kinds = [split_device.kind for split_device, _ in self.device_split]
         revisions = (registry.revision(device.kind, "cpu", *split_kinds), module.revision())
         if revisions != self._revisions:
             self._traces.clear()
@@ -162,7 +162,7 @@ class Jitted:
         if self._options.disable:
             _check_kernel_names(self._options.disable)
         graph, results = trace(name, self._function, signature)
-        split = self.shares or ((device, 1),)
+        split = self.device_split or ((device, 1),)
         return Traced(graph, results, split, self._options, self._cut)
 
 

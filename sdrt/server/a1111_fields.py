@@ -5,7 +5,8 @@ from typing import Any
 
 from PIL import Image, ImageFilter, ImageOps
 
-from sdrt.declarations import settings
+from sdrt.declarations import checking
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.pictures import reading
 from sdrt.pictures.inputs import check_proportions
@@ -18,11 +19,13 @@ NOISE_SOURCE = "randn_source"
 OPTIONS = (MODEL, CLIP_SKIP, NOISE_SOURCE)
 
 _THEIR_NAMES = """
-    sampler_name sampler_index denoising_strength distilled_cfg_scale batch_size n_iter eta s_noise alwayson_scripts
+    sampler_name sampler_index batch_size eta s_noise alwayson_scripts
     override_settings override_settings_restore_afterwards force_task_id model sd_model_checkpoint resize_mode
     initial_noise_multiplier mask_blur mask_blur_x mask_blur_y inpainting_mask_invert inpainting_fill inpaint_full_res
 """
-TXT2IMG = (*_THEIR_NAMES.split(), *settings.TYPES)  # as in A1111, what bears on an input picture is idle without one
+_THEIR_SETTINGS = {name: setting.a1111_field for name, setting in SETTINGS.items() if setting.a1111_field}
+# As in A1111, what bears on an input picture is idle without one.
+TXT2IMG = (*_THEIR_NAMES.split(), *_THEIR_SETTINGS.values(), *SETTINGS)
 IMG2IMG = (*TXT2IMG, "init_images", "mask")
 
 _GENERATORS = {"NV": "cuda", "GPU": "cuda", "CPU": "cpu"}
@@ -36,21 +39,30 @@ def option_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     source = options.get(NOISE_SOURCE)
     if source is not None and str(source) not in _GENERATORS:
         raise SettingError(f"{NOISE_SOURCE} must be one of {', '.join(_GENERATORS)}; got {source!r:.80}")
-    return settings.check({"clip_skip": options.get(CLIP_SKIP), "rng": _GENERATORS.get(str(source))})
+    return checking.check({"clip_skip": options.get(CLIP_SKIP), "rng": _GENERATORS.get(str(source))})
 
 
 def read_settings(body: Mapping[str, Any], overrides: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The request's `overrides` come first, then its fields, then the server's `options`."""
+    """Read a request's settings. Its `overrides` come first, then its fields, then the server's `options`."""
     _refuse_scripts(body.get("alwayson_scripts"))
-    asked = option_settings(options)
-    asked |= {name: body[name] for name in settings.TYPES if body.get(name) is not None}
-    asked |= option_settings(overrides)
+    asked = option_settings(options) | _field_settings(body) | option_settings(overrides)
     if asked.get("clip_skip") == 1:  # there, 1 leaves each model at its usual layer
         del asked["clip_skip"]
     asked |= {"sampling_method": None, "scheduler": None, **fields.sampling(body)}
-    asked["batch_count"] = _count(body.get("batch_size")) * _count(fields.one_of(body, "n_iter", "batch_count"))
-    asked["guidance"] = fields.one_of(body, "distilled_cfg_scale", "guidance")
-    asked["strength"] = fields.one_of(body, "denoising_strength", "strength") if body.get("init_images") else None
+    asked["batch_count"] = _count(body.get("batch_size")) * _count(asked.get("batch_count"))
+    return asked
+
+
+def _field_settings(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Read each setting under its own name or A1111's. Clients also send those of features that are off."""
+    is_on = {"init_img": body.get("init_images"), "hires": fields.asks_for_hires(body)}
+    asked = {}
+    for name, setting in SETTINGS.items():
+        value = fields.one_of(body, setting.a1111_field, name) if setting.a1111_field else body.get(name)
+        if value is not None and is_on.get(setting.needs, True):
+            asked[name] = value
+    if is_on["hires"] and not is_on["init_img"]:  # there, one field serves for both
+        asked["hires_denoising_strength"] = fields.one_of(body, "denoising_strength", "hires_denoising_strength")
     return asked
 
 
@@ -99,7 +111,7 @@ def read_inputs(body: Mapping[str, Any], picture: Image.Image, mask: Image.Image
 
 
 def _count(value: Any) -> int:
-    return settings.check({"batch_count": value}).get("batch_count", 1)
+    return checking.check({"batch_count": value}).get("batch_count", 1)
 
 
 def _blur_radii(body: Mapping[str, Any]) -> tuple[float, float]:

@@ -7,27 +7,29 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from sdrt.declarations import settings
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.pictures import a1111
 from sdrt.pictures.writing import encoded
 from sdrt.sampling.schedules import SCHEDULES
+from sdrt.sampling.upscalers import UPSCALERS
 from sdrt.server import a1111_fields, fields
 from sdrt.server.a1111_fields import CLIP_SKIP, MODEL, NOISE_SOURCE
 from sdrt.server.jobs import Job, Picture
 from sdrt.server.refusal import answer
 from sdrt.server.service import Service, base64_of, json_object, open_picture
 
+_SAMPLERS = a1111.sampler_labels()
 _LISTS = {
     "samplers": [
-        {"name": label, "aliases": [name for name in a1111.SAMPLERS if a1111.SAMPLERS[name] == label], "options": {}}
-        for label in dict.fromkeys(a1111.SAMPLERS.values())
+        {"name": label, "aliases": [name for name in _SAMPLERS if _SAMPLERS[name] == label], "options": {}}
+        for label in dict.fromkeys(_SAMPLERS.values())
     ],
     "schedulers": [
         {"name": name, "label": a1111.SCHEDULES.get(name, name.capitalize())} for name in ("automatic", *SCHEDULES)
     ],
-    "upscalers": [{"name": "None", "scale": 1}],
-    "latent-upscale-modes": [],
+    "upscalers": [{"name": name, "scale": 4} for name, upscaler in UPSCALERS.items() if not upscaler.of_latents],
+    "latent-upscale-modes": [{"name": name} for name, upscaler in UPSCALERS.items() if upscaler.of_latents],
     "sd-vae": [],
 }
 
@@ -82,7 +84,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/options")
     def get_options() -> Response:
-        defaults = {name: value for name, value in worker.defaults.items() if name in settings.TYPES}
+        defaults = {name: value for name, value in worker.defaults.items() if name in SETTINGS}
         usual = {MODEL: worker.selected, CLIP_SKIP: 1, "sd_vae": "Automatic", "sdrt_defaults": defaults}
         return answer(usual | options)
 

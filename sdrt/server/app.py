@@ -11,7 +11,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from sdrt.errors import SdrtError
 from sdrt.server import a1111_routes, openai_routes
@@ -22,7 +24,8 @@ from sdrt.server.service import Service
 _UNREADABLE = RequestValidationError, ClientDisconnect, MemoryError
 
 
-def make_app(service: Service, api_key: str | None, hosts: Collection[str], origins: Collection[str]) -> Guard:
+def make_app(service: Service, api_key: str | None, hosts: Collection[str], origins: Collection[str]) -> ASGIApp:
+    """Put the routes behind the guard. Pages from the `origins` may call them."""
     app = FastAPI(openapi_url=None)  # its pages of documentation load from elsewhere
     app.include_router(openai_routes.router(service))
     app.include_router(a1111_routes.router(service))
@@ -30,7 +33,9 @@ def make_app(service: Service, api_key: str | None, hosts: Collection[str], orig
         app.add_api_route(path, _page)
     for kind in (SdrtError, HTTPException, *_UNREADABLE, Exception):
         app.add_exception_handler(kind, _explained)
-    return Guard(app, api_key, [name.lower() for name in hosts], [name.lower().rstrip("/") for name in origins])
+    origins = [name.lower().rstrip("/") for name in origins]
+    guard = Guard(app, api_key, [name.lower() for name in hosts], origins)
+    return CORSMiddleware(guard, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
 def _page(request: Request) -> Response:

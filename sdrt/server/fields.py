@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sdrt.declarations import settings
+from sdrt.declarations import checking
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.pictures import a1111
 from sdrt.sampling.solvers import SOLVERS
@@ -18,7 +19,7 @@ _NO_FILE = ("Automatic", "automatic", "auto", "None", "none")
 # Features that sdrt lacks, with the values that ask for none of each. An empty value never asks for anything.
 _LACKING: dict[str, tuple[Any, ...]] = {
     # A1111's and its forks'
-    **dict.fromkeys(["enable_hr", "restore_faces", "tiling", "disable_extra_networks", "detailer_enabled"], _OFF),
+    **dict.fromkeys(["restore_faces", "tiling", "disable_extra_networks", "detailer_enabled"], _OFF),
     **dict.fromkeys(["subseed_strength", "s_churn", "s_min_uncond", "token_merging_ratio"], _OFF),
     **dict.fromkeys(["cfg_rescale", "diffusers_guidance_rescale", "pag_scale"], _OFF),
     **dict.fromkeys(["seed_resize_from_w", "seed_resize_from_h"], (0, -1)),
@@ -26,7 +27,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["styles", "controlnet_units", "firstpass_image", "latent_mask", "infotext", "extra_images"], ()),
     "ddim_discretize": ("uniform",),
     # Other servers'
-    **dict.fromkeys(["hires_fix", "highres_fix", "face_restoration", "seamless", "variation_strength"], _OFF),
+    **dict.fromkeys(["face_restoration", "seamless", "variation_strength"], _OFF),
     **dict.fromkeys(["control_net", "ip_adapter", "ref_images", "custom_sigmas"], ()),
     # OpenAI's
     "background": ("auto", "opaque"),
@@ -38,9 +39,19 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["stream", "partial_images"], _OFF),
     **dict.fromkeys(["svg", "markup", "previous_request_id", "encrypted_edit_state"], ()),
 }
+# The same for hires fix. While that is off, all its fields are harmless.
+_HIRES_PREFIXES = ("hr_", "firstphase_")
+_LACKING_FOR_HIRES: dict[str, tuple[Any, ...]] = {
+    "hr_checkpoint_name": ("Use same checkpoint",),
+    "hr_sampler_name": ("Use same sampler",),
+    "hr_scheduler": ("Use same scheduler",),
+    "hr_additional_modules": (["Use same choices"],),
+    **dict.fromkeys(["hr_prompt", "hr_negative_prompt", "hr_cfg", "hr_distilled_cfg"], ()),
+    **dict.fromkeys(["firstphase_width", "firstphase_height"], _OFF),
+}
 # These change no picture, or do so only together with one of the above.
 _HARMLESS = """
-    subseed seed_enable_extras s_tmin s_tmax refiner_switch_at script_args firstphase_width firstphase_height
+    subseed seed_enable_extras s_tmin s_tmax script_args
     image_cfg_scale inpaint_full_res_padding mask_round include_init_images send_images save_images comments
     do_not_save_samples do_not_save_grid url auth user safety_identifier moderation store frame_duration_ms
 """
@@ -79,32 +90,38 @@ class Fields:
             raise SettingError("an object of a request may have 1,000 fields; send only those that matter")
         warnings = []
         for name, value in body.items():
-            if name in honoured or name in self.harmless or name.startswith("hr_") or is_empty(value):
+            if name in honoured or name in self.harmless or is_empty(value):
+                continue
+            if name.startswith(_HIRES_PREFIXES) and not asks_for_hires(body):
                 continue
             if name in self.lacking:
                 require(name, value, self.lacking[name])
             elif name in self.misplaced:
                 raise SettingError(f"{name} is not read here. {self.misplaced[name]}")
             else:
-                settings.refuse_misspelt(name, [*honoured, *self.lacking])
+                checking.refuse_misspelt(name, [*honoured, *self.lacking])
                 warnings.append(f"the field {name!r:.80} is unknown, and was ignored")
         return warnings
 
 
 REQUEST = Fields(
-    _LACKING,
+    _LACKING | _LACKING_FOR_HIRES,
     _HARMLESS.split(),
     dict.fromkeys(_PICTURES, "Send pictures to img2img as init_images and mask, or to edits as files of a form."),
 )
 OPTIONS = Fields(
     _LACKING_OPTIONS,
     ["sdrt_defaults", "s_tmin", "s_tmax"],
-    dict.fromkeys(settings.TYPES, "Give it at the top level of a request for a picture."),
+    dict.fromkeys(SETTINGS, "Give it at the top level of a request for a picture."),
 )
 
 
 def is_empty(value: Any) -> bool:
     return value is None or value is False or value in ("", [], [""], {})
+
+
+def asks_for_hires(body: Mapping[str, Any]) -> bool:
+    return checking.check({"hires": one_of(body, "enable_hr", "hires")}).get("hires", False)
 
 
 def require(name: str, value: Any, allowed: tuple[Any, ...], when: str = "") -> None:
@@ -116,7 +133,7 @@ def require(name: str, value: Any, allowed: tuple[Any, ...], when: str = "") -> 
 
 
 def one_of(body: Mapping[str, Any], *names: str) -> Any:
-    """The value of a setting that has several names. None if it is not given."""
+    """Read a setting that has several names. None if it is not given."""
     given = [name for name in names if body.get(name) not in (None, "")]
     for name in given[1:]:
         if body[name] != body[given[0]]:

@@ -20,7 +20,6 @@ _ALWAYS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
-    "Vary": "Origin",
 }
 
 
@@ -32,6 +31,8 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Guard:
+    """Middleware that refuses a foreign host or origin, a wrong key, and a body that is too large."""
+
     app: ASGIApp
     api_key: str | None
     hosts: Collection[str]  # names beside localhost and the address that was connected to
@@ -40,33 +41,32 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        headers, received = Headers(scope=scope), 0
-        allowed = headers.get("origin", "").lower() in self.origins
+        received = 0
 
-        async def limited() -> Message:
+        async def receive_within_limit() -> Message:
             nonlocal received
-            received += len((message := await receive()).get("body", b""))
+            message = await receive()
+            received += len(message.get("body", b""))
             _check_size(received)
             return message
 
-        async def labelled(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                shared = {"Access-Control-Allow-Origin": headers["origin"]} if allowed else {}
-                MutableHeaders(scope=message).update(_ALWAYS | shared)
+                MutableHeaders(scope=message).update(_ALWAYS)
             await send(message)
 
         try:
-            self._check(scope, headers)
+            self._check(scope, Headers(scope=scope))
         except RefusalError as error:
-            return await failure(error)(scope, receive, labelled)
-        if scope["method"] != "OPTIONS":
-            return await self.app(scope, limited, labelled)
-        wanted = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": "*, Authorization"}
-        return await Response(status_code=204, headers=wanted)(scope, receive, labelled)
+            return await failure(error)(scope, receive, send_with_headers)
+        if scope["method"] == "OPTIONS":  # by which SillyTavern asks whether a server is there
+            return await Response(status_code=204)(scope, receive, send_with_headers)
+        return await self.app(scope, receive_within_limit, send_with_headers)
 
     def _check(self, scope: Scope, headers: Headers) -> None:
-        """A name that is not ours may be one that a web page has pointed at this machine."""
-        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+        """Raise for a request that may not be served. A web page may have pointed a foreign name at this machine."""
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin", "").lower()
         name = re.sub(r":\d*$", "", host).strip("[]")
         if not (is_loopback(name) or name in (*self.hosts, (scope.get("server") or [None])[0])):
             raise RefusalError(
@@ -74,10 +74,11 @@ class Guard:
             )
         if origin and origin not in (*self.origins, f"http://{host}", f"https://{host}"):
             raise RefusalError(403, f"pages from {origin!r} may not call this server; start it with --allow-origin")
-        public = scope["method"] == "OPTIONS" or scope["path"] in PAGE
-        if self.api_key and not public and not self._is_known(headers.get("authorization", "")):
+        is_public = scope["method"] == "OPTIONS" or scope["path"] in PAGE
+        if self.api_key and not is_public and not self._is_known(headers.get("authorization", "")):
             raise RefusalError(401, "this server needs its API key, as a Bearer token or as the password of Basic")
-        if (length := headers.get("content-length", "")).isdecimal():
+        length = headers.get("content-length", "")
+        if length.isdecimal():
             _check_size(int(length))
 
     def _is_known(self, authorization: str) -> bool:
@@ -85,7 +86,8 @@ class Guard:
         offered = [token.strip()] if scheme.lower() == b"bearer" else []
         if scheme.lower() == b"basic":
             with contextlib.suppress(ValueError):
-                offered = [pair := base64.b64decode(token), pair.partition(b":")[2]]
+                pair = base64.b64decode(token)
+                offered = [pair, pair.partition(b":")[2]]
         return any(hmac.compare_digest(each, (self.api_key or "").encode(errors="replace")) for each in offered)
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from PIL import Image
 
-from sdrt.errors import SdrtError
+from sdrt.declarations.settings import MAX_SIDE
+from sdrt.errors import SdrtError, SettingError
 from sdrt.pictures.writing import encoded
-from sdrt.pipeline.pipeline import Pipeline
 from sdrt.runtime.devices.interrupts import checking
 from sdrt.server.library import Library
 from sdrt.server.refusal import RefusalError, status_of
@@ -33,13 +33,14 @@ class _StoppedError(Exception):
 
 @dataclass(eq=False)
 class Job:
-    """Without `settings`, it selects its model for the jobs that name none."""
+    """A request for pictures. Without `settings`, it selects its model for the jobs that name none."""
 
     settings: dict[str, Any] | None
     model: str | None = None
     format: str = "PNG"
     id: str | None = None  # by which its client watches and stops it: empty for A1111's without one, None for never
     prepare: Prepare | None = None
+    max_side: int = MAX_SIDE  # after hires fix, whose size may follow from the model's
     result: Future[list[Picture]] = field(default_factory=Future)
     stopped: bool = False
     started: float = 0
@@ -47,13 +48,22 @@ class Job:
     preview: Image.Image | None = None
 
 
+def too_large(max_side: int) -> SettingError:
+    return SettingError(f"this server makes pictures of up to {max_side} pixels a side; ask for less")
+
+
 class Worker:
+    """Works through the queue on a thread of its own."""
+
     def __init__(self, library: Library, limit: int, update: bool = False) -> None:
         """`limit` jobs may wait. `update` asks the hub, once, for the first model's newest version."""
-        self.library, self.selected, self._limit = library, library.first, limit
-        self._loaded: tuple[str, Pipeline] = library.first, library.load(library.first, update)
-        self.defaults = self._loaded[1].defaults  # of the selected model
-        self._jobs, self._changed = deque[Job](), threading.Condition()  # the first is running
+        self.library = library
+        self.selected = library.first
+        self._limit = limit
+        self._pipeline = library.load(library.first, update)
+        self.defaults = self._pipeline.defaults  # of the selected model
+        self._jobs = deque[Job]()  # the first is running
+        self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="sdrt worker", daemon=True)
         self._thread.start()
@@ -72,7 +82,7 @@ class Worker:
             self._changed.notify()
 
     def stop(self, job: Job) -> None:
-        """It ends with the pictures that it has finished."""
+        """Stop a job. It ends with the pictures that it has finished."""
         with self._changed:
             job.stopped = True
             if job in self._jobs and job is not self._jobs[0]:
@@ -113,7 +123,10 @@ class Worker:
             failure = error
         with self._changed:
             self._jobs.popleft()
-        job.result.set_exception(failure) if failure else job.result.set_result(pictures)
+        if failure:
+            job.result.set_exception(failure)
+        else:
+            job.result.set_result(pictures)
 
     def _run(self, job: Job, pictures: list[Picture]) -> None:
         def check() -> None:
@@ -129,15 +142,24 @@ class Worker:
 
         check()
         job.started = time.monotonic()
-        if (name := job.model or self.selected) != self._loaded[0]:
-            pipeline = self.library.load(name)  # which only maps it, so the old one stays if this fails
-            self._loaded[1].close()
-            self._loaded = name, pipeline
+        name = job.model or self.selected
+        self._switch_to(name)
         if job.settings is None:
-            self.selected, self.defaults = name, self._loaded[1].defaults
+            self.selected = name
+            self.defaults = self._pipeline.defaults
             return
-        pipeline = self._loaded[1]
-        prepared = job.prepare(pipeline.defaults) if job.prepare else {}
+
+        arguments = (job.prepare(self._pipeline.defaults) if job.prepare else {}) | job.settings
+        if arguments.get("hires"):
+            enlarged = self._pipeline.checker()(arguments).passes[-1].settings
+            if max(enlarged.width, enlarged.height) > job.max_side:
+                raise too_large(job.max_side)
         with checking(check):
-            for picture in pipeline.stream(**prepared | job.settings, progress=progress, preview=preview):
+            for picture in self._pipeline.stream(**arguments, progress=progress, preview=preview):
                 pictures.append(Picture(encoded(picture, job.format), picture.info))  # type: ignore[arg-type]
+
+    def _switch_to(self, name: str) -> None:
+        if name != self._pipeline.name:
+            pipeline = self.library.load(name)  # which only maps it, so the old one stays if this fails
+            self._pipeline.close()
+            self._pipeline = pipeline

@@ -23,7 +23,10 @@ class Library:
         for each in (folder, options.get("lora_model_dir")):
             if each and not os.path.isdir(each):
                 raise SettingError(f"there is no folder {each}. Check the path.")
-        self._model, self._parts, self._folder, self._options = model, parts, folder, options
+        self._model = model
+        self._parts = parts
+        self._folder = folder
+        self._options = options
         self._loras = lora_folder(options["lora_model_dir"]) if options.get("lora_model_dir") else None
         path = Path(os.path.abspath(os.path.expanduser(model)))
         self.first = path.stem if path.is_file() else path.name
@@ -36,7 +39,7 @@ class Library:
         return list(self._loras.files()) if self._loras else []
 
     def model_named(self, name: Any) -> str:
-        """It may have its file's suffix, and A1111's hash in brackets."""
+        """Find a model by a name that may have its file's suffix, and A1111's hash in brackets."""
         known = self.models()
         for each in [name, without_suffix(name.partition(" [")[0])] if isinstance(name, str) else []:
             if each in known:

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from PIL import Image
 from starlette.datastructures import UploadFile
 
-from sdrt.declarations import settings
+from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.pictures.reading import transparent_area
 from sdrt.server import fields
@@ -19,7 +19,7 @@ from sdrt.server.refusal import RefusalError, answer
 from sdrt.server.service import Service, base64_of, json_object, open_picture
 
 _THEIR_MODELS = re.compile(r"dall-e-\d|gpt-image.*|default|")
-_HONOURED = (*settings.TYPES, "model", "n", "size", "output_format", "response_format", "sampler_name")
+_HONOURED = (*SETTINGS, "model", "n", "size", "output_format", "response_format", "sampler_name")
 _IMAGE_FILES = ("image", "image[]")
 
 
@@ -42,7 +42,8 @@ def router(service: Service) -> APIRouter:
         made = await service.generate(request, job, picture)
         if len(made) < (asked["batch_count"] or 1):
             raise RefusalError(400, "the job was interrupted")
-        key, start = ("url", f"data:image/{kind};base64,") if as_url else ("b64_json", "")
+        key = "url" if as_url else "b64_json"
+        start = f"data:image/{kind};base64," if as_url else ""
         data = [{key: start + base64_of(each.content), "seed": each.info["seed"]} for each in made]
         return answer({"created": int(time.time()), "output_format": kind, "data": data, "warnings": warnings})
 
@@ -81,7 +82,7 @@ def _choice(body: dict[str, Any], name: str, *choices: str) -> str:
 
 
 def _settings(body: dict[str, Any]) -> dict[str, Any]:
-    asked = {name: body.get(name) for name in settings.TYPES}
+    asked = {name: body.get(name) for name in SETTINGS}
     asked |= {"sampling_method": None, "scheduler": None, **fields.sampling(body)}
     asked["batch_count"] = fields.one_of(body, "n", "batch_count")
     if (size := body.get("size")) not in (None, "", "auto"):
@@ -94,9 +95,11 @@ def _settings(body: dict[str, Any]) -> dict[str, Any]:
 
 def _typed(name: str, text: str) -> Any:
     """A form has only text. Read it as the number or switch that it would be in JSON."""
-    kind = settings.TYPES.get(name, str if name == "model" else json.loads)
+    kind = SETTINGS[name].type if name in SETTINGS else None
+    if kind in (str, bool) or name == "model":  # a switch's word is read when it is checked
+        return text
     with contextlib.suppress(ValueError, RecursionError):
-        return kind(text)
+        return kind(text) if kind else json.loads(text)
     return text
 
 

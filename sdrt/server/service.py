@@ -10,10 +10,10 @@ from typing import Any
 from fastapi import Request
 from PIL import Image
 
-from sdrt.declarations import settings
+from sdrt.declarations import checking
 from sdrt.errors import SettingError
 from sdrt.pictures.reading import MAX_INPUT_PIXELS
-from sdrt.server.jobs import Job, Picture, Worker
+from sdrt.server.jobs import Job, Picture, Worker, too_large
 from sdrt.server.refusal import RefusalError
 
 
@@ -28,14 +28,15 @@ class Service:
 
         `source` is the picture that it starts from, whose size is the default.
         """
-        asked = {"seed": -1, **settings.check(job.settings or {})}
+        asked = {"seed": -1, **checking.check(job.settings or {})}
         own_size = source.size if source else (0, 0)
         if max(asked.get("width", own_size[0]), asked.get("height", own_size[1])) > self.max_side:
-            raise SettingError(f"this server makes pictures of up to {self.max_side} pixels a side; ask for less")
+            raise too_large(self.max_side)
         if asked.get("batch_count", 1) > self.max_batch:
             raise SettingError(f"this server makes up to {self.max_batch} pictures for a request; ask for fewer")
         await asyncio.to_thread(self.worker.library.check_loras, asked.get("prompt", ""))
         job.settings = asked
+        job.max_side = self.max_side
         return await self.run(request, job)
 
     async def run(self, request: Request, job: Job) -> list[Picture]:

@@ -32,6 +32,10 @@ class Checkpoint:
     repository: str = ""  # as owner/name, if it came from the hub or lies in the hub's cache
     files: tuple[OpenedFile, ...] = ()  # all that were opened for it and its replacements
 
+    def part(self, name: str) -> Part:
+        """Return the part of this name, or an empty one."""
+        return self.parts.get(name, Part())
+
     def check_unchanged(self) -> None:
         """Raise ModelError if a file that its weights are read from has changed since it was opened."""
         for file in self.files:

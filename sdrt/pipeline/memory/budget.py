@@ -25,8 +25,8 @@ class Budget:
     """
 
     def __init__(self, max_vram: float | None = None, max_ram: float | None = None) -> None:
-        self._vram = _cap_in_bytes("max_vram", max_vram)
-        self._ram = _cap_in_bytes("max_ram", max_ram)
+        self.max_vram_bytes = _cap_in_bytes("max_vram", max_vram)
+        self.max_ram_bytes = _cap_in_bytes("max_ram", max_ram)
         # What Python and its libraries take, beside sdrt's buffers.
         self._interpreter_bytes = max(0, resident_bytes() - discovery.device("cpu").held_bytes())
         if max_ram:
@@ -34,7 +34,7 @@ class Budget:
 
     def cap(self, device: Device) -> float:
         """Return the user's cap for a device in bytes, or infinity."""
-        return self._ram if device.kind == "cpu" else self._vram
+        return self.max_ram_bytes if device.kind == "cpu" else self.max_vram_bytes
 
     def reserve(self, device: Device) -> int:
         """Return the part of a cap that is not for sdrt's buffers."""

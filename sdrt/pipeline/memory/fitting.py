@@ -61,7 +61,7 @@ def _stream_fewest_blocks(footprint: Footprint, device: Device, room: int, slots
     all_resident = resident(footprint, device)
     best = all_resident
     streamed_ids: frozenset[int] = frozenset()
-    for weight_ids in _in_order_of_streaming(footprint.blocks):
+    for weight_ids in streaming_order(footprint.blocks):
         if best.nbytes <= room:
             break
         streamed_ids |= weight_ids
@@ -98,7 +98,7 @@ class _Rank(NamedTuple):
     spacing: float  # equal blocks stay evenly spaced, so that resident ones work during a copy
 
 
-def _in_order_of_streaming(blocks: Sequence[Block]) -> list[frozenset[int]]:
+def streaming_order(blocks: Sequence[Block]) -> list[frozenset[int]]:
     """List the ids of each block's weights, in an order of streaming that hides the copying."""
     distinct: dict[frozenset[int], Block] = {}
     for block in blocks:

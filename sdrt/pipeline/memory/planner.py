@@ -6,18 +6,20 @@ Each function only has to fit by itself. When its turn comes, the weights of oth
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from sdrt.errors import OutOfMemoryError
 from sdrt.graph.dtypes import activation_type
 from sdrt.graph.tensor import Tensor
 from sdrt.pipeline.memory import fitting
 from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.fitting import Fit
-from sdrt.pipeline.memory.report import MemoryPlan, PartPlan
+from sdrt.pipeline.memory.report import MemoryPlan, PartPlan, shortage
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.devices import discovery
 from sdrt.runtime.devices.device import Device
@@ -25,178 +27,248 @@ from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.footprint import Footprint, joined
 from sdrt.runtime.jit import Jitted
 from sdrt.runtime.traced import Traced
-from sdrt.runtime.trees import map_leaves
+from sdrt.runtime.trees import leaves, map_leaves
 
 _LOADING_COPIES = 3  # of the largest weight: the file's pages, its values and its layout
 _WRITABLE_BYTES = 256 << 20  # larger stand-in results take no memory at all
 
 
+class UnrehearsedCallWarning(ResourceWarning):
+    """A network was called with shapes that the rehearsal did not meet. Python hides this; the tests fail on it."""
+
+
 @dataclass
 class _Calls:
-    arguments: dict[Traced, tuple[Any, ...]] = field(default_factory=dict)  # one call for each trace
-    host_bytes: int = 0
+    """What a rehearsal saw of one function."""
+
+    arguments: dict[Traced, tuple[Any, ...]] = field(default_factory=dict)  # of one call for each trace
+    host_bytes: int = 0  # the most that its caller kept during a call
 
 
 @dataclass(frozen=True)
-class _Way:
+class Placement:
+    """How one function lies in memory: whole or cut at its blocks, and with which weights resident."""
+
     jitted: Jitted
     traces: list[Traced]
     fits: dict[Device, Fit]
     host_bytes: int  # beside sdrt's buffers
 
-    def need(self, device: Device) -> int:
-        return self.fits[device].nbytes + self.host_bytes * (device.kind == "cpu")
+    def peak_bytes(self, device: Device) -> int:
+        return self.fits[device].nbytes + (self.host_bytes if device.kind == "cpu" else 0)
+
+    @property
+    def staged_bytes(self) -> int:
+        """The streamed weights that are kept in host memory."""
+        return sum(fit.streamed for fit in self.fits.values() if fit.streaming.staged)
 
 
 class Planner:
     """One for each pipeline, which holds its lock."""
 
     def __init__(self, budget: Budget, devices: Sequence[Device]) -> None:
-        self.budget, self._devices = budget, list(dict.fromkeys([*devices, discovery.device("cpu")]))
+        self.budget = budget
         self.watch: Callable[[Runner, tuple[Any, ...], Any], None] | None = None  # sees each real call and its result
-        self._rooms: dict[Device, int] = {}
+        self._cpu = discovery.device("cpu")
+        self._devices = list(dict.fromkeys([*devices, self._cpu]))
+        self._rooms: dict[Device, int] = {}  # the bytes that sdrt may hold on each
         self._rehearsal: dict[Runner, _Calls] | None = None
-        self._host_bytes = self._staged = 0
-        self._current: _Way | None = None
+        self._host_bytes = 0  # that the caller keeps between calls
+        self._staged_bytes = 0
+        self._current: Placement | None = None  # that which room was last made for
 
     def plan(self, work: Callable[[], Any], host_bytes: int) -> MemoryPlan:
-        """`host_bytes` are for the arrays that `work` keeps between its calls."""
-        staged = sum(device.streamer.staging.allocated for device in self._devices)
-        self._rooms = {x: self.budget.room(x, staged * (x.kind == "cpu")) for x in self._devices}
+        """Rehearse `work`, and place each function that it calls. `host_bytes` are for the arrays that it keeps."""
+        self._measure_rooms()
+        self._host_bytes = host_bytes
+        self._current = None
         calls: dict[Runner, _Calls] = {}
-        self._rehearsal, self._host_bytes, self._current = calls, host_bytes, None
+        self._rehearsal = calls
         try:
             with _silenced():
                 work()
         finally:
             self._rehearsal = None
-        ways = {runner: self._way(runner, each, 0) for runner, each in calls.items()}
-        spare = self._rooms[cpu := discovery.device("cpu")] - max((way.need(cpu) for way in ways.values()), default=0)
-        self._staged = 0
-        for runner in (runner for runner in ways if runner.repeats):
-            ways[runner] = self._way(runner, calls[runner], spare - self._staged)
-            self._staged += sum(fit.streamed for fit in ways[runner].fits.values() if fit.streaming.staged)
-        for runner, way in ways.items():
-            runner.adopt(way)
-        return self._report(ways)
 
-    def _way(self, runner: "Runner", calls: _Calls, staging_room: int, may_stream: bool = True) -> _Way:
-        way = self._laid_out(runner.whole, list(calls.arguments), calls.host_bytes, None)
-        if self._fits(way) or not may_stream:
-            return way
+        placements = {runner: self._place(runner, calls[runner]) for runner in calls}
+        self._stage_repeating(placements, calls)
+        for runner, placement in placements.items():
+            runner.adopt(placement, {_signature(arguments) for arguments in calls[runner].arguments.values()})
+        return self._report(placements)
+
+    def _measure_rooms(self) -> None:
+        staging = sum(device.streamer.staging.allocated for device in self._devices)
+        for device in self._devices:
+            self._rooms[device] = self.budget.room(device, staging if device is self._cpu else 0)
+
+    def _stage_repeating(self, placements: dict["Runner", Placement], calls: dict["Runner", _Calls]) -> None:
+        """Give the host's spare memory to the functions that stream their weights at every step."""
+        repeating = [runner for runner in placements if runner.repeats]
+        if not repeating:
+            return
+        host_peak = max(placement.peak_bytes(self._cpu) for placement in placements.values())
+        spare = self._rooms[self._cpu] - host_peak
+        self._staged_bytes = 0
+        for runner in repeating:
+            placements[runner] = self._place(runner, calls[runner], spare - self._staged_bytes)
+            self._staged_bytes += placements[runner].staged_bytes
+
+    def _place(self, runner: "Runner", calls: _Calls, staging_room: int = 0, may_stream: bool = True) -> Placement:
+        """Keep a function whole if that fits. Otherwise cut it and stream blocks, if that comes nearer."""
+        whole = self._lay_out(runner.whole, list(calls.arguments), calls.host_bytes, None)
+        if not self._excess(whole) or not may_stream:
+            return whole
         traces = [runner.cut.traced_for(arguments) for arguments in calls.arguments.values()]
-        return min(way, self._laid_out(runner.cut, traces, calls.host_bytes, staging_room), key=self._excess)
+        cut = self._lay_out(runner.cut, traces, calls.host_bytes, staging_room)
+        return min(whole, cut, key=self._excess)
 
-    def _laid_out(self, jitted: Jitted, traces: list[Traced], host_bytes: int, staging_room: int | None) -> _Way:
-        """With no `staging_room`, nothing is streamed."""
-        footprints = {discovery.device("cpu"): Footprint()} | joined(trace.footprints for trace in traces)
-        largest = max((size for each in footprints.values() for size in each.weights.values()), default=0)
-        host_bytes += _LOADING_COPIES * largest
+    def _lay_out(self, jitted: Jitted, traces: list[Traced], host_bytes: int, staging_room: int | None) -> Placement:
+        """Choose which weights are resident on each device. With no `staging_room`, all are."""
+        footprints = {self._cpu: Footprint()} | joined(trace.footprints for trace in traces)
+        largest_weight = max((size for each in footprints.values() for size in each.weights.values()), default=0)
+        host_bytes += _LOADING_COPIES * largest_weight
         fits = {}
-        for device, each in footprints.items():
-            room, on_host = self._rooms[device], device.kind == "cpu"
-            fits[device] = (
-                fitting.resident(each, device)
-                if staging_room is None
-                else fitting.streamed(each, device, room - host_bytes * on_host, 0 if on_host else staging_room)
-            )
+        for device, footprint in footprints.items():
+            if staging_room is None:
+                fits[device] = fitting.resident(footprint, device)
+            elif device is self._cpu:
+                fits[device] = fitting.streamed(footprint, device, self._rooms[device] - host_bytes, 0)
+            else:
+                fits[device] = fitting.streamed(footprint, device, self._rooms[device], staging_room)
             if staging_room and fits[device].streaming.staged:
                 staging_room -= fits[device].streamed
-        return _Way(jitted, traces, fits, host_bytes)
+        return Placement(jitted, traces, fits, host_bytes)
 
-    def _excess(self, way: _Way) -> int:
-        return sum(max(0, way.need(device) - self._rooms[device]) for device in way.fits)
+    def _excess(self, placement: Placement) -> int:
+        """Count the bytes by which a placement is too large."""
+        return sum(max(0, placement.peak_bytes(device) - self._rooms[device]) for device in placement.fits)
 
-    def _fits(self, way: _Way) -> bool:
-        return not self._excess(way)
+    def _report(self, placements: dict["Runner", Placement]) -> MemoryPlan:
+        parts = []
+        for runner, placement in placements.items():
+            for device, fit in placement.fits.items():
+                peak = placement.peak_bytes(device)
+                if not fit.footprint.workspace and peak <= self._rooms[device]:
+                    continue  # it does nothing there
+                kernels = dict.fromkeys(label for trace in placement.traces for label in trace.labels(device))
+                resident = sum(fit.resident.values())
+                parts.append(PartPlan(runner.label, device.name, resident, fit.streamed, peak, tuple(kernels)))
 
-    def _make_room(self, way: _Way) -> None:
-        if way is not self._current:
-            for device, fit in way.fits.items():
-                room = self._rooms[device] - (way.host_bytes + self._staged) * (device.kind == "cpu")
-                device.make_room(room, fit.resident, fit.footprint.working, fit.footprint.workspace, fit.slot_bytes)
-            self._current = way
-
-    def _report(self, ways: dict["Runner", _Way]) -> MemoryPlan:
-        parts = [
-            PartPlan(
-                runner.label,
-                device.name,
-                sum(fit.resident.values()),
-                fit.streamed,
-                way.need(device),
-                tuple(dict.fromkeys(label for trace in way.traces for label in trace.labels(device))),
-            )
-            for runner, way in ways.items()
-            for device, fit in way.fits.items()
-            if fit.footprint.workspace or way.need(device) > self._rooms[device]
-        ]
         used = [device for device in self._devices if any(part.device == device.name for part in parts)]
-        return MemoryPlan(
-            tuple(parts),
-            {device.name: self._rooms[device] for device in used},
-            {device.name: self.budget.reserve(device) for device in used},
-        )
+        rooms = {device.name: self._rooms[device] for device in used}
+        reserves = {device.name: self.budget.reserve(device) for device in used}
+        return MemoryPlan(tuple(parts), rooms, reserves)
+
+    # What runners ask
+
+    @property
+    def rehearsing(self) -> bool:
+        return self._rehearsal is not None
+
+    def rehearse_call(self, runner: "Runner", arguments: tuple[Any, ...]) -> Any:
+        """Note a call, and answer it with zeros."""
+        assert self._rehearsal is not None
+        traced = runner.whole.traced_for(arguments)
+        calls = self._rehearsal.setdefault(runner, _Calls())
+        calls.arguments[traced] = arguments
+        calls.host_bytes = max(calls.host_bytes, self._host_bytes)
+        return map_leaves(_zeros, traced.results)
+
+    def plan_late(self, runner: "Runner", arguments: tuple[Any, ...]) -> None:
+        """Place a function for a call that was not rehearsed, so that the cap holds all the same."""
+        if self._rooms:
+            warnings.warn(f"a call of the {runner.label} was not rehearsed", UnrehearsedCallWarning, stacklevel=3)
+        plan = self.plan(lambda: runner(*arguments), self._host_bytes)
+        if plan.too_large:
+            raise OutOfMemoryError(shortage(plan, "Use a smaller size or --type, or another device."))
+
+    def make_room(self, placement: Placement) -> None:
+        """Evict what stands in the way of a function that is about to run."""
+        if placement is self._current:
+            return
+        for device, fit in placement.fits.items():
+            room = self._rooms[device]
+            if device is self._cpu:
+                room -= placement.host_bytes + self._staged_bytes
+            device.make_room(room, fit.resident, fit.footprint.working, fit.footprint.workspace, fit.slot_bytes)
+        self._current = placement
+
+    def fits(self, runner: "Runner", arguments: tuple[Any, ...], streamed: bool) -> bool:
+        if not self._rooms:
+            return True
+        calls = _Calls({runner.whole.traced_for(arguments): arguments}, self._host_bytes)
+        return not self._excess(self._place(runner, calls, may_stream=streamed))
+
+    @contextlib.contextmanager
+    def holding(self, host_bytes: int) -> Iterator[None]:
+        self._host_bytes += host_bytes
+        try:
+            yield
+        finally:
+            self._host_bytes -= host_bytes
 
 
+@dataclass(eq=False)
 class Runner:
-    """A function of one network, which runs whole or cut at its blocks, as the latest plan says."""
+    """A function of one network, which runs whole or cut at its blocks, as the latest plan says. It is a `Runnable`."""
 
-    def __init__(
-        self, planner: Planner, label: str, whole: Jitted, cut: Jitted, repeats: bool, quantised: bool
-    ) -> None:
-        """One that `repeats` runs at every step, so what it streams is worth keeping in host memory."""
-        self._planner, self.label, self.whole, self.cut, self.repeats = planner, label, whole, cut, repeats
-        self._way: _Way | None = None
-        self.quantised = quantised  # whether its network has quantised weights
+    planner: Planner
+    whole: Jitted
+    cut: Jitted
+    role: str
+    label: str
+    repeats: bool  # it runs at every step, so what it streams is worth keeping in host memory
+    quantised: bool  # its network has quantised weights
+    _placement: Placement | None = None
+    _rehearsed: set[Hashable] = field(default_factory=set)  # the signatures of the calls that it was placed for
 
     @property
     def jitted(self) -> Jitted:
         """The form that the latest plan chose."""
-        return self._way.jitted if self._way else self.whole
-
-    def set_options(self, options: Options) -> None:
-        """Its memory must be planned again afterwards."""
-        self.whole.options = self.cut.options = options
+        return self._placement.jitted if self._placement else self.whole
 
     @property
     def rehearsing(self) -> bool:
-        return self._planner._rehearsal is not None
+        return self.planner.rehearsing
 
     def __call__(self, *arguments: Any) -> Any:
-        planner = self._planner
+        planner = self.planner
         with LOCK:
-            if planner._rehearsal is not None:
-                calls, traced = planner._rehearsal.setdefault(self, _Calls()), self.whole.traced_for(arguments)
-                calls.arguments[traced], calls.host_bytes = arguments, max(calls.host_bytes, planner._host_bytes)
-                return map_leaves(_zeros, traced.results)
-            if self._way:
-                planner._make_room(self._way)
+            if planner.rehearsing:
+                return planner.rehearse_call(self, arguments)
+            if _signature(arguments) not in self._rehearsed:
+                planner.plan_late(self, arguments)
+            assert self._placement
+            planner.make_room(self._placement)
             result = self.jitted(*arguments)
         if planner.watch:
             planner.watch(self, arguments, result)
         return result
 
     def fits(self, *arguments: Any, streamed: bool = False) -> bool:
-        planner = self._planner
-        if not planner._rooms:
-            return True
         with LOCK:
-            calls = _Calls({self.whole.traced_for(arguments): arguments}, planner._host_bytes)
-            return planner._fits(planner._way(self, calls, 0, streamed))
+            return self.planner.fits(self, arguments, streamed)
 
-    @contextlib.contextmanager
-    def holding(self, host_bytes: int) -> Iterator[None]:
-        self._planner._host_bytes += host_bytes
-        try:
-            yield
-        finally:
-            self._planner._host_bytes -= host_bytes
+    def holding(self, host_bytes: int) -> contextlib.AbstractContextManager[None]:
+        return self.planner.holding(host_bytes)
 
-    def adopt(self, way: _Way) -> None:
-        self._way = replace(way, traces=[])  # they would keep weights that a LoRA has replaced
+    def set_options(self, options: Options) -> None:
+        """Compile with other options from now on. Its memory must be planned again afterwards."""
+        self.whole.options = options
+        self.cut.options = options
+
+    def adopt(self, placement: Placement, signatures: set[Hashable]) -> None:
+        """Run as `placement` says, for calls with these signatures."""
+        self._placement = replace(placement, traces=[])  # they would keep weights that a LoRA has replaced
+        self._rehearsed = signatures
+        streaming = {device: fit.streaming for device, fit in placement.fits.items() if fit.streaming.weights}
         with LOCK:
-            self.cut.set_streaming({device: fit.streaming for device, fit in way.fits.items() if fit.streaming.weights})
+            self.cut.set_streaming(streaming)
+
+
+def _signature(arguments: tuple[Any, ...]) -> Hashable:
+    """Sum a call up by the shapes of its arrays, which are what its memory depends on."""
+    return tuple(getattr(leaf, "shape", None) for leaf in leaves(arguments))
 
 
 def _zeros(leaf: Any) -> Any:
@@ -210,14 +282,15 @@ def _zeros(leaf: Any) -> Any:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """The real run will give the same warnings."""
-    log, thread = logging.getLogger("sdrt"), threading.get_ident()
+    """Drop this thread's messages, since the real run will give the same."""
+    log = logging.getLogger("sdrt")
+    thread = threading.get_ident()
 
-    def others(record: logging.LogRecord) -> bool:
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
-    log.addFilter(others)
+    log.addFilter(is_from_another_thread)
     try:
         yield
     finally:
-        log.removeFilter(others)
+        log.removeFilter(is_from_another_thread)

@@ -64,7 +64,7 @@ class WeightStore:
         """
         key = (id(weight), layout)
         if key not in self._copies:
-            span = self._make(weight, layout)
+            span = self.make_copy(weight, layout)
             reference = weakref.ref(weight, lambda _: self._copies.pop(key, None))
             self._copies[key] = _Copy(span, reference)
         return self._copies[key].span
@@ -87,7 +87,7 @@ class WeightStore:
             if weight is not None:
                 release_pages(weight)
 
-    def _make(self, weight: Weight, layout: Format | Layout) -> Span:
+    def make_copy(self, weight: Weight, layout: Format | Layout) -> Span:
         """Upload a weight. On the CPU, one that is wanted as it is stored is used in place."""
         chunks = _chunks_of(weight, layout)
         values = chunks[0].data

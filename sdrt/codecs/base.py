@@ -1,0 +1,39 @@
+"""What every codec provides."""
+
+from sdrt.errors import SettingError
+from sdrt.sampling.noise import Array
+
+
+class Codec:
+    """Turns pictures into latents and back. This plain one is for models that work on the pixels themselves.
+
+    Pixels are (batch, channels, height, width), from -1 for black to 1 for white.
+    """
+
+    can_encode = False
+
+    def __init__(self, channels: int = 3, reduction: int = 1, packing: int = 1) -> None:
+        self.channels = channels  # of a latent
+        self.reduction = reduction  # how many pixels a latent's cell spans, each way
+        self.packing = packing  # how many finer cells are packed into the channels of one, each way
+
+    def encode(self, pixels: Array) -> tuple[Array, Array]:
+        """Return the mean and the standard deviation of the latents."""
+        raise SettingError("this model takes no input picture")
+
+    def decode(self, latents: Array) -> Array:
+        return latents
+
+    def unpacked(self, latents: Array) -> Array:
+        """Spread packed cells out over the plane, where they can be interpolated."""
+        n = self.packing
+        batch, _, height, width = latents.shape
+        cells = latents.reshape(batch, -1, n, n, height, width)
+        return cells.transpose(0, 1, 4, 2, 5, 3).reshape(batch, -1, height * n, width * n)
+
+    def packed(self, latents: Array) -> Array:
+        """Undo `unpacked`."""
+        n = self.packing
+        batch, _, height, width = latents.shape
+        cells = latents.reshape(batch, -1, height // n, n, width // n, n)
+        return cells.transpose(0, 1, 3, 5, 2, 4).reshape(batch, -1, height // n, width // n)

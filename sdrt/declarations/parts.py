@@ -1,0 +1,68 @@
+"""The table of a model's parts that can be given apart, and of the other arguments that choose what is loaded."""
+
+import os
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from sdrt.declarations.table import declare, table_of
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelParts:
+    """Each is a file or a folder. A family's components name the ones that it takes."""
+
+    vae: PathLike | None = declare(None, "the VAE, in place of the model's own")
+    clip_l: PathLike | None = declare(None, "the first CLIP text encoder", long_flag="--clip_l")
+    clip_g: PathLike | None = declare(None, "SDXL's second CLIP text encoder", long_flag="--clip_g")
+    t5xxl: PathLike | None = declare(None, "FLUX.1's T5 text encoder")
+    llm: PathLike | None = declare(None, "the language model that encodes the text")
+    tokenizer: PathLike | None = declare(None, "the vocabulary, as a tokenizer.json or its folder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """These too have a bearing on the picture, and so are recorded in it."""
+
+    refiner: PathLike | None = declare(
+        None,
+        "a second model that takes the last steps, such as SDXL's refiner",
+        a1111_label="Refiner",
+        other_names="refiner_checkpoint",
+    )
+    prediction: str | None = declare(
+        None,
+        "what the model predicts, for a file that does not say",
+        choices=("eps", "v"),
+    )
+    type: str | None = declare(
+        None,
+        "store the weights as f32, f16, bf16, int8, fp8, q8_0, q6_K, q5_K, q4_K, q4_0, ...",
+        usual="as they are",
+        other_names="dtype torch_dtype weight_type",
+    )
+    attention: str = declare("exact", "sage (or sage1, sage2, sage2++) is faster and lossy, on a GPU")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folders:
+    """Where the files that prompts name are."""
+
+    lora_model_dir: PathLike | None = declare(
+        None,
+        "where the LoRAs that prompts name are",
+        usual="the working folder; for a server, nowhere",
+        other_names="lora_dir lora_folder",
+    )
+    embd_dir: PathLike | None = declare(
+        None,
+        "a folder of textual inversions, each used by its file's name",
+        other_names="embeddings_dir embedding_dir",
+    )
+
+
+PARTS = table_of(ModelParts)
+MODEL_OPTIONS = table_of(ModelOptions)
+FOLDERS = table_of(Folders)
+MODEL_FILES = ("model", *PARTS, "refiner")  # the arguments that name weights

@@ -1,0 +1,30 @@
+"""The table of input pictures."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+from PIL import Image
+
+from sdrt.declarations.table import declare, table_of
+
+PictureSource: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputPictures:
+    init_img: PictureSource | None = declare(
+        None,
+        "a picture to start from; it also sets the default size",
+        short_flag="-i",
+        other_names="init_images image init_image input_image source_image img",
+    )
+    mask: PictureSource | None = declare(
+        None,
+        "white where that picture is to be repainted",
+        other_names="mask_image image_mask inpaint_mask",
+    )
+
+
+PICTURES = table_of(InputPictures)

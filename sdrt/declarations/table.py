@@ -1,0 +1,58 @@
+"""A table is a dataclass whose fields are made by `declare`. Front ends read it with `table_of`."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """All that the command line, Python, batches, routes, records and the docs know of one argument."""
+
+    name: str
+    type: Any
+    default: Any  # if the model has none of its own
+    help: str
+    usual: str = ""  # the default in words, where `default` does not tell it
+    short_flag: str = ""
+    long_flag: str = ""  # if it is not the name with dashes
+    limits: tuple[float, float] | None = None
+    choices: Collection[str] = ()
+    optional: bool = False  # False, 0 or less asks for nothing, and is not recorded
+    needs: str = ""  # the argument without which this one has no effect
+    a1111_label: str = ""  # in the text that a picture carries
+    a1111_field: str = ""  # in a request to A1111's routes, if it is not the name
+    other_names: str = ""  # those of other tools, for which an error suggests ours
+
+    @property
+    def flag(self) -> str:
+        return self.long_flag or "--" + self.name.replace("_", "-")
+
+    @property
+    def flags(self) -> list[str]:
+        return [self.short_flag, self.flag] if self.short_flag else [self.flag]
+
+    @property
+    def default_text(self) -> str:
+        """The default as the docs give it; empty if the argument is simply off."""
+        return self.usual or (str(self.default) if self.default else "")
+
+    def describe(self) -> str:
+        """Say what the argument means, which values it takes, and its default."""
+        choices = f": {', '.join(self.choices)}" if self.choices else ""
+        default = f" (default: {self.default_text})" if self.default_text else ""
+        return self.help + choices + default
+
+
+def declare(default: Any, help: str, **facts: Any) -> Any:
+    """Make a field of a table. `facts` are further fields of `Declaration`."""
+    return dataclasses.field(default=default, metadata={"help": help, **facts})
+
+
+def table_of(table: Any) -> dict[str, Declaration]:
+    """Return the declarations of a dataclass, by name."""
+    return {
+        field.name: Declaration(name=field.name, type=field.type, default=field.default, **field.metadata)
+        for field in dataclasses.fields(table)
+    }

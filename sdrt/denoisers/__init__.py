@@ -1,0 +1,1 @@
+"""What families make their denoisers from: a staged network, the recognition of its files, and its conditions."""

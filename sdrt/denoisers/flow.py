@@ -1,0 +1,127 @@
+"""A transformer that predicts the velocity of a rectified flow, and what the families that have one share."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sdrt.codecs.vae import VaeComponent
+from sdrt.encoders.base import PromptEmbeds
+from sdrt.errors import SettingError
+from sdrt.graph.module import Module
+from sdrt.nets.running import Compile
+from sdrt.sampling.defaults import Default, preferred_sampler
+from sdrt.sampling.denoiser import Branch, Denoiser
+from sdrt.sampling.levels import flow_levels
+from sdrt.sampling.noise import Array
+from sdrt.sampling.scheduler_keys import FLOW_SCHEDULER
+from sdrt.sampling.shifts import check_shifts
+from sdrt.weights import parts
+from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.layouts import Layouts
+from sdrt.weights.names import Tensors, under
+from sdrt.weights.parts import DENOISER_PREFIXES, Component
+
+VAE = VaeComponent(latent_scale={"scaling_factor": 0.3611, "shift_factor": 0.1159}, may_lack_quant_conv=True)
+SCHEDULER = Component(keys=FLOW_SCHEDULER)
+DEFAULTS = {"width": 1024, "height": 1024, "sampling_method": "euler", "scheduler": "flow", "flow_shift": 0}
+
+# Sizes come from the tensors. A configuration knows better only about positions and norms.
+_STATED_KEYS = ("axes_dims_rope", "axes_dims", "rope_theta", "norm_eps")
+
+
+class FlowTransformer:
+    """Runs a staged network that also has `embed_text`, `patch`, and `channels` and `text_width` in its `config`."""
+
+    def __init__(self, network: Any, compile: Compile) -> None:
+        self.config = network.config
+        self.patch: int = network.patch
+        self._embed_text = compile("diffusion", network, network.embed_text, wide=True, label="denoiser's text layers")
+        self._velocity = compile("diffusion", network, network, wide=True)
+
+    def branch(self, prompt: PromptEmbeds, *conditions: Array) -> Branch:
+        """Run the layers that read only the prompt, and so need not run at each step."""
+        pooled = [] if prompt.pooled is None else [prompt.pooled]
+        return (self._embed_text(prompt.states[0], *pooled, *conditions),)
+
+    def denoiser(self, branches: Sequence[Branch], shift: float) -> Denoiser:
+        return Denoiser(self._predict, flow_levels(shift), "flow", branches=branches)
+
+    def _predict(self, x: Array, sigma: float, *branch: Any) -> Any:
+        """The network takes one picture at a time. A single result stays on its device, and broadcasts against `x`."""
+        velocities = [self._velocity(latent, np.array([sigma], np.float32), *branch) for latent in x]
+        return velocities[0] if len(x) == 1 else np.stack(velocities)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerComponent(Component):
+    prefixes: Sequence[str] = DENOISER_PREFIXES
+    network: Callable[[Mapping[str, Any]], Module]
+    layouts: Layouts  # from the layers of checkpoints to ours
+    signatures: Sequence[set[str]]  # layers that only this network has together, in each layout and in ours
+    sizes: Callable[[Tensors], dict[str, Any]]  # gives its configuration, from its tensors in our names
+
+    def is_in(self, part: Part) -> bool:
+        names = _without_prefix(part.tensors).keys()
+        return any({f"{path}.weight" for path in signature} <= names for signature in self.signatures)
+
+    def recognise(self, name: str, checkpoint: Checkpoint) -> Part:
+        given = checkpoint.part(name)
+        tensors = self.layouts.renamed(_without_prefix(given.tensors))
+        stated = {key: given.config[key] for key in _STATED_KEYS if key in given.config}
+        return Part(self.sizes(tensors) | stated, tensors)
+
+    def build(self, config: Mapping[str, Any]) -> Module:
+        return self.network(config)
+
+    def aliases(self, network: Any, paths: Collection[str]) -> dict[str, list[str]]:
+        return self.layouts.aliases(paths)
+
+
+def _without_prefix(tensors: Tensors) -> Tensors:
+    return under(tensors, *DENOISER_PREFIXES, "")
+
+
+def recognise(checkpoint: Checkpoint, components: Mapping[str, Component]) -> Checkpoint | None:
+    """Do `Family.recognise` for a family whose component `transformer` is a `TransformerComponent`."""
+    transformer = components["transformer"]
+    assert isinstance(transformer, TransformerComponent)
+    checkpoint = parts.sorted_parts(checkpoint, "transformer", components)
+    if not transformer.is_in(checkpoint.part("transformer")):
+        return None
+    if checkpoint.prediction:
+        raise SettingError(f"{checkpoint.name} is a flow model, which has no use for --prediction")
+    return parts.recognised_parts(checkpoint, components)
+
+
+def stated_defaults(scheduler_config: Mapping[str, Any]) -> dict[str, Default]:
+    """Check a flow model's scheduler, and return the settings that it calls for."""
+    check_shifts(scheduler_config)
+    return preferred_sampler(scheduler_config)
+
+
+def vae_mismatches(networks: Mapping[str, Any], present: Collection[str]) -> Iterator[str]:
+    """Say so if the VAE does not fit the transformer."""
+    transformer = networks["transformer"]
+    needed = transformer.config.channels
+    channels = networks["vae"].config.channels * transformer.patch**2
+    if "vae" in present and channels != needed:
+        yield f"its vae gives {channels} channels for each token and its transformer takes {needed}; check --vae"
+
+
+def text_mismatches(networks: Mapping[str, Any], width: int, flag: str) -> Iterator[str]:
+    """Say so if text of this `width` does not fit the transformer."""
+    needed = networks["transformer"].config.text_width
+    if width != needed:
+        yield f"its text is encoded {width} wide, but its transformer needs {needed}; check --{flag}"
+
+
+def llm_mismatches(networks: Mapping[str, Any], present: Collection[str], kind: str, depths: int) -> Iterator[str]:
+    """List the mismatches of a model whose text is a language model's states at so many `depths`."""
+    yield from vae_mismatches(networks, present)
+    if "text_encoder" in present:
+        llm = networks["text_encoder"].config
+        if llm.kind != kind:
+            yield f"its text encoder is a {llm.kind}, but it needs a {kind}; check --llm"
+        yield from text_mismatches(networks, llm.width * depths, "llm")

@@ -1,0 +1,72 @@
+"""What T5 and the language models share: a vocabulary of subwords, whose vectors are looked up on the host."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sdrt.declarations.settings import Settings
+from sdrt.encoders.base import Encoder
+from sdrt.errors import SettingError
+from sdrt.graph.weight import gathered
+from sdrt.nets.decoder import Decoder
+from sdrt.nets.running import Compile
+from sdrt.nets.t5 import T5
+from sdrt.sampling.noise import Array
+from sdrt.text.emphasis import Span
+from sdrt.text.subwords import SubwordTokenizer, Tokens
+from sdrt.weights import hub
+from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.parts import Component
+from sdrt.weights.vocabularies import embedded_vocabulary
+
+_MAX_TOKENS = {"t5": 2048, "qwen3": 2048, "qwen3_5": 4096}
+
+
+class SubwordEncoder(Encoder):
+    def __init__(
+        self, name: str, kind: str, network: T5 | Decoder, vocabulary: Mapping[str, Any], compile: Compile
+    ) -> None:
+        run = compile("te", network, network, wide=True, label=name)
+        super().__init__(name, network.embed_tokens.weight.shape[1], run)
+        self.kind = kind
+        self.network = network
+        self.tokenizer = SubwordTokenizer(vocabulary, kind)
+        self.check_vocabulary(self.tokenizer.size, network.config.vocab_size)
+
+    def tokens(self, spans: Sequence[Span]) -> Tokens:
+        """Tokenise a prompt, with the special tokens around it."""
+        raise NotImplementedError
+
+    def check(self, spans: Sequence[Span], settings: Settings) -> None:
+        count = len(self.tokens(spans).ids)
+        limit = _MAX_TOKENS[self.kind]
+        if count > limit:
+            raise SettingError(f"the prompt has {count:,} tokens, and this model reads up to {limit:,}. Shorten it.")
+
+    def weighted_states(self, tokens: Tokens, padding: Sequence[int], *arguments: Any) -> Array:
+        """Run the network, with these further `arguments`, and scale its states (1, tokens, width) by their weights."""
+        vectors = gathered(self.network.embed_tokens.weight, [*tokens.ids, *padding])
+        for position, vector in tokens.learned.items():
+            vectors[position] = vector
+        states = np.asarray(self.run(vectors, *arguments))
+        self.check_finite(states)
+        states[: len(tokens.weights)] *= np.array(tokens.weights, np.float32)[:, None]
+        return states[None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubwordVocabulary(Component):
+    """That of --tokenizer, or else the one in its encoder's GGUF, or the model's own, or else one from the hub."""
+
+    repository: str
+    file: str = "tokenizer.json"
+
+    def recognise(self, name: str, checkpoint: Checkpoint) -> Part:
+        encoder = checkpoint.part(name.replace("tokenizer", "text_encoder"))
+        given = checkpoint.replacements.get("tokenizer", Part())
+        return Part(given.config or embedded_vocabulary(encoder.metadata) or checkpoint.part(name).config)
+
+    def fetch(self) -> dict[str, Any]:
+        return hub.read_tokenizer(self.repository, self.file)

@@ -1,0 +1,119 @@
+"""What is done once for a request: encoding its prompts and its input picture, and choosing each pass's steps."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sdrt.declarations.settings import Settings
+from sdrt.encoders.base import PromptEmbeds, read_spans
+from sdrt.families.base import Family
+from sdrt.pipeline.passes import Pass
+from sdrt.pipeline.request import Request
+from sdrt.pipeline.run import Run
+from sdrt.sampling.denoiser import Denoiser
+from sdrt.sampling.noise import Array
+from sdrt.sampling.schedules import Step
+
+
+class Posterior(NamedTuple):
+    """An encoded picture, from which each seed draws a latent of its own."""
+
+    mean: Array
+    deviation: Array
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a pass takes from the input picture and its mask."""
+
+    picture: Posterior | None = None
+    mask: Array | None = None  # at the latent's size; 1 where to paint
+    masked_picture: Posterior | None = None  # for a model that was trained to inpaint
+
+
+@dataclass(frozen=True)
+class Conditioned:
+    """A pass that is ready to sample."""
+
+    of: Pass
+    source: Source
+    schedule: list[Step]  # which a refiner shares with the pass before it
+    denoisers: list[Denoiser]  # one for each step of the schedule, with that step's prompts
+    steps: range  # the numbers of those that this pass takes
+
+
+def condition(request: Request, run: Run) -> list[Conditioned]:
+    """Prepare each pass of a request."""
+    passes: list[Conditioned] = []
+    for each in request.passes:
+        source = _encode_source(request, each, run)
+        variants = [_denoiser(request, each.model, settings) for settings in each.variants()]
+        levels = variants[0].levels
+        schedule = passes[-1].schedule if each.continues else each.schedule(levels)
+        denoisers = [variants[each.variant_at(number)] for number in range(len(schedule))]
+        steps = each.own_steps(schedule, passes[-1].denoisers[0].levels if each.continues else levels)
+        if each.continues and not steps:
+            logging.getLogger("sdrt").warning("no step is left for the refiner; lower refiner_switch_at, or add steps")
+        passes.append(Conditioned(each, source, schedule, denoisers, steps))
+    return passes
+
+
+def _denoiser(request: Request, model: Family, settings: Settings) -> Denoiser:
+    """Encode the prompt, and for guidance the negative prompt, and give them to the model."""
+    if not model.encoders:
+        return model.denoiser(settings, [])
+
+    def encode(prompt: str, given: PromptEmbeds | None) -> PromptEmbeds:
+        if given:
+            width = model.prompt_widths[0]  # SDXL's refiner reads only CLIP-G's columns, which come last
+            return given._replace(states=given.states[..., -width:])
+        return model.encode_prompt(read_spans(prompt, settings, request.embeddings, model.encoders), settings)
+
+    positive = encode(settings.prompt, request.prompt_embeds)
+    if settings.cfg_scale == 1 or "negative_prompt" in model.idle_settings(settings):
+        return model.denoiser(settings, [positive])
+
+    has_negative = settings.negative_prompt.strip() or request.negative_prompt_embeds
+    if model.zeros_for_empty_negative and not has_negative:
+        pooled = None if positive.pooled is None else np.zeros_like(positive.pooled)
+        negative = PromptEmbeds(np.zeros_like(positive.states), pooled)
+    else:
+        negative = encode(settings.negative_prompt, request.negative_prompt_embeds)
+    return model.denoiser(settings, [positive, negative])
+
+
+def encode_picture(model: Family, pixels: Array, run: Run) -> Posterior:
+    """Encode a batch of pictures."""
+    mean, deviation = model.encode(pixels)
+    return Posterior(run.finite("vae", mean), run.finite("vae", deviation))
+
+
+def _encode_source(request: Request, of: Pass, run: Run) -> Source:
+    width = of.settings.width
+    height = of.settings.height
+    inputs = request.inputs if of.start == "picture" else None
+    pixels = inputs.pixels((width, height)) if inputs else None
+    painted = inputs.painted((width, height)) if inputs else None
+
+    source = Source()
+    if pixels is not None and (painted is not None or not of.continues):
+        source = Source(encode_picture(request.model, pixels[None], run))
+    if painted is None and not of.model.takes_masked_picture:
+        return source
+
+    if painted is None:
+        painted = np.ones((height, width), bool)
+    source = replace(source, mask=_latent_mask(painted, *of.latent_shape[-2:]))
+    if of.model.takes_masked_picture:
+        masked = np.zeros((3, height, width), np.float32) if pixels is None else pixels * ~painted
+        source = replace(source, masked_picture=encode_picture(request.model, masked[None], run))
+    return source
+
+
+def _latent_mask(painted: np.typing.NDArray[np.bool_], rows: int, columns: int) -> Array:
+    """Reduce a mask to the latent's size: a cell is painted if any of its pixels is."""
+    height, width = painted.shape
+    cells = painted.reshape(rows, height // rows, columns, width // columns)
+    return np.asarray(cells.any((1, 3)), np.float32)[None, None]

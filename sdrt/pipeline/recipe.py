@@ -1,0 +1,59 @@
+"""The one description of a generation: condition, sample once for each pass, decode, finish.
+
+The memory planner rehearses this same function, with networks that answer zeros.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sdrt.pictures import metadata
+from sdrt.pictures.arrays import to_picture
+from sdrt.pipeline.conditioning import Conditioned, condition
+from sdrt.pipeline.request import Request
+from sdrt.pipeline.run import Noise, Run
+from sdrt.pipeline.starting import start_pass
+from sdrt.sampling.noise import Array
+from sdrt.sampling.solvers import SOLVERS, SolverState
+
+
+def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[Any]]:
+    """Make a request's pictures from the `first` on. Yields a batch at a time, whose pictures need no more networks."""
+    passes = condition(request, run)
+    steps = sum(len(each.steps) for each in passes)
+    for pictures in run.batches(request, first, steps):
+        noise = Noise(request, pictures, run)
+        latents = None
+        for conditioned in passes:
+            latents = sample(request, conditioned, latents, noise, run)
+        assert latents is not None
+
+        if request.output_type == "latent":
+            yield iter(latents)
+        else:
+            pixels = run.finite("vae", request.model.decode(latents))
+            yield finish(request, pixels, noise.seeds)
+
+
+def sample(request: Request, conditioned: Conditioned, earlier: Array | None, noise: Noise, run: Run) -> Array:
+    """Run one pass over a batch, and return its latents. `earlier` are those of the pass before."""
+    denoise, x = start_pass(request, conditioned, earlier, noise, run)
+    solver = SOLVERS[request.settings.sampling_method]
+    state = SolverState(noise.draw_for_solver)
+    for number in run.steps_to_take(conditioned.steps, conditioned.denoisers):
+        step = conditioned.schedule[number]
+        denoise.denoiser = conditioned.denoisers[number]
+        x = solver.step(denoise, x, step, state)
+        x = run.after_step(x, step)
+    return x
+
+
+def finish(request: Request, pixels: Array, seeds: Sequence[int]) -> Iterator[Any]:
+    """Turn decoded pixels into pictures: paste back what a mask keeps, and record how each was made."""
+    for values, seed in zip(pixels, seeds, strict=True):
+        picture = to_picture(values)
+        if request.inputs:
+            picture = request.inputs.paste_back(picture)
+        metadata.record(picture, request.model_name, {**request.recorded, "seed": seed})
+        yield np.asarray(picture, np.float32) / 255 if request.output_type == "np" else picture

@@ -1,0 +1,44 @@
+"""Planning a request's memory by rehearsing the recipe, and saying what would fit if it does not."""
+
+from dataclasses import replace
+
+from sdrt.errors import OutOfMemoryError
+from sdrt.pipeline import recipe
+from sdrt.pipeline.loaded import LoadedModel
+from sdrt.pipeline.memory.report import MemoryPlan, shortage
+from sdrt.pipeline.request import Request
+from sdrt.pipeline.run import Rehearsal
+from sdrt.weights.retype import storage_type
+
+_SMALLER_TYPES = ("f16", "q8_0", "q4_K", "q4_0")  # to suggest when a model does not fit
+_HOST_BYTES_PER_PIXEL = 64  # for the arrays that a picture goes through
+
+
+def rehearse(loaded: LoadedModel, request: Request) -> MemoryPlan:
+    """Place the networks for a request whose LoRAs are applied. The plan may not fit."""
+    last = request.passes[-1].settings  # which is the largest
+    host_bytes = _HOST_BYTES_PER_PIXEL * request.batch_size * last.width * last.height
+    return loaded.planner.plan(lambda: list(recipe.generate(request, Rehearsal())), host_bytes)
+
+
+def plan_request(loaded: LoadedModel, request: Request) -> MemoryPlan:
+    """Do as `rehearse` does, but raise if the plan does not fit."""
+    plan = rehearse(loaded, request)
+    if not plan.too_large:
+        return plan
+    remedy = "No weight type would fit: use a smaller size, or another device."
+    for name in _SMALLER_TYPES:
+        if _fits_in_type(loaded, request, name):
+            remedy = f"--type {name} would fit, and runs fastest from a file that `sdrt convert` has made."
+            break
+    raise OutOfMemoryError(shortage(plan, remedy))
+
+
+def _fits_in_type(loaded: LoadedModel, request: Request, name: str) -> bool:
+    smaller = LoadedModel(loaded.blueprint, storage_type(name))
+    smaller.adapters.apply(request.prompts.loras)
+    passes = []
+    for each in request.passes:
+        model = smaller.refiner if each.continues and smaller.refiner else smaller.model
+        passes.append(replace(each, model=model))
+    return not rehearse(smaller, replace(request, model=smaller.model, passes=passes)).too_large

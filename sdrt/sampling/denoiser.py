@@ -1,0 +1,84 @@
+"""A family's denoiser, and guiding it: from a noisy sample to an estimate of the clean one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sdrt.sampling.levels import Levels
+from sdrt.sampling.noise import Array
+from sdrt.sampling.predictions import PREDICTIONS
+
+Branch: TypeAlias = tuple[Any, ...]  # the network's arguments after the sample and the timestep
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """A network with its conditions, and what its output means."""
+
+    network: Callable[..., Any]  # of a scaled sample, a timestep and a branch; the result may still be on its device
+    levels: Levels
+    prediction: str
+    limit: float | None = None  # how large a clean value can be, for models that say so
+    branches: Sequence[Branch] = ((),)  # the prompt's, and for guidance the negative prompt's
+    batched: Callable[[Array, float, Sequence[Branch]], list[Array]] | None = None  # runs several branches at once
+
+    def outputs(self, x: Array, timestep: float, branches: Sequence[Branch]) -> list[Array]:
+        """Run the network on each branch."""
+        if self.batched:
+            return self.batched(x, timestep, branches)
+        queued = [self.network(x, timestep, *branch) for branch in branches]  # a GPU need not wait between them
+        return [np.asarray(output) for output in queued]
+
+
+class Kept(NamedTuple):
+    """What inpainting holds fixed."""
+
+    latents: Array
+    mask: Array  # 1 where to paint, and 0 where to keep the latents
+
+
+@dataclass
+class GuidedDenoiser:
+    """A denoiser as solvers see it: a function of a noisy sample and its noise level, with guidance applied."""
+
+    denoiser: Denoiser  # a prompt that changes from step to step replaces it
+    cfg_scale: float = 1
+    extra_channels: Array | None = None  # which the network takes after the sample's, unscaled
+    kept: Kept | None = None
+    watch: Callable[[Array], None] | None = None  # is shown each estimate
+
+    @property
+    def levels(self) -> Levels:
+        return self.denoiser.levels
+
+    def __call__(self, x: Array, sigma: float) -> Array:
+        """Estimate the clean sample."""
+        deviation = self.levels.deviation(sigma)
+        network_input = x if deviation == 1 else x / deviation
+        if self.extra_channels is not None:
+            network_input = np.concatenate([network_input, self.extra_channels], 1)
+
+        output = self._guided_output(network_input, self.levels.timestep(sigma))
+        clean = PREDICTIONS[self.denoiser.prediction](x, output, sigma)
+        clean = self._with_kept(clean)
+        if self.watch:
+            self.watch(clean)
+        return clean
+
+    def clipped(self, clean: Array) -> Array:
+        """Bring an estimate within the model's limit, if it has one."""
+        limit = self.denoiser.limit
+        return clean if limit is None else self._with_kept(np.clip(clean, -limit, limit))
+
+    def _guided_output(self, x: Array, timestep: float) -> Array:
+        """Classifier-free guidance (Ho and Salimans, 2021)."""
+        branches = self.denoiser.branches
+        if len(branches) == 1 or self.cfg_scale == 1:
+            return self.denoiser.outputs(x, timestep, branches[:1])[0]
+        positive, negative = self.denoiser.outputs(x, timestep, branches)
+        return negative + self.cfg_scale * (positive - negative)
+
+    def _with_kept(self, clean: Array) -> Array:
+        return clean if self.kept is None else np.where(self.kept.mask, clean, self.kept.latents)
