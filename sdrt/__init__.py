@@ -17,7 +17,7 @@ _NAMES_BY_MODULE = {
     "pipeline.conversion": "convert",
     "errors": "DTypeError DeviceError GgmlError GraphError KernelError ModelError OutOfMemoryError SdrtError "
     "SettingError ShapeError",
-    "graph.node": "block",
+    "graph.blocks": "block",
     "graph.ops.custom": "define_op",
     "graph.tensor": "Tensor",
     "graph.weight": "Weight",
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
         SettingError as SettingError,
         ShapeError as ShapeError,
     )
-    from sdrt.graph.node import block as block
+    from sdrt.graph.blocks import block as block
     from sdrt.graph.ops.custom import define_op as define_op
     from sdrt.graph.tensor import Tensor as Tensor
     from sdrt.graph.weight import Weight as Weight

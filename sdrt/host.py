@@ -105,6 +105,11 @@ def lock_file(file: IO[Any], blocking: bool = True) -> None:
     fcntl.flock(file, fcntl.LOCK_EX if blocking else fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def block_ctrl_c() -> None:
+    """Keep Ctrl-C from this thread, and so from the programs that it starts."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
+
 def copy_owner(path: Path, source: os.stat_result) -> None:
     """Give a file the owner and the group of another, if that is allowed."""
     with contextlib.suppress(OSError):  # only root gives files away

@@ -36,7 +36,7 @@ MODELS = [
 
 def autotuners_of(name, kind, device):
     """Plan a random model, and return the autotuners of its kernels."""
-    with mock.patch.object(tuner.Race, "__init__", autospec=True, side_effect=tuner.Race.__init__) as made:
+    with mock.patch.object(tuner.Autotuner, "__init__", autospec=True, side_effect=tuner.Autotuner.__init__) as made:
         sdrt.Pipeline(random_checkpoint(catalogue.find_card(name), kind), device).plan("a red kite")
     return [call.args[0] for call in made.call_args_list]
 

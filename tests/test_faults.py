@@ -215,9 +215,9 @@ def make():
     time.sleep(600)
 
 def run(_):
-    race = tuner.Race(None, (), [tuner.Candidate("slow", make)])
-    race._key = "key"
-    with tuner.compiling_ahead([race]):
+    autotuner = tuner.Autotuner(None, (), [tuner.Candidate("slow", make)])
+    autotuner._key = "key"
+    with tuner.compiling_ahead([autotuner]):
         try:
             time.sleep(600)
         finally:
@@ -246,8 +246,8 @@ def test_a_damaged_compiled_kernel_is_compiled_again(name, tmp_path, monkeypatch
     from sdrt.kernels.gpu.attention import combine
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kinds = [("parts", "*fp32"), ("logs", "*fp32"), ("out", "*fp32"), ("count", "i32")]
-    parameters = [*kinds, *((constant, "constexpr", 16) for constant in ("E", "BE", "PARTS"))]
+    kinds = [("parts", "*fp32"), ("log_sum_exp", "*fp32"), ("out", "*fp32"), ("count", "i32")]
+    parameters = [*kinds, *((constant, "constexpr", 16) for constant in ("E", "BLOCK_E", "PARTS"))]
     request = combine, tuple(triton_launch.Parameter(*each) for each in parameters), "sm_90", 1, 1
     wanted = triton_launch.compile_for.__wrapped__(*request)
     [entry] = tmp_path.glob(f"*/{name}")

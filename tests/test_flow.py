@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from sd_miniatures import photograph
 
 import sdrt
-from sdrt.nets.layers import in_turn
+from sdrt.nets.layers import apply_layers
 from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.levels import flow_levels
 from sdrt.sampling.schedules import SCHEDULES
@@ -85,11 +85,11 @@ def test_vae_alone(family, flow):
     model, pixels = flow(family), drawer(0)(1, 3, 32, 48)
     ours, theirs = model.networks()["vae"], model.pipeline.vae
     mean, deviation = encoded(theirs, torch.from_numpy(pixels))
-    for got, want in zip(sdrt.jit(in_turn, "cpu")(ours.encoding(), pixels), (mean, deviation), strict=True):
+    for got, want in zip(sdrt.jit(apply_layers, "cpu")(ours.encoding(), pixels), (mean, deviation), strict=True):
         assert error(got, want) < 1e-4
     with torch.no_grad():
         want = theirs(torch.from_numpy(pixels)).sample
-    assert error(sdrt.jit(in_turn, "cpu")(ours.decoding(), mean.numpy()), want) < 1e-4
+    assert error(sdrt.jit(apply_layers, "cpu")(ours.decoding(), mean.numpy()), want) < 1e-4
 
 
 @torch.no_grad()

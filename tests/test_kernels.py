@@ -38,7 +38,7 @@ def passed(outcomes):
     outcomes = list(outcomes)
     for outcome in outcomes:
         assert not outcome.failed
-        assert outcome.result is not None or outcome.way.endswith("cuDNN")
+        assert outcome.result is not None or outcome.variant.endswith("cuDNN")
     return outcomes[0].result
 
 
@@ -49,7 +49,7 @@ def record_candidates(monkeypatch):
     def record(self, match, shape_class, candidates, **_):
         recorded.append(candidates)
 
-    monkeypatch.setattr(tuner.Race, "__init__", record)
+    monkeypatch.setattr(tuner.Autotuner, "__init__", record)
     return recorded
 
 
@@ -119,7 +119,7 @@ def test_two_weights_in_either_order_and_too_far_apart(stored, reach, standin, m
 def test_a_crowded_tile_ends_in_halves(standin):
     case = builders.in_8_bits(builders.linear_residual(250, 250, 256))
     outcome = next(selftest.check(case, standin, "bf16"))
-    assert outcome.way.endswith("128x128x128/4w3s++")
+    assert outcome.variant.endswith("128x128x128/4w3s++")
     assert not outcome.failed and outcome.result is not None
 
 

@@ -36,7 +36,7 @@ def winner(standin, tmp_path, monkeypatch):
     @sdrt.kernel("copy", copied, device="cuda")
     def prepare(match):
         candidates = [tuner.Candidate(name, functools.partial(make, name)) for name in offered]
-        return tuner.Race(match, ("copy",), candidates)
+        return tuner.Autotuner(match, ("copy",), candidates)
 
     def run(*variants):
         offered[:] = variants

@@ -61,7 +61,7 @@ def _check_kernels(arguments: argparse.Namespace) -> None:
                     if outcome.result is None
                     else f"{outcome.error:.1e}{' FAILED' * outcome.failed}"
                 )
-                print(f"{name:<26}{outcome.way:<42}{verdict}", flush=True)
+                print(f"{name:<26}{outcome.variant:<42}{verdict}", flush=True)
                 failed += [name] * outcome.failed
         except KernelError as error:
             print(f"{name:<26}not checked: {error}")

@@ -15,9 +15,8 @@ from sdrt import ops
 from sdrt.graph.dtypes import F32, Shape
 from sdrt.graph.graph import Graph
 from sdrt.graph.module import Module
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, outputs_of
-from sdrt.nets.layers import Downsample, Layer, Upsample, in_turn
+from sdrt.graph.tensor import Node, Tensor, outputs_of
+from sdrt.nets.layers import Downsample, Layer, Upsample, apply_layers
 from sdrt.nets.running import Compile, Runnable
 from sdrt.sampling.noise import Array
 
@@ -38,7 +37,7 @@ class StripRunner:
     """Runs an encoder or a decoder whole where that fits, and otherwise one resolution at a time."""
 
     def __init__(self, name: str, vae: Module, layers: Sequence[Layer], compile: Compile) -> None:
-        self._whole = compile("vae", vae, functools.partial(in_turn, layers), label=name)
+        self._whole = compile("vae", vae, functools.partial(apply_layers, layers), label=name)
         self._levels = []
         for number, level in enumerate(_by_resolution(layers), start=1):
             run = compile("vae", vae, functools.partial(_run_level, level), label=f"{name}, level {number}")
@@ -73,7 +72,7 @@ class _Level:
 
     def __call__(self, x: Array) -> Any:
         traced_input = Tensor(x.shape, F32)
-        result = in_turn(self._layers, traced_input)
+        result = apply_layers(self._layers, traced_input)
         graph = Graph([traced_input], result if isinstance(result, tuple) else [result])
         result_bytes = 4 * sum(output.size for output in graph.outputs)
         with self._run.holding(x.nbytes + result_bytes):
@@ -164,7 +163,7 @@ def _run_level(layers: Sequence[Layer], x: Tensor, known: Sequence[Moments] | No
     Returns each row's mean and variance at the next norm, or the layers' result if no norm is left. With None, the
     norms find their own moments.
     """
-    result = in_turn(layers, x)
+    result = apply_layers(layers, x)
     if known is None:
         return result
     remaining = iter(known)

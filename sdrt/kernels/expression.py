@@ -9,8 +9,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from sdrt.graph.dtypes import Shape
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, key_of, outputs_of
+from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.kernels.regions import NORMS, Region
 
 
@@ -42,7 +41,7 @@ class Load(NamedTuple):
     window: Window | None = None
 
 
-class Step(NamedTuple):  # of an Expression
+class Instruction(NamedTuple):  # of an Expression
     """One instruction of the program.
 
     `op` is a pointwise op, or load, norm, head_norm, rope, low_rank or total, which reads the
@@ -99,7 +98,7 @@ class Expression:
 
     def __init__(self, region: Region) -> None:
         self.region = region
-        self.steps: list[Step] = []  # in the order of running
+        self.instructions: list[Instruction] = []  # in the order of running
         self.inputs: dict[str, Tensor] = {}
         self.totals: list[Total] = []
         # Inputs that are added to: a residual stream must not be narrowed.
@@ -127,8 +126,8 @@ class Expression:
         return name
 
     def _emit(self, op: str, *operands: int, **attrs: Any) -> int:
-        emitted = len(self.steps)
-        self.steps.append(Step(op, operands, attrs))
+        emitted = len(self.instructions)
+        self.instructions.append(Instruction(op, operands, attrs))
         return emitted
 
     def _value(self, tensor: Tensor, position: _Position) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from sdrt.graph.dtypes import F32, I8, I32, DType, Shape, as_dtype
-from sdrt.graph.node import declare
+from sdrt.graph.op_registry import declare
 from sdrt.graph.scaled import E4M3, SCALED_TYPES
 from sdrt.graph.tensor import Tensor
 

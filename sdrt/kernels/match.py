@@ -6,8 +6,7 @@ from typing import Any
 
 from sdrt.errors import KernelError
 from sdrt.graph.dtypes import BF16, F16, F32, DType, as_dtype, promote
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, outputs_of
+from sdrt.graph.tensor import Node, Tensor, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format, Layout, aligned
 from sdrt.kernels.pattern import Binding, unrequested_attributes

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
 from sdrt.graph.graph import Graph
-from sdrt.graph.node import OPS, Node
-from sdrt.graph.tensor import Tensor, key_of, producer
+from sdrt.graph.op_registry import OPS
+from sdrt.graph.tensor import Node, Tensor, key_of, producer
 
 # A kernel that ignored these would be wrong in silence, so its pattern must ask for them.
 _OPT_IN_OPERANDS = ("down", "up", "slopes", "sinks")

@@ -10,8 +10,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
 from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, key_of, outputs_of, producer
+from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of, producer
 
 _POINTWISE_NAMES = """
     add subtract multiply divide affine clip leaky_relu abs exp log sqrt rsqrt square sin cos tanh

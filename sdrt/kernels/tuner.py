@@ -10,7 +10,6 @@ import functools
 import hashlib
 import logging
 import os
-import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
@@ -92,7 +91,7 @@ def forcing(number: int) -> Iterator[list[ForcedChoice]]:
         _forcings.pop()
 
 
-class Race:
+class Autotuner:
     """Runs the fastest of a kernel's variants, which it finds on its first call.
 
     The first candidate is the default. All must have claimed their scratch memory by now. Their
@@ -207,14 +206,14 @@ def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
     """
     candidates: list[Candidate] = []
     if not _forcings:
-        distinct = {kernel._key: kernel for kernel in prepared if isinstance(kernel, Race)}
+        distinct = {kernel._key: kernel for kernel in prepared if isinstance(kernel, Autotuner)}
         for autotuner in distinct.values():
             candidates += autotuner._contenders()
     if not candidates:  # so that a plan on the CPU does not pay for counting the cores
         yield
         return
 
-    pool = futures.ThreadPoolExecutor(host.cpu_count(), "sdrt-compiler", _block_ctrl_c)
+    pool = futures.ThreadPoolExecutor(host.cpu_count(), "sdrt-compiler", host.block_ctrl_c)
     try:
         jobs = [pool.submit(candidate.make) for candidate in candidates]
         yield
@@ -222,14 +221,6 @@ def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
         futures.wait(jobs)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _block_ctrl_c() -> None:
-    """Block SIGINT in this thread, and so in the assembler that it starts.
-
-    If Ctrl-C killed the assembler, Triton would print all of its input.
-    """
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 def _is_off() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sdrt import nn, ops
 from sdrt.errors import ModelError
-from sdrt.graph.node import block
+from sdrt.graph.blocks import block
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import multi_head_attention

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sdrt import nn, ops
-from sdrt.graph.node import block
+from sdrt.graph.blocks import block
 from sdrt.graph.ops.recurrence import gated_delta
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.blocks import QKV, FeedForward, attend, split_heads, swiglu

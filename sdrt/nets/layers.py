@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from sdrt import nn, ops
-from sdrt.graph.node import block
+from sdrt.graph.blocks import block
 from sdrt.graph.tensor import Tensor
 
 Layer = Callable[[Tensor], Any]
 AttentionLayer = Callable[..., Tensor]  # takes the pixels, and the context if it attends to one
 
 
-def in_turn(layers: Iterable[Layer], x: Tensor) -> Any:
+def apply_layers(layers: Iterable[Layer], x: Tensor) -> Any:
     """Apply the layers one after another, like `torch.nn.Sequential`."""
     for layer in layers:
         x = layer(x)
@@ -153,4 +153,4 @@ class ResnetStack(nn.Module):
         return [*resnets, *self.downsamplers, *self.upsamplers]
 
     def __call__(self, x: Tensor, time: Tensor | None = None, context: Tensor | None = None) -> Tensor:
-        return in_turn(self.layers(time, context), x)
+        return apply_layers(self.layers(time, context), x)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdrt import nn, ops
+from sdrt.graph.blocks import block
 from sdrt.graph.dtypes import Shape
-from sdrt.graph.node import block
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.blocks import Attention, BlockModulation, FeedForward, modulate, patchify, situ, unpatchify
 from sdrt.nets.config import from_json

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt import nn, ops
-from sdrt.graph.node import block
+from sdrt.graph.blocks import block
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.blocks import QKV, FeedForward, attend, geglu, split_heads
 from sdrt.nets.config import from_json

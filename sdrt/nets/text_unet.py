@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sdrt import nn, ops
-from sdrt.graph.node import block
+from sdrt.graph.blocks import block
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import TimeEmbedding, from_tokens, multi_head_attention, to_tokens

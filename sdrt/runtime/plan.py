@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from sdrt.errors import GraphError
 from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node
 from sdrt.graph.ops.indexing import EMBEDDING, check_ids
-from sdrt.graph.tensor import Tensor, key_of, producer
+from sdrt.graph.tensor import Node, Tensor, key_of, producer
 from sdrt.kernels.tuner import compiling_ahead
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.compiler.program import KernelStep, Program

@@ -30,7 +30,7 @@ _SAGE_LIMIT = 1e-3  # 1 - cosine, and the square of the error in length
 class Outcome:
     """How one variant did on a case."""
 
-    way: str  # the variant of each autotuned kernel
+    variant: str  # that of each autotuned kernel
     error: float  # relative, in the 2-norm; for Sage, 1 - cosine
     limit: float
     result: Any = None  # None where this variant cannot run on this device

@@ -12,8 +12,7 @@ import numpy as np
 from sdrt import ops
 from sdrt.diagnostics.selftest.case import Case
 from sdrt.graph.dtypes import F32, Shape
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, outputs_of
+from sdrt.graph.tensor import Node, Tensor, outputs_of
 from sdrt.kernels.formats import QUANTISE_ROWS
 
 

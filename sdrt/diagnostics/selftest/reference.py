@@ -10,9 +10,8 @@ import numpy as np
 
 from sdrt.graph.dtypes import F32
 from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node
 from sdrt.graph.scaled import E4M3, rotated
-from sdrt.graph.tensor import Tensor, key_of, outputs_of
+from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 
 

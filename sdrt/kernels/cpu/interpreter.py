@@ -2,7 +2,7 @@
 
 import struct
 
-from sdrt.kernels.expression import Expression, Load, Step, Term
+from sdrt.kernels.expression import Expression, Instruction, Load, Term
 from sdrt.kernels.match import Match
 
 # In the order of `enum class opcode` in interpreter.h.
@@ -30,23 +30,23 @@ _NO_END = 1 << 62
 def can_run(match: Match) -> bool:
     """Say whether the interpreter has every instruction of a match's expression, and room for them."""
     expression: Expression = match.detail
-    for instruction in expression.steps:
+    for instruction in expression.instructions:
         if instruction.op not in _OPCODES:
             return False
         if instruction.op == "load" and len(instruction.attrs["load"].terms) > _MAX_TERMS:
             return False
-    return len(expression.steps) <= _MAX_INSTRUCTIONS
+    return len(expression.instructions) <= _MAX_INSTRUCTIONS
 
 
 def program(match: Match) -> bytes:
     """Encode a match's expression as a `struct program` and its instructions."""
     expression: Expression = match.detail
     input_names = list(match.inputs)
-    header = struct.pack("2q", len(expression.steps), expression.result)
-    return header + b"".join(_encode(instruction, input_names) for instruction in expression.steps)
+    header = struct.pack("2q", len(expression.instructions), expression.result)
+    return header + b"".join(_encode(instruction, input_names) for instruction in expression.instructions)
 
 
-def _encode(instruction: Step, input_names: list[str]) -> bytes:
+def _encode(instruction: Instruction, input_names: list[str]) -> bytes:
     op, operands, attrs = instruction
     load: Load = attrs.get("load") or Load("")
     if op == "load":

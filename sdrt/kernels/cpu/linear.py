@@ -3,7 +3,7 @@
 import struct
 
 from sdrt.graph.scaled import INT8
-from sdrt.kernels import grown
+from sdrt.kernels import fusion
 from sdrt.kernels.call import CFunction
 from sdrt.kernels.cpu import interpreter
 from sdrt.kernels.cpu.native import library
@@ -18,11 +18,11 @@ _TYPES = (*WEIGHT_TYPES, INT8)  # `enum weight_type` in linear.cpp
 
 
 def _is_int8(match: Match) -> bool:
-    return all(match[name].dtype is INT8 for name in grown.names(match, "w"))
+    return all(match[name].dtype is INT8 for name in fusion.names(match, "w"))
 
 
 def _supports(match: Match) -> bool:
-    if not all(map(match.is_weight, grown.names(match, "w"))) or not interpreter.can_run(match):
+    if not all(map(match.is_weight, fusion.names(match, "w"))) or not interpreter.can_run(match):
         return False
     if _is_int8(match):
         return match["w0"].shape[1] <= MAX_INT8_DEPTH
@@ -31,11 +31,11 @@ def _supports(match: Match) -> bool:
 
 def _preferred(match: Match) -> bool:
     """Leave other quantised weights to stock ggml, which keeps them as they are and is fast on them."""
-    return _is_int8(match) or not any(is_packed(match[name]) for name in grown.names(match, "w"))
+    return _is_int8(match) or not any(is_packed(match[name]) for name in fusion.names(match, "w"))
 
 
 def _formats(match: Match) -> Formats:
-    weights = grown.names(match, "w")
+    weights = fusion.names(match, "w")
     if _is_int8(match):
         return {"x0": INT8_ROWS, **dict.fromkeys(weights, Format(INT8))}
     return {name: panels(match[name]) for name in weights}
@@ -43,7 +43,7 @@ def _formats(match: Match) -> Formats:
 
 @kernel(
     "cpu.linear",
-    grown.PRODUCT,
+    fusion.PRODUCT,
     priority=10,
     supports=_supports,
     preferred=_preferred,
@@ -53,7 +53,7 @@ def linear(match: Match) -> CFunction:
     expression: Expression = match.detail
     region = expression.region
     weights = []  # each a `struct weight_params`
-    for name, total in zip(grown.names(match, "w"), expression.totals, strict=True):
+    for name, total in zip(fusion.names(match, "w"), expression.totals, strict=True):
         weight_type = _TYPES.index(match.format(name).dtype)
         scales_offset = aligned(match[name].size)
         weights.append(struct.pack("3q", weight_type, total.first_column, scales_offset))

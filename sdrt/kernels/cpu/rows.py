@@ -2,7 +2,7 @@
 
 import struct
 
-from sdrt.kernels import grown
+from sdrt.kernels import fusion
 from sdrt.kernels.call import CFunction
 from sdrt.kernels.cpu import interpreter
 from sdrt.kernels.cpu.native import library
@@ -35,7 +35,7 @@ def _formats(match: Match) -> Formats:
 
 @kernel(
     "cpu.rows",
-    grown.ROWS,
+    fusion.ROWS,
     priority=5,
     supports=interpreter.can_run,
     preferred=_preferred,
@@ -46,7 +46,7 @@ def rows(match: Match) -> CFunction:
     region = expression.region
     chunk_width = region.width if region.whole_rows else min(region.width, _CHUNK_WIDTH)
     chunk_bytes = aligned(4 * chunk_width)
-    chunks_per_thread = len(expression.steps) + 1  # one more for the rotation
+    chunks_per_thread = len(expression.instructions) + 1  # one more for the rotation
     match.scratch(chunk_bytes * chunks_per_thread * match.device.processors)
 
     scales_offset = aligned(match.outputs[0].size) if match.format(0).has_scales else 0

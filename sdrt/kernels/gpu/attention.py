@@ -15,7 +15,7 @@ from sdrt.kernels.pattern import Pattern
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.shared_patterns import TOKENS_BEFORE_HEADS, mask_strides, shape_of, token_strides
 from sdrt.kernels.triton_launch import TritonLaunch, wave_size
-from sdrt.kernels.tuner import Candidate, Race, size_class
+from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 _MAX_HEAD_SIZE = 512
 _MAX_F32_HEAD_SIZE = 128
@@ -208,11 +208,11 @@ class _Attention:
             combine,
             [out_size // self.value_size],
             parts=partials,
-            logs=log_sum_exp,
+            log_sum_exp=log_sum_exp,
             out=match.pointer(0),
             count=used_splits,
             E=self.value_size,
-            BE=triton.next_power_of_2(self.value_size),
+            BLOCK_E=triton.next_power_of_2(self.value_size),
             PARTS=triton.next_power_of_2(used_splits),
         )
         return [attending, combining]
@@ -248,7 +248,7 @@ _PATTERN = Pattern("attention", "q", "k", "v", "mask", "slopes", "sinks", takes=
 
 
 @common.gpu_kernel("attention", _PATTERN, supports=_supports, formats=formats)
-def attention(match: Match) -> Race:
+def attention(match: Match) -> Autotuner:
     """Prepare attention for autotuning."""
     problem = _Attention(match)
-    return Race(match, problem.shape_class(), list(problem.candidates()))
+    return Autotuner(match, problem.shape_class(), list(problem.candidates()))

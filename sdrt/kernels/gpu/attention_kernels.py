@@ -184,22 +184,22 @@ def attend(
 @triton.jit(do_not_specialize=["count"])
 def combine(
     parts: tl.tensor,
-    logs: tl.tensor,
+    log_sum_exp: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     E: tl.constexpr,
-    BE: tl.constexpr,
+    BLOCK_E: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
     """Merge the results of `count` splits of the keys, weighting each by its softmax's sum.
 
-    `logs` holds their log-sum-exps, and PARTS is `count` rounded up to a power of two. A program
+    `log_sum_exp` holds their log-sum-exps, and PARTS is `count` rounded up to a power of two. A program
     has one query of one head.
     """
     rows = tl.arange(0, PARTS) * tl.num_programs(0) + tl.program_id(0)
-    e = tl.arange(0, BE)
+    e = tl.arange(0, BLOCK_E)
     part_mask = tl.arange(0, PARTS) < count
-    log_sums = tl.load(logs + rows, part_mask, -float("inf"))
+    log_sums = tl.load(log_sum_exp + rows, part_mask, -float("inf"))
     weights = tl.exp2(log_sums - tl.maximum(tl.max(log_sums), -3e38))
     values = tl.load(parts + rows[:, None] * E + e[None, :], part_mask[:, None] & (e < E)[None, :], 0.0)
     weight_sum = tl.sum(weights)

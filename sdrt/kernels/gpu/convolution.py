@@ -23,7 +23,7 @@ from sdrt.kernels.gpu.convolution_kernels import epilogue, fold_taps, implicit_g
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Candidate, Race, size_class
+from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 _MAX_SPLITS = 16
 _MIN_STEPS_PER_SPLIT = 8
@@ -258,8 +258,8 @@ class _Convolution:
 
 
 @common.gpu_kernel("conv2d", shared.CONVOLUTION, supports=shared.supports_convolution, formats=_formats)
-def conv2d(match: Match) -> Race:
+def conv2d(match: Match) -> Autotuner:
     """Prepare a convolution for autotuning."""
     problem = _Convolution(match)
     shape_class = ("conv2d", size_class(problem.pixels), match["weight"].shape, problem.attrs["stride"])
-    return Race(match, shape_class, list(problem.candidates()))
+    return Autotuner(match, shape_class, list(problem.candidates()))

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from sdrt.graph.dtypes import BF16, F16
-from sdrt.kernels.expression import Expression, Load, Step
+from sdrt.kernels.expression import Expression, Instruction, Load
 from sdrt.kernels.gpu import common, mainloop, q8_vector, tile_ops
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
@@ -78,8 +78,8 @@ class Source:
         self._head_size = expression.region.head_size
         self.sizes: dict[str, int] = {}
         self.lines: list[str] = []
-        for i, step in enumerate(expression.steps):
-            self.lines.append(f"v{i} = {self._code(step)}")
+        for i, instruction in enumerate(expression.instructions):
+            self.lines.append(f"v{i} = {self._code(instruction)}")
         result = _broadcast(f"v{expression.result}")
         self.lines.append(f"result = {result}")
 
@@ -89,22 +89,22 @@ class Source:
         self.sizes[name] = value
         return name
 
-    def _code(self, step: Step) -> str:
-        attrs = step.attrs
-        operands = [f"v{i}" for i in step.operands]
-        if step.op == "load":
+    def _code(self, instruction: Instruction) -> str:
+        attrs = instruction.attrs
+        operands = [f"v{i}" for i in instruction.operands]
+        if instruction.op == "load":
             return self._load(**attrs)
-        if step.op == "low_rank":
+        if instruction.op == "low_rank":
             acc = _broadcast(operands[0])
             up_offset = self._add_size(attrs["offset"])
             factors = f"{attrs['x']}, {attrs['up']} + {up_offset}"
             return f"tile_ops.add_low_rank({acc}, {factors}, rows, columns, M, N, {attrs['rank']}, COMPUTE)"
-        if step.op == "cast":
+        if instruction.op == "cast":
             return _CASTS.get(attrs["dtype"], "{0}").format(*operands)
-        if step.op in ("norm", "head_norm", "rope"):
+        if instruction.op in ("norm", "head_norm", "rope"):
             operands[0] = _broadcast(operands[0])
         literals = {name: _literal(value) for name, value in attrs.items()}
-        return _FORMULAS[step.op].format(*operands, head_size=self._head_size, **literals)
+        return _FORMULAS[instruction.op].format(*operands, head_size=self._head_size, **literals)
 
     def _load(self, load: Load, pairs: int = 0) -> str:
         addends = [load.name]

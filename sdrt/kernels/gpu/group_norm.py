@@ -9,7 +9,7 @@ from sdrt.kernels.gpu.group_norm_kernels import chunk_statistics, merge_statisti
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Candidate, Race, size_class
+from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 _TILE_VALUES = 4096  # that a program holds at once
 _ONE_LAUNCH_DEFAULT = 4 * _TILE_VALUES  # a group of up to this many values is done by one program
@@ -140,8 +140,8 @@ class _GroupNorm:
 
 
 @common.gpu_kernel("group_norm", shared.GROUP_NORM, supports=_supports, formats=_formats)
-def group_norm(match: Match) -> Race:
+def group_norm(match: Match) -> Autotuner:
     """Prepare a group norm for autotuning."""
     problem = _GroupNorm(match)
     shape_class = ("group_norm", problem.batch, size_class(problem.pixels), problem.channels, problem.group_size)
-    return Race(match, shape_class, problem.candidates())
+    return Autotuner(match, shape_class, problem.candidates())

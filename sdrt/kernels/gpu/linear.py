@@ -12,7 +12,7 @@ import triton
 
 from sdrt.graph.dtypes import F32, I8
 from sdrt.graph.scaled import INT8, ScaledWeight
-from sdrt.kernels import grown
+from sdrt.kernels import fusion
 from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format
 from sdrt.kernels.gpu import blaslt, common, expressions, product_loops, q8_vector, rows
@@ -23,7 +23,7 @@ from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH, is_packed
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Candidate, Race, size_class
+from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 _LARGE_K = 8192  # from here on, a launch of its own for the epilogue costs little
 
@@ -37,7 +37,7 @@ class _LibraryEpilogue(NamedTuple):
 
 def _preferred(match: Match) -> bool:
     """Turn down the other quantised types, whose weights would be dequantised and kept so."""
-    weights = [match[name] for name in grown.names(match, "w")]
+    weights = [match[name] for name in fusion.names(match, "w")]
     return all(stays_quantised(weight) or not is_packed(weight) for weight in weights)
 
 
@@ -45,7 +45,7 @@ def _formats(match: Match) -> Formats:
     expression = match.detail
     region = expression.region
     compute = compute_type(match)
-    weights = {name: match[name] for name in grown.names(match, "w")}
+    weights = {name: match[name] for name in fusion.names(match, "w")}
 
     formats = rows.input_formats(match, expression, compute)
     if has_plain_epilogue(match) and region.rows > FEW_ROWS:
@@ -54,7 +54,7 @@ def _formats(match: Match) -> Formats:
     for name, weight in weights.items():
         dtype = weight.dtype if stays_quantised(weight) else common.weight_type(weight, compute)
         formats[name] = Format(dtype)
-    for name in grown.names(match, "x"):
+    for name in fusion.names(match, "x"):
         formats[name] = formats_of([compute, *lossless_types(match[name])])
 
     x_is_slice_or_join = region.inner(region.products[0].present_inputs[0])
@@ -255,9 +255,9 @@ def _candidates(problem: LinearProblem) -> list[Candidate]:
     return [*ours, library]
 
 
-@common.gpu_kernel("linear", grown.PRODUCT_WITH_EXTRAS, preferred=_preferred, formats=_formats)
-def linear(match: Match) -> Race:
+@common.gpu_kernel("linear", fusion.PRODUCT_WITH_EXTRAS, preferred=_preferred, formats=_formats)
+def linear(match: Match) -> Autotuner:
     """Prepare a linear layer and its epilogue for autotuning."""
     problem = LinearProblem(match)
     shape_class = ("linear", size_class(problem.m), problem.n, problem.k)
-    return Race(match, shape_class, _candidates(problem))
+    return Autotuner(match, shape_class, _candidates(problem))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sdrt.graph.dtypes import F32, DType
 from sdrt.graph.scaled import ScaledWeight
 from sdrt.graph.tensor import Tensor
-from sdrt.kernels import grown
+from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.formats import aligned
 from sdrt.kernels.gpu import blocks, common, expressions, q8_vector
@@ -43,7 +43,7 @@ class _Dequantised(NamedTuple):
 
 
 def compute_type(match: Match) -> DType:
-    return match.product_type(*grown.names(match, "x"), *grown.names(match, "w"))
+    return match.product_type(*fusion.names(match, "x"), *fusion.names(match, "w"))
 
 
 def stays_quantised(weight: Tensor) -> bool:
@@ -100,7 +100,7 @@ class LinearProblem:
         if source and source.op.name == "slice":
             skipped_values = source.attrs["start"] * match["x0"].size // len(match["x0"])
             return [InputPart(advanced(self.pointer("x0"), skipped_values), self.k)]
-        return [InputPart(self.pointer(name), match[name].shape[-1]) for name in grown.names(match, "x")]
+        return [InputPart(self.pointer(name), match[name].shape[-1]) for name in fusion.names(match, "x")]
 
     def _weight_operand(self, name: str, first_row: int) -> WeightOperand:
         """Choose how a weight is read: as it is, dequantised in the tile, or dequantised beforehand."""

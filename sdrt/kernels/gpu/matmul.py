@@ -14,7 +14,7 @@ from sdrt.kernels.gpu.configs import Config, ProductShape, product_configs
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Candidate, Race, size_class
+from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 
 @triton.jit
@@ -74,7 +74,7 @@ def _formats(match: Match) -> Formats:
 
 
 @common.gpu_kernel("matmul", "matmul", supports=_supports, formats=_formats)
-def matmul(match: Match) -> Race:
+def matmul(match: Match) -> Autotuner:
     """Prepare a batched product for autotuning."""
     a = match["a"]
     b = match["b"]
@@ -107,4 +107,4 @@ def matmul(match: Match) -> Race:
     configs = product_configs(match.device, ProductShape(m, n, k, value_bytes, batch=batch))
     candidates = [Candidate(str(config), functools.partial(launches, config)) for config in configs]
     shape_class = ("matmul", *map(size_class, (batch, m, n, k)))
-    return Race(match, shape_class, candidates)
+    return Autotuner(match, shape_class, candidates)

@@ -21,7 +21,7 @@ from sdrt.kernels.pattern import Pattern
 from sdrt.kernels.regions import rows_in
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Race
+from sdrt.kernels.tuner import Autotuner
 
 _Q8_0 = as_dtype("q8_0")
 _MAX_STREAMS = 8
@@ -60,7 +60,7 @@ def _split_count(match: Match) -> int:
 
 
 @_q8_kernel("split", _q8_linear("w"), priority=11, preferred=lambda match: _split_count(match) > 1)
-def split(match: Match) -> Race:
+def split(match: Match) -> Autotuner:
     """Prepare split-K, for a product with too few outputs to fill the card."""
     m = rows_in(match["x"])
     n, k = match["w"].shape
@@ -95,7 +95,7 @@ def _supports_pair(match: Match) -> bool:
 
 
 @_q8_kernel("pair", [_q8_linear("a"), _q8_linear("b")], priority=12, supports=_supports_pair)
-def pair(match: Match) -> Race:
+def pair(match: Match) -> Autotuner:
     """Prepare two products of one input."""
     m = rows_in(match["x"])
     n, k = match["a"].shape
@@ -123,7 +123,7 @@ def _grouped_formats(match: Match) -> Formats:
 
 
 @_q8_kernel("grouped", _GROUPED, priority=13, supports=_supports_grouped, formats=_grouped_formats)
-def grouped(match: Match) -> Race:
+def grouped(match: Match) -> Autotuner:
     """Prepare x @ w.swapaxes(1, 2), with a matrix for each group."""
     groups, m, k = match["x"].shape
     n = match["w"].shape[1]
@@ -158,7 +158,7 @@ def _clamp_bound(match: Match, label: str, side: str) -> float | None:
 
 @_q8_kernel("gate_and_up", _SWIGLU, priority=15, supports=_supports_gate_and_up)
 @_q8_kernel("gate_and_up_raw", [_SWIGLU, _GATE, _UP], priority=14, supports=_supports_gate_and_up)
-def gate_and_up(match: Match) -> Race:
+def gate_and_up(match: Match) -> Autotuner:
     """Prepare SwiGLU with both its products, which the raw kernel writes out too."""
     m = rows_in(match["x"])
     n, k = match["gate"].shape
@@ -211,7 +211,7 @@ def _supports_expand(match: Match) -> bool:
 
 @_q8_kernel("expand", _EXPAND, priority=15, supports=_supports_expand)
 @_q8_kernel("expand_raw", [_EXPAND, _BRANCH], priority=14, supports=_supports_expand)
-def expand(match: Match) -> Race:
+def expand(match: Match) -> Autotuner:
     """Prepare a hyper-connection with its product, which the raw kernel writes out too."""
     m, streams, n = match.outputs[0].shape
     k = match["w"].shape[1]

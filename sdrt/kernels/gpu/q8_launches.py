@@ -10,7 +10,7 @@ from sdrt.kernels.gpu import common, q8_kernels, q8_vector
 from sdrt.kernels.gpu.configs import FEW_ROWS, Config, ProductShape, product_configs
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Candidate, Race, size_class
+from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 
 def is_gemv(m: int, k: int) -> bool:
@@ -65,7 +65,7 @@ def autotuned(
     m: int,
     weight: Tensor,
     launches: Callable[[Config], list[TritonLaunch]],
-) -> Race:
+) -> Autotuner:
     """Autotune `launches` over the configs for m rows times this weight."""
     n, k = weight.shape[-2:]
     if is_gemv(m, k):
@@ -75,4 +75,4 @@ def autotuned(
         configs = product_configs(match.device, shape)
     candidates = [Candidate(str(config), functools.partial(launches, config)) for config in configs]
     weight_shapes = [x.shape for x in match.inputs.values() if isinstance(x, Weight)]
-    return Race(match, ("q8", size_class(m), *weight_shapes), candidates)
+    return Autotuner(match, ("q8", size_class(m), *weight_shapes), candidates)

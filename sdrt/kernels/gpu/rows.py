@@ -12,7 +12,7 @@ import triton
 
 from sdrt.graph.dtypes import BF16, F32, DType
 from sdrt.graph.weight import Weight
-from sdrt.kernels import grown
+from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
 from sdrt.kernels.gpu import common, expressions
@@ -21,7 +21,7 @@ from sdrt.kernels.gpu.configs import FEW_ROWS
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Candidate, Race
+from sdrt.kernels.tuner import Autotuner, Candidate
 
 _TILE_VALUES = 4096
 
@@ -107,11 +107,11 @@ def _launches(match: Match) -> list[TritonLaunch]:
     return [expressions.launch(match, "rows", body, grid, arguments, APPROX=False, **options)]
 
 
-@common.gpu_kernel("rows", grown.ROWS, priority=5, formats=_formats)
-def rows(match: Match) -> Race:
+@common.gpu_kernel("rows", fusion.ROWS, priority=5, formats=_formats)
+def rows(match: Match) -> Autotuner:
     """Prepare the one variant.
 
     It goes through the tuner so that it is compiled ahead, with the other kernels.
     """
     candidate = Candidate("rows", functools.partial(_launches, match))
-    return Race(match, ("rows", match.detail.region.width), [candidate])
+    return Autotuner(match, ("rows", match.detail.region.width), [candidate])

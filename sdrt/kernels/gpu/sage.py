@@ -15,7 +15,7 @@ from sdrt.kernels.gpu.attention import AttentionConfig, stride_arguments
 from sdrt.kernels.gpu.sage_kernels import attend, kv_statistics, quantise_kv
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
-from sdrt.kernels.tuner import Candidate, Race, size_class
+from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 _BLOCK = 128  # tokens that are quantised together; the copies are padded to a multiple
 _CHUNKS = 16  # of the tokens, for statistics
@@ -129,10 +129,10 @@ class _Sage:
 @common.gpu_kernel(
     "sage_attention", "attention", kinds=["cuda"], priority=20, supports=_supports, formats=attention.formats
 )
-def sage(match: Match) -> Race:
+def sage(match: Match) -> Autotuner:
     """Prepare SageAttention for autotuning."""
     problem = _Sage(match)
     configs = _CONFIGS[problem.mode]
     candidates = [Candidate(str(config), functools.partial(problem.launches, config)) for config in configs]
     counts = map(size_class, (problem.batch * problem.heads, problem.queries, problem.keys))
-    return Race(match, (problem.mode, *counts, problem.head_size), candidates, tolerance=0.1)
+    return Autotuner(match, (problem.mode, *counts, problem.head_size), candidates, tolerance=0.1)

@@ -7,8 +7,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from sdrt.graph.dtypes import F32, I8, activation_type
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, key_of, outputs_of
+from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import ALIGNMENT, Format, Layout, long_axes, plain, same_bytes
 from sdrt.kernels.match import DeviceInfo

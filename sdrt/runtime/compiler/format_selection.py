@@ -6,8 +6,7 @@ from typing import TypeAlias
 
 from sdrt.errors import KernelError
 from sdrt.graph.dtypes import ACTIVATION_TYPES, I8, I32, activation_type
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, key_of, outputs_of
+from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, Layout, plain, same_bytes
 from sdrt.runtime.compiler import lowering

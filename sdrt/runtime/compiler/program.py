@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sdrt.graph.node import Node
+from sdrt.graph.tensor import Node
 from sdrt.graph.weight import Weight
 from sdrt.kernels.call import Prepared
 from sdrt.kernels.formats import Format, Layout

@@ -7,8 +7,8 @@ from typing import Any
 from sdrt.errors import KernelError
 from sdrt.graph.dtypes import F32, I8, Shape
 from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node, Op
-from sdrt.graph.tensor import Tensor, outputs_of
+from sdrt.graph.op_registry import Op
+from sdrt.graph.tensor import Node, Tensor, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.call import CFunction, Prepared
 from sdrt.kernels.formats import DEQUANTISE_ROWS, QUANTISE_ROWS, Format, Layout, long_axes, same_bytes

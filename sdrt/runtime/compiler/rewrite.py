@@ -9,8 +9,7 @@ from typing import TypeAlias
 
 from sdrt.errors import KernelError
 from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node
-from sdrt.graph.tensor import Tensor, outputs_of, producer
+from sdrt.graph.tensor import Node, Tensor, outputs_of, producer
 from sdrt.graph.weight import Weight
 from sdrt.kernels import pattern
 from sdrt.kernels.match import DeviceInfo, Match

@@ -1,7 +1,7 @@
 """Reshaping and transposing without moving anything: the same bytes, described by another format."""
 
 from sdrt.graph.dtypes import Shape
-from sdrt.graph.node import Node
+from sdrt.graph.tensor import Node
 from sdrt.kernels.formats import Format, long_axes
 
 VIEW_OPS = ("reshape", "transpose")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from sdrt.ggml.library import CData, lib
 from sdrt.ggml.quants import has_product
 from sdrt.graph.dtypes import BF16, F16, Shape
-from sdrt.graph.node import Node
 from sdrt.graph.scaled import E4M3
+from sdrt.graph.tensor import Node
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format
 from sdrt.runtime.compiler.lowering.context import Context, Dense, four_axes

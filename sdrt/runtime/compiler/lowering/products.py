@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.dtypes import F16, F32, DType
-from sdrt.graph.node import Node
 from sdrt.graph.scaled import E4M3, ScaledWeight
+from sdrt.graph.tensor import Node
 from sdrt.kernels.formats import Format
 from sdrt.kernels.match import DeviceInfo
 from sdrt.runtime.compiler.lowering.arithmetic import scale_and_shift

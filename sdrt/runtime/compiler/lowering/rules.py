@@ -6,7 +6,7 @@ from typing import Any
 
 from sdrt.ggml.library import CData
 from sdrt.graph.dtypes import DType
-from sdrt.graph.node import Node
+from sdrt.graph.tensor import Node
 from sdrt.kernels.formats import Format, plain
 from sdrt.kernels.match import DeviceInfo
 

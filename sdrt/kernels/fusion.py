@@ -7,7 +7,7 @@ import functools
 from collections.abc import Collection
 
 from sdrt.graph.graph import Graph
-from sdrt.graph.node import Node
+from sdrt.graph.tensor import Node
 from sdrt.kernels import regions
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.match import Match
