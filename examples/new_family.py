@@ -15,7 +15,8 @@ from sdrt import extend, nn, ops
 
 class Network(nn.Module):
     def __init__(self, width: int) -> None:
-        self.pixels_in, self.pixels_out = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 3, 3, padding=1)
+        self.pixels_in = nn.Conv2d(3, width, 3, padding=1)
+        self.pixels_out = nn.Conv2d(width, 3, 3, padding=1)
 
     def __call__(self, x: sdrt.Tensor, sigma: sdrt.Tensor) -> sdrt.Tensor:
         return self.pixels_out(ops.silu(self.pixels_in(x) + sigma))
@@ -43,19 +44,16 @@ class PixelFlow(extend.Family):
         self.defaults = {"width": 32, "height": 32, "steps": 8, "sampling_method": "euler", "scheduler": "flow"}
         self.size_multiple = 1
 
-    def latent_shape(self, settings: extend.Settings) -> tuple[int, ...]:
-        return 3, settings.height, settings.width
-
     def denoiser(self, settings: extend.Settings, embeddings) -> extend.Denoiser:
-        run = self.run
-        return extend.Denoiser(lambda x, sigma: np.asarray(run(x, np.float32(sigma))), extend.flow_levels(1), "flow")
+        def velocity(x: np.ndarray, sigma: float) -> sdrt.DeviceArray:
+            return self.run(x, np.float32(sigma))
 
-    def decode(self, latents: np.ndarray) -> np.ndarray:
-        return latents
+        return extend.Denoiser(velocity, extend.flow_levels(1), "flow")
 
 
 if __name__ == "__main__":
-    rng, shapes = np.random.default_rng(0), Network(16).named_weights()
+    rng = np.random.default_rng(0)
+    shapes = Network(16).named_weights()
     with tempfile.TemporaryDirectory() as folder:
         save_file({name: rng.normal(0, 0.1, x.shape) for name, x in shapes.items()}, f"{folder}/flow.safetensors")
         sdrt.convert(f"{folder}/flow.safetensors", f"{folder}/flow.gguf", "f16")
