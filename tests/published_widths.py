@@ -26,6 +26,8 @@ _GAINS = {
     r"add_v_proj": 3,
 }
 _LAST_LAYER = r"^(conv_out|proj_out|all_final_layer\.2-1\.linear|final_linear_video)\.weight"
+# What is scaled further until the prompt matters. In these two, the text's values are too faint beside the image's.
+_FURTHER_GAINS = {"sdxl": {r"attn2\.to_v": 1.5}, "flux2-klein": {r"add_v_proj": 2}}
 
 PROMPTS = ("a red kite over the sea!", "three blue boats in deep snow")
 STEPS, SEED = 4, 3
@@ -59,11 +61,11 @@ def their_picture(family, pipeline, side, prompt=0):
 
 
 def make_the_prompt_matter(family, pipeline, side):
-    """Give the denoiser more say beside the noise that it starts from, until the oracle tells two prompts apart."""
+    """Give the text, or the whole denoiser, more say, until the oracle tells two prompts apart."""
     for _ in range(8):
         if psnr(*(their_picture(family, pipeline, side, prompt) for prompt in (0, 1))) <= ANOTHER_PROMPT:
             return
-        scale(pipeline, {_LAST_LAYER: 1.5})
+        scale(pipeline, _FURTHER_GAINS.get(family, {_LAST_LAYER: 1.5}))
 
 
 @torch.no_grad()
