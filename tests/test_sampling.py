@@ -14,7 +14,7 @@ from helpers import drawer, error, solve
 from standin import compile_library
 
 from sdrt.sampling import noise
-from sdrt.sampling.denoiser import Denoiser
+from sdrt.sampling.denoiser import Denoiser, GuidedDenoiser
 from sdrt.sampling.levels import trained_levels
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.solvers import SOLVERS
@@ -165,15 +165,13 @@ K_SOLVERS = {
 @pytest.mark.parametrize("solver", K_SOLVERS)
 def test_solver_against_k_diffusion(solver, schedule, k_diffusion):
     levels, shape = trained_levels(SD), (3, 4, 4)
-    denoise, steps, start = (
-        Denoiser(toy_network, levels, "epsilon"),
-        SCHEDULES[schedule](levels, 9),
-        drawer(1)(1, *shape) * 14,
-    )
-    ours = solve(solver, denoise, start, steps, noise.noise_source("cpu", [3], shape))
+    denoiser = Denoiser(toy_network, levels, "epsilon")
+    steps = SCHEDULES[schedule](levels, 9)
+    start = drawer(1)(1, *shape) * 14
+    ours = solve(solver, denoiser, start, steps, noise.noise_source("cpu", [3], shape))
     draw = noise.noise_source("cpu", [3], shape)
     options = {"noise_sampler": lambda *_: torch.from_numpy(draw())} if solver.endswith(("_a", "sde")) else {}
-    model = lambda x, sigma: torch.from_numpy(denoise(x.numpy(), sigma.item()))
+    model = lambda x, sigma: torch.from_numpy(GuidedDenoiser(denoiser)(x.numpy(), sigma.item()))
     sigmas = torch.tensor([step.sigma for step in steps] + [0])
     want = getattr(k_diffusion.sampling, f"sample_{K_SOLVERS[solver]}")(
         model, torch.from_numpy(start), sigmas, disable=True, **options

@@ -80,9 +80,9 @@ def test_hires_fix(family, upscaler, sd):
     steps, ours = [], sdrt.load(sd(family).folder, "cpu")
     settings = SETTINGS | HIRES | {"hires_upscaler": upscaler}
     [got] = ours.generate(mini.PROMPT, **settings, progress=lambda *both: steps.append(both))
-    assert psnr(got, want) > 55
+    assert psnr(got, want) > 70
     assert steps == [(done, 7) for done in range(1, 8)]
-    assert psnr(ours.generate(mini.PROMPT, **settings | {"hires_denoising_strength": 0.4})[0], want) < 40
+    assert psnr(ours.generate(mini.PROMPT, **settings | {"hires_denoising_strength": 0.4})[0], want) < 50
 
 
 def test_hires_fix_on_a_flow_model_takes_the_shift_of_each_size(flow):
@@ -100,7 +100,7 @@ def test_hires_fix_on_a_flow_model_takes_the_shift_of_each_size(flow):
         guidance_scale=3.5,
         generator=torch.Generator().manual_seed(size["seed"]),
     )
-    assert psnr(model.ours(**HIRES), want.images[0]) > 55
+    assert psnr(model.ours(**HIRES), want.images[0]) > 70
 
 
 @pytest.mark.parametrize("switch_at", [0.5, 0.7])
@@ -112,10 +112,10 @@ def test_the_refiner(switch_at, sd):
 
     ours = sdrt.load(base.folder, "cpu", refiner=refiner.folder)
     [got] = ours.generate(mini.PROMPT, **SETTINGS, refiner_switch_at=switch_at)
-    assert psnr(got, want) > 55
+    assert psnr(got, want) > 70
     assert record_of(got).items() > {"refiner": refiner.folder.name, "refiner_switch_at": switch_at}.items()
     [unrefined] = ours.generate(mini.PROMPT, **SETTINGS, refiner_switch_at=1)
-    assert psnr(unrefined, mini.picture(base.pipeline, **SMALL)) > 55 and psnr(unrefined, want) < 40
+    assert psnr(unrefined, mini.picture(base.pipeline, **SMALL)) > 70 and psnr(unrefined, want) < 50
 
     embeds = {"prompt_embeds": ours.encode_prompt(mini.PROMPT), "refiner_switch_at": switch_at}
     assert ours.generate(**SETTINGS, **embeds)[0].tobytes() == got.tobytes()

@@ -170,7 +170,7 @@ class Planner:
         assert self._rehearsal is not None
         traced = runner.whole.traced_for(arguments)
         calls = self._rehearsal.setdefault(runner, _Calls())
-        calls.arguments[traced] = arguments
+        calls.arguments[traced] = map_leaves(lambda leaf: leaf, arguments)  # the caller may change its lists
         calls.host_bytes = max(calls.host_bytes, self._host_bytes)
         return map_leaves(_zeros, traced.results)
 
