@@ -11,7 +11,8 @@ from sdrt.encoders.llm_files import LlmComponent
 from sdrt.encoders.subword import SubwordVocabulary
 from sdrt.encoders.t5 import T5Component, T5Encoder
 from sdrt.families.base import Family, register_family
-from sdrt.nets.staged import StagedNetwork
+from sdrt.nets.compiled_stages import CompiledStages
+from sdrt.nets.staged import StagedNetwork, StagedTransformer
 from sdrt.pipeline import identify  # noqa: F401  # which registers sdrt's own families, whose names are then taken
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.denoiser import Denoiser
@@ -25,6 +26,7 @@ __all__ = [
     "ClipEncoder",
     "ClipVocabulary",
     "Codec",
+    "CompiledStages",
     "Component",
     "Default",
     "Denoiser",
@@ -36,6 +38,7 @@ __all__ = [
     "PromptEmbeds",
     "Settings",
     "StagedNetwork",
+    "StagedTransformer",
     "SubwordVocabulary",
     "T5Component",
     "T5Encoder",

@@ -75,7 +75,7 @@ def _checked_number(setting: Declaration, value: Any, least: float, most: float)
 
 
 def _checked_choice(setting: Declaration, value: Any) -> str:
-    for choice in setting.choices:
+    for choice in [*setting.choices, ""] if setting.optional else setting.choices:
         if isinstance(value, str) and value.lower() == choice.lower():
             return choice
     raise SettingError(f"{setting.name} must be one of {', '.join(setting.choices)}; got {value!r:.80}")
@@ -91,7 +91,7 @@ def _checked_text(name: str, value: Any) -> str:
 
 def is_off(name: str, value: Any) -> bool:
     """Whether this value of a setting asks for nothing."""
-    return SETTINGS[name].optional and value <= 0
+    return SETTINGS[name].optional and (not value if isinstance(value, str) else value <= 0)
 
 
 def random_seed() -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sdrt.declarations.table import declare, table_of
+from sdrt.sampling.caches import CACHES
 from sdrt.sampling.noise import GENERATORS
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.solvers import SOLVERS
@@ -214,6 +215,20 @@ class Settings:
         needs="refiner",
         a1111_label="Refiner switch at",
         other_names="denoising_end denoising_start high_noise_frac",
+    )
+    cache_mode: str = declare(
+        "",
+        "skip steps by reusing earlier ones, which is faster and lossy",
+        choices=CACHES,
+        optional=True,
+        a1111_label="Cache mode",
+    )
+    cache_option: str = declare(
+        "",
+        "that cache's options, as in threshold=0.1,warmup=2",
+        optional=True,
+        needs="cache_mode",
+        a1111_label="Cache option",
     )
 
     @property

@@ -19,7 +19,7 @@ class Declaration:
     long_flag: str = ""  # if it is not the name with dashes
     limits: tuple[float, float] | None = None
     choices: Collection[str] = ()
-    optional: bool = False  # False, 0 or less asks for nothing, and is not recorded
+    optional: bool = False  # False, an empty string, 0 or less asks for nothing, and is not recorded
     needs: str = ""  # the argument without which this one has no effect
     a1111_label: str = ""  # in the text that a picture carries
     a1111_field: str = ""  # in a request to A1111's routes, if it is not the name

@@ -10,6 +10,7 @@ from sdrt.codecs.vae import VaeComponent
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.errors import SettingError
 from sdrt.graph.module import Module
+from sdrt.nets.compiled_stages import CompiledStages
 from sdrt.nets.running import Compile
 from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.denoiser import Branch, Denoiser
@@ -32,13 +33,14 @@ _STATED_KEYS = ("axes_dims_rope", "axes_dims", "rope_theta", "norm_eps")
 
 
 class FlowTransformer:
-    """Runs a staged network that also has `embed_text`, `patch`, and `channels` and `text_width` in its `config`."""
+    """Runs a `StagedTransformer` that also has `embed_text`, `patch`, and `channels` and `text_width` in its `config`."""
 
     def __init__(self, network: Any, compile: Compile) -> None:
         self.config = network.config
         self.patch: int = network.patch
         self._embed_text = compile("diffusion", network, network.embed_text, wide=True, label="denoiser's text layers")
         self._velocity = compile("diffusion", network, network, wide=True)
+        self._stages = CompiledStages(network, compile, wide=True)
 
     def branch(self, prompt: PromptEmbeds, *conditions: Array) -> Branch:
         """Run the layers that read only the prompt, and so need not run at each step."""
@@ -46,7 +48,7 @@ class FlowTransformer:
         return (self._embed_text(prompt.states[0], *pooled, *conditions),)
 
     def denoiser(self, branches: Sequence[Branch], shift: float) -> Denoiser:
-        return Denoiser(self._predict, flow_levels(shift), "flow", branches=branches)
+        return Denoiser(self._predict, flow_levels(shift), "flow", branches=branches, stages=self._stages)
 
     def _predict(self, x: Array, sigma: float, *branch: Any) -> Any:
         """The network takes one picture at a time. A single result stays on its device, and broadcasts against `x`."""

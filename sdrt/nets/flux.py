@@ -31,7 +31,7 @@ from sdrt.nets.blocks import (
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import TimeEmbedding
 from sdrt.nets.positions import Positions, Rope, grid
-from sdrt.nets.staged import StagedNetwork
+from sdrt.nets.staged import StagedTransformer
 
 _EPS = 1e-6
 
@@ -155,7 +155,7 @@ class SingleBlock(nn.Module):
             return x + mod.gate * self.out(ops.concat([attended, hidden], axis=-1))
 
 
-class Flux(StagedNetwork[FluxState]):
+class Flux(StagedTransformer[FluxState]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -201,11 +201,16 @@ class Flux(StagedNetwork[FluxState]):
         image = self.img_in(patchify(latent, self.patch))
         return FluxState(image, text, condition, shared, latent.shape)
 
-    def run_blocks(self, state: FluxState) -> FluxState:
+    def run_first_block(self, state: FluxState) -> FluxState:
+        ropes = self._ropes(len(state.text), state.latent_shape)
+        text, image = self.double_blocks[0](state.text, state.x, ropes, state.condition, state.shared)
+        return state._replace(x=image, text=text)
+
+    def run_other_blocks(self, state: FluxState) -> FluxState:
         text = state.text
         image = state.x
         ropes = self._ropes(len(text), state.latent_shape)
-        for double_block in self.double_blocks:
+        for double_block in self.double_blocks[1:]:
             text, image = double_block(text, image, ropes, state.condition, state.shared)
 
         x = ops.concat([text, image])

@@ -14,7 +14,7 @@ from sdrt.nets.blocks import Attention, BlockModulation, FeedForward, modulate, 
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import TimeEmbedding
 from sdrt.nets.positions import Positions, Rope, grid
-from sdrt.nets.staged import StagedNetwork
+from sdrt.nets.staged import StagedTransformer
 
 _EPS = 1e-6
 
@@ -73,7 +73,7 @@ def _image_positions(latent_shape: Shape, text_tokens: int) -> Positions:
     return grid(0, text_tokens, rows, columns)
 
 
-class Moss(StagedNetwork[MossState]):
+class Moss(StagedTransformer[MossState]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
     patch = 1
@@ -110,15 +110,21 @@ class Moss(StagedNetwork[MossState]):
         x = ops.concat([image, text])
         return MossState(x, time, modulation, len(text), latent.shape, skip)
 
-    def run_blocks(self, state: MossState) -> MossState:
+    def run_first_block(self, state: MossState) -> MossState:
+        return self._run_layers(state, range(1))
+
+    def run_other_blocks(self, state: MossState) -> MossState:
+        return self._run_layers(state, range(1, len(self.layers)))
+
+    def _run_layers(self, state: MossState, numbers: range) -> MossState:
         image_positions = _image_positions(state.latent_shape, state.text_tokens)
         text_positions = _text_positions(state.text_tokens)
         rope = self._rope(np.concatenate([image_positions, text_positions]))
 
         x = state.x
-        for number, layer in enumerate(self.layers):
+        for number in numbers:
             if number != state.skip:
-                x = layer(x, rope, state.modulation)
+                x = self.layers[number](x, rope, state.modulation)
         return state._replace(x=x)
 
     def finish(self, state: MossState) -> Tensor:

@@ -18,8 +18,8 @@ class Runnable(Protocol):
     def fits(self, *arguments: Any, streamed: bool = False) -> bool:
         """Whether there is memory for this call with all its weights in place, or with some `streamed`."""
 
-    def holding(self, host_bytes: int) -> AbstractContextManager[None]:
-        """Count host memory that the caller keeps during its calls."""
+    def holding(self, host_bytes: int = 0, device_bytes: int = 0) -> AbstractContextManager[None]:
+        """Count memory that the caller keeps during its calls: on the host, and where this function runs."""
 
 
 class Compile(Protocol):

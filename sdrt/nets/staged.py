@@ -14,8 +14,8 @@ class StagedNetwork(nn.Module, ABC, Generic[State]):
 
     The stages pass on a state: a NamedTuple of tensors and hashable values, which can therefore
     leave one `sdrt.jit` function and enter the next. Its field `x` is the residual stream.
-    `run_blocks` changes only `x` and keeps its shape, so a caller may skip that stage and add
-    what it added at an earlier step.
+    `run_blocks` keeps the shape of `x`, and changes nothing else that `finish` reads. So a caller
+    may skip that stage and add what it added at an earlier step.
     """
 
     @abstractmethod
@@ -35,3 +35,18 @@ class StagedNetwork(nn.Module, ABC, Generic[State]):
         state = self.embed(*arguments, **keywords)
         state = self.run_blocks(state)
         return self.finish(state)
+
+
+class StagedTransformer(StagedNetwork[State]):
+    """A staged network whose first block can run apart, which is how a step cache judges a step."""
+
+    @abstractmethod
+    def run_first_block(self, state: State) -> State:
+        """Run the first of the repeated blocks."""
+
+    @abstractmethod
+    def run_other_blocks(self, state: State) -> State:
+        """Run those after it."""
+
+    def run_blocks(self, state: State) -> State:
+        return self.run_other_blocks(self.run_first_block(state))

@@ -14,7 +14,7 @@ from sdrt.nets.blocks import Attention, FeedForward, modulate, patch_grid, patch
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import TimeEmbedding
 from sdrt.nets.positions import Positions, Rope, grid
-from sdrt.nets.staged import StagedNetwork
+from sdrt.nets.staged import StagedTransformer
 
 _TOKEN_MULTIPLE = 32  # learned tokens pad the text and the image to this, and take part in attention
 _FREQUENCIES = 256
@@ -37,9 +37,9 @@ class ZImageConfig:
 
 
 class ZImageState(NamedTuple):
-    x: Tensor  # (image tokens, width), without padding
-    text: Tensor  # (text tokens, width), with padding
+    x: Tensor  # (image tokens + text tokens, width), each with its padding
     time: Tensor
+    text_tokens: int
     latent_shape: Shape
 
 
@@ -91,7 +91,7 @@ def _text_positions(tokens: int) -> Positions:
     return grid(range(1, tokens + 1), 0, 0)
 
 
-class ZImage(StagedNetwork[ZImageState]):
+class ZImage(StagedTransformer[ZImageState]):
     """Predicts the velocity of a latent of (channels, height, width).
 
     The network's own time runs the other way, from 0 at pure noise. So `embed` reverses the time,
@@ -125,29 +125,32 @@ class ZImage(StagedNetwork[ZImageState]):
         return text
 
     def embed(self, latent: Tensor, sigma: Tensor, text: Tensor) -> ZImageState:
-        """Embed the latent and the time. `text` is what `embed_text` returned."""
+        """Embed the time, and embed and refine the latent. `text` is what `embed_text` returned."""
         time = self.time_in(ops.timestep_embedding(1000 - 1000 * sigma, _FREQUENCIES))
         image = self.image_in(patchify(latent, self.patch, channels_first=False))
-        return ZImageState(image, text, time, latent.shape)
-
-    def run_blocks(self, state: ZImageState) -> ZImageState:
-        image_tokens = len(state.x)
-        text_tokens = len(state.text)
-
-        image = _pad_tokens(state.x, self.x_pad_token)
-        image_positions = self._image_positions(state.latent_shape, text_tokens)
-        rope = self._rope(image_positions)
+        image = _pad_tokens(image, self.x_pad_token)
+        rope = self._rope(self._image_positions(latent.shape, len(text)))
         for layer in self.noise_refiner:
-            image = layer(image, rope, state.time)
+            image = layer(image, rope, time)
+        return ZImageState(ops.concat([image, text]), time, len(text), latent.shape)
 
-        x = ops.concat([image, state.text])
-        rope = self._rope(np.concatenate([image_positions, _text_positions(text_tokens)]))
-        for layer in self.layers:
+    def run_first_block(self, state: ZImageState) -> ZImageState:
+        return self._run_layers(state, self.layers[:1])
+
+    def run_other_blocks(self, state: ZImageState) -> ZImageState:
+        return self._run_layers(state, self.layers[1:])
+
+    def _run_layers(self, state: ZImageState, layers: Sequence[Block]) -> ZImageState:
+        image_positions = self._image_positions(state.latent_shape, state.text_tokens)
+        rope = self._rope(np.concatenate([image_positions, _text_positions(state.text_tokens)]))
+        x = state.x
+        for layer in layers:
             x = layer(x, rope, state.time)
-        return state._replace(x=x[:image_tokens])
+        return state._replace(x=x)
 
     def finish(self, state: ZImageState) -> Tensor:
-        image = ops.layer_norm(state.x, eps=1e-6)
+        rows, columns = patch_grid(state.latent_shape, self.patch)
+        image = ops.layer_norm(state.x[: rows * columns], eps=1e-6)
         scale = self.final_scale(ops.silu(state.time))
         patches = self.image_out(modulate(image, scale))
         return -unpatchify(patches, state.latent_shape, self.patch, channels_first=False)

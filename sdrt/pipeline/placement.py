@@ -17,7 +17,8 @@ from sdrt.runtime.jit import jit
 ROLES = {"diffusion": "denoiser", "te": "text encoder", "vae": "VAE"}
 Place: TypeAlias = str | Device | Sequence[str | Device] | None
 Devices: TypeAlias = Place | Mapping[str, Place]
-_TRACES = {"diffusion": 8, "te": 8, "vae": 24}  # strips take one for each group norm, and several sizes are tried
+# A step cache takes four traces for each branch and pass. Strips take one for each group norm, at several sizes.
+_TRACES = {"diffusion": 16, "te": 8, "vae": 24}
 
 
 def devices_by_role(devices: Devices) -> dict[str, list[Device]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from sdrt.pictures import metadata
 from sdrt.pictures.arrays import to_picture
+from sdrt.pipeline.caching import make_cache
 from sdrt.pipeline.conditioning import Conditioned, condition
 from sdrt.pipeline.request import Request
 from sdrt.pipeline.run import Noise, Run
@@ -41,11 +42,14 @@ def sample(request: Request, conditioned: Conditioned, earlier: Array | None, no
     denoise, x = start_pass(request, conditioned, earlier, noise, run)
     solver = SOLVERS[request.settings.sampling_method]
     state = SolverState(noise.draw_for_solver)
+    cache = make_cache(request.settings, conditioned.steps)
     for number in run.steps_to_take(conditioned.steps, conditioned.denoisers):
         step = conditioned.schedule[number]
         denoise.denoiser = conditioned.denoisers[number]
+        denoise.run = cache.at_step(number)
         x = solver.step(denoise, x, step, state)
         x = run.after_step(x, step)
+    cache.report()
     return x
 
 

@@ -16,6 +16,7 @@ from sdrt.families.base import Family, can_encode
 from sdrt.lora.matching import Lora
 from sdrt.pictures.inputs import InputCache, Inputs, Size, read_inputs
 from sdrt.pipeline import arguments, idle, recording
+from sdrt.pipeline.caching import check_cache
 from sdrt.pipeline.passes import Pass, plan_passes
 from sdrt.pipeline.prompting import Prompts, read_prompts
 from sdrt.sampling.noise import Array
@@ -49,6 +50,8 @@ class Request:
     @functools.cached_property
     def batch_size(self) -> int:
         """How many pictures are made at once."""
+        if self.settings.cache_mode:  # each picture has its own steps to skip
+            return 1
         return min(self.settings.batch_count, *(each.model.batch_limit(each.settings) for each in self.passes))
 
 
@@ -81,6 +84,7 @@ class RequestReader:
         prompts = replace(prompts, loras=prompts.loras + further_loras)
         passes = plan_passes(self.model, self.refiner, settings, prompts, inputs)
         self._check_prompts(passes, prompts)
+        check_cache(self.model, settings)
 
         width, height = inputs.picture.size if inputs else (settings.width, settings.height)
         recorded = {**self.loaded_with, **recording.settings_arguments(settings, given, self.defaults, reasons)}

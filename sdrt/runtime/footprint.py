@@ -41,6 +41,7 @@ class Footprint:
     # The most results that are alive at once: their number for each size, and their bytes in all.
     peak_result_counts: Counter[int] = field(default_factory=Counter)
     peak_result_bytes: int = 0
+    kept: int = 0  # the bytes of arrays that the caller keeps there between calls
 
     @property
     def working(self) -> int:
@@ -50,7 +51,7 @@ class Footprint:
         """
         if_never_freed = sum(size * count for size, count in self.peak_result_counts.items())
         with_full_pool = self.peak_result_bytes + memory.POOL_LIMIT
-        return self.workspace + min(if_never_freed, with_full_pool)
+        return self.workspace + self.kept + min(if_never_freed, with_full_pool)
 
 
 def footprints(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sdrt.nets.compiled_stages import CompiledStages
 from sdrt.sampling.levels import Levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.predictions import PREDICTIONS
@@ -23,6 +24,7 @@ class Denoiser:
     limit: float | None = None  # how large a clean value can be, for models that say so
     branches: Sequence[Branch] = ((),)  # the prompt's, and for guidance the negative prompt's
     batched: Callable[[Array, float, Sequence[Branch]], list[Array]] | None = None  # runs several branches at once
+    stages: CompiledStages | None = None  # the network in pieces, for the cache `firstblock`
 
     def outputs(self, x: Array, timestep: float, branches: Sequence[Branch]) -> list[Array]:
         """Run the network on each branch."""
@@ -30,6 +32,24 @@ class Denoiser:
             return self.batched(x, timestep, branches)
         queued = [self.network(x, timestep, *branch) for branch in branches]  # a GPU need not wait between them
         return [np.asarray(output) for output in queued]
+
+
+class Call(NamedTuple):
+    """One evaluation of a denoiser, on each of these branches."""
+
+    denoiser: Denoiser
+    x: Array  # the noisy sample
+    sigma: float
+    network_input: Array  # the sample, scaled and with any further channels
+    branches: Sequence[Branch]
+
+    @property
+    def timestep(self) -> float:
+        return self.denoiser.levels.timestep(self.sigma)
+
+    def run(self) -> list[Array]:
+        """Return the network's output for each branch."""
+        return self.denoiser.outputs(self.network_input, self.timestep, self.branches)
 
 
 class Kept(NamedTuple):
@@ -48,6 +68,7 @@ class GuidedDenoiser:
     extra_channels: Array | None = None  # which the network takes after the sample's, unscaled
     kept: Kept | None = None
     watch: Callable[[Array], None] | None = None  # is shown each estimate
+    run: Callable[[Call], list[Array]] = Call.run  # a step cache takes its place
 
     @property
     def levels(self) -> Levels:
@@ -60,7 +81,7 @@ class GuidedDenoiser:
         if self.extra_channels is not None:
             network_input = np.concatenate([network_input, self.extra_channels], 1)
 
-        output = self._guided_output(network_input, self.levels.timestep(sigma))
+        output = self._guided_output(Call(self.denoiser, x, sigma, network_input, self.denoiser.branches))
         clean = PREDICTIONS[self.denoiser.prediction](x, output, sigma)
         clean = self._with_kept(clean)
         if self.watch:
@@ -72,12 +93,11 @@ class GuidedDenoiser:
         limit = self.denoiser.limit
         return clean if limit is None else self._with_kept(np.clip(clean, -limit, limit))
 
-    def _guided_output(self, x: Array, timestep: float) -> Array:
+    def _guided_output(self, call: Call) -> Array:
         """Classifier-free guidance (Ho and Salimans, 2021)."""
-        branches = self.denoiser.branches
-        if len(branches) == 1 or self.cfg_scale == 1:
-            return self.denoiser.outputs(x, timestep, branches[:1])[0]
-        positive, negative = self.denoiser.outputs(x, timestep, branches)
+        if len(call.branches) == 1 or self.cfg_scale == 1:
+            return self.run(call._replace(branches=call.branches[:1]))[0]
+        positive, negative = self.run(call)
         return negative + self.cfg_scale * (positive - negative)
 
     def _with_kept(self, clean: Array) -> Array:

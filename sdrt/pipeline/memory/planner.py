@@ -43,6 +43,7 @@ class _Calls:
 
     arguments: dict[Traced, tuple[Any, ...]] = field(default_factory=dict)  # of one call for each trace
     host_bytes: int = 0  # the most that its caller kept during a call
+    device_bytes: int = 0  # likewise, on the function's devices
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Planner:
         self._rooms: dict[Device, int] = {}  # the bytes that sdrt may hold on each
         self._rehearsal: dict[Runner, _Calls] | None = None
         self._host_bytes = 0  # that the caller keeps between calls
+        self._device_bytes = 0
         self._staged_bytes = 0
         self._current: Placement | None = None  # that which room was last made for
 
@@ -115,18 +117,20 @@ class Planner:
 
     def _place(self, runner: "Runner", calls: _Calls, staging_room: int = 0, may_stream: bool = True) -> Placement:
         """Keep a function whole if that fits. Otherwise cut it and stream blocks, if that comes nearer."""
-        whole = self._lay_out(runner.whole, list(calls.arguments), calls.host_bytes, None)
+        whole = self._lay_out(runner.whole, list(calls.arguments), calls, None)
         if not self._excess(whole) or not may_stream:
             return whole
         traces = [runner.cut.traced_for(arguments) for arguments in calls.arguments.values()]
-        cut = self._lay_out(runner.cut, traces, calls.host_bytes, staging_room)
+        cut = self._lay_out(runner.cut, traces, calls, staging_room)
         return min(whole, cut, key=self._excess)
 
-    def _lay_out(self, jitted: Jitted, traces: list[Traced], host_bytes: int, staging_room: int | None) -> Placement:
+    def _lay_out(self, jitted: Jitted, traces: list[Traced], calls: _Calls, staging_room: int | None) -> Placement:
         """Choose which weights are resident on each device. With no `staging_room`, all are."""
         footprints = {self._cpu: Footprint()} | joined(trace.footprints for trace in traces)
+        for device in {plan.device for trace in traces for plan in trace.plans}:
+            footprints[device].kept = calls.device_bytes
         largest_weight = max((size for each in footprints.values() for size in each.weights.values()), default=0)
-        host_bytes += _LOADING_COPIES * largest_weight
+        host_bytes = calls.host_bytes + _LOADING_COPIES * largest_weight
         fits = {}
         for device, footprint in footprints.items():
             if staging_room is None:
@@ -172,6 +176,7 @@ class Planner:
         calls = self._rehearsal.setdefault(runner, _Calls())
         calls.arguments[traced] = map_leaves(lambda leaf: leaf, arguments)  # the caller may change its lists
         calls.host_bytes = max(calls.host_bytes, self._host_bytes)
+        calls.device_bytes = max(calls.device_bytes, self._device_bytes)
         return map_leaves(_zeros, traced.results)
 
     def plan_late(self, runner: "Runner", arguments: tuple[Any, ...]) -> None:
@@ -196,16 +201,18 @@ class Planner:
     def fits(self, runner: "Runner", arguments: tuple[Any, ...], streamed: bool) -> bool:
         if not self._rooms:
             return True
-        calls = _Calls({runner.whole.traced_for(arguments): arguments}, self._host_bytes)
+        calls = _Calls({runner.whole.traced_for(arguments): arguments}, self._host_bytes, self._device_bytes)
         return not self._excess(self._place(runner, calls, may_stream=streamed))
 
     @contextlib.contextmanager
-    def holding(self, host_bytes: int) -> Iterator[None]:
+    def holding(self, host_bytes: int, device_bytes: int) -> Iterator[None]:
         self._host_bytes += host_bytes
+        self._device_bytes += device_bytes
         try:
             yield
         finally:
             self._host_bytes -= host_bytes
+            self._device_bytes -= device_bytes
 
 
 @dataclass(eq=False)
@@ -249,8 +256,8 @@ class Runner:
         with LOCK:
             return self.planner.fits(self, arguments, streamed)
 
-    def holding(self, host_bytes: int) -> contextlib.AbstractContextManager[None]:
-        return self.planner.holding(host_bytes)
+    def holding(self, host_bytes: int = 0, device_bytes: int = 0) -> contextlib.AbstractContextManager[None]:
+        return self.planner.holding(host_bytes, device_bytes)
 
     def set_options(self, options: Options) -> None:
         """Compile with other options from now on. Its memory must be planned again afterwards."""
