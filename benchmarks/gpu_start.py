@@ -31,15 +31,14 @@ def start(model: str, device_name: str) -> dict[str, float]:
     clock.lap("importing")
     device, (name, _, kind) = sdrt.device(device_name), model.partition(":")
     clock.lap("opening the card")
-    make = device.weights.make_copy
+    load = device.weights.load
 
-    def timed(*arguments: Any) -> Any:
+    def timed(*arguments: Any) -> None:
         clock.lap("first runs")
-        copy = make(*arguments)
+        load(*arguments)
         clock.lap("weights")
-        return copy
 
-    device.weights.make_copy = timed
+    device.weights.load = timed
     checkpoint = random_checkpoint(catalogue.find_card(name), kind or None, shallow=False)
     clock.lap("weights")
     pipeline = sdrt.Pipeline(checkpoint, device)

@@ -49,9 +49,8 @@ def main() -> None:
             ran = steps_run[-1]
             fewer, _ = timed(seed, steps=round(ran))
             rows.append((ran, plain_seconds / seconds, psnr(picture, want), psnr(fewer, want)))
-        print(
-            "{:<28}{:>10.1f}{:>10.2f}{:>8.1f}{:>17.1f}".format(cache, *map(statistics.median, zip(*rows, strict=True)))
-        )
+        ran, speed_up, cached_db, fewer_db = map(statistics.median, zip(*rows, strict=True))
+        print(f"{cache:<28}{ran:>10.1f}{speed_up:>10.2f}{cached_db:>8.1f}{fewer_db:>17.1f}")
 
 
 if __name__ == "__main__":

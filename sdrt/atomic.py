@@ -22,6 +22,7 @@ from sdrt import host
 from sdrt.errors import SdrtError, SettingError
 
 _PARTIAL_NAME = ".sdrt-{}.partial"  # of a file while it is written, with 16 random hex digits
+_partials: set[Path] = set()  # those that are being written
 
 
 class Inputs:
@@ -192,10 +193,26 @@ def _partial_beside(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _removed_at_end(partial: Path) -> Iterator[None]:
-    """Remove a file when the block ends, or when SIGTERM or SIGHUP ends the process, which would skip `finally`."""
+    """Remove a file when the block ends, or when a signal ends the process."""
+    with tidy_on_signals():
+        try:
+            _partials.add(partial)
+            yield
+        finally:
+            partial.unlink(missing_ok=True)
+            _partials.discard(partial)
+
+
+@contextlib.contextmanager
+def tidy_on_signals() -> Iterator[None]:
+    """Remove every thread's partial files if SIGTERM or SIGHUP ends the process, which would skip `finally`.
+
+    Only the main thread can arrange that.
+    """
 
     def remove_and_die(number: int, _: object) -> None:
-        partial.unlink(missing_ok=True)
+        for partial in list(_partials):
+            partial.unlink(missing_ok=True)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         os._exit(128 + number)  # a container's first process survives that
@@ -206,7 +223,6 @@ def _removed_at_end(partial: Path) -> Iterator[None]:
             signal.signal(number, remove_and_die)
         yield
     finally:
-        partial.unlink(missing_ok=True)
         for number in fatal_signals:
             signal.signal(number, signal.SIG_DFL)
 

@@ -15,6 +15,7 @@ from sdrt.weights import catalogue
 
 _CARDS = {"sd1": "sd-1.5", "sd2": "sd-2.1", "sdxl": "sdxl", "flux1": "flux1-dev", "flux2-klein": "flux2-klein-4b"}
 _CARDS |= {"z-image": "z-image-turbo", "moss-image": "moss-image"}
+_TEXT_LAYERS = {"flux1": 24, "flux2-klein": 36, "z-image": 36, "moss-image": 32}
 _VAE_BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
 
 # With default initialisation, every token gets about the same attention, and the prompt hardly matters.
@@ -101,20 +102,22 @@ def _stable_diffusion(family, parts):
     )
 
 
-def _qwen3():
+def _qwen3(layers):
     sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8}
-    sizes |= {"vocab_size": 2016, "num_hidden_layers": 4, "head_dim": 128, "rope_parameters": {"rope_theta": 1e6}}
+    sizes |= {"vocab_size": 2016, "num_hidden_layers": layers, "head_dim": 128, "rope_parameters": {"rope_theta": 1e6}}
     return transformers.Qwen3Model(transformers.Qwen3Config(**sizes))
 
 
-def _qwen3_5():
+def _qwen3_5(layers):
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4}
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
-    sizes |= {"vocab_size": 2016, "num_hidden_layers": 4, "head_dim": 256, "rope_parameters": rope}
+    sizes |= {"vocab_size": 2016, "num_hidden_layers": layers, "head_dim": 256, "rope_parameters": rope}
     return transformers.Qwen3_5TextModel(transformers.Qwen3_5TextConfig(**sizes))
 
 
-def _flow(family, parts, depth):
+def _flow(family, parts, depth, whole_text):
+    text_layers = _TEXT_LAYERS[family] if whole_text else 4
+
     def blocks(count):
         return max(1, round(count * depth))
 
@@ -125,15 +128,16 @@ def _flow(family, parts, depth):
     vae = (diffusers.AutoencoderKLFlux2 if packed else diffusers.AutoencoderKL)(**_VAE_BLOCKS, **parts["vae"])
     if family == "flux1":
         sizes = {"num_layers": blocks(19), "num_single_layers": blocks(38), "guidance_embeds": True}
-        t5_sizes = {"vocab_size": 64, "d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240, "num_layers": 4}
+        t5_sizes = {"vocab_size": 64, "d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240}
+        t5_sizes["num_layers"] = text_layers
         t5 = transformers.T5EncoderModel(transformers.T5Config(**t5_sizes, feed_forward_proj="gated-gelu"))
         encoders = _clip(parts["text_encoder"]), sd_miniatures.tokenizer(), t5, flow_miniatures.t5_tokenizer()
         return diffusers.FluxPipeline(scheduler, vae, *encoders, diffusers.FluxTransformer2DModel(**sizes))
     given = {"vae": vae, "tokenizer": flow_miniatures.qwen_tokenizer()}
     if family == "moss-image":
         transformer = oracles.moss_dit()(num_layers=blocks(42))
-        return flow_miniatures.MossPipeline(**given, text_encoder=_qwen3_5(), transformer=transformer)
-    given |= {"scheduler": scheduler, "text_encoder": _qwen3()}
+        return flow_miniatures.MossPipeline(**given, text_encoder=_qwen3_5(text_layers), transformer=transformer)
+    given |= {"scheduler": scheduler, "text_encoder": _qwen3(text_layers)}
     if family == "z-image":
         transformer = diffusers.ZImageTransformer2DModel(n_layers=blocks(30))
         for token in (transformer.x_pad_token, transformer.cap_pad_token):
@@ -145,12 +149,14 @@ def _flow(family, parts, depth):
 
 
 @torch.no_grad()
-def build(family, depth, device):
-    """`depth` is the share of a transformer's blocks."""
+def build(family, depth, device, whole_text=False):
+    """`depth` is the share of a transformer's blocks. T5 and Qwen have four layers, or with `whole_text` all."""
     torch.manual_seed(0)
     parts = catalogue.find_card(_CARDS[family]).parts
     with torch.device(device):
-        pipeline = _stable_diffusion(family, parts) if family.startswith("sd") else _flow(family, parts, depth)
+        pipeline = (
+            _stable_diffusion(family, parts) if family.startswith("sd") else _flow(family, parts, depth, whole_text)
+        )
     for network in flow_miniatures.networks_of(pipeline):
         for parameter in network.eval().parameters():
             if parameter.ndim == 1:

@@ -129,7 +129,7 @@ def test_ctrl_c_stops_a_run_on_the_cpu_between_kernels(cpu, interruptible):
 @pytest.mark.parametrize(
     ("place", "call"),
     [
-        ("sdrt.runtime.devices.store._chunks_of", 9),
+        ("sdrt.runtime.devices.store.chunks_of", 9),
         ("sdrt.lora.adapters._set_weight", 3),
         ("sdrt.runtime.schedule.Schedule.compute", 4),
         ("sdrt.families.base.Family.decode", 2),

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from sdrt.batch.prompts import Row
 from sdrt.declarations import checking
 from sdrt.declarations.parts import MODEL_FILES
@@ -46,11 +48,22 @@ class Made(NamedTuple):
 
 
 def make(pipeline: Pipeline, task: Task) -> Made | SdrtError:
-    """Make a picture. A failure is returned, so that the batch goes on."""
+    """Draw a picture and encode it."""
+    picture = draw(pipeline, task)
+    return picture if isinstance(picture, SdrtError) else as_file(task, picture)
+
+
+def draw(pipeline: Pipeline, task: Task) -> Image.Image | SdrtError:
+    """Generate a task's picture. A failure is returned, so that the batch goes on."""
     try:
         [picture] = pipeline.generate(**task.settings)
     except SdrtError as error:
         return error
+    return picture
+
+
+def as_file(task: Task, picture: Image.Image) -> Made:
+    """Encode a task's picture, with its record."""
     content = encoded(picture, FORMATS[Path(task.file).suffix.lower()])
     return Made(content, json.loads(picture.info["sdrt"])["arguments"])
 

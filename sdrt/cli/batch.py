@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = prompts.read_rows(source, arguments.encoding)
     pipeline = flags.load(arguments if arguments.ray is None else _changed(arguments, device="cpu"))
     typed = vars(arguments) | {"model": flags.chosen_model(arguments)}
-    loaded_with = {name: typed[name] for name in migration.MODEL_ARGUMENTS if typed[name]}
+    loaded_with = {name: str(typed[name]) for name in migration.MODEL_ARGUMENTS if typed[name]}
     with _each_notice_once():
         wanted = tasks.plan_tasks(source, rows, shared, pipeline, f".{arguments.format}")
         inputs = Inputs([source, *(file.path for file in pipeline.files), *(x for task in wanted for x in task.reads)])
@@ -62,20 +62,24 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _make(arguments: argparse.Namespace, pipeline: "Pipeline", missing: list["Task"], record: "Manifest") -> int:
     """Make and write the pictures, and return how many failed."""
-    from sdrt.batch.tasks import make
+    from sdrt.batch.tasks import Made, as_file, draw
+
+    def write(task: "Task", result: Any) -> None:
+        record.add(task, result if isinstance(result, Made) else as_file(task, result))  # Ray's workers encode
 
     if arguments.ray is not None and missing:
         results = _on_ray(arguments, missing)
     else:
-        results = ((task, make(pipeline, task)) for task in missing)
+        results = ((task, draw(pipeline, task)) for task in missing)
     failed = 0
-    with contextlib.closing(results), common.progress_bar("pictures") as progress:
+    writer = common.writer(in_background=pipeline.device.kind != "cpu")
+    with contextlib.closing(results), common.progress_bar("pictures") as progress, writer as start:
         for done, (task, result) in enumerate(results, start=1):
             if isinstance(result, SdrtError):
                 logging.getLogger("sdrt").error("line %d: %s", task.line, result)
                 failed += 1
             else:
-                record.add(task, result)
+                start(functools.partial(write, task, result))
             progress(done, len(missing))
     return failed
 

@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import importlib.util
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from typing import Any, TypeAlias
 
+from sdrt.atomic import tidy_on_signals
 from sdrt.errors import SdrtError
 from sdrt.printing import table_lines
 
@@ -50,6 +52,34 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+@contextlib.contextmanager
+def writer(in_background: bool) -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Yield a function that runs a job of encoding and writing a picture.
+
+    In the background, one job overlaps the making of the next picture. Its error is raised when the next is given.
+    The last is finished on the way out, also after Ctrl-C.
+    """
+    if not in_background:
+        yield lambda job: job()
+        return
+    pending: list[futures.Future[None]] = []
+
+    def finish() -> None:
+        if pending:
+            futures.wait(pending)
+            pending.pop().result()
+
+    def start(job: Callable[[], None]) -> None:
+        finish()
+        pending.append(pool.submit(job))
+
+    with tidy_on_signals(), futures.ThreadPoolExecutor(1, "sdrt-writer") as pool:
+        try:
+            yield start
+        finally:
+            finish()
 
 
 def printable(value: object) -> str:

@@ -87,7 +87,7 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     add("--clip-on-cpu", action="store_true", help="as te=cpu")
     add("--vae-on-cpu", action="store_true", help="as vae=cpu")
     add("-t", "--threads", type=int, help="CPU threads (default, or 0 and below: the cores available)")
-    add_declared(add, MODEL_OPTIONS, "type", "attention")
+    add_declared(add, MODEL_OPTIONS, "type", "attention", "fast")
     add("--stock", action="store_true", help="turn sdrt's kernels off")
     add("--disable-kernel", action="append", default=[], metavar="NAME", help="turn one kernel off; may be repeated")
     add("--no-capture", action="store_true", help="do not capture and replay GPU work")
@@ -106,9 +106,7 @@ def runtime_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "max_vram": arguments.max_vram,
         "max_ram": arguments.max_ram,
     }
-    if arguments.attention:
-        options["attention"] = arguments.attention
-    return options
+    return options | {name: value for name, value in values_of(arguments, ["attention", "fast"]).items() if value}
 
 
 def _devices(arguments: argparse.Namespace) -> dict[str, Any]:

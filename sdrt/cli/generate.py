@@ -3,6 +3,7 @@
 import argparse
 import functools
 from pathlib import Path
+from typing import Any
 
 from sdrt.cli import common, convert, flags, inspect, listings
 from sdrt.declarations import checking
@@ -111,15 +112,23 @@ def _generate(arguments: argparse.Namespace) -> None:
         print(pipeline.plan(**sources, **asked))
         return
     written = []
+
+    def write(batch: list[Any]) -> None:
+        picture = writing.sheet(batch) if arguments.sheet else batch[0]
+        writing.save_to(picture, output, not arguments.disable_image_metadata)
+        seeds = dict.fromkeys(str(each.info["seed"]) for each in (batch[0], batch[-1]))
+        written.append(f"{common.printable(output.path)} (seed {' to '.join(seeds)})")
+
+    device = pipeline.device
     try:
-        with common.progress_bar(f"sampling on {pipeline.device.name}") as progress:
+        with (
+            common.progress_bar(f"sampling on {device.name}") as progress,
+            common.writer(device.kind != "cpu") as start,
+        ):
             made = pipeline.stream(progress=progress, **sources, **asked)
             batches = [list(made)] if arguments.sheet else ([picture] for picture in made)  # one for each file
             for batch in batches:
-                picture = writing.sheet(batch) if arguments.sheet else batch[0]
-                writing.save_to(picture, output, not arguments.disable_image_metadata)
-                seeds = dict.fromkeys(str(each.info["seed"]) for each in (batch[0], batch[-1]))
-                written.append(f"{common.printable(output.path)} (seed {' to '.join(seeds)})")
+                start(functools.partial(write, batch))
     finally:
         for line in written:
             print(line)

@@ -72,7 +72,7 @@ def print_command(path: Path) -> None:
         value = str(recorded.get(name, ""))
         if not value or (name == "sampler_rng" and value == recorded.get("rng")):
             continue
-        if name in SETTINGS and SETTINGS[name].type is bool:
+        if name in _DECLARED and _DECLARED[name].type is bool:
             words += [flag] if value == "True" else []
         else:
             words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]

@@ -47,20 +47,25 @@ def _check_model(arguments: argparse.Namespace) -> None:
 
 def _check_kernels(arguments: argparse.Namespace) -> None:
     from sdrt.diagnostics.selftest import cases, check
+    from sdrt.diagnostics.selftest.deriving import check_deriving
 
-    device, failed = sdrt.device(arguments.device or None), []
+    device = sdrt.device(arguments.device or None)
     every = cases.CPU if device.kind == "cpu" else cases.GPU | cases.LARGE
     precision = "f32" if device.kind == "cpu" else arguments.precision or "bf16"
-    if not (chosen := [name for name in every if any(word in name for word in arguments.names or [""])]):
-        raise SettingError(f"no case has such a name; there are: {', '.join(every)}")
+    checks = {name: check(case, device, precision) for name, case in every.items()}  # each runs as it is read
+    if device.loader.can_derive:
+        checks["derive_weight"] = check_deriving(device)
+    chosen = [name for name in checks if any(word in name for word in arguments.names or [""])]
+    if not chosen:
+        raise SettingError(f"no case has such a name; there are: {', '.join(checks)}")
+
+    failed = []
     for name in chosen:
         try:
-            for outcome in check(every[name], device, precision):
-                verdict = (
-                    f"cannot run here: {outcome.refusal}"
-                    if outcome.result is None
-                    else f"{outcome.error:.1e}{' FAILED' * outcome.failed}"
-                )
+            for outcome in checks[name]:
+                verdict = f"{outcome.error:.1e}{' FAILED' * outcome.failed}"
+                if outcome.result is None:
+                    verdict = f"cannot run here: {outcome.refusal}"
                 print(f"{name:<26}{outcome.variant:<42}{verdict}", flush=True)
                 failed += [name] * outcome.failed
         except KernelError as error:

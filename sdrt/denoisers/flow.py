@@ -33,7 +33,7 @@ _STATED_KEYS = ("axes_dims_rope", "axes_dims", "rope_theta", "norm_eps")
 
 
 class FlowTransformer:
-    """Runs a `StagedTransformer` that also has `embed_text`, `patch`, and `channels` and `text_width` in its `config`."""
+    """Runs a `StagedTransformer` with `embed_text`, `patch`, and `channels` and `text_width` in its `config`."""
 
     def __init__(self, network: Any, compile: Compile) -> None:
         self.config = network.config

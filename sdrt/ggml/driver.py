@@ -87,6 +87,10 @@ class Driver:
         self._call("synchronise", handle)
         return bytes(ffi.buffer(host_buffer))
 
+    def synchronise(self, stream: int) -> None:
+        """Wait for a stream."""
+        self._call("synchronise", ffi.cast("void *", stream))
+
     def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None:
         """Enqueue a memset."""
         self._call("fill", to, byte, nbytes, ffi.cast("void *", stream))

@@ -41,6 +41,7 @@ SIGNATURES = {
 # All vendors agree on the numbers of this capture mode and of this attribute of a function.
 RELAXED_CAPTURE = 2
 DYNAMIC_SHARED_MEMORY = 8
+THREADS_OWN_STREAM = 2  # cudaStreamPerThread and hipStreamPerThread
 
 HIP_PROPERTIES_BYTES = 1472  # the size of hipDeviceProp_tR0600
 HIP_ARCHITECTURE_OFFSET = 1160  # of its gcnArchName

@@ -99,6 +99,7 @@ class ScaledWeight(Weight):
             return self
         if "rotated" not in self._derived:
             self._derived["rotated"] = ScaledWeight(self, self.shape, self.codes, group=0)
+            self._derived["rotated"].derivation = self.derivation
         return self._derived["rotated"]
 
     def scales(self) -> Weight:

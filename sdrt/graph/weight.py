@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,13 +21,25 @@ _VALUES_PER_CHUNK = 1 << 18
 _placeholders_left: ContextVar[Iterator[int] | None] = ContextVar("placeholders_left", default=None)
 
 
+class Derivation(NamedTuple):
+    """How a matrix follows from another: it is rotate(source + up @ down), stored in its own type.
+
+    The weight can be read on the host all the same. With this, a GPU can compute it far sooner.
+    """
+
+    source: "Weight"
+    low_rank: Callable[[], tuple[NDArray[Any], NDArray[Any]]] | None = None  # returns (down, up)
+    rank: int = 0  # of those
+    group: int = 0  # of ConvRot's rotation
+
+
 class Weight(Tensor):
     """A named, constant tensor.
 
     Each device keeps one copy for each layout that its kernels want.
     """
 
-    __slots__ = ("_pick_rows", "_read", "name", "release")
+    __slots__ = ("_pick_rows", "_read", "derivation", "name", "release")
 
     def __init__(self, values: Any, name: str = "weight") -> None:
         """Hold a copy of `values`."""
@@ -51,6 +63,7 @@ class Weight(Tensor):
         Tensor.__init__(self, shape, dtype)
         self.name = name
         self.release = release
+        self.derivation: Derivation | None = None
         self._read = read
         self._pick_rows = pick_rows
 
@@ -149,7 +162,9 @@ def alias(weight: Weight) -> Weight:
 
     Devices keep their copies by handle, and free them with it.
     """
-    return weight.new_handle()
+    handle = weight.new_handle()
+    handle.derivation = weight.derivation
+    return handle
 
 
 def rows_of(weight: Weight, start: int, stop: int, read_once: bool = False) -> Weight:

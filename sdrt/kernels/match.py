@@ -11,6 +11,9 @@ from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format, Layout, aligned
 from sdrt.kernels.pattern import Binding, unrequested_attributes
 
+# With fewer keys, the attention "auto" is exact: on an H100, quantising them costs more than it saves.
+SAGE_PAYS_FROM = 8192
+
 
 @dataclass(frozen=True)
 class DeviceInfo:

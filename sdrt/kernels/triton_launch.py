@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import ffi
+from sdrt.graph.dtypes import DType
 from sdrt.kernels import triton_start
 from sdrt.kernels.call import Call
 from sdrt.kernels.match import Match, Pointer
@@ -59,6 +60,11 @@ class Binary:
     shared_memory: int
     scratch_per_program: int = 0
     has_matrix_instructions: bool = False
+
+
+def pointer_type(dtype: DType) -> str:
+    """Spell a pointer to such values as Triton does. Quantised blocks are bytes."""
+    return "*" + _TRITON_TYPES.get(dtype.name, "u8")
 
 
 def wave_size(architecture: str) -> int:
@@ -205,8 +211,7 @@ def _specialise(declared: Any, value: Any) -> Parameter:
     if declared.is_constexpr or value is None or isinstance(value, bool):
         return Parameter(name, "constexpr", value)
     if isinstance(value, Pointer):
-        element = _TRITON_TYPES.get(value.dtype.name, "u8")
-        return Parameter(name, f"*{element}", multiple_of_16=value.offset % 16 == 0)
+        return Parameter(name, pointer_type(value.dtype), multiple_of_16=value.offset % 16 == 0)
     if isinstance(value, numbers.Integral):
         integer = int(value)
         may_specialise = not declared.do_not_specialize

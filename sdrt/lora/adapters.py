@@ -1,17 +1,20 @@
 """Applying LoRAs to a model's networks, and removing them without trace."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from sdrt.graph.dtypes import BF16, F16, F32
+from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.module import Module
-from sdrt.graph.weight import Weight, alias, derived_weight
-from sdrt.lora.changes import Change
+from sdrt.graph.scaled import ScaledWeight
+from sdrt.graph.weight import Derivation, Weight, alias, derived_weight
+from sdrt.lora.changes import Change, LowRank
 from sdrt.lora.matching import Aliases, Lora, Matcher, Slot
 from sdrt.weights.named_files import Stamp, stamp_of
+from sdrt.weights.retype import with_row_scales
 
 
 class Adapters:
@@ -19,10 +22,14 @@ class Adapters:
 
     A change is merged into a new copy of an unquantised weight, always starting from the file's.
     On a quantised weight, where merging would round it away, a low-rank change runs beside the
-    product.
+    product. But a weight that is quantised as it is loaded can take the change first.
     """
 
-    def __init__(self, networks: Mapping[str, Module], aliases: Aliases, family: str) -> None:
+    def __init__(
+        self, networks: Mapping[str, Module], aliases: Aliases, family: str, requantises: bool = False
+    ) -> None:
+        """`requantises` says that the devices can quantise, and so do that quickly for each new LoRA."""
+        self._requantises = requantises
         self._family = family
         self._networks = networks
         self._aliases = aliases
@@ -51,7 +58,7 @@ class Adapters:
         self._applied = None  # in case this is interrupted
         self._originals |= {slot: self._original(slot) for slot in changes}
         for slot, original in self._originals.items():  # also those that only need restoring
-            _set_weight(slot, original, changes.get(slot, []))
+            _set_weight(slot, original, changes.get(slot, []), self._requantises)
         self._originals = {slot: self._originals[slot] for slot in changes}
         self._applied = wanted
 
@@ -68,29 +75,35 @@ class Adapters:
         return alias(getattr(slot.layer, slot.attribute))
 
 
-def _set_weight(slot: Slot, original: Weight, changes: Sequence[Change]) -> None:
+def _set_weight(slot: Slot, original: Weight, changes: Sequence[Change], requantises: bool) -> None:
     """Make a layer compute with `original` plus `changes`, of which there may be none."""
     layer: Any = slot.layer
     is_linear = hasattr(layer, "low_rank")
-    all_low_rank = all(change.low_rank for change in changes)
-    unmerged = bool(changes) and all_low_rank and is_linear and original.dtype.quantised
+    weight = alias(original)
+    beside = None
+    is_low_rank = bool(changes) and all(change.low_rank for change in changes)
+    if is_low_rank and requantises and isinstance(original, ScaledWeight) and original.derivation:
+        weight = with_row_scales(_merged(original.derivation.source, changes, F32), original.codes.dtype)
+    elif is_low_rank and is_linear and original.dtype.quantised:
+        down, up = _joined_low_rank(changes)
+        beside = Weight(down), Weight(up)
+    elif changes:
+        weight = _merged(original, changes, original.dtype if original.dtype in (F32, F16, BF16) else F16)
     if is_linear and slot.attribute == "weight":
-        layer.low_rank = _joined_low_rank(changes) if unmerged else None
-    weight = _merged(original, changes) if changes and not unmerged else alias(original)
+        layer.low_rank = beside
     setattr(layer, slot.attribute, weight)
 
 
-def _joined_low_rank(changes: Sequence[Change]) -> tuple[Weight, Weight]:
-    """Join low-rank changes along their rank, into one (down, up) whose product is their sum."""
+def _joined_low_rank(changes: Sequence[Change]) -> LowRank:
+    """Join low-rank changes along their rank, into one whose product is their sum."""
     pairs = [change.low_rank() for change in changes if change.low_rank]
     down = np.concatenate([pair.down for pair in pairs], axis=0)
     up = np.concatenate([pair.up for pair in pairs], axis=1)
-    return Weight(down), Weight(up)
+    return LowRank(down, up)
 
 
-def _merged(original: Weight, changes: Sequence[Change]) -> Weight:
+def _merged(original: Weight, changes: Sequence[Change], dtype: DType) -> Weight:
     """Make a weight that is `original` plus `changes`. It is computed when a device needs it."""
-    dtype = original.dtype if original.dtype in (F32, F16, BF16) else F16
 
     def merge() -> Any:
         values = original.numpy().astype(np.float32)
@@ -98,4 +111,8 @@ def _merged(original: Weight, changes: Sequence[Change]) -> Weight:
             values += change.dense().reshape(values.shape)
         return values.astype(dtype.numpy, copy=False)
 
-    return derived_weight(original, original.shape, dtype, merge)
+    merged = derived_weight(original, original.shape, dtype, merge)
+    if original.ndim == 2 and all(change.low_rank for change in changes):
+        rank = sum(change.rank for change in changes)
+        merged.derivation = Derivation(original, functools.partial(_joined_low_rank, changes), rank)
+    return merged

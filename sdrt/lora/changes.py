@@ -31,14 +31,15 @@ class Change:
     shape: Shape
     dense: Callable[[], Array]
     low_rank: Callable[[], LowRank] | None = None  # where it has that form
+    rank: int = 0  # of that
 
     @classmethod
-    def from_low_rank(cls, shape: Shape, low_rank: Callable[[], LowRank]) -> "Change":
+    def from_low_rank(cls, shape: Shape, low_rank: Callable[[], LowRank], rank: int) -> "Change":
         def dense() -> Array:
             down, up = low_rank()
             return (up @ down).reshape(shape)
 
-        return cls(shape, dense, low_rank)
+        return cls(shape, dense, low_rank, rank)
 
     def rows(self, start: int, stop: int) -> "Change":
         """Take the change of some outputs, such as the q of a fused qkv."""
@@ -51,7 +52,7 @@ class Change:
             down, up = all_rows()
             return LowRank(down, up[start:stop])
 
-        return Change.from_low_rank(shape, low_rank)
+        return Change.from_low_rank(shape, low_rank, self.rank)
 
     def scaled(self, factor: float) -> "Change":
         def dense() -> Array:
@@ -62,7 +63,7 @@ class Change:
             down, up = self.low_rank()
             return LowRank(down, up * np.float32(factor))
 
-        return Change(self.shape, dense, low_rank if self.low_rank else None)
+        return Change(self.shape, dense, low_rank if self.low_rank else None, self.rank)
 
 
 def changes_of(factors: Factors, strength: float, read_weight: Callable[[], Array]) -> dict[str, Change]:
@@ -145,7 +146,7 @@ def _product(factors: Factors, up_role: str, down_role: str, core_role: str, lyc
         return LowRank(down, up.T if transposed else up)
 
     inputs = down_shape[1:] if core is None else (down_shape[1], *core.shape[2:])
-    return Change.from_low_rank((outputs, *inputs), low_rank)
+    return Change.from_low_rank((outputs, *inputs), low_rank, rank)
 
 
 def _loha(factors: Factors) -> Change:

@@ -59,7 +59,10 @@ class LoadedModel:
         typed = blueprint.retyped(stored)
         self.model = _build(typed.base, self.compiler)
         self.refiner = typed.refiner and _build(typed.refiner, replace(self.compiler, owner="refiner's "))
-        self.adapters = Adapters(self.model.networks, functools.partial(_lora_aliases, self.model), self.model.name)
+        can_derive = all(device.loader.can_derive for device in blueprint.devices["diffusion"])
+        requantises = can_derive and not blueprint.options.stock
+        aliases = functools.partial(_lora_aliases, self.model)
+        self.adapters = Adapters(self.model.networks, aliases, self.model.name, requantises)
         # Other handles, because a device keeps its copy of a weight for as long as the handle lives.
         self.blueprint = blueprint.with_checkpoints(lambda each: each.map_weights(lambda _, x: alias(x)))
 

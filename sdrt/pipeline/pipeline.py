@@ -22,6 +22,7 @@ from sdrt.pipeline import recipe
 from sdrt.pipeline.arguments import GenerateArguments, Loras, Preview, float_array, for_each_prompt
 from sdrt.pipeline.conditioning import encode_picture
 from sdrt.pipeline.defaults import choose_defaults, default_settings, describe_defaults
+from sdrt.pipeline.fast import made_fast
 from sdrt.pipeline.identify import identify
 from sdrt.pipeline.loaded import Blueprint, Identified, LoadedModel, identify_refiner
 from sdrt.pipeline.memory.budget import Budget
@@ -53,6 +54,7 @@ class Pipeline:
         *,
         refiner: Checkpoint | None = None,
         type: str | None = None,
+        fast: bool = False,
         lora_model_dir: PathLike | None = None,
         embd_dir: PathLike | None = None,
         max_vram: float | None = None,
@@ -67,6 +69,8 @@ class Pipeline:
         base = Identified(*identify(checkpoint))
         second = identify_refiner(refiner, base) if refiner else None
         blueprint = Blueprint(base, second, devices, budget, KernelOptions(**kernel_options))
+        if fast:
+            blueprint = made_fast(blueprint, has_own_type=type is not None)
         self._loaded: LoadedModel | None = LoadedModel(blueprint, None if type is None else storage_type(type))
         self._devices = blueprint.all_devices
         self._chosen_defaults = choose_defaults(self.loaded.model, base.checkpoint)

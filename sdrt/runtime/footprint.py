@@ -8,7 +8,8 @@ from typing import NamedTuple
 from sdrt.graph.tensor import key_of
 from sdrt.runtime.devices import memory
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.devices.store import WeightKey, size_of
+from sdrt.runtime.devices.packing import size_of
+from sdrt.runtime.devices.store import WeightKey
 from sdrt.runtime.plan import ExecutionPlan
 from sdrt.runtime.schedule import device_of_weight
 

@@ -21,6 +21,7 @@ from sdrt.runtime.cutting import DeviceSplit
 from sdrt.runtime.devices import discovery
 from sdrt.runtime.devices.array import DeviceArray, from_dlpack
 from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 from sdrt.runtime.devices.lock import LOCK, gc_paused
 from sdrt.runtime.devices.streaming import StreamingConfig
 from sdrt.runtime.plan import Argument, ExecutionPlan
@@ -184,7 +185,7 @@ def _static_argument(name: str, value: Any) -> StaticArgument:
 
 
 def _check_kernel_names(names: frozenset[str]) -> None:
-    known = set()
+    known = {DERIVE_WEIGHT}
     for kernel in registry.registered_kernels():
         known |= {kernel.name, kernel.full_name}
     if unknown := names - known:
@@ -225,7 +226,7 @@ def jit(  # type: ignore[misc]
     precise: on a GPU, keep what norms and sums read in F32, round no activation to 8 bits, and
         scale what a convolution reads into F16's range.
     attention: "sage" lets a GPU attend in 8 bits, in the best of the modes "sage1", "sage2" and
-        "sage2++" that it has.
+        "sage2++" that it has. "auto" does so only for long sequences, where it pays.
     stock: use kernels only where stock ggml has nothing.
     disable: names of kernels to leave out.
     capture: record a GPU's work as a CUDA graph on the second run, and replay it from then on.

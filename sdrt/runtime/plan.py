@@ -23,6 +23,7 @@ from sdrt.runtime.compiler.views import VIEW_OPS
 from sdrt.runtime.devices import discovery
 from sdrt.runtime.devices.array import DeviceArray
 from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 from sdrt.runtime.devices.lock import LOCK, gc_paused
 from sdrt.runtime.devices.streaming import SlotAssignment
 from sdrt.runtime.schedule import Measurement, Schedule, measure
@@ -79,6 +80,7 @@ class ExecutionPlan:
         self.device = device
         self.devices = with_cpu(device)
         self.kernels = [step.prepared for step in program.steps if isinstance(step, KernelStep)]
+        self._options = options
         self._refusals = refusals
         self._lookups = _embedding_lookups(graph)
         self._may_capture = options.capture and device.driver is not None
@@ -91,6 +93,16 @@ class ExecutionPlan:
         self._streaming: SlotAssignment | None = None
         for used_device in self.devices:
             used_device.plans.add(self)
+
+    @functools.cached_property
+    def may_derive(self) -> bool:
+        """Whether its device is to compute any of its weights from others, as they are loaded."""
+        device = self.device
+        if self._options.stock or DERIVE_WEIGHT in self._options.disable:
+            return False
+        if not any(device.loader.derivation(bound.weight, bound.layout) for bound in self.program.weights):
+            return False
+        return not device.is_kernel_sound or device.is_kernel_sound(DERIVE_WEIGHT)
 
     def run(self, arguments: Sequence[Argument]) -> list[DeviceArray]:
         """Queue one run, and return its results, which are copied out of the shared workspace."""
@@ -192,8 +204,9 @@ class ExecutionPlan:
         if self._streaming:
             slot = self.device.streamer.span(self._streaming.slot)
             streamed = self._streaming.block.addresses_in(slot)
+        may_derive = self.may_derive
         with compiling_ahead(self.kernels), gc_paused():
-            return Schedule(self.program, self.devices, self.measurement, streamed)
+            return Schedule(self.program, self.devices, self.measurement, streamed, may_derive)
 
     def _fetch_streamed_weights(self, streaming: SlotAssignment) -> None:
         """Bring this plan's block into its slot, unless it has been prefetched."""

@@ -108,8 +108,15 @@ class Schedule(_Scheduler):
         devices: Sequence[Device],
         measurement: Measurement,
         streamed: Mapping[WeightKey, Span],
+        may_derive: bool,
     ) -> None:
-        """Allocate the workspace and upload the weights, except those with a place in `streamed`."""
+        """Allocate the workspace and load the weights, except those with a place in `streamed`."""
+        resident = [bound for bound in program.weights if bound.on_cpu or bound.key not in streamed]
+        for device in devices:
+            own = [(bound.weight, bound.layout) for bound in resident if device_of_weight(bound, devices) is device]
+            device.weights.load(own, may_derive)
+        LOCK.collect()  # which frees the loader's buffers before the workspace is allocated
+
         self._arena_generations: list[tuple[Arena, int]] = []
         for device, nbytes in zip(devices, measurement.workspaces, strict=True):
             device.arena.reserve(nbytes)

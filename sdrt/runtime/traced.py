@@ -118,7 +118,8 @@ class Traced:
                 key = BlockKey(device, config.staged, frozenset(bound.key for bound in weights))
                 block = known.get(key)
                 if block is None:
-                    block = StreamedBlock([(bound.weight, bound.layout) for bound in weights], staging)
+                    copies = [(bound.weight, bound.layout) for bound in weights]
+                    block = StreamedBlock(copies, staging, device.loader, plan.may_derive)
                 blocks[plan] = block
                 in_use[key] = block
             assignments |= _assign_slots(blocks, config)

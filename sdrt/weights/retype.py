@@ -12,7 +12,7 @@ from sdrt import host
 from sdrt.errors import ModelError, SettingError
 from sdrt.graph.dtypes import BF16, F16, F32, I8, DType, as_dtype
 from sdrt.graph.scaled import E4M3, GROUPS, INT8, SCALED_TYPES, Codes, ScaledWeight, rotated
-from sdrt.graph.weight import Weight, derived_weight, row_runs, rows_of
+from sdrt.graph.weight import Derivation, Weight, derived_weight, row_runs, rows_of
 
 TYPE_NAMES = "f32 f16 bf16 int8 fp8 q8_0 q6_K q5_K q5_1 q5_0 q4_K q4_1 q4_0 q3_K q2_K".split()  # noqa: SIM905
 _SCALED = {dtype.name: dtype for dtype in SCALED_TYPES.values()}
@@ -53,7 +53,7 @@ def _stored_as(weight: Weight, dtype: DType) -> Weight:
     if dtype is weight.dtype:
         return weight
     if dtype.name in _SCALED:
-        return _with_row_scales(weight, I8 if dtype is INT8 else E4M3)
+        return with_row_scales(weight, I8 if dtype is INT8 else E4M3)
     if weight.ndim < 2:
         return derived_weight(weight, weight.shape, dtype, lambda: _encoded(weight, dtype, weight.numpy()))
 
@@ -103,7 +103,7 @@ def _finite_f32(weight: Weight, values: NDArray[Any]) -> NDArray[np.float32]:
     return values
 
 
-def _with_row_scales(weight: Weight, dtype: DType) -> ScaledWeight:
+def with_row_scales(weight: Weight, dtype: DType) -> ScaledWeight:
     """Quantise to INT8 or FP8 with a scale for each row. INT8 is rotated in the largest groups that fit."""
     group = 0
     if dtype is I8:
@@ -127,4 +127,6 @@ def _with_row_scales(weight: Weight, dtype: DType) -> ScaledWeight:
             _encode_rows(weight, rows, encode)
         return row_scales[rows]
 
-    return ScaledWeight(weight, weight.shape, Codes(dtype, codes, scales), group)
+    result = ScaledWeight(weight, weight.shape, Codes(dtype, codes, scales), group)
+    result.derivation = (weight.derivation or Derivation(weight))._replace(group=group)
+    return result

@@ -136,7 +136,7 @@ int cuDeviceGetAttribute(int * value, int attribute, int) {
 
 int cuLaunchKernel(module * function, unsigned x, unsigned y, unsigned z, unsigned, unsigned, unsigned, unsigned,
                    void * stream, void ** pointers, void **) {
-    if (stream != standin_stream()) return 400;
+    if (stream != standin_stream() && stream != (void *) 2) return 400;  // 2 is the calling thread's own
     std::vector<uint64_t> arguments(function->count);
     for (int i = 0; i < function->count; i++) memcpy(&arguments[i], pointers[i], function->sizes[i]);
     return enqueue([=] { return function->run(std::array{ x, y, z }.data(), arguments.data()); });

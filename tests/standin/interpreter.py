@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import struct
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,7 @@ compile_for_real = triton_launch.compile_for
 _NUMPY = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
 _BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 _callbacks = []
+_triton_is_ours = threading.Lock()  # the interpreter patches Triton, and the weight loader has threads
 
 
 def module_image(function_address, sizes):
@@ -37,12 +39,14 @@ def compile_for_interpreter(function, parameters, *options):
             kind = tl.str_to_ty(item.type, None)
             value = np.array([raw[i]], np.uint64).view(_NUMPY.get(item.type, np.uint64))[:1]
             arguments[item.name] = tl.tensor(interpreter.TensorHandle(value, kind), kind)
-        _interpret(function.fn, list(grid[0:3]), arguments)
+        with _triton_is_ours:
+            _interpret(function.fn, list(grid[0:3]), arguments)
         return 0
 
     _callbacks.append(run)
     sizes = [np.dtype(_NUMPY.get(item.type, np.uint64)).itemsize for item in passed]
-    real = compile_for_real(function, parameters, *options)
+    with _triton_is_ours:
+        real = compile_for_real(function, parameters, *options)
     return dataclasses.replace(real, image=module_image(address_of(run), sizes))
 
 

@@ -3,27 +3,31 @@
 import contextlib
 import hashlib
 import logging
+from collections.abc import Iterator
 
 import sdrt
 from sdrt.atomic import written_atomically
 from sdrt.diagnostics.selftest import NotUsedError, cases, check
 from sdrt.diagnostics.selftest.case import Case
+from sdrt.diagnostics.selftest.deriving import check_deriving
 from sdrt.errors import KernelError, SdrtError
 from sdrt.kernels.registry import Kernel, is_built_in
 from sdrt.kernels.tuner import cache_folder
 from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 
 _PASSED = "passed"
-_verdicts: dict[tuple[Device, Kernel], bool] = {}
+_verdicts: dict[tuple[Device, Kernel | str], bool] = {}
 _log = logging.getLogger("sdrt")
 
 
-def is_sound(device: Device, kernel: Kernel) -> bool:
+def is_sound(device: Device, kernel: Kernel | str) -> bool:
     """Say whether a kernel gives right results on a device, checking it once.
 
     Only its first variant that can run is checked here. The autotuner compares the others with it.
+    The weight loader's kernel is in no graph, and is given by its name.
     """
-    if not is_built_in(kernel.prepare):
+    if isinstance(kernel, Kernel) and not is_built_in(kernel.prepare):
         return True
     key = (device, kernel)
     if key not in _verdicts:
@@ -36,25 +40,33 @@ def is_sound(device: Device, kernel: Kernel) -> bool:
     return _verdicts[key]
 
 
-def _passes(device: Device, kernel: Kernel) -> bool:
+def _passes(device: Device, kernel: Kernel | str) -> bool:
     """Run a kernel's cases, unless a pass is remembered on disk."""
-    facts = (sdrt.__version__, device.description, device.info, kernel.full_name)
+    name, full_name = (kernel, kernel) if isinstance(kernel, str) else (kernel.name, kernel.full_name)
+    facts = (sdrt.__version__, device.description, device.info, full_name)
     record = cache_folder() / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, ValueError):
         if record.read_text() == _PASSED:
             return True
 
-    _log.info("checking %s on %s, once", kernel.name, device.description)
-    name = kernel.name.split(".")[1]
-    for label, case in cases.GPU.items():
-        if name not in (case.subject, case.partner):
-            continue
-        if fault := _fault(case, device):
-            _log.warning("%s is not used on %s: in the case %r, %s", kernel.name, device.description, label, fault)
-            return False
+    _log.info("checking %s on %s, once", name, device.description)
+    for label, fault in _faults(device, name):
+        _log.warning("%s is not used on %s: in the case %r, %s", name, device.description, label, fault)
+        return False
     with contextlib.suppress(SdrtError), written_atomically(record) as partial:
         partial.write_text(_PASSED)
     return True
+
+
+def _faults(device: Device, name: str) -> Iterator[tuple[str, str]]:
+    """Yield each case that a kernel fails, and how."""
+    if name == DERIVE_WEIGHT:
+        failures = (outcome for outcome in check_deriving(device) if outcome.failed)
+        yield from ((outcome.variant, f"its error is {outcome.error:.1e}") for outcome in failures)
+        return
+    for label, case in cases.GPU.items():
+        if name.split(".")[1] in (case.subject, case.partner) and (fault := _fault(case, device)):
+            yield label, fault
 
 
 def _fault(case: Case, device: Device) -> str | None:

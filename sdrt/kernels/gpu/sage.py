@@ -13,7 +13,7 @@ from sdrt.graph.dtypes import F16, F32
 from sdrt.kernels.gpu import attention, common
 from sdrt.kernels.gpu.attention import AttentionConfig, stride_arguments
 from sdrt.kernels.gpu.sage_kernels import attend, kv_statistics, quantise_kv
-from sdrt.kernels.match import Match
+from sdrt.kernels.match import SAGE_PAYS_FROM, Match
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
@@ -30,7 +30,9 @@ _MIN_BLOCK_M = 64  # of those
 
 def _mode(match: Match) -> str:
     """Return the mode that was asked for, where `sage` means the best that the card has."""
-    if match.attention != "sage":
+    if match.attention == "auto" and match["k"].shape[2] < SAGE_PAYS_FROM:
+        return "exact"
+    if match.attention not in ("sage", "auto"):
         return match.attention
     capability = common.capability(match.device)
     if capability < 89:

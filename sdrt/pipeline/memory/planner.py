@@ -21,7 +21,7 @@ from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.fitting import Fit
 from sdrt.pipeline.memory.report import MemoryPlan, PartPlan, shortage
 from sdrt.runtime.compiler.options import Options
-from sdrt.runtime.devices import discovery
+from sdrt.runtime.devices import discovery, loader
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.footprint import Footprint, joined
@@ -54,6 +54,7 @@ class Placement:
     traces: list[Traced]
     fits: dict[Device, Fit]
     host_bytes: int  # beside sdrt's buffers
+    loading_bytes: int  # the part of those that one thread takes to load a weight
 
     def peak_bytes(self, device: Device) -> int:
         return self.fits[device].nbytes + (self.host_bytes if device.kind == "cpu" else 0)
@@ -130,7 +131,8 @@ class Planner:
         for device in {plan.device for trace in traces for plan in trace.plans}:
             footprints[device].kept = calls.device_bytes
         largest_weight = max((size for each in footprints.values() for size in each.weights.values()), default=0)
-        host_bytes = calls.host_bytes + _LOADING_COPIES * largest_weight
+        loading_bytes = _LOADING_COPIES * largest_weight
+        host_bytes = calls.host_bytes + loading_bytes
         fits = {}
         for device, footprint in footprints.items():
             if staging_room is None:
@@ -141,7 +143,7 @@ class Planner:
                 fits[device] = fitting.streamed(footprint, device, self._rooms[device], staging_room)
             if staging_room and fits[device].streaming.staged:
                 staging_room -= fits[device].streamed
-        return Placement(jitted, traces, fits, host_bytes)
+        return Placement(jitted, traces, fits, host_bytes, loading_bytes)
 
     def _excess(self, placement: Placement) -> int:
         """Count the bytes by which a placement is too large."""
@@ -191,7 +193,11 @@ class Planner:
         """Evict what stands in the way of a function that is about to run."""
         if placement is self._current:
             return
+        host_held = self._cpu.held_bytes() + self._staged_bytes
+        spare = self._rooms[self._cpu] - host_held - placement.peak_bytes(self._cpu)
+        further_threads = max(spare, 0) // (placement.loading_bytes + loader.SLAB_BYTES)
         for device, fit in placement.fits.items():
+            device.loader.threads = min(1 + further_threads, loader.MAX_THREADS)
             room = self._rooms[device]
             if device is self._cpu:
                 room -= placement.host_bytes + self._staged_bytes

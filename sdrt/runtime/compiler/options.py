@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sdrt.graph.dtypes import DType
 
-ATTENTIONS = ("exact", "sage", "sage1", "sage2", "sage2++")
+ATTENTIONS = ("exact", "auto", "sage", "sage1", "sage2", "sage2++")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import CData, cpu_registry, ffi, lib, text
 from sdrt.kernels.match import DeviceInfo
 from sdrt.runtime.devices import forks
+from sdrt.runtime.devices.loader import WeightLoader
 from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.devices.memory import Allocator, Arena, Span
 from sdrt.runtime.devices.store import WeightKey, WeightStore
@@ -63,8 +64,9 @@ class Device:
 
         self.allocator = Allocator(ggml_device, _GPU_ALLOCATION_GRANULARITY if driver else 0)
         self.arena = Arena(self.allocator)
-        self.weights = WeightStore(self.allocator, is_host=info.kind == "cpu")
         self.streamer = WeightStreamer(self.backend, self.allocator, has_streams=driver is not None)
+        self.loader = WeightLoader(info, driver, self.allocator, self.streamer.staging)
+        self.weights = WeightStore(self.allocator, self.loader, is_host=info.kind == "cpu")
 
         self.plans: weakref.WeakSet[Any] = weakref.WeakSet()
         # Both caches outlive plans, and are keyed by a program's signature, so equal plans share them.
@@ -122,6 +124,7 @@ class Device:
             self.synchronize()
             self.unload_plans()
             self.arena.release()
+            self.loader.release()
             self.streamer.release()
             self.allocator.empty_pool()
             self.spare_captures.clear()

@@ -2,22 +2,20 @@
 
 import mmap
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sdrt.errors import KernelError
 from sdrt.ggml.library import ffi, lib
 from sdrt.graph.scaled import ScaledWeight
-from sdrt.graph.weight import Weight, release_pages, stored_bytes
-from sdrt.kernels.formats import Format, Layout, aligned, same_bytes
+from sdrt.graph.weight import Weight, release_pages
+from sdrt.kernels.formats import Format, Layout
+from sdrt.runtime.devices.loader import Transfer, WeightLoader
 from sdrt.runtime.devices.memory import Allocator, Span, borrow_host
+from sdrt.runtime.devices.packing import chunks_of, is_as_stored, size_of
 
 WeightKey: TypeAlias = tuple[int, Format | Layout]  # a weight's id, and its layout
-
-_ROW_PADDING = 512  # elements; ggml's quantised GPU products read this far past a weight's last row
 
 
 class _Copy(NamedTuple):
@@ -25,21 +23,11 @@ class _Copy(NamedTuple):
     weight: weakref.ref[Weight]
 
 
-class _Chunk(NamedTuple):
-    """Some of the bytes of a copy."""
-
-    offset: int
-    data: NDArray[np.uint8]
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.data.nbytes
-
-
 class WeightStore:
     """The weights that are resident on one device."""
 
-    def __init__(self, allocator: Allocator, is_host: bool) -> None:
+    def __init__(self, allocator: Allocator, loader: WeightLoader, is_host: bool) -> None:
+        self._loader = loader
         self._allocator = allocator
         self._is_host = is_host
         # Oldest first. A dying weight removes its entries at any time, so loops go over a list of them.
@@ -57,17 +45,33 @@ class WeightStore:
     def __contains__(self, key: WeightKey) -> bool:
         return key in self._copies
 
-    def get(self, weight: Weight, layout: Format | Layout) -> Span:
-        """Return a weight's copy, making it on first use.
+    def load(self, wanted: Iterable[tuple[Weight, Format | Layout]], may_derive: bool = False) -> None:
+        """Make the copies that are missing. Each lasts as long as its weight, unless evicted.
 
-        It lasts as long as the weight, unless evicted.
+        `may_derive` lets the device compute those that follow from other weights.
         """
+        missing = {(id(weight), layout): (weight, layout) for weight, layout in wanted}
+        transfers = []
+        for key, (weight, layout) in missing.items():
+            if key in self._copies:
+                continue
+            if self._is_host or (isinstance(layout, Layout) and not layout.size):
+                self._add(weight, layout, self._made_and_measured(weight, layout))
+            else:
+                span = self._allocator.allocate(size_of(weight, layout), weight.name)
+                transfers.append(Transfer(weight, layout, span))
+        self._loader.write(transfers, may_derive)
+        for transfer in transfers:
+            self._add(transfer.weight, transfer.layout, transfer.to)
+
+    def get(self, weight: Weight, layout: Format | Layout) -> Span:
+        """Return a copy that `load` has made."""
+        return self._copies[id(weight), layout].span
+
+    def _add(self, weight: Weight, layout: Format | Layout, span: Span) -> None:
         key = (id(weight), layout)
-        if key not in self._copies:
-            span = self.make_copy(weight, layout)
-            reference = weakref.ref(weight, lambda _: self._copies.pop(key, None))
-            self._copies[key] = _Copy(span, reference)
-        return self._copies[key].span
+        reference = weakref.ref(weight, lambda _: self._copies.pop(key, None))
+        self._copies[key] = _Copy(span, reference)
 
     def evict(self, nbytes: int, kept: Container[WeightKey]) -> None:
         """Drop copies, oldest first, until they add up to `nbytes`.
@@ -87,41 +91,20 @@ class WeightStore:
             if weight is not None:
                 release_pages(weight)
 
-    def make_copy(self, weight: Weight, layout: Format | Layout) -> Span:
-        """Upload a weight. On the CPU, one that is wanted as it is stored is used in place."""
-        chunks = _chunks_of(weight, layout)
+    def _made_and_measured(self, weight: Weight, layout: Format | Layout) -> Span:
+        """Make a copy before its memory: its size may be unknown, and on the CPU it may be used in place."""
+        chunks = chunks_of(weight, layout)
         values = chunks[0].data
-        is_one_array = _is_as_stored(weight, layout) and not isinstance(weight, ScaledWeight)
+        is_one_array = is_as_stored(weight, layout) and not isinstance(weight, ScaledWeight)
         if self._is_host and is_one_array and values.ctypes.data % 4 == 0:
             span = borrow_host(values)
         else:
             span = self._allocator.allocate(chunks[-1].end, weight.name)
-            _write_chunks(span, 0, chunks)
+            for offset, data in chunks:
+                lib.ggml_backend_tensor_set(span.tensor, ffi.from_buffer(data), offset, data.nbytes)
         if not _is_mapped(span.owner):
             release_pages(weight)
         return span
-
-
-def size_of(weight: Weight, layout: Format | Layout) -> int:
-    """Compute the bytes of a weight's copy, without making it."""
-    if isinstance(layout, Layout):
-        count = layout.size(weight.shape) if layout.size else weight.size
-        return layout.dtype.nbytes((count,))
-    return layout.nbytes(weight.shape) + _padding_bytes(layout)
-
-
-def write_weight(to: Span, offset: int, weight: Weight, layout: Format | Layout) -> None:
-    """Write a weight's copy at an offset in a span, which has `size_of` bytes free there."""
-    chunks = _chunks_of(weight, layout)
-    if chunks[-1].end > size_of(weight, layout):
-        raise KernelError(f"{layout} is larger than {weight}, so it must state its size")
-    _write_chunks(to, offset, chunks)
-    release_pages(weight)
-
-
-def _write_chunks(to: Span, start: int, chunks: list[_Chunk]) -> None:
-    for offset, data in chunks:
-        lib.ggml_backend_tensor_set(to.tensor, ffi.from_buffer(data), start + offset, data.nbytes)
 
 
 def _is_mapped(array: Any) -> bool:
@@ -130,40 +113,3 @@ def _is_mapped(array: Any) -> bool:
         array = array.base
     exporter = getattr(array, "obj", array)  # a memoryview may stand between
     return isinstance(exporter, mmap.mmap)
-
-
-def _is_as_stored(weight: Weight, layout: Format | Layout) -> bool:
-    return isinstance(layout, Format) and same_bytes(layout, Format(weight.dtype), weight.shape)
-
-
-def _padding_bytes(layout: Format | Layout) -> int:
-    if layout.dtype.quantised and layout.dtype.ggml is not None:
-        return layout.dtype.nbytes((_ROW_PADDING,))
-    return 0
-
-
-def _chunks_of(weight: Weight, layout: Format | Layout) -> list[_Chunk]:
-    """Make the bytes of a copy: the values, then their scales or the padding, if there are any."""
-    as_stored = _is_as_stored(weight, layout)
-    values = stored_bytes(weight) if as_stored else _rearranged(weight, layout)
-    chunks = [_Chunk(0, values)]
-    if as_stored and isinstance(weight, ScaledWeight):
-        chunks.append(_Chunk(aligned(values.nbytes), stored_bytes(weight.scales())))
-    elif padding := _padding_bytes(layout):
-        chunks.append(_Chunk(values.nbytes, np.zeros(padding, np.uint8)))
-    return chunks
-
-
-def _rearranged(weight: Weight, layout: Format | Layout) -> NDArray[np.uint8]:
-    """Convert a weight's values to another type, order of axes or kernel's layout."""
-    array: NDArray[Any]
-    if isinstance(layout, Layout):
-        array = layout.make(weight.numpy())
-        if not isinstance(array, np.ndarray) or array.dtype != layout.dtype.numpy or not array.size:
-            raise KernelError(f"the layout {layout.name!r} must make an array of {layout.dtype} from {weight}")
-    else:
-        # An overflow shows as an infinity in the result, and a pipeline then leaves F16.
-        with np.errstate(over="ignore"):
-            array = weight.numpy().transpose(layout.axes(weight.shape))
-            array = array.astype(layout.dtype.numpy, order="C")
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -13,9 +13,11 @@ from typing import NamedTuple
 from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format, Layout, aligned
+from sdrt.runtime.devices.loader import Transfer, WeightLoader
 from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.devices.memory import Allocator, Span
-from sdrt.runtime.devices.store import WeightKey, size_of, write_weight
+from sdrt.runtime.devices.packing import size_of
+from sdrt.runtime.devices.store import WeightKey
 
 _MAX_SLOTS = 2
 
@@ -39,11 +41,19 @@ class _PackedWeight(NamedTuple):
 class StreamedBlock:
     """One block's streamed weights, packed side by side in the layouts that the device wants."""
 
-    def __init__(self, weights: Iterable[tuple[Weight, Format | Layout]], staging: Allocator | None) -> None:
+    def __init__(
+        self,
+        weights: Iterable[tuple[Weight, Format | Layout]],
+        staging: Allocator | None,
+        loader: WeightLoader,
+        may_derive: bool,
+    ) -> None:
         """Lay the weights out.
 
         `staging` is where to allocate a staging buffer, if there is to be one.
         """
+        self._loader = loader
+        self._may_derive = may_derive
         self.nbytes = 0
         self._weights: list[_PackedWeight] = []
         for weight, layout in weights:
@@ -79,8 +89,8 @@ class StreamedBlock:
             lib.ggml_backend_tensor_set(slot.tensor, source, 0, self.nbytes)
 
     def _write_weights(self, to: Span) -> None:
-        for weight, layout, offset in self._weights:
-            write_weight(to, offset, weight, layout)
+        transfers = [Transfer(weight, layout, to, offset) for weight, layout, offset in self._weights]
+        self._loader.write(transfers, self._may_derive, to_host=self.is_staged)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,63 @@
+"""What `--fast` chooses: the 8-bit arithmetic that pays on these devices, and that loses no more than BF16 does."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sdrt.graph.dtypes import BF16, F16, F32, as_dtype
+from sdrt.graph.scaled import INT8
+from sdrt.graph.weight import Weight
+from sdrt.kernels.formats import Format
+from sdrt.kernels.match import SAGE_PAYS_FROM
+from sdrt.nets.staged import StagedTransformer
+from sdrt.pipeline.loaded import Blueprint
+from sdrt.runtime.devices.device import Device
+from sdrt.weights.checkpoint import Part
+from sdrt.weights.retype import retyped
+
+# INT8 takes no more memory than these. A smaller type was chosen for its size, and stays.
+_TYPES_TO_REPLACE = (F32, F16, BF16, as_dtype("q8_0"))
+
+
+def made_fast(blueprint: Blueprint, has_own_type: bool) -> Blueprint:
+    """Make the choices, and log them. A type or an attention that the user chose stays."""
+    devices = blueprint.devices["diffusion"]
+    family, checkpoint = blueprint.base
+    networks = family.build(checkpoint)
+    transformers = [name for name, network in networks.items() if isinstance(network, StagedTransformer)]
+    if blueprint.options.stock or not all(device.loader.can_derive for device in devices):
+        return _unchanged(blueprint, "it needs sdrt's kernels on a CUDA or ROCm card")
+    if not transformers:
+        return _unchanged(blueprint, "8 bits would cost a UNet more than they save")
+
+    parts = dict(checkpoint.parts)
+    for name in [] if has_own_type else transformers:
+        parts[name] = _in_int8(parts[name], devices)
+    is_int8 = any(weight.dtype is INT8 for name in transformers for weight in parts[name].tensors.values())
+    choices = ["INT8 products in the denoiser" if is_int8 and not has_own_type else "weights in their own type"]
+
+    options = blueprint.options
+    if options.attention == "exact" and all(device.kind == "cuda" for device in devices):
+        options = replace(options, attention="auto")
+        choices.append(f"8-bit attention from {SAGE_PAYS_FROM:,} tokens on")
+    logging.getLogger("sdrt").info("fast: %s", "; ".join(choices))
+    base = blueprint.base._replace(checkpoint=replace(checkpoint, parts=parts))
+    return replace(blueprint, base=base, options=options)
+
+
+def _unchanged(blueprint: Blueprint, reason: str) -> Blueprint:
+    logging.getLogger("sdrt").info("fast: nothing changes, since %s", reason)
+    return blueprint
+
+
+def _in_int8(part: Part, devices: Sequence[Device]) -> Part:
+    """Replace each weight that the devices can quantise by themselves."""
+
+    def chosen(name: str, weight: Weight) -> Weight:
+        if weight.dtype not in _TYPES_TO_REPLACE:
+            return weight
+        quantised = retyped(name, weight, INT8)
+        is_quick = all(device.loader.derivation(quantised, Format(INT8)) for device in devices)
+        return quantised if quantised.dtype is INT8 and is_quick else weight
+
+    return replace(part, tensors={name: chosen(name, weight) for name, weight in part.tensors.items()})
