@@ -191,7 +191,7 @@ def test_a_picture_is_written_while_the_next_is_made():
 
 
 def test_the_commands_write_in_the_background_beside_another_device(tiny_ddpm, rpc, tmp_path):
-    (tmp_path / "rows.csv").write_text("prompt,seed,name\n,1,a\n,2,b")
+    (tmp_path / "rows.csv").write_text("prompt,seed,name\nx,1,a\nx,2,b")
     shared = ["-m", tiny_ddpm, "--steps", 1, "--device", rpc.name]
     status, out, _ = run_cli("generate", *shared, "-s", 1, "-b", 2, "-o", tmp_path / "g.png")
     assert (status, out.splitlines()) == (0, [f"{tmp_path}/g_0.png (seed 1)", f"{tmp_path}/g_1.png (seed 2)"])

@@ -18,8 +18,9 @@ TYPE_NAMES = "f32 f16 bf16 int8 fp8 q8_0 q6_K q5_K q5_1 q5_0 q4_K q4_1 q4_0 q3_K
 _SCALED = {dtype.name: dtype for dtype in SCALED_TYPES.values()}
 _LARGEST_CODE = {I8: 127, E4M3: 448}
 # The matrices of repeated blocks, and the language models' large vocabularies. The rest are small
-# and sensitive.
-_QUANTISABLE = re.compile(r".*\.\d+\..*|embed_tokens\.weight")
+# and sensitive. So is a UNet's `proj_out`: it reads a stream that no norm has tamed, where a few huge
+# channels would round the others to zero.
+_QUANTISABLE = re.compile(r"(?!.*attentions\.\d+\.proj_out\.).*\.\d+\..*|embed_tokens\.weight")
 
 
 def storage_type(name: Any) -> DType:
