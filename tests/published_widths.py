@@ -28,7 +28,7 @@ _GAINS = {
 }
 _LAST_LAYER = r"^(conv_out|proj_out|all_final_layer\.2-1\.linear|final_linear_video)\.weight"
 # What is scaled further until the prompt matters. In these two, the text's values are too faint beside the image's.
-_FURTHER_GAINS = {"sdxl": {r"attn2\.to_v": 1.5}, "flux2-klein": {r"add_v_proj": 2}}
+_FURTHER_GAINS = {"sdxl": {r"attn2\.to_v": 2, _LAST_LAYER: 2}, "flux2-klein": {r"add_v_proj": 3, _LAST_LAYER: 1.5}}
 
 PROMPTS = ("a red kite over the sea!", "three blue boats in deep snow")
 STEPS, SEED = 4, 3
