@@ -29,7 +29,7 @@ import sdrt
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import published_widths
 
-_prompts = (f"a red kite {'over the sea ' * number}" for number in itertools.count())
+_prompts = (f"a red kite, number {number}" for number in itertools.count())
 
 
 def write_model(folder: Path, depth: float, device: str) -> None:
@@ -56,14 +56,15 @@ def show(label: str, values: list[float], unit: str = "s") -> None:
 
 
 def time_command(arguments: argparse.Namespace, *flags: str) -> None:
+    label = " ".join(["sdrt", *flags])
     with tempfile.TemporaryDirectory() as caches:
         command = [sys.executable, "-m", "sdrt", "generate", "-m", arguments.folder / "model", "-p", "a red kite"]
         command += ["-W", arguments.side, "-H", arguments.side, "--steps", arguments.steps, "-o", f"{caches}/a.png"]
         command += ["--device", arguments.device, *flags]
         variables = os.environ | dict.fromkeys(["XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], caches)
         run = functools.partial(subprocess.run, list(map(str, command)), env=variables, capture_output=True, check=True)
-        show(f"sdrt {' '.join(flags)}: command, empty caches", [seconds(run)])
-        show(f"sdrt {' '.join(flags)}: command, warm caches", [seconds(run) for _ in range(2)])
+        show(f"{label}: command, empty caches", [seconds(run)])
+        show(f"{label}: command, warm caches", [seconds(run) for _ in range(2)])
 
 
 def time_ours(arguments: argparse.Namespace, fast: bool) -> None:
@@ -91,7 +92,7 @@ def time_ours(arguments: argparse.Namespace, fast: bool) -> None:
 
 
 def time_peer(arguments: argparse.Namespace) -> None:
-    pipeline = diffusers.FluxPipeline.from_pretrained(arguments.folder / "model", torch_dtype=torch.bfloat16)
+    pipeline = diffusers.FluxPipeline.from_pretrained(arguments.folder / "model", dtype=torch.bfloat16)
     pipeline.to(arguments.device).set_progress_bar_config(disable=True)
 
     def picture() -> None:

@@ -27,8 +27,9 @@ _GAINS = {
     r"add_v_proj": 3,
 }
 _LAST_LAYER = r"^(conv_out|proj_out|all_final_layer\.2-1\.linear|final_linear_video)\.weight"
-# What is scaled further until the prompt matters. In these two, the text's values are too faint beside the image's.
-_FURTHER_GAINS = {"sdxl": {r"attn2\.to_v": 2, _LAST_LAYER: 2}, "flux2-klein": {r"add_v_proj": 3, _LAST_LAYER: 1.5}}
+# What else is scaled until the prompt matters: klein's text is faint beside its image, and SDXL's picture has little
+# contrast. More contrast magnifies sdrt's errors just as much.
+_FURTHER_GAINS = {"flux2-klein": {r"add_v_proj": 3}, "sdxl": {r"^decoder\.conv_out": 1.4}}
 
 PROMPTS = ("a red kite over the sea!", "three blue boats in deep snow")
 STEPS, SEED = 4, 3
@@ -66,7 +67,7 @@ def make_the_prompt_matter(family, pipeline, side):
     for _ in range(8):
         if psnr(*(their_picture(family, pipeline, side, prompt) for prompt in (0, 1))) <= ANOTHER_PROMPT:
             return
-        scale(pipeline, _FURTHER_GAINS.get(family, {_LAST_LAYER: 1.5}))
+        scale(pipeline, {_LAST_LAYER: 1.5, **_FURTHER_GAINS.get(family, {})})
 
 
 @torch.no_grad()
