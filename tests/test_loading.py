@@ -145,6 +145,11 @@ def test_a_lora_is_merged_on_the_card(kind, card, derived, flow, tmp_path):
     assert error(sdrt.jit(on_card, card, precision="bf16")(x), sdrt.jit(on_cpu, "cpu")(x)) < 0.02
     assert [derivation.rank for derivation in derived] == [4]
 
+    on_host = sdrt.load(flow("flux1").folder, card, type=kind, disable="derive_weight")
+    on_host.plan(loras=tmp_path / "a.safetensors", **SMALL)
+    layer = on_host.loaded.model.networks["transformer"].double_blocks[0].img.mlp.up
+    assert (layer.low_rank is not None) == (kind == "int8")
+
 
 def test_fast_picks_int8_for_the_denoiser_and_long_attention(card, flow, sd, caplog, tmp_path):
     def types(pipeline, part):

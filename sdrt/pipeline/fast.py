@@ -25,7 +25,7 @@ def made_fast(blueprint: Blueprint, has_own_type: bool) -> Blueprint:
     family, checkpoint = blueprint.base
     networks = family.build(checkpoint)
     transformers = [name for name, network in networks.items() if isinstance(network, StagedTransformer)]
-    if blueprint.options.stock or not all(device.loader.can_derive for device in devices):
+    if not blueprint.quantises_on_device:
         return _unchanged(blueprint, "it needs sdrt's kernels on a CUDA or ROCm card")
     if not transformers:
         return _unchanged(blueprint, "8 bits would cost a UNet more than they save")

@@ -15,6 +15,7 @@ from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.planner import Planner
 from sdrt.pipeline.placement import Compiler, KernelOptions
 from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.parts import Component
 from sdrt.weights.retype import retyped
@@ -44,6 +45,13 @@ class Blueprint:
         refiner = self.refiner and self.refiner._replace(checkpoint=change(self.refiner.checkpoint))
         return replace(self, base=base, refiner=refiner)
 
+    @property
+    def quantises_on_device(self) -> bool:
+        """Whether the denoiser's devices quantise weights by themselves, which is quick."""
+        if self.options.stock or DERIVE_WEIGHT in self.options.disable:
+            return False
+        return all(device.loader.can_derive for device in self.devices["diffusion"])
+
     def retyped(self, stored: DType | None) -> "Blueprint":
         """Convert the weights to a type, as they are read."""
         if stored is None:
@@ -59,10 +67,8 @@ class LoadedModel:
         typed = blueprint.retyped(stored)
         self.model = _build(typed.base, self.compiler)
         self.refiner = typed.refiner and _build(typed.refiner, replace(self.compiler, owner="refiner's "))
-        can_derive = all(device.loader.can_derive for device in blueprint.devices["diffusion"])
-        requantises = can_derive and not blueprint.options.stock
         aliases = functools.partial(_lora_aliases, self.model)
-        self.adapters = Adapters(self.model.networks, aliases, self.model.name, requantises)
+        self.adapters = Adapters(self.model.networks, aliases, self.model.name, blueprint.quantises_on_device)
         # Other handles, because a device keeps its copy of a weight for as long as the handle lives.
         self.blueprint = blueprint.with_checkpoints(lambda each: each.map_weights(lambda _, x: alias(x)))
 
