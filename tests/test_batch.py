@@ -171,9 +171,9 @@ def test_only_what_is_missing_is_made(batch, sd, tmp_path):
 
 
 def test_a_picture_that_fails_fails_the_batch_and_spares_the_rest(batch, tmp_path, monkeypatch):
-    real = tasks.make
+    real = tasks.draw
     monkeypatch.setattr(
-        tasks, "make", lambda model, task: real(model, task) if task.line > 2 else sdrt.ModelError("no")
+        tasks, "draw", lambda model, task: real(model, task) if task.line > 2 else sdrt.ModelError("no")
     )
     status, out, err = batch("prompt\na\nb")
     assert (status, out, len(pictures(tmp_path / "out"))) == (1, "1 made, 0 there already\n", 1)

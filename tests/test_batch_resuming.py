@@ -67,8 +67,8 @@ def test_a_retouched_picture_stays():
 
 
 def test_a_file_that_appears_during_the_batch_stays(monkeypatch):
-    real = tasks.make
-    monkeypatch.setattr(tasks, "make", lambda *given: Path("out/kite.png").write_bytes(b"mine") and real(*given))
+    real = tasks.draw
+    monkeypatch.setattr(tasks, "draw", lambda *given: Path("out/kite.png").write_bytes(b"mine") and real(*given))
     assert batch("prompt,name\na,kite")[0] == 2
     assert Path("out/kite.png").read_bytes() == b"mine"
 

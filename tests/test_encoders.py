@@ -45,7 +45,7 @@ def states(kind, part, ids, device="cpu", **options):
 @functools.cache
 def published(repository):
     wanted = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-    folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=wanted))
+    [folder] = {Path(huggingface_hub.hf_hub_download(repository, name)).parent for name in wanted}
     kind = transformers.T5EncoderModel if "t5" in repository else transformers.AutoModel
     return folder, kind.from_pretrained(folder, dtype=torch.float32), transformers.AutoTokenizer.from_pretrained(folder)
 

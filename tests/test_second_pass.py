@@ -66,18 +66,21 @@ def test_packed_latents_are_unpacked_as_their_vae_does():
 @pytest.mark.parametrize("family", ["sd1", "sdxl"])
 @pytest.mark.parametrize("upscaler", ["Latent", "Lanczos"])
 def test_hires_fix(family, upscaler, sd):
-    pipeline = sd(family).pipeline
+    pipeline, ours = sd(family).pipeline, sdrt.load(sd(family).folder, "cpu")
     if upscaler == "Latent":
         latents = F.interpolate(mini.picture(pipeline, **SMALL, output_type="latent")[None], (8, 10), mode="bilinear")
     else:
-        larger = mini.picture(pipeline, **SMALL).resize((80, 64), Image.Resampling.LANCZOS)
+        # The second pass magnifies a pixel that was rounded the other way, so both start from the same ones.
+        [first] = ours.generate(mini.PROMPT, **SETTINGS)
+        assert psnr(first, mini.picture(pipeline, **SMALL)) > 70
+        larger = first.resize((80, 64), Image.Resampling.LANCZOS)
         with torch.no_grad():
             posterior = pipeline.vae.encode(pipeline.image_processor.preprocess(larger)).latent_dist
         latents = posterior.sample(mini.seeded()) * pipeline.vae.config.scaling_factor
     kind = diffusers.StableDiffusionXLImg2ImgPipeline if family == "sdxl" else diffusers.StableDiffusionImg2ImgPipeline
     want = redrawn(pipeline, kind, latents, num_inference_steps=6, strength=0.5)
 
-    steps, ours = [], sdrt.load(sd(family).folder, "cpu")
+    steps = []
     settings = SETTINGS | HIRES | {"hires_upscaler": upscaler}
     [got] = ours.generate(mini.PROMPT, **settings, progress=lambda *both: steps.append(both))
     assert psnr(got, want) > 70
