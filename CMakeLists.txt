@@ -8,9 +8,11 @@ if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   set(SDRT_BACKEND "auto" CACHE STRING "as for build_ggml.py --backend")
   set(SDRT_CPU_VARIANTS "all" CACHE STRING "all, native or a comma-separated list")
+  set(SDRT_BUILD_FLAGS "" CACHE STRING "more flags for build_ggml.py")
+  separate_arguments(flags UNIX_COMMAND "${SDRT_BUILD_FLAGS}")
   execute_process(
     COMMAND ${Python_EXECUTABLE} ${CMAKE_SOURCE_DIR}/build_ggml.py
-            --backend ${SDRT_BACKEND} --cpu-variants ${SDRT_CPU_VARIANTS}
+            --backend ${SDRT_BACKEND} --cpu-variants ${SDRT_CPU_VARIANTS} ${flags}
             --build-dir ${CMAKE_BINARY_DIR}/work --output ${CMAKE_BINARY_DIR}/_native
     RESULT_VARIABLE status)
   if(status)

@@ -4,8 +4,10 @@ BIN    := $(VENV)/bin
 
 # Passed to build_ggml.py, as in `make setup BUILD_FLAGS="--backend cpu"`.
 BUILD_FLAGS ?=
+# The cards that `make cuda-wheel` builds for.
+CUDA_ARCH ?= 80,86,89,90,120
 
-.PHONY: setup demo test test-slow test-oldest lint clean
+.PHONY: setup demo test test-slow test-oldest check-rocm cuda-wheel lint clean
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdrt needs Python 3.11 or later: make PYTHON=...")'
@@ -27,7 +29,8 @@ $(VENV)/.oracles: $(VENV)/.installed-test tests/oracles.txt
 
 setup: $(VENV)/.installed
 	$(BIN)/python build_ggml.py $(BUILD_FLAGS)
-	@test ! -e sdrt/_native/libggml-cuda.so || $(MAKE) --no-print-directory --silent $(VENV)/.installed-cuda
+	@for extra in $$(grep -Pohs '"extra": "\K\w+' sdrt/_native/*.json); do \
+	  $(MAKE) --no-print-directory --silent $(VENV)/.installed-$$extra || exit; done
 
 out/ddpm-cifar10-f16.gguf: | setup
 	$(BIN)/sdrt convert google/ddpm-cifar10-32 --type f16 -o $@
@@ -48,6 +51,14 @@ test-oldest: setup $(VENV)/.oracles
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target build/oldest --requirement build/oldest.txt
 	PYTHONPATH=$(CURDIR)/build/oldest PIP_CONSTRAINT=$(CURDIR)/build/oldest.txt PIP_BUILD_CONSTRAINT=$(CURDIR)/build/oldest.txt \
 	  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin --numprocesses auto --maxprocesses 4
+
+check-rocm:
+	tests/check_rocm.sh
+
+# The build tag, such as 1cu13, tells this wheel's name from the CPU's.
+cuda-wheel: | $(BIN)/python
+	$(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist -Cwheel.build-tag=1cu13 \
+	  -Ccmake.define.SDRT_BACKEND=cuda -Ccmake.define.SDRT_BUILD_FLAGS='--pip-toolkit --arch $(CUDA_ARCH)' .
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -2,22 +2,19 @@
 """Fetch and build the pinned ggml, then sdrt's bridge and CPU kernels, into sdrt/_native."""
 
 import argparse
-import dataclasses
-import re
+import json
 import sys
 from pathlib import Path
 
 import joblib
 import platformdirs
 
-from builder import cuda, declarations, musa, portable, rocm
+from builder import declarations
 from builder.backend import Backend
+from builder.choice import PORTABLE, VENDORS, Wish, chosen_backend
 from builder.ggml import X86_VARIANTS, GgmlBuilder, cpu_variants
 from builder.source import local_source, pinned_source
 from builder.tools import ROOT, BuildError, cmake, cmake_build, compiler, copy_file, locked
-
-VENDORS = {"cuda": cuda, "rocm": rocm, "musa": musa}
-PORTABLE = {"vulkan": portable.vulkan, "metal": portable.metal, "rpc": portable.rpc}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,7 +25,7 @@ def parse_arguments() -> argparse.Namespace:
         "--backend",
         choices=["auto", "cpu", *VENDORS, *PORTABLE],
         default="auto",
-        help="beside the CPU's; auto adds CUDA where a card answers",
+        help="beside the CPU's; auto adds CUDA, ROCm or MUSA where a card answers",
     )
     add(
         "--arch",
@@ -36,9 +33,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     add(
         "--lean",
-        action="store_true",
-        help="leave out ggml's CUDA kernels that sdrt's replace: three times as quick",
+        action=argparse.BooleanOptionalAction,
+        help="leave out ggml's GPU kernels that sdrt's replace: three times as quick (default: for CUDA from sm_80)",
     )
+    add("--pip-toolkit", action="store_true", help="build CUDA with NVIDIA's wheels, even if a toolkit is installed")
     add(
         "--backend-only",
         action="store_true",
@@ -62,25 +60,6 @@ def parse_arguments() -> argparse.Namespace:
     if unknown_variants and arguments.cpu_variants not in ("native", "all"):
         parser.error(f"--cpu-variants takes native, all or a list of {x86_variants}")
     return arguments
-
-
-def chosen_backend(name: str, arch_flag: str | None, cache: Path) -> Backend | None:
-    """Return the backend that --backend and --arch ask for, or None for the CPU alone."""
-    if name == "cpu":
-        return None
-    if name in PORTABLE:
-        return PORTABLE[name]()
-    vendor = cuda if name == "auto" else VENDORS[name]
-    architectures = arch_flag.split(",") if arch_flag else vendor.cards()
-    example = vendor.ARCHITECTURE_EXAMPLE
-    for architecture in architectures:
-        if not re.fullmatch(vendor.ARCHITECTURE_PATTERN, architecture):
-            raise BuildError(f"--arch {arch_flag} names no architecture of that backend. Write it as {example}.")
-    if architectures:
-        return vendor.backend(architectures, cache)
-    if name == "auto":
-        return None
-    raise BuildError(f"no {name} card answered. Install its driver, or name the architectures: --arch {example}.")
 
 
 def clip_vocabulary(cache: Path, optional: bool) -> list[Path]:
@@ -136,16 +115,18 @@ def build_backend(
     ggml_folder: Path,
     build_dir: Path,
 ) -> list[Path]:
-    """Build one of ggml's other backends and any getter of its stream, and return their libraries.
+    """Build one of ggml's other backends and any getter of its stream, and return their files.
 
-    The getter links against the ggml-base in `ggml_folder`.
+    The getter links against the ggml-base in `ggml_folder`. A JSON file says what the backend was built for.
     """
     libraries = ggml.backend(backend)
     if backend.bridge:
         options = {"SDRT_GGML_LIBRARIES": str(ggml_folder), **backend.paths, **backend.bridge}
         target = f"sdrt-{backend.bridge['SDRT_GPU']}"
         libraries += build_targets(ggml, build_dir / target, options, [target])
-    return libraries
+    facts = build_dir / f"lib{backend.target}.json"
+    facts.write_text(json.dumps(backend.facts()))
+    return [*libraries, facts]
 
 
 def build(arguments: argparse.Namespace) -> None:
@@ -162,9 +143,8 @@ def build(arguments: argparse.Namespace) -> None:
     compiler("CC", "cc")
     compiler("CXX", "c++")
     cmake()
-    backend = chosen_backend(arguments.backend, arguments.arch, cache)
-    if backend and arguments.lean:
-        backend = dataclasses.replace(backend, options={**backend.options, "SDRT_LEAN": "ON"})
+    wish = Wish(arguments.backend, arguments.arch, arguments.lean, arguments.pip_toolkit)
+    backend = chosen_backend(wish, cache)
     source = local_source(arguments.source) if arguments.source else pinned_source("ggml", cache)
     ggml = GgmlBuilder(source, cache, arguments.jobs)
     variants = cpu_variants(arguments.cpu_variants)

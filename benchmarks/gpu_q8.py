@@ -1,4 +1,4 @@
-"""Time the Q8_0 patterns on a GPU, against stock ggml's nodes for the same graph.
+"""Time the Q8_0 patterns on a GPU, against stock ggml's nodes for the same graph unless the build is lean.
 
     python benchmarks/gpu_q8.py
 
@@ -17,6 +17,7 @@ import sdrt
 from sdrt import ops
 from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_weight
+from sdrt.ggml import gpu_backends
 from sdrt.graph.dtypes import as_dtype
 
 WIDTH = 4096
@@ -92,7 +93,7 @@ def report(name: str, chain: Chain, device: sdrt.Device, steps: int, copy_bandwi
     for i in range(steps):
         weights.append([random_weight(f"layers.{i}.weight", shape, as_dtype("q8_0")) for shape in chain.weight_shapes])
     values_per_step = sum(weight.size for weight in weights[0])
-    for stock in (False, True):
+    for stock in [False] if gpu_backends.facts(device.kind).is_lean else [False, True]:
         run = sdrt.jit(functools.partial(run_chain, chain.step, weights), device, precision="bf16", stock=stock)
         seconds = median_seconds(device, run, chain.first_state) / steps
         share = values_per_step * Q8_BYTES_PER_VALUE / seconds / copy_bandwidth

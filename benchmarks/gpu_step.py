@@ -24,6 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sdrt
 from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.ggml import gpu_backends
 from sdrt.graph.module import layers_of
 from sdrt.weights import catalogue
 
@@ -87,6 +88,8 @@ def main() -> None:
     parser.add_argument("--lora-rank", type=int, default=0, help="a low-rank term beside every layer of FLUX's blocks")
     parser.add_argument("--attention", default="exact")
     arguments = parser.parse_args()
+    if arguments.stock and gpu_backends.facts("cuda").is_lean:
+        parser.error("a lean build lacks ggml's fastest kernels. For --stock, run `build_ggml.py --no-lean`.")
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, diffusers {diffusers.__version__}", flush=True)

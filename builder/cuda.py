@@ -1,13 +1,13 @@
-"""Finding the CUDA driver, the toolkit and cuBLAS."""
+"""Asking the CUDA driver for its cards, and describing a build for them."""
 
 import ctypes
 import os
-import re
-import sys
 from pathlib import Path
 
+from builder import cuda_toolkit
 from builder.backend import FLASH_TYPES, Backend
-from builder.tools import BuildError, compiler, find_program, run
+from builder.cuda_toolkit import Toolkit
+from builder.tools import BuildError, compiler, run
 
 ARCHITECTURE_PATTERN = r"\d{2,3}[af]?"
 ARCHITECTURE_EXAMPLE = "86,90"
@@ -15,6 +15,9 @@ ARCHITECTURE_EXAMPLE = "86,90"
 # The driver's numbers for these attributes of a card.
 _CAPABILITY_MAJOR = 75
 _CAPABILITY_MINOR = 76
+_OLDEST_TOOLKIT = 12
+_OLDEST_WITH_SDRT_KERNELS = 80
+_OLDEST_IN_CUDA_13 = 75
 
 
 def cards(library: str = "libcuda.so.1", prefix: str = "cu") -> list[str]:
@@ -43,29 +46,35 @@ def cards(library: str = "libcuda.so.1", prefix: str = "cu") -> list[str]:
     return sorted(architectures)
 
 
-def backend(architectures: list[str], cache: Path) -> Backend:
-    """Find the CUDA toolkit, and describe a build for these architectures."""
-    nvcc = _find_nvcc()
-    release = _parse(r"release (\d+\.\d+)", run([nvcc, "--version"]))
-    dry_run = run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull])
-    root = Path(_parse(r"#\$ TOP=(.*)", dry_run)).resolve()
-    major = int(release.split(".")[0])
-    if major < 12:
-        raise BuildError(f"{nvcc} is of CUDA {release}, which is too old. Install the CUDA Toolkit 12 or later.")
+def driver_major() -> int | None:
+    """Return the newest major release of CUDA that the driver runs, or None without a driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return version.value // 1000 or None
 
-    cublas = _find_file(f"libcublas.so.{major}", "nvidia-cublas", root, major)
-    cublas_lt = _find_file(f"libcublasLt.so.{major}", "nvidia-cublas", root, major)
-    cublas_header = _find_file("cublas_v2.h", "nvidia-cublas", root, major)
-    nvml_header = _find_file("nvml.h", "nvidia-nvml-dev", root, major)
+
+def has_sdrt_kernels(architectures: list[str]) -> bool:
+    return min(map(_number, architectures)) >= _OLDEST_WITH_SDRT_KERNELS
+
+
+def backend(architectures: list[str], cache: Path, pip_toolkit: bool = False) -> Backend:
+    """Find or fetch a CUDA toolkit, and describe a build for these architectures."""
+    toolkit = _toolkit_for(architectures, cache, pip_toolkit)
+    cublas = toolkit.find_file(f"libcublas.so.{toolkit.major}", "nvidia-cublas")
+    cublas_lt = toolkit.find_file(f"libcublasLt.so.{toolkit.major}", "nvidia-cublas")
+    cublas_header = toolkit.find_file("cublas_v2.h", "nvidia-cublas")
+    nvml_header = toolkit.find_file("nvml.h", "nvidia-nvml-dev")
     include_folders = {cublas_header.parent, nvml_header.parent} - {Path("/usr/include")}
     paths = {
-        "CMAKE_CUDA_COMPILER": str(root / "bin/nvcc") if (root / "bin/nvcc").exists() else nvcc,
+        "CMAKE_CUDA_COMPILER": toolkit.nvcc,
         "CMAKE_CUDA_FLAGS": " ".join(f'-I"{folder}"' for folder in sorted(include_folders)),
         "CUDA_cublas_LIBRARY": str(cublas),
         "CUDA_cublasLt_LIBRARY": str(cublas_lt),
-        "SDRT_RUN_PATH": f"{root / 'lib64'};{cublas.parent}",
     }
-    if not (root / "lib64/stubs/libcuda.so").exists():
+    if not (toolkit.root / "lib64/stubs/libcuda.so").exists():
         paths["CUDA_cuda_driver_LIBRARY"] = str(_driver_stub(cache))
     options = {
         "GGML_CUDA": "ON",
@@ -75,38 +84,45 @@ def backend(architectures: list[str], cache: Path) -> Backend:
         "CMAKE_CUDA_ARCHITECTURES": ";".join(f"{name}-real" for name in architectures),
     }
     bridge = {"SDRT_GPU": "cuda", "CMAKE_CUDA_ARCHITECTURES": architectures[0]}
-    return Backend(f"cuda{release}", "ggml-cuda", options, paths, bridge)
-
-
-def _find_nvcc() -> str:
-    if home := os.environ.get("CUDA_HOME"):
-        nvcc = find_program(f"{home}/bin/nvcc")
+    if toolkit.is_fetched:  # the build then uses the extra's libraries, and is cached apart from one that does not
+        options["SDRT_RUN_PATH"] = bridge["SDRT_RUN_PATH"] = "$ORIGIN/../../nvidia/cu13/lib"
     else:
-        nvcc = find_program("nvcc") or find_program("/usr/local/cuda/bin/nvcc")
-    if not nvcc:
-        raise BuildError(
-            "nvcc was not found. Install the CUDA Toolkit 12 or later "
-            "(https://developer.nvidia.com/cuda-downloads) "
-            "and put its bin folder on PATH or set CUDA_HOME; or build with --backend cpu."
-        )
-    return nvcc
+        paths["SDRT_RUN_PATH"] = f"{toolkit.root / 'lib64'};{cublas.parent}"
+    extra = "cuda12" if toolkit.major == 12 else "cuda"
+    return Backend(f"cuda{toolkit.release}", "ggml-cuda", options, paths, bridge, extra=extra)
 
 
-def _find_file(name: str, package: str, root: Path, major: int) -> Path:
-    """Find a header or library in the toolkit, in NVIDIA's pip packages or in /usr.
+def _toolkit_for(architectures: list[str], cache: Path, pip_toolkit: bool) -> Toolkit:
+    """Take the installed toolkit if it suits the cards and their driver, and otherwise NVIDIA's wheels."""
+    numbers = [_number(name) for name in architectures]
+    # A build for other cards than these is for another machine, with another driver.
+    newest_major = driver_major() if set(architectures) <= set(cards()) else None
 
-    `package` is the pip package that has it, and `major` the toolkit's release.
-    """
-    wheels = []
-    for entry in sys.path:
-        wheels += sorted(Path(entry).glob("nvidia/*"))
-    for prefix in (root, *wheels, Path("/usr")):
-        for folder in ("include", "lib64", "lib", "lib/x86_64-linux-gnu"):
-            path = prefix / folder / name
-            if path.exists():
-                return path
-    requirement = f"{package}-cu12" if major == 12 else f"'{package}=={major}.*'"
-    raise BuildError(f"the CUDA toolkit in {root} lacks {name}. Install it with `pip install {requirement}`.")
+    def flaw(toolkit: Toolkit) -> str | None:
+        if toolkit.major < _OLDEST_TOOLKIT:
+            return f"is too old. Install the CUDA Toolkit {_OLDEST_TOOLKIT} or later"
+        if newest_major and toolkit.major > newest_major:
+            return f"is too new for a driver of CUDA {newest_major}. Update the driver"
+        if unknown := set(numbers) - set(map(int, toolkit.architectures())):
+            return f"cannot compile for sm_{min(unknown)}. Install a CUDA Toolkit that can"
+        return None
+
+    toolkit = None if pip_toolkit else cuda_toolkit.installed()
+    if not toolkit or (flaw(toolkit) and not os.environ.get("CUDA_HOME")):
+        # These are known before the download.
+        or_cuda_12 = "install the CUDA Toolkit 12 (https://developer.nvidia.com/cuda-toolkit-archive)"
+        if min(numbers) < _OLDEST_IN_CUDA_13:
+            raise BuildError(f"CUDA 13 has dropped sm_{min(numbers)}, so {or_cuda_12}.")
+        if newest_major and newest_major < 13:
+            raise BuildError(f"NVIDIA's driver is of CUDA {newest_major}. Update it to 580 or later, or {or_cuda_12}.")
+        toolkit = cuda_toolkit.fetched(cache)
+    if reason := flaw(toolkit):
+        raise BuildError(f"{toolkit.nvcc}, of CUDA {toolkit.release}, {reason}.")
+    return toolkit
+
+
+def _number(architecture: str) -> int:
+    return int(architecture.rstrip("af"))
 
 
 def _driver_stub(cache: Path) -> Path:
@@ -120,10 +136,3 @@ def _driver_stub(cache: Path) -> Path:
         flags = ["-shared", "-x", "c", os.devnull, "-Wl,-soname,libcuda.so.1"]
         run([compiler("CC", "cc"), *flags, "-o", stub])
     return stub
-
-
-def _parse(pattern: str, text: str) -> str:
-    """Return the group of `pattern` in nvcc's output."""
-    if match := re.search(pattern, text):
-        return match[1].strip()
-    raise BuildError(f"nvcc's answer was not understood. Reinstall the CUDA Toolkit, or use --backend cpu.\n{text}")

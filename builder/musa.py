@@ -20,7 +20,7 @@ def cards() -> list[str]:
     return cuda.cards("libmusa.so.1", "mu") or cuda.cards("libmusa.so", "mu")
 
 
-def backend(architectures: list[str], cache: Path) -> Backend:
+def backend(architectures: list[str]) -> Backend:
     """Find the MUSA toolkit, and describe a build for these architectures."""
     default = "/opt/musa" if os.path.exists("/opt/musa") else "/usr/local/musa"
     root = Path(os.environ.get("MUSA_PATH") or default)

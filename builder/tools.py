@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import filelock
+
+from builder.progress import Progress
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -42,11 +43,10 @@ def cmake() -> str:
     raise BuildError("cmake was not found. Install it with `pip install cmake` or `apt install cmake`.")
 
 
-def run(command: Sequence[str | Path], *, shown: str | None = None) -> str:
+def run(command: Sequence[str | Path], *, after_line: Callable[[], None] = lambda: None) -> str:
     """Run a command, and return its output.
 
-    GCC warns of much in ggml, so only lines that start with the pattern `shown` are printed, unless
-    it fails.
+    GCC warns of much in ggml, so the output is shown only if the command fails.
     """
     lines = []
     with subprocess.Popen(
@@ -54,8 +54,7 @@ def run(command: Sequence[str | Path], *, shown: str | None = None) -> str:
     ) as process:
         for line in process.stdout or ():
             lines.append(line)
-            if shown and re.match(shown, line):
-                print(line, end="", flush=True)
+            after_line()
     output = "".join(lines)
     if process.returncode:
         command_line = " ".join(map(str, command))
@@ -81,12 +80,12 @@ def cmake_build(
     ninja = find_program("ninja")
     if ninja and not (folder / "Makefile").exists():
         flags += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
-    flags.append("-DCMAKE_BUILD_TYPE=Release")
+    flags += ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
     flags += [f"-D{name}={value}" for name, value in options.items()]
     run([cmake(), "-S", source, "-B", folder, *flags])
 
-    progress = r"\[ *\d+[/%]"  # Ninja's [3/40], or Make's [  7%]
-    run([cmake(), "--build", folder, "--parallel", str(jobs), "--target", *targets], shown=progress)
+    progress = Progress(folder, targets)
+    run([cmake(), "--build", folder, "--parallel", str(jobs), "--target", *targets], after_line=progress.report)
 
 
 def copy_file(source: Path, folder: Path) -> Path:

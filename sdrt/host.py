@@ -30,6 +30,33 @@ _CGROUP_V2 = _CgroupFiles("memory.max", "memory.stat", "anon")
 _CGROUP_V1 = _CgroupFiles("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss")
 
 
+class GpuMaker(NamedTuple):
+    name: str
+    backend: str  # the one that serves its GPUs best
+
+
+_GPU_MAKERS = {  # by PCI's numbers
+    0x10DE: GpuMaker("NVIDIA", "cuda"),
+    0x1002: GpuMaker("AMD", "rocm"),
+    0x1ED5: GpuMaker("Moore Threads", "musa"),
+    0x8086: GpuMaker("Intel", "vulkan"),
+}
+_PCI_DISPLAY = 0x03
+_PCI_ACCELERATOR = 0x12  # AMD's Instinct cards, but also Intel's NPUs
+
+
+def gpu_makers(devices: Path = Path("/sys/bus/pci/devices")) -> list[GpuMaker]:
+    """List the makers of this machine's GPUs, with or without a driver. The likeliest to be fast is first."""
+    found = set()
+    for device in devices.glob("*"):
+        with contextlib.suppress(OSError):
+            base_class = int((device / "class").read_text(), 16) >> 16
+            maker = _GPU_MAKERS.get(int((device / "vendor").read_text(), 16))
+            if maker and (base_class == _PCI_DISPLAY or (base_class == _PCI_ACCELERATOR and maker.name == "AMD")):
+                found.add(maker)
+    return [maker for maker in _GPU_MAKERS.values() if maker in found]
+
+
 def cpu_count(physical: bool = False) -> int:
     """Count the cores that this process may use, within its affinity and its container's quota.
 
@@ -48,6 +75,13 @@ def cache_folder() -> Path:
 def library_file(name: str) -> str:
     """Return the file name of a shared library, as in `libggml.so` for `ggml`."""
     return f"lib{name}.so"
+
+
+def file_of_function(function: Any) -> Path:
+    """Return the shared library that a function of ctypes was loaded from."""
+    info = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
+    ctypes.CDLL(None).dladdr(ctypes.cast(function, ctypes.c_void_p), info)
+    return Path(os.fsdecode(info[0] or b""))
 
 
 def drop_pages(mapping: mmap.mmap, start: int, length: int) -> None:

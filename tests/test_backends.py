@@ -16,6 +16,7 @@ from sdrt import ops
 from sdrt.diagnostics import selftest
 from sdrt.diagnostics.selftest import builders, cases, vetting
 from sdrt.ggml import vendors
+from sdrt.ggml.driver import Driver
 from sdrt.kernels import triton_launch, tuner
 from sdrt.kernels.gpu import blaslt, int8_rows
 from sdrt.kernels.match import DeviceInfo
@@ -52,6 +53,49 @@ def test_the_table_has_the_signatures_of_hips_header():
     for role, name in vendors.HIP.functions.items():
         declared = re.search(rf"hipError_t {name.removesuffix('R0600')}\((.*?)\);", header, re.S)[1]
         assert passed_as(declared) == passed_as(vendors.SIGNATURES[role]), name
+
+
+def test_musas_names_are_those_of_ggmls_header():
+    """The header has three of the driver's names. Of the others, it has the runtime's twins of most."""
+    header = (standin_card.ROOT / "vendor/ggml/src/ggml-cuda/vendors/musa.h").read_text()
+    renamed = dict(re.findall(r"#define (cu\w+) (mu\w+)", header))
+    in_the_header = set()
+    for role, name in vendors.CUDA.functions.items():
+        ours = vendors.MUSA.functions[role]
+        twin = "cuda" + re.sub("^cu|_v2|WithFlags|DtoD|DtoH|D8", "", name)
+        if name in renamed:
+            assert ours == renamed[name]
+        elif twin in renamed:
+            assert re.sub("^mu|_v2|WithFlags|DtoD|DtoH|D8", "", ours) == renamed[twin].removeprefix("musa")
+        else:
+            continue
+        in_the_header.add(role)
+    unchecked = {"initialise", "retain_context", "set_context", "load_module", "get_function", "launch"}
+    assert set(vendors.MUSA.functions) - in_the_header == unchecked
+
+
+def test_without_virtual_memory_cudas_pool_may_free(standin, monkeypatch):
+    assert standin.driver.capture_calls.pool_stays
+    names = standin.driver._names
+    monkeypatch.setitem(names.attributes, "virtual_memory", 0)  # an attribute that the stand-in answers with 0
+    assert not Driver(names, 0).capture_calls.pool_stays
+
+
+@pytest.mark.parametrize(("rows", "has_buffer_loads"), [(64, True), (2**19, False)])
+def test_hip_gets_buffer_loads_under_2_gib(rows, has_buffer_loads, hip, monkeypatch):
+    requests = []
+    compile_for = triton_launch.compile_for
+    monkeypatch.setattr(triton_launch, "compile_for", lambda *args: requests.append(args) or compile_for(*args))
+    candidates = record_candidates(monkeypatch)
+    sdrt.jit(ops.rms_norm, hip).explain(np.broadcast_to(np.float32(1), (rows, 1024)))
+    candidates[-1][0].make()
+    pointers = [parameter for parameter in requests[-1][1] if parameter.type.startswith("*")]
+    assert {pointer.under_2_gib for pointer in pointers} == {has_buffer_loads}
+
+
+def test_hip_limits_a_grids_threads(hip, standin):
+    assert triton_launch._grid_limits(hip.info, warps=8) == (2**24 - 1, 65535, 65535)
+    assert triton_launch._grid_limits(standin.info, warps=8)[0] == 2**31 - 1
 
 
 def test_hip_runs_captures_and_replays_our_kernels(hip):

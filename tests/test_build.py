@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import io
-import os
+import json
 import subprocess
 import sys
 import tarfile
@@ -14,10 +14,11 @@ from typing import NamedTuple
 import pytest
 
 import build_ggml
-from builder import cuda, ggml, rocm, source
+from builder import ggml, progress, source
 from builder.backend import Backend
 from builder.tools import ROOT, BuildError
 from sdrt.ggml import gpu_backends
+from sdrt.ggml.build_facts import BuildFacts
 
 
 def run_build(*flags, **environment):
@@ -37,17 +38,6 @@ def test_a_missing_compiler_or_toolkit_says_what_to_install(tmp_path):
     )
     assert status == 1
     assert "Install the CUDA Toolkit" in message
-
-
-def test_cuda_is_built_by_default_only_where_a_card_answers(monkeypatch):
-    monkeypatch.setattr(cuda, "cards", lambda: [])
-    monkeypatch.setattr(cuda, "backend", lambda architectures, _: architectures)
-    choose = lambda name: build_ggml.chosen_backend(name, None, None)
-    assert choose("auto") is None
-    with pytest.raises(BuildError, match="--arch"):
-        choose("cuda")
-    monkeypatch.setattr(cuda, "cards", lambda: ["89"])
-    assert (choose("auto"), choose("cpu")) == (["89"], None)
 
 
 def write_files(root, files):
@@ -72,11 +62,18 @@ class Toolkit(NamedTuple):
     architectures: str
     definitions: list[str]  # that CMake must get
 
+    def install(self, root):
+        script = f"#!/bin/sh\necho {root}/llvm/bin"  # as hipconfig answers
+        write_files(root, {**dict.fromkeys(self.files, script), self.header: self.new_enough})
+
 
 TOOLKITS = {
     "rocm": Toolkit(
         variable="ROCM_PATH",
-        files=["include/hipblas/h", "include/rocblas/h", "llvm/bin/clang++"],
+        files=[
+            *("include/hipblas/h", "include/rocblas/h", "llvm/bin/clang++", "bin/hipconfig", "lib/cmake/hip-lang/c"),
+            *(f"lib/rocblas/library/TensileLibrary_lazy_{name}.dat" for name in ("gfx1030", "gfx1100")),
+        ],
         header="include/hip/hip_version.h",
         too_old=HIP.format(5, 2),
         new_enough=HIP.format(6, 4),
@@ -125,6 +122,8 @@ def cmake_commands(tmp_path, monkeypatch, *flags):
     def run(command, **_):
         words = list(map(str, command))
         commands.append(words)
+        if "-B" in words:
+            write_files(Path(words[words.index("-B") + 1]), {"compile_commands.json": "[]"})
         if "--target" in words:
             for target in words[words.index("--target") + 1 :]:
                 write_files(Path(words[2]), {f"lib{target}.so": "", f"lib/lib{target}.so": ""})
@@ -147,7 +146,7 @@ def test_each_backends_cmake_command(name, tmp_path, monkeypatch):
         with pytest.raises(BuildError, match=f"not found.* set {toolkit.variable}"):
             build()
 
-    write_files(root, dict.fromkeys(toolkit.files, ""))
+    toolkit.install(root)
     write_files(root, {toolkit.header: toolkit.too_old})
     with pytest.raises(BuildError, match=f"too old.* set {toolkit.variable}"):
         build()
@@ -158,7 +157,9 @@ def test_each_backends_cmake_command(name, tmp_path, monkeypatch):
         assert "-D" + definition.format(root=root) in ggml_command
     assert len(bridge_commands) == (1 if toolkit.architectures else 0)
     assert all(f"-DSDRT_GPU={name}" in command for command in bridge_commands)
-    assert gpu_backends.BACKENDS[name].library in os.listdir(tmp_path / "output")
+    library = tmp_path / "output" / gpu_backends.BACKENDS[name].library
+    assert library.exists()
+    assert ",".join(BuildFacts.of(library).architectures) == toolkit.architectures
 
 
 def test_metal_needs_macos(tmp_path, monkeypatch):
@@ -170,13 +171,17 @@ def test_metal_needs_macos(tmp_path, monkeypatch):
     assert {"-DGGML_METAL=ON", "-DGGML_METAL_EMBED_LIBRARY=ON"} <= command
 
 
-def test_names_of_amds_architectures(tmp_path, monkeypatch):
-    with pytest.raises(BuildError, match="gfx1100"):
-        cmake_commands(tmp_path, monkeypatch, "--backend=rocm", "--arch=90")
-    for node, version in enumerate([0, 110000, 90010, 120001, 110000]):
-        properties = f"simd_count 1\ngfx_target_version {version}\n"
-        write_files(tmp_path / "nodes", {f"{node}/properties": properties})
-    assert rocm.cards(tmp_path / "nodes") == ["gfx1100", "gfx1201", "gfx90a"]
+def test_progress_counts_what_is_left_to_compile_by_its_cost(tmp_path, monkeypatch, capsys):
+    names = ["a.dir/fattn-mma-1.cu.o", "a.dir/add.cu.o", "a.dir/earlier.cu.o", "other.dir/add.cu.o"]
+    commands = [{"directory": str(tmp_path), "command": f"cc -c x -o {name}"} for name in names]
+    write_files(tmp_path, {"compile_commands.json": json.dumps(commands), names[2]: ""})
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=iter([0, 60, 70, 90]).__next__))
+    monkeypatch.setattr(progress, "_COSTS", {"fattn": 9, "": 1})
+    following = progress.Progress(tmp_path, ["a"])
+    for name in (names[1], names[1], names[0]):
+        write_files(tmp_path, {name: ""})
+        following.report()
+    assert capsys.readouterr().out == "  compiled 1 of 2 files, about 9 min left\n"
 
 
 def test_the_archive_is_verified_before_anything_is_unpacked(tmp_path):

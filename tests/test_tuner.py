@@ -28,6 +28,8 @@ def winner(standin, tmp_path, monkeypatch):
         size = 8 if name == "wrong" else 32
 
         def launch(call):
+            if SECONDS[name] is None:
+                raise sdrt.KernelError("its library has changed")
             ran.append(name)
             call.driver.copy(call.outputs[0], call.inputs["0"], size, call.stream)
 
@@ -67,6 +69,15 @@ def test_the_stored_winner_binds_later_processes(winner, monkeypatch):
     [stored] = tuner.cache_folder().iterdir()
     stored.write_text("damaged")
     assert winner("default", "fast") == stored.read_text() == "default"
+
+
+def test_a_stored_winner_that_no_longer_runs_gives_way_for_so_long(winner, monkeypatch):
+    variants = "default", "a little faster", "fast"
+    assert winner(*variants) == "fast"
+    with monkeypatch.context() as patch:
+        patch.setitem(SECONDS, "fast", None)
+        assert winner(*variants) == winner(*variants) == "default"
+    assert winner(*variants) == "fast"
 
 
 def test_the_cache_is_bounded_and_optional(winner, monkeypatch, tmp_path):

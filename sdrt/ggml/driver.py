@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,14 +18,16 @@ class Driver:
         self._names = names
         self._library = vendors.open_library(names)
         self._functions = {role: self._find_function(role) for role in names.functions}
-        self.capture_calls = self._capture_calls()
         self._call("initialise", 0)
         self._index = index
         self._device = self._query("get_device", "int", index)
-        self._context = None
-        if "set_context" in self._functions:
-            self._context = self._query("retain_context", "void *", self._device)
+        self.capture_calls = self._capture_calls()
         self._kernels: dict[tuple[bytes, str], CData] = {}
+
+    @functools.cached_property
+    def _context(self) -> CData:
+        """The card's primary context. It takes memory there, so a card that is only asked about has none."""
+        return self._query("retain_context", "void *", self._device)
 
     def attribute(self, name: str) -> int:
         """Read one of the card's attributes, by its name in `DriverNames.attributes`."""
@@ -41,10 +44,10 @@ class Driver:
 
     def activate(self) -> None:
         """Make this card the calling thread's."""
-        if self._context is None:
-            self._call("set_device", self._index)
-        else:
+        if "set_context" in self._functions:
             self._call("set_context", self._context)
+        else:
+            self._call("set_device", self._index)
 
     def load(self, binary: bytes, name: str, shared_bytes: int = 0) -> CData:
         """Load a compiled module, and return its kernel of this name.
@@ -131,7 +134,9 @@ class Driver:
 
         Its fields are named as our roles.
         """
-        values = {**self._functions, "pool_stays": self._names.pool_stays}
+        # With virtual memory, ggml's pool never frees a block, so a capture may point into it.
+        pool_stays = "virtual_memory" in self._names.attributes and bool(self.attribute("virtual_memory"))
+        values = {**self._functions, "pool_stays": pool_stays}
         fields = {name: values[name] for name, _ in ffi.typeof("sdrt_capture_calls").fields}
         return ffi.new("sdrt_capture_calls *", fields)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sdrt.errors import DeviceError
 from sdrt.ggml import vendors
+from sdrt.ggml.build_facts import BuildFacts
 from sdrt.ggml.library import FOLDER, CData, address_of, ffi, lib
 from sdrt.host import library_file
 
@@ -19,11 +20,11 @@ class GpuBackend:
     library: str
     # Without a driver there is no stream of ours, and so no kernel or capture.
     driver: vendors.DriverNames | None = None
-    # Patterns of the libraries that it needs, in order, for where only pip's packages have them.
+    # Patterns of the libraries that it needs, in order and without their release, for where only pip has them.
     wheel_libraries: tuple[str, ...] = ()
 
 
-_NVIDIA_WHEELS = tuple(f"nvidia/*/lib/{library_file(name)}.*" for name in ("cudart", "cublasLt", "cublas"))
+_NVIDIA_WHEELS = tuple(f"nvidia/*/lib/{library_file(name)}" for name in ("cudart", "cublasLt", "cublas"))
 BACKENDS = {
     "cuda": GpuBackend(library_file("ggml-cuda"), vendors.CUDA, _NVIDIA_WHEELS),
     "rocm": GpuBackend(library_file("ggml-hip"), vendors.HIP),
@@ -38,6 +39,10 @@ def is_built(kind: str) -> bool:
     return (FOLDER / BACKENDS[kind].library).exists()
 
 
+def facts(kind: str) -> BuildFacts:
+    return BuildFacts.of(FOLDER / BACKENDS[kind].library)
+
+
 @functools.cache
 def registry(kind: str) -> CData:
     """Load a backend, and return its `ggml_backend_reg_t`, which lists its devices."""
@@ -47,10 +52,12 @@ def registry(kind: str) -> CData:
         raise DeviceError(f"sdrt was built without {kind}. Add it with `sdrt add-backend {kind}`.")
     if kind == "cuda":  # the backend may have been linked against a stub
         vendors.open_library(vendors.CUDA)
+    built = facts(kind)
     try:
-        _load_with_dependencies(path, backend.wheel_libraries)
+        _load_with_dependencies(path, [f"{pattern}.{built.release}" for pattern in backend.wheel_libraries])
     except OSError as error:
-        raise DeviceError(f"{error}. Install the {kind} runtime that provides it, or use the CPU.") from None
+        by_pip = " with `pip install 'sdrt[cuda]'`" if built.extra == "cuda" else ""
+        raise DeviceError(f"{error}. Install the {kind} runtime{by_pip}, or use the CPU.") from None
     loaded = lib.ggml_backend_load(bytes(path))
     if not loaded:
         raise DeviceError(f"ggml could not load {path}. Check the driver, or add the backend again.")
@@ -68,7 +75,7 @@ def _stream_library(kind: str) -> CData:
     return ffi.dlopen(str(FOLDER / library_file(f"sdrt-{kind}")))
 
 
-def _load_with_dependencies(path: Path, wheel_libraries: tuple[str, ...]) -> None:
+def _load_with_dependencies(path: Path, wheel_libraries: list[str]) -> None:
     """Load a library. If the system lacks what it needs, load that from pip's packages first."""
     try:
         ctypes.CDLL(str(path))

@@ -55,7 +55,6 @@ class DriverNames:
     functions: dict[str, str]
     attributes: dict[str, int]
     architecture: str  # the prefix of its compute capabilities, unless the properties name it
-    pool_stays: bool = False  # ggml's pool never frees a block there, so captures may point into it
 
 
 # CUDA's names without their prefix `cu`. MUSA has the same ones after `mu`.
@@ -96,9 +95,8 @@ _HIP_NAMES = {
 CUDA = DriverNames(
     libraries=("libcuda.so.1",),
     functions={role: f"cu{name}" for role, name in _CUDA_NAMES.items()},
-    attributes=_CUDA_ATTRIBUTES,
+    attributes={**_CUDA_ATTRIBUTES, "virtual_memory": 102},
     architecture="sm_",
-    pool_stays=True,
 )
 MUSA = DriverNames(
     libraries=("libmusa.so.1", "libmusa.so"),

@@ -17,7 +17,8 @@ from sdrt.ggml.library import ffi
 from sdrt.graph.dtypes import DType
 from sdrt.kernels import triton_start
 from sdrt.kernels.call import Call
-from sdrt.kernels.match import Match, Pointer
+from sdrt.kernels.formats import Layout
+from sdrt.kernels.match import DeviceInfo, Match, Pointer
 
 _TRITON_TYPES = {
     "f32": "fp32",
@@ -32,6 +33,7 @@ _TRITON_TYPES = {
 }
 _C_TYPES = {"i32": "int32_t *", "i64": "int64_t *", "fp32": "float *"}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_HIP_THREADS_PER_AXIS = 2**32 - 1
 _DAMAGED_CACHE_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error)
 _compile_locks: dict[Any, threading.Lock] = {}
 _recompile_lock = threading.Lock()
@@ -48,6 +50,7 @@ class Parameter(NamedTuple):
     type: str  # Triton's spelling, or "constexpr"
     value: Any = None
     multiple_of_16: bool = False
+    under_2_gib: bool = False  # AMD's buffer loads reach all that it points to
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Binary:
     shared_memory: int
     scratch_per_program: int = 0
     has_matrix_instructions: bool = False
+    spilled_registers: int = 0  # vector ones, on AMD's cards
 
 
 def pointer_type(dtype: DType) -> str:
@@ -81,13 +85,15 @@ def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: 
     triton_start.hash_library()
     signature = {}
     constants = {}
-    hints = {}
+    hints: dict[tuple[int], list[list[Any]]] = {}
     for position, parameter in enumerate(parameters):
         signature[parameter.name] = parameter.type
         if parameter.type == "constexpr":
             constants[parameter.name] = parameter.value
         if parameter.multiple_of_16:
-            hints[(position,)] = [["tt.divisibility", 16]]
+            hints.setdefault((position,), []).append(["tt.divisibility", 16])
+        if parameter.under_2_gib:
+            hints.setdefault((position,), []).append(["tt.pointer_range", 32])
     source = triton.compiler.ASTSource(function, signature, constants, hints)
 
     if architecture.startswith("gfx"):
@@ -113,6 +119,7 @@ def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: 
         shared_memory=metadata.shared,
         scratch_per_program=getattr(metadata, "global_scratch_size", 0),
         has_matrix_instructions=bool(re.search(r"v_wmma|v_mfma|mma[._]", assembly)),
+        spilled_registers=sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", assembly))),
     )
 
 
@@ -160,8 +167,8 @@ class TritonLaunch:
         bound = function.signature.bind(*arguments, **named)
         bound.apply_defaults()
         values = list(bound.arguments.values())
-        parameters = tuple(map(_specialise, function.params, values))
-        self._grid = _checked_grid(function, grid)
+        parameters = tuple(map(functools.partial(_specialise, match), function.params, values))
+        self._grid = _checked_grid(function, grid, _grid_limits(match.device, num_warps))
 
         request = (function, parameters, match.device.architecture, num_warps, num_stages)
         # A second thread with the same request waits for the first one's result.
@@ -197,24 +204,45 @@ class TritonLaunch:
         call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
 
 
-def _checked_grid(function: Any, grid: Sequence[int]) -> tuple[int, ...]:
+def _largest_bytes(match: Match, pointer: Pointer) -> int:
+    """Return a bound on the size of what a pointer points into."""
+    if pointer.target is None:
+        return match.workspace_bytes
+    tensor = match[pointer.target] if isinstance(pointer.target, str) else match.outputs[pointer.target]
+    arrangement = match.format(pointer.target)
+    count = arrangement.size(tensor.shape) if isinstance(arrangement, Layout) and arrangement.size else tensor.size
+    return 4 * count
+
+
+def _grid_limits(device: DeviceInfo, warps: int) -> tuple[int, ...]:
+    """Return the most programs along each axis. HIP limits their threads too."""
+    if device.kind != "rocm":
+        return _GRID_LIMITS
+    threads = warps * wave_size(device.architecture)
+    return _HIP_THREADS_PER_AXIS // threads, *_GRID_LIMITS[1:]
+
+
+def _checked_grid(function: Any, grid: Sequence[int], limits: tuple[int, ...]) -> tuple[int, ...]:
     sizes = tuple(int(size) for size in grid)
-    within_limits = all(0 < size <= limit for size, limit in zip(sizes, _GRID_LIMITS, strict=False))
+    within_limits = all(0 < size <= limit for size, limit in zip(sizes, limits, strict=False))
     if not 1 <= len(sizes) <= 3 or not within_limits:
-        raise KernelError(f"{function.__name__}: the grid {sizes} must have 1 to 3 sizes within {_GRID_LIMITS}")
+        raise KernelError(f"{function.__name__}: the grid {sizes} must have 1 to 3 sizes within {limits}")
     return sizes
 
 
-def _specialise(declared: Any, value: Any) -> Parameter:
+def _specialise(match: Match, declared: Any, value: Any) -> Parameter:
     """Return what the compiler may assume about a value for one of a function's parameters."""
     name = declared.name
     if declared.is_constexpr or value is None or isinstance(value, bool):
         return Parameter(name, "constexpr", value)
+    may_specialise = not declared.do_not_specialize
     if isinstance(value, Pointer):
-        return Parameter(name, pointer_type(value.dtype), multiple_of_16=value.offset % 16 == 0)
+        under_2_gib = match.device.kind == "rocm" and may_specialise and _largest_bytes(match, value) < 2**31
+        return Parameter(
+            name, pointer_type(value.dtype), multiple_of_16=value.offset % 16 == 0, under_2_gib=under_2_gib
+        )
     if isinstance(value, numbers.Integral):
         integer = int(value)
-        may_specialise = not declared.do_not_specialize
         if may_specialise and integer == 1:
             return Parameter(name, "constexpr", 1)
         width = "i32" if -(2**31) <= integer < 2**31 else "i64"

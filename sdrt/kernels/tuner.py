@@ -112,9 +112,30 @@ class Autotuner:
         self._launches: Sequence[Execute] = ()
 
     def __call__(self, call: Call) -> None:
-        if not self._launches:
-            self._launches = self._choose(call)
-        _run(self._launches, call)
+        if self._launches:
+            _run(self._launches, call)
+            return
+        is_winner_stored = len(self._contenders()) < len(self.candidates) and not _forcings and not _is_off()
+        try:
+            launches = self._choose(call)
+            _run(launches, call)
+        except KernelError as error:
+            if not is_winner_stored:
+                raise
+            self._drop_winner(error)
+            self(call)
+        else:
+            self._launches = launches
+
+    def _drop_winner(self, error: KernelError) -> None:
+        """Go on without a stored winner that no longer runs, as when a vendor's library has changed.
+
+        The others have a key of their own, so the winner stays stored for the processes that can run it.
+        """
+        [winner] = self._contenders()
+        _log.debug("%s: %s cannot run: %s", self.description, winner.name, error)
+        self.candidates = [candidate for candidate in self.candidates if candidate is not winner]
+        del self._key
 
     @functools.cached_property
     def description(self) -> str:

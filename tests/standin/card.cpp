@@ -128,9 +128,9 @@ int cuGraphInstantiateWithFlags(tasks ** executable, tasks * graph, unsigned lon
 int cuGraphDestroy(tasks * graph) { return delete graph, 0; }
 int cuGraphExecDestroy(tasks * executable) { return delete executable, 0; }
 
-// An sm_90 card with four multiprocessors.
+// An sm_90 card with four multiprocessors and virtual memory.
 int cuDeviceGetAttribute(int * value, int attribute, int) {
-    *value = attribute == 75 ? 9 : attribute == 16 ? 4 : attribute == 97 ? 232448 : 0;
+    *value = attribute == 75 ? 9 : attribute == 16 ? 4 : attribute == 97 ? 232448 : attribute == 102;
     return 0;
 }
 

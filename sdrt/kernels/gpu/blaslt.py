@@ -2,11 +2,18 @@
 
 import ctypes
 import functools
+import itertools
+import logging
+import subprocess
+import sys
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from sdrt import host
 from sdrt.errors import KernelError
 from sdrt.ggml import vendors
+from sdrt.ggml.driver import Driver
 from sdrt.graph.dtypes import BF16, F16
 from sdrt.kernels.call import Call
 from sdrt.kernels.formats import ALIGNMENT, aligned
@@ -88,12 +95,44 @@ class _Library:
 
 @functools.cache
 def _library(kind: str) -> _Library | None:
-    library = vendors.loaded_first(VENDORS[kind].libraries)
+    names = VENDORS[kind].libraries
+    if kind == "rocm":  # ggml does not load it, and one of another ROCm would bring a second runtime
+        runtime = _hip_runtime()
+        names = tuple(str(runtime.with_name(name)) for name in names) if runtime else ()
+    library = vendors.loaded_first(names)
     return _Library(VENDORS[kind], library) if library else None
 
 
+def _hip_runtime() -> Path | None:
+    """Return the file of the HIP runtime that is in use."""
+    runtime = vendors.loaded_first(vendors.HIP.libraries)
+    return host.file_of_function(runtime.hipInit) if runtime else None
+
+
 def available(device: DeviceInfo) -> bool:
-    return _library(device.kind) is not None
+    if _library(device.kind) is None:
+        return False
+    return device.kind != "rocm" or _survives(device.architecture)
+
+
+@functools.cache
+def _survives(architecture: str) -> bool:
+    """Try hipBLASLt in another process. Where it fails, or has no kernels for a card, it exits or aborts."""
+    script = "import sys; from sdrt.kernels.gpu import blaslt; blaslt.try_hipblaslt(*sys.argv[1:])"
+    command = [sys.executable, "-P", "-c", script, str(_hip_runtime()), architecture]
+    trial = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if trial.returncode:
+        logging.getLogger("sdrt").debug("hipBLASLt is not used: %s%s", trial.stdout, trial.stderr)
+    return not trial.returncode
+
+
+def try_hipblaslt(runtime: str, architecture: str) -> None:
+    """Plan a product on the first card of an architecture, with the hipBLASLt beside a HIP runtime."""
+    ctypes.CDLL(runtime)
+    cards = (Driver(vendors.HIP, index) for index in itertools.count())
+    driver = next(card for card in cards if card.architecture() == architecture)
+    driver.activate()
+    _plan(_library("rocm"), driver, _DATA_TYPES[F16], Sizes(256, 256, 256, 256, False), _EPILOGUE_DEFAULT)
 
 
 @functools.cache

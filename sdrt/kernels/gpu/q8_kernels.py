@@ -44,7 +44,8 @@ def _store(out: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tenso
         tl.store(out + offsets, values.to(out.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["M"])
+# No pointer gets buffer loads: Triton's AMD compiler fails to make them where an `if` chooses between pointers.
+@triton.jit(do_not_specialize=["M", "x", "w", "second_w", "out", "second_out"])
 def project(
     x: tl.tensor,
     w: tl.tensor,

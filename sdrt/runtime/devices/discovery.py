@@ -15,6 +15,7 @@ from sdrt.runtime.devices import remote, untried
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
 
+_log = logging.getLogger("sdrt")
 _LOCAL_GPU_KINDS = [kind for kind in gpu_backends.BACKENDS if kind != "rpc"]
 _LOCAL_NAME = re.compile(r"(?P<kind>[a-z]+):?(?P<index>\d*)")  # cpu, cuda, cuda:1 or cuda1
 _REMOTE_NAME = re.compile(r"rpc:(?P<hostname>[\w.-]+):(?P<port>\d+)(?:/(?P<index>\d+))?")
@@ -49,8 +50,7 @@ def describe_card(kind: str, driver: Driver) -> DeviceInfo:
 
 def _open_by_name(name: str | None) -> Device:
     if name in (None, "auto"):
-        gpus = _gpu_names()
-        name = gpus[0] if gpus else "cpu"
+        name = _default_name()
     stripped = str(name).strip()
 
     if parts := _REMOTE_NAME.fullmatch(stripped):
@@ -64,6 +64,19 @@ def _open_by_name(name: str | None) -> Device:
     raise DeviceError(f"there is no device {name!r}; this machine has {known}")
 
 
+@functools.cache
+def _default_name() -> str:
+    """Name the first GPU, or else the CPU. In that case, say how to use any GPU that is there."""
+    if gpus := _gpu_names():
+        return gpus[0]
+    for maker in host.gpu_makers()[:1]:
+        remedy = (
+            "check its driver" if gpu_backends.is_built(maker.backend) else f"run `sdrt add-backend {maker.backend}`"
+        )
+        _log.warning("using the CPU, though there is a GPU by %s. To use it, %s.", maker.name, remedy)
+    return "cpu"
+
+
 def _gpu_registry(kind: str) -> CData:
     """Load a GPU backend's registry of devices, while another thread imports Triton."""
     if kind in triton_start.TRITON_KINDS and gpu_backends.is_built(kind):
@@ -73,15 +86,36 @@ def _gpu_registry(kind: str) -> CData:
 
 @functools.cache
 def _gpu_names() -> list[str]:
-    names = []
+    """List the GPUs that can be opened. A card that the build has no code for is passed over."""
+    names: list[str] = []
     for kind in filter(gpu_backends.is_built, _LOCAL_GPU_KINDS):
         try:
             count = lib.ggml_backend_reg_dev_count(_gpu_registry(kind))
+            refusals = {f"{kind}:{index}": _refusal(kind, index) for index in range(count)}
         except DeviceError as error:
-            logging.getLogger("sdrt").warning("%s is not available: %s", kind, error)
-        else:
-            names += [f"{kind}:{index}" for index in range(count)]
+            _log.warning("%s is not available: %s", kind, error)
+            continue
+        usable = [name for name, refusal in refusals.items() if not refusal]
+        for refusal in filter(None, refusals.values()):
+            _log.log(logging.DEBUG if usable else logging.WARNING, "%s", refusal)
+        names += usable
     return names
+
+
+def _refusal(kind: str, index: int) -> str | None:
+    """Say why a card cannot be used, if ggml has no code for it. Its first kernel would end the process."""
+    driver_names = gpu_backends.BACKENDS[kind].driver
+    if not driver_names:
+        return None
+    architecture = Driver(driver_names, index).architecture()
+    built = gpu_backends.facts(kind)
+    if built.runs_on(architecture):
+        return None
+    wanted = architecture.removeprefix("sm_").removeprefix("mp_")
+    return (
+        f"{kind}:{index} is a {architecture} card, and sdrt was built for {','.join(built.architectures)}. "
+        f"Build for it with `sdrt add-backend {kind} --arch {wanted}`."
+    )
 
 
 @functools.cache
@@ -95,7 +129,10 @@ def _open_cpu() -> Device:
 @functools.cache
 def _open_gpu(kind: str, index: int) -> Device:
     name = f"{kind}:{index}"
-    backend = _init_backend(_gpu_registry(kind), index, name)
+    registry = _gpu_registry(kind)
+    if index < lib.ggml_backend_reg_dev_count(registry) and (refusal := _refusal(kind, index)):
+        raise DeviceError(refusal)
+    backend = _init_backend(registry, index, name)
     driver_names = gpu_backends.BACKENDS[kind].driver
     if not driver_names:  # sdrt can launch nothing there, so the device runs stock ggml alone
         return Device(name, DeviceInfo(kind, kind, 0), backend)
