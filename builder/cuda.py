@@ -70,6 +70,7 @@ def backend(architectures: list[str], cache: Path, pip_toolkit: bool = False) ->
     include_folders = {cublas_header.parent, nvml_header.parent} - {Path("/usr/include")}
     paths = {
         "CMAKE_CUDA_COMPILER": toolkit.nvcc,
+        "CUDAToolkit_ROOT": str(toolkit.root),  # ggml looks for the libraries before it looks at the compiler
         "CMAKE_CUDA_FLAGS": " ".join(f'-I"{folder}"' for folder in sorted(include_folders)),
         "CUDA_cublas_LIBRARY": str(cublas),
         "CUDA_cublasLt_LIBRARY": str(cublas_lt),
