@@ -3,7 +3,6 @@
 python tests/other_cards.py [sm_86 gfx1100 ...]
 """
 
-import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -42,10 +41,16 @@ def autotuners_of(name, kind, device):
 
 
 def has_a_variant(autotuner):
-    with contextlib.suppress(sdrt.KernelError):
-        return bool(autotuner.first_that_compiles())
-    print(f"nothing fits {autotuner.description}")
-    return False
+    """On AMD's cards, the default must also spill no registers."""
+    try:
+        launches = autotuner.default_launches()
+    except sdrt.KernelError:
+        print(f"nothing fits {autotuner.description}", flush=True)
+        return False
+    spilled = tuner.spilled_registers(launches)
+    if spilled:
+        print(f"{spilled} registers spill in {autotuner.description}", flush=True)
+    return not spilled
 
 
 blaslt.available = cudnn.available = lambda device: False

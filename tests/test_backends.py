@@ -4,6 +4,7 @@ import ctypes
 import logging
 import pkgutil
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -118,7 +119,9 @@ def test_what_may_point_into_hips_pool_is_never_captured(hip):
         assert hip.stats().replays - before.replays == replays
 
 
-@pytest.mark.parametrize("name", ["attention grouped", "INT8 and SiTU", "q8_0 pair", "conv 3x3"])
+@pytest.mark.parametrize(
+    "name", ["attention grouped", "attention, wide head", "INT8 and SiTU", "q8_0 pair", "conv 3x3"]
+)
 def test_amds_tiles_give_the_right_results(name, hip):
     passed([next(selftest.check(cases.GPU[name], hip, "bf16"))])
 
@@ -135,34 +138,40 @@ def test_hipblaslt_is_a_variant(name, hip, monkeypatch):
     assert error(got, sdrt.jit(function, "cpu")(*inputs)) < 3e-3
 
 
-def compiled_for(architecture, case, hip, monkeypatch):
-    """Compile the default variant, and return its last kernel.
-
-    That fails if it takes more local memory than the card has.
-    """
+def default_kernel(architecture, case, hip, monkeypatch):
+    """Compile the default variant, and return its last kernel."""
     monkeypatch.setattr(hip, "info", DeviceInfo("rocm", architecture, 4, 65536))
-    candidates = record_candidates(monkeypatch)
     function, inputs = selftest.prepared(case, "bf16")
-    report = sdrt.jit(function, hip, precision="bf16").explain(*inputs)
+    with mock.patch.object(tuner.Autotuner, "__init__", autospec=True, side_effect=tuner.Autotuner.__init__) as made:
+        report = sdrt.jit(function, hip, precision="bf16").explain(*inputs)
     assert kernels_of(report)[-1] == f"rocm.{case.subject}.v1"
-    default = candidates[-1][0]
-    binary = default.make()[-1].binary
-    assert binary.shared_memory <= 65536 and binary.threads % triton_launch.wave_size(architecture) == 0
-    return binary
+    return made.call_args.args[0].default_launches()[-1].binary
+
+
+PRODUCTS = ["large GELU", "large SwiGLU", "large heads", "large INT8 and SiTU", "large INT8 and heads", "large conv"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gfx1100", "gfx1201", "gfx942"])
 @pytest.mark.parametrize(
-    "name",
-    [*HEAD_SIZES, "large INT8 and SiTU", "large INT8 and heads", "q8_0", "q8_0 gate and up, raw", "modulation"],
+    "name", [*HEAD_SIZES, "large causal attention", *PRODUCTS, "q8_0", "q8_0 gate and up, raw", "modulation"]
 )
 def test_kernels_compile_for_amd(name, architecture, hip, monkeypatch):
     if name in HEAD_SIZES:
         case = builders.attention((1, 300, 4, name), 300, kv_heads=2)
     else:
         case = (cases.GPU | cases.LARGE)[name]
-    assert compiled_for(architecture, case, hip, monkeypatch).has_matrix_instructions == (name != "modulation")
+    binary = default_kernel(architecture, case, hip, monkeypatch)
+    assert binary.has_matrix_instructions == (name != "modulation")
+    assert binary.spilled_registers == 0
+
+
+@pytest.mark.slow
+def test_spills_are_seen(hip, monkeypatch):
+    monkeypatch.setattr("sdrt.kernels.gpu.attention._RDNA_WIDE_BLOCK_D", 512)
+    monkeypatch.setattr("sdrt.kernels.gpu.attention._RDNA_WIDE_BLOCK_E", 256)
+    case = builders.attention((1, 16, 1, 512), 16)
+    assert default_kernel("gfx1100", case, hip, monkeypatch).spilled_registers > 100
 
 
 def test_musa_runs_stock_ggml_and_c_functions_on_its_stream(tmp_path):

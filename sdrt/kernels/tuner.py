@@ -1,8 +1,8 @@
 """Autotuning: choosing among a GPU kernel's variants by timing them on its first run.
 
 Winners are kept on disk for each card and class of shapes. The first one stored binds every
-process, so that a seed keeps its picture. SDRT_TUNE=0 turns autotuning off: the first variant that
-can run is used.
+process, so that a seed keeps its picture. SDRT_TUNE=0 turns autotuning off, and the default
+variant is used.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from sdrt.errors import KernelError
 from sdrt.graph.scaled import E4M3
 from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.match import Match
+from sdrt.kernels.triton_launch import TritonLaunch
 
 MARGIN = 0.95  # another variant must take this share of the default's time, or less
 MAX_STORED = 4096
@@ -94,8 +95,8 @@ def forcing(number: int) -> Iterator[list[ForcedChoice]]:
 class Autotuner:
     """Runs the fastest of a kernel's variants, which it finds on its first call.
 
-    The first candidate is the default. All must have claimed their scratch memory by now. Their
-    results may differ by `tolerance` in the 2-norm, and by five times that in the largest value.
+    The default is the first candidate that spills no registers. All must have claimed their scratch memory
+    by now. Their results may differ by `tolerance` in the 2-norm, and by five times that in the largest value.
     """
 
     def __init__(
@@ -150,12 +151,18 @@ class Autotuner:
         facts = (sdrt.__version__, self._match.device, self.description, names)
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
-    def first_that_compiles(self) -> Sequence[Execute]:
-        """Return the launches of the first variant that compiles, or raise the last one's error."""
-        for candidate in self.candidates[:-1]:
-            with contextlib.suppress(KernelError):
-                return candidate.make()
-        return self.candidates[-1].make()
+    def default_launches(self) -> Sequence[Execute]:
+        """Return the launches of the first variant that compiles and spills least, or raise the last one's error."""
+        compiled = []
+        for candidate in self.candidates:
+            try:
+                compiled.append(candidate.make())
+            except KernelError:
+                if candidate is self.candidates[-1] and not compiled:
+                    raise
+            if compiled and not spilled_registers(compiled[-1]):
+                break
+        return min(compiled, key=spilled_registers)
 
     def _contenders(self) -> Sequence[Candidate]:
         """Return the winner alone where it is known, and otherwise every candidate."""
@@ -180,7 +187,7 @@ class Autotuner:
             forced.choices.append(ForcedChoice(candidate.name, len(self.candidates)))
             return candidate.make()
         if _is_off():
-            return self.first_that_compiles()
+            return self.default_launches()
         if len(self._contenders()) > 1:
             winner = self._autotune(call)
             names = [candidate.name for candidate in self.candidates]
@@ -193,6 +200,7 @@ class Autotuner:
         A variant whose result differs from the first one's is dropped.
         """
         seconds: dict[str, float] = {}
+        spilled: dict[str, int] = {}
         expected = None
         failure = KernelError("no variant can run")
         for candidate in self.candidates:
@@ -207,6 +215,7 @@ class Autotuner:
                 expected = result
             if _agree(result, expected, self._tolerance):
                 seconds[candidate.name] = _seconds(launches, call)
+                spilled[candidate.name] = spilled_registers(launches)
             else:
                 _log.warning("%s gives other results for %s, and is not used", candidate.name, self.description)
         if not seconds:
@@ -214,7 +223,7 @@ class Autotuner:
 
         timings = ", ".join(f"{name} {taken * 1e6:.1f} us" for name, taken in seconds.items())
         _log.debug("%s: %s", self.description, timings)
-        default = next(iter(seconds))
+        default = min(spilled, key=spilled.__getitem__)
         fastest = min(seconds, key=seconds.__getitem__)
         return fastest if seconds[fastest] <= MARGIN * seconds[default] else default
 
@@ -242,6 +251,11 @@ def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
         futures.wait(jobs)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def spilled_registers(launches: Sequence[Execute]) -> int:
+    """Count the registers that these spill to memory. Only AMD's compiler says."""
+    return sum(launch.binary.spilled_registers for launch in launches if isinstance(launch, TritonLaunch))
 
 
 def _is_off() -> bool:

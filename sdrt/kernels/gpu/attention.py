@@ -21,6 +21,9 @@ _MAX_HEAD_SIZE = 512
 _MAX_F32_HEAD_SIZE = 128
 # Channels of v that one program sums. A wider head's scores are computed again for each block.
 _MAX_BLOCK_E = 256
+# A thread of AMD's RDNA cards has 256 registers. To stay within them, a wide head is taken in these chunks.
+_RDNA_WIDE_BLOCK_D = 64
+_RDNA_WIDE_BLOCK_E = 128
 _MIN_KEYS_PER_SPLIT = 256
 _MAX_SPLITS = 64
 
@@ -94,6 +97,10 @@ class _Attention:
         _, self.kv_heads, self.keys, self.value_size = match["v"].shape
         self.block_d = common.padded_size(self.head_size)
         self.block_e = min(common.padded_size(self.value_size), _MAX_BLOCK_E)
+        is_rdna = match.device.kind == "rocm" and wave_size(match.device.architecture) == 32
+        if is_rdna and max(self.block_d, self.block_e) > _RDNA_WIDE_BLOCK_E:
+            self.block_d = min(self.block_d, _RDNA_WIDE_BLOCK_D)
+            self.block_e = min(self.block_e, _RDNA_WIDE_BLOCK_E)
 
     def shape_class(self) -> tuple[Any, ...]:
         """Return what matches must have in common to share a tuning result."""
@@ -143,10 +150,11 @@ class _Attention:
             return (q_values + kv_values) * value_bytes * copies <= device.shared_memory
 
         large = [config for config in large if fills_card(config) and fits_shared_memory(config)]
-        if large:
-            return large
         small = [config for config in _SMALL_CONFIGS if fits_shared_memory(config)]
-        return small[:2] or _SMALL_CONFIGS[-1:]
+        configs = large or small[:2]
+        if not configs or device.kind == "rocm":  # there, a mask can make all the others spill registers
+            configs = [*configs, _SMALL_CONFIGS[-1]]
+        return list(dict.fromkeys(configs))
 
     def query_blocks(self, config: AttentionConfig) -> int:
         """Count the blocks of queries in all heads and samples."""

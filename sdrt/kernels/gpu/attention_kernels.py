@@ -10,6 +10,19 @@ from sdrt.kernels.gpu.common import LOG2_E, multiply_add
 
 
 @triton.jit
+def _scores_in_chunks(q_ptrs: tl.tensor, k_ptrs: tl.tensor, column_mask: tl.tensor, D: tl.constexpr) -> Any:
+    """Compute q @ k.T for a head that is too wide for the registers. The pointers are to its first channels."""
+    BLOCK_D: tl.constexpr = q_ptrs.shape[1]
+    scores = tl.zeros((q_ptrs.shape[0], k_ptrs.shape[1]), tl.float32)
+    for first in range(0, D, BLOCK_D):
+        d_mask = first + tl.arange(0, BLOCK_D) < D
+        query = tl.load(q_ptrs + first, d_mask[None, :], 0.0)
+        key = tl.load(k_ptrs + first, d_mask[:, None] & column_mask, 0.0)
+        scores = multiply_add(query, key, scores, key.dtype)
+    return scores
+
+
+@triton.jit
 def _softmax_step(
     state: tl.tuple,
     query: tl.tensor,
@@ -27,20 +40,24 @@ def _softmax_step(
     CAP: tl.constexpr,
     CAUSAL: tl.constexpr,
     EDGE: tl.constexpr,
+    D: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> Any:
     """Take the BLOCK_N keys from `start` into the running maximum, sum and result of each query.
 
     At an EDGE some keys may be past the end, or hidden by causality. Scores are in base 2, for
-    exp2.
+    exp2. `query` holds pointers if it is narrower than the head.
     """
     row_max, row_sum, acc = state
     k_token_stride, v_token_stride, mask_key_stride = key_strides
     columns = start + tl.arange(0, BLOCK_N)
     k_ptrs = k + columns[None, :] * k_token_stride
-    k_mask = d_mask & (columns < keys)[None, :] if EDGE else d_mask
-    key = tl.load(k_ptrs, k_mask, 0.0)
-    scores = multiply_add(query, key, tl.zeros((rows.shape[0], BLOCK_N), tl.float32), query.dtype)
+    if query.shape[1] < D:
+        scores = _scores_in_chunks(query, k_ptrs, (columns < keys)[None, :], D)
+    else:
+        k_mask = d_mask & (columns < keys)[None, :] if EDGE else d_mask
+        key = tl.load(k_ptrs, k_mask, 0.0)
+        scores = multiply_add(query, key, tl.zeros((rows.shape[0], BLOCK_N), tl.float32), query.dtype)
 
     if EDGE or CAP is not None or attn_mask is not None:
         if CAP is None:
@@ -71,7 +88,7 @@ def _softmax_step(
     v_mask = e_mask & (columns < keys)[:, None] if EDGE else e_mask
     value = tl.load(v_ptrs, v_mask, 0.0)
     row_sum = row_sum * rescale + tl.sum(p, 1)
-    acc = multiply_add(p, value, acc * rescale[:, None], query.dtype)
+    acc = multiply_add(p, value, acc * rescale[:, None], value.dtype)
     return new_max, row_sum, acc
 
 
@@ -145,7 +162,7 @@ def attend(
         attn_mask += mask_start + clamped_rows[:, None] * mask_token_stride
     d_mask = tl.full((BLOCK_D, 1), True, tl.int1) if D == BLOCK_D else (d < D)[:, None]
     e_mask = tl.full((1, BLOCK_E), True, tl.int1) if E % BLOCK_E == 0 else (e < E)[None, :]
-    query = tl.load(q, (d < D)[None, :], 0.0)
+    query = q if BLOCK_D < D else tl.load(q, (d < D)[None, :], 0.0)
     slope = 1.0 if slopes is None else tl.load(slopes + head)
 
     row_max = tl.full((BLOCK_M,), -3e38, tl.float32)
@@ -164,12 +181,12 @@ def attend(
     for start in range(begin, edge, BLOCK_N):
         state = _softmax_step(
             state, query, k, v, attn_mask, rows, start, keys, key_strides, scale, slope,
-            d_mask, e_mask, CAP, CAUSAL, EDGE=False, BLOCK_N=BLOCK_N,
+            d_mask, e_mask, CAP, CAUSAL, EDGE=False, D=D, BLOCK_N=BLOCK_N,
         )  # fmt: skip
     for start in tl.range(edge, end, BLOCK_N, num_stages=1):
         state = _softmax_step(
             state, query, k, v, attn_mask, rows, start, keys, key_strides, scale, slope,
-            d_mask, e_mask, CAP, CAUSAL, EDGE=True, BLOCK_N=BLOCK_N,
+            d_mask, e_mask, CAP, CAUSAL, EDGE=True, D=D, BLOCK_N=BLOCK_N,
         )  # fmt: skip
 
     row_max, row_sum, acc = state

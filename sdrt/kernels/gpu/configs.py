@@ -80,6 +80,7 @@ _TWO_PER_SM = Config(128, 128, 64, 4, 3, programs_per_sm=2)
 _DEEP_PIPELINE = Config(128, 128, 64, 8, 5, programs_per_sm=1)
 _PERSISTENT_BY_VALUE_BYTES = {1: [_TWO_PER_SM, _WIDEST], 2: [_WIDEST, _DEEP_PIPELINE, _TWO_PER_SM]}
 _FEW_ROW_CONFIGS = [Config(16, 64, 128, 4, 4), Config(16, 32, 256, 4, 3)]
+_AMD_FEW_ROW_CONFIGS = [*_FEW_ROW_CONFIGS, Config(16, 32, 32, 4, 2)]  # which spills no registers as it dequantises
 _ONE_ROW_CONFIGS = [Config(1, 4, 512, 2, 1), Config(1, 2, 2048, 4, 1), Config(1, 8, 1024, 8, 1)]
 _F32_CONFIGS = [Config(64, 64, 64, 4, 3)]
 _SMALLEST = Config(32, 32, 64, 4, 2)
@@ -110,7 +111,7 @@ def product_configs(
     if is_f32:
         configs = _F32_CONFIGS
     elif shape.m <= FEW_ROWS:
-        configs = _FEW_ROW_CONFIGS
+        configs = _AMD_FEW_ROW_CONFIGS if device.kind == "rocm" else _FEW_ROW_CONFIGS
     else:
         groups = _NVIDIA_GROUPS
         if device.kind == "rocm":
