@@ -1,11 +1,16 @@
 """sdrt selftest"""
 
 import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import sdrt
 from sdrt.cli import common, flags
 from sdrt.declarations.parts import PARTS
 from sdrt.errors import KernelError, SettingError
+
+if TYPE_CHECKING:
+    from sdrt.diagnostics.selftest import Outcome
 
 
 def add_to(commands: common.Commands) -> None:
@@ -46,7 +51,7 @@ def _check_model(arguments: argparse.Namespace) -> None:
 
 
 def _check_kernels(arguments: argparse.Namespace) -> None:
-    from sdrt.diagnostics.selftest import cases, check
+    from sdrt.diagnostics.selftest import cases, check, compiling
     from sdrt.diagnostics.selftest.deriving import check_deriving
 
     device = sdrt.device(arguments.device or None)
@@ -60,18 +65,27 @@ def _check_kernels(arguments: argparse.Namespace) -> None:
         raise SettingError(f"no case has such a name; there are: {', '.join(checks)}")
 
     failed = []
-    for name in chosen:
-        try:
-            for outcome in checks[name]:
-                verdict = f"{outcome.error:.1e}{' FAILED' * outcome.failed}"
-                if outcome.result is None:
-                    verdict = f"cannot run here: {outcome.refusal}"
-                print(f"{name:<26}{outcome.variant:<42}{verdict}", flush=True)
-                failed += [name] * outcome.failed
-        except KernelError as error:
-            print(f"{name:<26}not checked: {error}")
+    with compiling([every[name] for name in chosen if name in every], device, precision):
+        for number, name in enumerate(chosen, 1):
+            if not _report(f"{number:>3}/{len(chosen)} {name:<26}", checks[name]):
+                failed.append(name)
     if failed:
         raise KernelError(
-            f"wrong results on {device.description}: {', '.join(dict.fromkeys(failed))}. "
+            f"wrong results on {device.description}: {', '.join(failed)}. "
             "Turn those kernels off with --disable-kernel or --stock, and report this output."
         )
+
+
+def _report(label: str, outcomes: Iterable["Outcome"]) -> bool:
+    """Print a line for each variant of a case, and say whether none gave a wrong result."""
+    is_right = True
+    try:
+        for outcome in outcomes:
+            verdict = f"{outcome.error:.1e}{' FAILED' * outcome.failed}"
+            if outcome.result is None:
+                verdict = f"cannot run here: {outcome.refusal}"
+            print(f"{label}{outcome.variant:<42}{verdict}", flush=True)
+            is_right &= not outcome.failed
+    except KernelError as error:
+        print(f"{label}not checked: {error}")
+    return is_right

@@ -229,8 +229,8 @@ class Autotuner:
 
 
 @contextlib.contextmanager
-def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
-    """Compile on all cores what these kernels will need, while the caller loads weights.
+def compiling_ahead(prepared: Iterable[object], every_variant: bool = False) -> Iterator[None]:
+    """Compile on all cores what these kernels will need, while the caller does something else.
 
     Errors recur in the run.
     """
@@ -238,7 +238,7 @@ def compiling_ahead(prepared: Iterable[object]) -> Iterator[None]:
     if not _forcings:
         distinct = {kernel._key: kernel for kernel in prepared if isinstance(kernel, Autotuner)}
         for autotuner in distinct.values():
-            candidates += autotuner._contenders()
+            candidates += autotuner.candidates if every_variant else autotuner._contenders()
     if not candidates:  # so that a plan on the CPU does not pay for counting the cores
         yield
         return

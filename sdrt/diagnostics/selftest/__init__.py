@@ -1,7 +1,8 @@
 """Checking each variant of each kernel against NumPy, for `sdrt selftest` and the tests."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight, reshaped
 from sdrt.kernels import tuner
 from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.jit import jit
 from sdrt.weights.retype import retyped, storage_type
 
@@ -73,6 +75,26 @@ def prepared(case: Case, stored: str) -> tuple[Callable[..., Tensor], list[Any]]
     return lambda *tensors: case.function(*tensors, *weights), inputs
 
 
+def _precision_of(case: Case, precision: str) -> str:
+    return "f16" if case.precise and precision != "f32" else precision
+
+
+def _jitted(case: Case, function: Callable[..., Tensor], device: Device, precision: str) -> Any:
+    return jit(function, device, precision=precision, precise=case.precise, attention=case.attention, capture=False)
+
+
+def compiling(cases: Iterable[Case], device: Device, precision: str) -> AbstractContextManager[None]:
+    """Compile every variant of these cases on all cores, while the caller checks them in turn."""
+    kernels = []
+    for case in cases:
+        case_precision = _precision_of(case, precision)
+        function, inputs = prepared(case, case_precision)
+        with LOCK:
+            traced = _jitted(case, function, device, case_precision).traced_for(tuple(inputs))
+        kernels += [kernel for plan in traced.plans for kernel in plan.kernels]
+    return tuner.compiling_ahead(kernels, every_variant=True)
+
+
 def check(
     case: Case, device: Device, precision: str, stored: str | None = None, alone: bool = False
 ) -> Iterator[Outcome]:
@@ -81,8 +103,7 @@ def check(
     The workspace holds NaN before the run that counts. With `alone`, stock ggml may do the work of
     the kernels that come before the case's subject.
     """
-    if case.precise and precision != "f32":
-        precision = "f16"
+    precision = _precision_of(case, precision)
     function, inputs = prepared(case, stored or precision)
     quantises = case.quantises and (precision != "f32" or device.kind == "cpu")
     expected = evaluate(function, inputs, quantises).ravel()
@@ -97,14 +118,7 @@ def check(
     number = 0
     variants = 1  # the first run tells how many there are
     while number < variants:
-        run = jit(
-            function,
-            device,
-            precision=precision,
-            precise=case.precise,
-            attention=case.attention,
-            capture=False,
-        )
+        run = _jitted(case, function, device, precision)
         used = [step.kernel.split(".")[1] for step in run.explain(*inputs).steps if step.kernel]
         if used[-len(wanted) :] != wanted:
             raise NotUsedError(f"it ran on {used or 'stock ggml'} instead of {wanted}")
