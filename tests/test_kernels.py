@@ -154,7 +154,7 @@ def test_the_default_tiles_fit_other_cards(architecture, shared_memory, standin,
     candidates = record_candidates(monkeypatch)
     names = {
         "sm_80": ["large GELU", "large sage1"],
-        "sm_86": ["large conv", "attention by 512"],
+        "sm_86": ["large conv", "attention by 512", "large INT8 from q6_K"],
         "sm_89": ["large FP8", "large sage2++"],
         "sm_120": ["attention by 120"],
     }

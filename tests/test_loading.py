@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from unittest import mock
 
 import flow_miniatures as mini
 import numpy as np
@@ -16,6 +17,7 @@ from sdrt.cli import common
 from sdrt.diagnostics.selftest import deriving
 from sdrt.graph.weight import Weight, lazy_weight, stored_bytes
 from sdrt.kernels.formats import Format
+from sdrt.kernels.gpu import requantise
 from sdrt.runtime.devices import loader, untried
 from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.devices.packing import size_of
@@ -166,7 +168,7 @@ def test_fast_picks_int8_for_the_denoiser_and_long_attention(card, flow, sd, cap
         assert types(sdrt.load(sd("sd1").folder, card, fast=True), "unet") == {"f32"}
     assert [line.removeprefix("fast: ") for line in caplog.messages if "fast: " in line] == [
         "INT8 products in the denoiser; 8-bit attention from 8,192 tokens on",
-        "weights in their own type; 8-bit attention from 8,192 tokens on",
+        "INT8 products in the denoiser; 8-bit attention from 8,192 tokens on",
         "weights in their own type",
         "nothing changes, since it needs sdrt's kernels on a CUDA or ROCm card",
         "nothing changes, since 8 bits would cost a UNet more than they save",
@@ -175,6 +177,43 @@ def test_fast_picks_int8_for_the_denoiser_and_long_attention(card, flow, sd, cap
     attend = sdrt.jit(lambda x: ops.attention(x, x, x), card, precision="bf16", attention="auto")
     for tokens, is_sage in [(8191, False), (8192, True)]:
         assert ("sage" in kernels_of(attend.explain(np.ones((1, 1, tokens, 64), np.float32)))[-1]) == is_sage
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "int8"])
+def test_a_quantised_files_layer_and_its_lora_share_an_int8_input(kind, card, flow, tmp_path):
+    draw, name = drawer(0), "transformer.transformer_blocks.0.ff.net.0.proj"
+    factors = {f"{name}.lora_A.weight": draw(4, 64) / 8, f"{name}.lora_B.weight": draw(256, 4) / 2}
+    save_file(factors, tmp_path / "a.safetensors")
+    sdrt.convert(flow("flux1").folder, tmp_path / "small.gguf", kind)
+    models = [sdrt.load(tmp_path / "small.gguf", device, fast=True) for device in (card, "cpu")]
+    on_card, on_cpu = (model.loaded.model.networks["transformer"].double_blocks[0].img.mlp.up for model in models)
+    x = draw(512, 64)
+    without_lora = sdrt.jit(on_cpu, "cpu")(x)
+    for model in models:
+        model.plan(loras=tmp_path / "a.safetensors", **SMALL)
+
+    run, want = sdrt.jit(on_card, card, precision="bf16"), sdrt.jit(on_cpu, "cpu")(x)
+    kernels = [kernel.split(".")[1] for kernel in kernels_of(run.explain(x))]
+    assert kernels == ["rows", *["requantise"] * (kind == "q4_0"), "linear", "linear"]
+    assert on_card.weight.dtype.name == kind
+    assert error(run(x), want) < 0.02 and error(without_lora, want) > 0.2
+    assert error(sdrt.jit(on_card, card, precision="bf16", disable=["cuda.requantise"])(x), want) < 0.02
+    assert error(run(x[:20]), np.asarray(want)[:20]) < 0.02  # too few rows to requantise for
+
+
+@pytest.mark.parametrize("family", ["flux1", "z-image"])
+def test_fast_requantises_a_whole_model(family, cuda, flow, tmp_path, monkeypatch):
+    """The stand-in card would take minutes."""
+    monkeypatch.setattr("sdrt.graph.ops.products._ROWS_TO_REQUANTISE", 17)
+    sdrt.convert(flow(family).folder, tmp_path / "small.gguf", "q5_1")
+    launches = mock.Mock(side_effect=requantise._launches)
+    monkeypatch.setattr(requantise, "_launches", launches)
+    settings = {**SMALL, "width": 32, "height": 32}
+    [want] = sdrt.load(tmp_path / "small.gguf", "cpu").generate(**settings)
+    [got] = sdrt.load(tmp_path / "small.gguf", {"diffusion": cuda, "te": "cpu", "vae": "cpu"}, fast=True).generate(
+        **settings
+    )
+    assert launches.called and psnr(got, want) > 38
 
 
 def test_fast_is_recorded(flow, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.graph.dtypes import F16, F32, I8, DType, Shape, as_dtype
-from sdrt.graph.weight import Bytes, Weight, as_bytes, derived_weight, lazy_weight, row_runs
+from sdrt.graph.weight import Bytes, Weight, as_bytes, derived_weight, lazy_weight, row_runs, stored_bytes
 
 GROUPS = (256, 64, 16)  # how many columns may be rotated together; a group of 0 means no rotation
 E4M3 = as_dtype("f8_e4m3")
@@ -121,6 +121,28 @@ class ScaledWeight(Weight):
             read = functools.partial(_repack, self.codes, self.shape, dtype)
             self._derived["ggml"] = lazy_weight(self.name, self.shape, dtype, read, self.release)
         return self._derived["ggml"]
+
+
+class RequantisedWeight(Weight):
+    """A matrix that stays in ggml's small blocks. A product of many rows turns it into rotated INT8 each time."""
+
+    __slots__ = ("_blocks",)
+
+    def __init__(self, blocks: Weight) -> None:
+        self._blocks = blocks
+        read = functools.partial(stored_bytes, blocks)
+        self.init_lazy(blocks.name, blocks.shape, blocks.dtype, read, blocks.release)
+
+    def new_handle(self) -> Weight:
+        return RequantisedWeight(self._blocks)
+
+    def slice_rows(self, start: int, stop: int) -> Weight:
+        return RequantisedWeight(self._blocks.slice_rows(start, stop))
+
+
+def largest_group(width: int) -> int:
+    """Return the most columns that can be rotated together in rows of this width."""
+    return next(size for size in GROUPS if width % size == 0)
 
 
 def scaled_weight(codes: Weight, scales: Weight, dtype: DType, group: int) -> ScaledWeight:

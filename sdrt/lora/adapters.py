@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sdrt.graph.dtypes import BF16, F16, F32, DType
+from sdrt.graph.dtypes import BF16, F16, F32, I8, DType
 from sdrt.graph.module import Module
-from sdrt.graph.scaled import ScaledWeight
+from sdrt.graph.scaled import GROUPS, INT8, RequantisedWeight, ScaledWeight
 from sdrt.graph.weight import Derivation, Weight, alias, derived_weight
 from sdrt.lora.changes import Change, LowRank
 from sdrt.lora.matching import Aliases, Lora, Matcher, Slot
@@ -86,12 +86,20 @@ def _set_weight(slot: Slot, original: Weight, changes: Sequence[Change], requant
         weight = with_row_scales(_merged(original.derivation.source, changes, F32), original.codes.dtype)
     elif is_low_rank and is_linear and original.dtype.quantised:
         down, up = _joined_low_rank(changes)
-        beside = Weight(down), Weight(up)
+        beside = as_down_factor(Weight(down), original, requantises), Weight(up)
     elif changes:
         weight = _merged(original, changes, original.dtype if original.dtype in (F32, F16, BF16) else F16)
     if is_linear and slot.attribute == "weight":
         layer.low_rank = beside
     setattr(layer, slot.attribute, weight)
+
+
+def as_down_factor(down: Weight, weight: Weight, on_gpu: bool) -> Weight:
+    """Quantise `down` like a weight that is multiplied in INT8, so that both read the same 8-bit activations."""
+    is_int8 = isinstance(weight, ScaledWeight) and weight.dtype is INT8 and weight.group in GROUPS
+    if not on_gpu or not (is_int8 or isinstance(weight, RequantisedWeight)):
+        return down
+    return with_row_scales(down, I8)
 
 
 def _joined_low_rank(changes: Sequence[Change]) -> LowRank:

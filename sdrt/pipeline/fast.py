@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sdrt.graph.dtypes import BF16, F16, F32, as_dtype
-from sdrt.graph.scaled import INT8
+from sdrt.graph.scaled import INT8, RequantisedWeight
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import Format
 from sdrt.kernels.match import SAGE_PAYS_FROM
+from sdrt.kernels.regions import MAX_WIDTH
 from sdrt.nets.staged import StagedTransformer
 from sdrt.pipeline.loaded import Blueprint
 from sdrt.runtime.devices.device import Device
 from sdrt.weights.checkpoint import Part
-from sdrt.weights.retype import retyped
+from sdrt.weights.retype import is_quantisable, retyped
 
-# INT8 takes no more memory than these. A smaller type was chosen for its size, and stays.
+# INT8 takes no more memory than these.
 _TYPES_TO_REPLACE = (F32, F16, BF16, as_dtype("q8_0"))
+# These were chosen for their size, so they stay as they are between products.
+_TYPES_TO_REQUANTISE = [as_dtype(name) for name in ("q4_0", "q4_1", "q5_0", "q5_1", "q4_K", "q5_K", "q6_K")]
 
 
 def made_fast(blueprint: Blueprint, has_own_type: bool) -> Blueprint:
@@ -33,7 +36,8 @@ def made_fast(blueprint: Blueprint, has_own_type: bool) -> Blueprint:
     parts = dict(checkpoint.parts)
     for name in [] if has_own_type else transformers:
         parts[name] = _in_int8(parts[name], devices)
-    is_int8 = any(weight.dtype is INT8 for name in transformers for weight in parts[name].tensors.values())
+    weights = [weight for name in transformers for weight in parts[name].tensors.values()]
+    is_int8 = any(weight.dtype is INT8 or isinstance(weight, RequantisedWeight) for weight in weights)
     choices = ["INT8 products in the denoiser" if is_int8 and not has_own_type else "weights in their own type"]
 
     options = blueprint.options
@@ -54,6 +58,8 @@ def _in_int8(part: Part, devices: Sequence[Device]) -> Part:
     """Replace each weight that the devices can quantise by themselves."""
 
     def chosen(name: str, weight: Weight) -> Weight:
+        if weight.dtype in _TYPES_TO_REQUANTISE and is_quantisable(name, weight, INT8):
+            return RequantisedWeight(weight) if weight.shape[1] <= MAX_WIDTH else weight
         if weight.dtype not in _TYPES_TO_REPLACE:
             return weight
         quantised = retyped(name, weight, INT8)

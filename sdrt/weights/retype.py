@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sdrt import host
 from sdrt.errors import ModelError, SettingError
 from sdrt.graph.dtypes import BF16, F16, F32, I8, DType, as_dtype
-from sdrt.graph.scaled import E4M3, GROUPS, INT8, SCALED_TYPES, Codes, ScaledWeight, rotated
+from sdrt.graph.scaled import E4M3, GROUPS, INT8, SCALED_TYPES, Codes, ScaledWeight, largest_group, rotated
 from sdrt.graph.weight import Derivation, Weight, derived_weight, row_runs, rows_of
 
 TYPE_NAMES = "f32 f16 bf16 int8 fp8 q8_0 q6_K q5_K q5_1 q5_0 q4_K q4_1 q4_0 q3_K q2_K".split()  # noqa: SIM905
@@ -40,12 +40,12 @@ def retyped(name: str, weight: Weight, wanted: DType) -> Weight:
         return weight
     if weight.ndim < 2 or weight.shape[:-1] == (1,):  # a learned token is a vector too
         return _stored_as(weight, F32)
-    if wanted.quantised and not _is_quantisable(name, weight, wanted):
+    if wanted.quantised and not is_quantisable(name, weight, wanted):
         return _stored_as(weight, BF16 if weight.dtype is BF16 else F16)
     return _stored_as(weight, wanted)
 
 
-def _is_quantisable(name: str, weight: Weight, dtype: DType) -> bool:
+def is_quantisable(name: str, weight: Weight, dtype: DType) -> bool:
     block = min(GROUPS) if dtype.name in _SCALED else dtype.block
     return weight.ndim == 2 and weight.shape[1] % block == 0 and bool(_QUANTISABLE.fullmatch(name))
 
@@ -106,9 +106,7 @@ def _finite_f32(weight: Weight, values: NDArray[Any]) -> NDArray[np.float32]:
 
 def with_row_scales(weight: Weight, dtype: DType) -> ScaledWeight:
     """Quantise to INT8 or FP8 with a scale for each row. INT8 is rotated in the largest groups that fit."""
-    group = 0
-    if dtype is I8:
-        group = next(size for size in GROUPS if weight.shape[1] % size == 0)
+    group = largest_group(weight.shape[1]) if dtype is I8 else 0
     row_scales = np.zeros(len(weight), np.float32)  # each is 0 until its row has been encoded
 
     def encode(rows: slice, values: NDArray[Any]) -> NDArray[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from sdrt import ops
 from sdrt.diagnostics.selftest.case import Case
 from sdrt.graph.dtypes import F32, Shape
+from sdrt.graph.scaled import RequantisedWeight
 from sdrt.graph.tensor import Node, Tensor, outputs_of
 from sdrt.kernels.formats import QUANTISE_ROWS
 
@@ -166,6 +167,26 @@ def linear_lora(rows: int, width: int, depth: int, stored: str) -> Case:
 def in_8_bits(case: Case, stored: str = "int8", kernels: str = "rows linear") -> Case:
     """Give a case 8-bit weights and activations."""
     return replace(case, kernels=kernels, stored=stored, quantises=True)
+
+
+def requantised(case: Case, stored: str) -> Case:
+    """Give a case of one matrix an INT8 product, for which that is requantised from blocks of the type `stored`."""
+
+    def function(*operands: Any) -> Tensor:
+        return case.function(*(RequantisedWeight(x) if x.dtype.quantised else x for x in operands))
+
+    return replace(in_8_bits(case, stored, "rows requantise linear"), function=function, partner="requantise")
+
+
+def int8_lora(rows: int, width: int, depth: int) -> Case:
+    """Build an INT8 layer with a low-rank term whose first factor is INT8 too, and so shares its input."""
+
+    def layer(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return ops.linear(x, weight, None, (down, up))
+
+    rank = 20
+    case = _after_norm(rows, depth, layer, [(width, depth), (rank, depth), (width, rank)])
+    return replace(in_8_bits(case, kernels="rows linear linear"), stored_count=2)
 
 
 def through_int8_rows(x: Tensor) -> Tensor:

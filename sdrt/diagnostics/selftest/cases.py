@@ -103,6 +103,9 @@ GPU = SHARED | {
     ),
     "INT8 and heads": build.in_8_bits(build.linear_heads(33, 2, 64, 48, interleaved=False)),
     "INT8 with a LoRA": build.linear_lora(40, 48, 256, "int8"),
+    "INT8 with an INT8 LoRA": build.int8_lora(40, 48, 256),
+    "INT8 from q4_K": build.requantised(build.linear_gelu(512, 24, 768), "q4_K"),
+    "INT8 from q5_0": build.requantised(build.linear_gelu(512, 24, 96), "q5_0"),
     "INT8, few rows": replace(build.linear_gelu(3, 40, 256), stored="int8"),
     "FP8": build.in_8_bits(build.linear_residual(40, 56, 160), "fp8"),
     "FP8, few rows": replace(build.linear_gelu(2, 40, 48), stored="fp8"),
@@ -131,6 +134,7 @@ LARGE = {
     "large INT8 and SiTU": build.in_8_bits(build.linear_gated(2100, 1032, 3072, situ)),
     "large INT8 and heads": build.in_8_bits(build.linear_heads(2100, 17, 128, 768, interleaved=False)),
     "large FP8": build.in_8_bits(build.linear_residual(2100, 2056, 1024), "fp8"),
+    "large INT8 from q6_K": build.requantised(build.linear_gelu(2100, 2056, 3072), "q6_K"),
     "large q4_K with a LoRA": build.linear_lora(2100, 2056, 1024, "q4_K"),
     "large causal attention": build.attention((2, 1100, 8, 128), 1100, kv_heads=4, causal=True),
     **{

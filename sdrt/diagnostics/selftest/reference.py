@@ -125,7 +125,7 @@ def evaluate(function: Callable[..., Tensor], arrays: Sequence[Any], quantises: 
 
 def _needs_its_reference(node: Node) -> bool:
     """Say whether a node must be replaced by other ops, as NumPy has no formula for it here."""
-    return node.op.reference is not None and node.op.name not in (*_OPS, "rotate")
+    return node.op.reference is not None and node.op.name not in (*_OPS, "rotate", "requantise")
 
 
 def _compute(node: Node, output: Tensor, operands: list[Any], quantises: bool) -> Any:
@@ -135,6 +135,8 @@ def _compute(node: Node, output: Tensor, operands: list[Any], quantises: bool) -
     if op == "rotate":
         result = rotated(x, attrs["group"])
         return _quantised(result, attrs["codes"]) if quantises else result
+    if op == "requantise":
+        return _quantised(rotated(x, attrs["group"]), "i8")
     if op == "slice":
         indices = attrs["start"] + attrs["step"] * np.arange(output.shape[attrs["axis"]])
         return x.take(indices, attrs["axis"])

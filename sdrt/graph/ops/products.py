@@ -1,16 +1,17 @@
 """Matrix products, and the rotation of activations that meet a matrix of 8-bit codes."""
 
 import functools
+import math
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
 from sdrt.errors import GraphError, ShapeError
-from sdrt.graph.dtypes import I8
+from sdrt.graph.dtypes import F32, I8
 from sdrt.graph.op_registry import declare
 from sdrt.graph.ops import checks
 from sdrt.graph.ops.shapes import expand_dims, reshape, squeeze
-from sdrt.graph.scaled import ScaledWeight, hadamard
+from sdrt.graph.scaled import RequantisedWeight, ScaledWeight, hadamard, largest_group
 from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of, producer
 from sdrt.graph.weight import Weight
 
@@ -36,9 +37,17 @@ def _rotate_reference(x: Tensor, *, group: int, codes: str) -> Tensor:
     return linear(x.reshape(-1, group), _rotation_matrix(group)).reshape(x.shape)
 
 
+def _requantise_reference(weight: Tensor, *, group: int) -> Tensor:
+    return _rotate_reference(weight.astype(F32), group=group, codes="i8")
+
+
 _LINEAR = declare("linear", "x weight bias down up", _linear_reference)
 _MATMUL = declare("matmul", "a b")
 _ROTATE = declare("rotate", "x", _rotate_reference)
+_REQUANTISE = declare("requantise", "weight", _requantise_reference)  # a rotation of a weight's blocks
+
+# With fewer rows, an INT8 product saves less than it costs to requantise its weight.
+_ROWS_TO_REQUANTISE = 512
 
 _traced_rotations: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
@@ -59,9 +68,14 @@ def linear(x: Any, weight: Any, bias: Any = None, low_rank: tuple[Any, Any] | No
     shape = (*x.shape[:-1], len(weight))
     if isinstance(weight, ScaledWeight):
         inputs = [rotate(x, weight), weight.in_rotated_basis(), bias, None, None]
-        product = checks.apply(_LINEAR, inputs, shape)
-        return product if down is None else product + _low_rank_term(x, down, up)
-    return checks.apply(_LINEAR, [x, weight, bias, down, up], shape)
+    elif isinstance(weight, RequantisedWeight) and math.prod(x.shape[:-1]) >= _ROWS_TO_REQUANTISE:
+        group = largest_group(weight.shape[1])
+        rotated_x = _shared_rotation(x, group, "i8")
+        inputs = [rotated_x, checks.apply(_REQUANTISE, [weight], weight.shape, group=group), bias, None, None]
+    else:
+        return checks.apply(_LINEAR, [x, weight, bias, down, up], shape)
+    product = checks.apply(_LINEAR, inputs, shape)
+    return product if down is None else product + _low_rank_term(x, down, up)
 
 
 def matmul(a: Any, b: Any) -> Tensor:
@@ -107,7 +121,7 @@ def low_rank_pair(
 def _low_rank_term(x: Tensor, down: Tensor, up: Tensor | None) -> Tensor:
     """Compute x @ down.T @ up.T."""
     node = producer(x)
-    if node and node.op.name in ("concat", "slice"):
+    if node and node.op.name in ("concat", "slice") and not isinstance(down, ScaledWeight):
         # A kernel reads one of these in place only if nothing else needs it, so this term gets its
         # own.
         [x] = outputs_of(Node(node.op, node.inputs, node.attrs, node.results))
@@ -120,11 +134,14 @@ def rotate(x: Tensor, weight: ScaledWeight) -> Tensor:
     The node is added even for a weight that is not rotated, since it marks where a kernel may
     quantise.
     """
-    codes = "i8" if weight.codes.dtype is I8 else "f8"
-    key = (key_of(x), weight.group, codes)
+    return _shared_rotation(x, weight.group, "i8" if weight.codes.dtype is I8 else "f8")
+
+
+def _shared_rotation(x: Tensor, group: int, codes: str) -> Tensor:
+    key = (key_of(x), group, codes)
     result = _traced_rotations.get(key)
     if result is None:
-        result = checks.apply(_ROTATE, [x], x.shape, group=weight.group, codes=codes)
+        result = checks.apply(_ROTATE, [x], x.shape, group=group, codes=codes)
         _traced_rotations[key] = result
     return result
 

@@ -18,7 +18,14 @@ from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format
 from sdrt.kernels.gpu import blaslt, common, expressions, product_loops, q8_vector, rows
 from sdrt.kernels.gpu.common import formats_of, lossless_types
 from sdrt.kernels.gpu.configs import FEW_ROWS, Config, ProductShape, one_row_configs, product_configs
-from sdrt.kernels.gpu.linear_problem import LinearProblem, advanced, compute_type, has_plain_epilogue, stays_quantised
+from sdrt.kernels.gpu.linear_problem import (
+    LinearProblem,
+    advanced,
+    compute_type,
+    has_plain_epilogue,
+    is_requantised,
+    stays_quantised,
+)
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH, is_packed
@@ -59,7 +66,10 @@ def _formats(match: Match) -> Formats:
 
     x_is_slice_or_join = region.inner(region.products[0].present_inputs[0])
     all_8_bit = all(isinstance(weight, ScaledWeight) and stays_quantised(weight) for weight in weights.values())
-    if all_8_bit and not x_is_slice_or_join:
+    requantised = [name for name, weight in weights.items() if is_requantised(weight)]
+    if requantised and all(name in requantised or weight.dtype is INT8 for name, weight in weights.items()):
+        formats |= dict.fromkeys(["x0", *requantised], INT8_ROWS)
+    elif all_8_bit and not x_is_slice_or_join:
         is_int8 = [weight.dtype is INT8 for weight in weights.values()]
         if all(is_int8) and match["w0"].shape[1] <= MAX_INT8_DEPTH:
             formats["x0"].append(INT8_ROWS)

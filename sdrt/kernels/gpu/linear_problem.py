@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sdrt.graph.dtypes import F32, DType
 from sdrt.graph.scaled import ScaledWeight
-from sdrt.graph.tensor import Tensor
+from sdrt.graph.tensor import Tensor, producer
 from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.formats import aligned
@@ -52,10 +52,17 @@ def stays_quantised(weight: Tensor) -> bool:
     return is_known_type and weight.shape[1] % 16 == 0
 
 
+def is_requantised(weight: Tensor) -> bool:
+    """Say whether a weight is turned from its blocks into INT8 rows, just before the product."""
+    node = producer(weight)
+    return node is not None and node.op.name == "requantise"
+
+
 def has_plain_epilogue(match: Match) -> bool:
     """Say whether at most a bias and a GELU follow the product."""
     ops = sorted(node.op.name for node in match.detail.region.nodes)
-    return ops in (["linear"], ["gelu_tanh", "linear"]) and not isinstance(match["w0"], ScaledWeight)
+    has_scales = isinstance(match["w0"], ScaledWeight) or is_requantised(match["w0"])
+    return ops in (["linear"], ["gelu_tanh", "linear"]) and not has_scales
 
 
 def advanced(pointer: Pointer, values: int) -> Pointer:
@@ -107,11 +114,11 @@ class LinearProblem:
         match = self.match
         weight = match[name]
         height = len(weight)
-        if not stays_quantised(weight):
+        if not stays_quantised(weight) and not self.x_scales:
             return WeightOperand(self.pointer(name), height, first_row)
 
         scales = None
-        if isinstance(weight, ScaledWeight):
+        if match.format(name).has_scales:
             scales = match.pointer(name, aligned(weight.size) + 4 * first_row, F32)
         if self.x_scales:  # the product itself is in 8 bits
             return WeightOperand(self.pointer(name), height, first_row, scales=scales)
