@@ -29,10 +29,12 @@ import sdrt
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import published_widths
 
-_prompts = (f"a red kite, number {number}" for number in itertools.count())
+PROMPTS = (f"a red kite, number {number}" for number in itertools.count())
 
 
 def write_model(folder: Path, depth: float, device: str) -> None:
+    if (folder / "lora.safetensors").exists():
+        return
     torch.set_default_dtype(torch.bfloat16)
     pipeline = published_widths.build("flux1", depth, device, whole_text=depth == 1)
     torch.set_default_dtype(torch.float32)
@@ -73,7 +75,7 @@ def time_ours(arguments: argparse.Namespace, fast: bool) -> None:
 
         def picture(**settings: Any) -> None:
             usual = {"width": arguments.side, "height": arguments.side, "steps": arguments.steps}
-            pipeline.generate(next(_prompts), **usual | settings)
+            pipeline.generate(next(PROMPTS), **usual | settings)
 
         def step_times(**settings: Any) -> list[float]:
             ends: list[float] = []
@@ -96,7 +98,7 @@ def time_peer(arguments: argparse.Namespace) -> None:
     pipeline.to(arguments.device).set_progress_bar_config(disable=True)
 
     def picture() -> None:
-        pipeline(next(_prompts), width=arguments.side, height=arguments.side, num_inference_steps=arguments.steps)
+        pipeline(next(PROMPTS), width=arguments.side, height=arguments.side, num_inference_steps=arguments.steps)
 
     show("diffusers, eager: prompt to pixels", [seconds(picture) for _ in range(2 + arguments.repeats)][2:])
     if not arguments.no_compile:
@@ -104,8 +106,8 @@ def time_peer(arguments: argparse.Namespace) -> None:
         show("diffusers, compiled: prompt to pixels", [seconds(picture) for _ in range(2 + arguments.repeats)][2:])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def make_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--side", type=int, default=1024)
@@ -113,11 +115,15 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--no-peer", action="store_true")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
     parser.add_argument("--no-compile", action="store_true")
     arguments = parser.parse_args()
-    if not (arguments.folder / "lora.safetensors").exists():
-        write_model(arguments.folder, arguments.depth, arguments.device)
-        torch.cuda.empty_cache()
+    write_model(arguments.folder, arguments.depth, arguments.device)
+    torch.cuda.empty_cache()
     time_command(arguments)
     time_command(arguments, "--fast")
     time_ours(arguments, fast=False)

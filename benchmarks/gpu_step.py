@@ -1,16 +1,18 @@
 """One denoising step, or one decoding, on a CUDA card: sdrt, stock ggml, diffusers eager and compiled, and the floor.
 
-    python benchmarks/gpu_step.py flux1-dev:bf16,int8,q4_K sdxl vae [--stock] [--no-peers] [--lora-rank 32]
+    python benchmarks/gpu_step.py flux1-dev:bf16,int8,q4_K sdxl vae [--stock] [--fast] [--no-peers] [--fp8-peer]
 
 Models have their published sizes and random weights. sdrt's step is the one that `sdrt generate` runs, from host
 arrays to host arrays; the peer's tensors are on the card already. MOSS-Image is one pass, and its peer is DiffSynth.
 "Compiled" has its repeated blocks under torch.compile, and the whole call in a CUDA graph where that works. The floor
-is the peer's multiplications at the rate of a large BF16 product that runs as long.
+is the peer's multiplications at the rate of a large BF16 product that runs as long. The FP8 peer is compiled too, and
+has torchao's FP8 products, with a scale for each row, in its blocks.
 """
 
 import argparse
 import functools
 import gc
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +28,7 @@ from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_checkpoint
 from sdrt.ggml import gpu_backends
 from sdrt.graph.module import layers_of
+from sdrt.lora.adapters import as_down_factor
 from sdrt.weights import catalogue
 
 REPEATS = 9
@@ -35,7 +38,7 @@ def milliseconds(run: Callable[[], Any]) -> float:
     return 1e3 * bench.median_seconds([lambda: (run(), torch.cuda.synchronize())], REPEATS)[0]
 
 
-def time_peer(name: str) -> dict[str, float]:
+def time_peer(name: str, with_fp8: bool) -> dict[str, float]:
     torch.set_default_dtype(torch.float16 if name.startswith("sd") else torch.bfloat16)
     with torch.device("cuda"):
         network, arguments = peers.network_and_arguments(name, 512 if name == "sd-1.5" else 1024)
@@ -47,17 +50,36 @@ def time_peer(name: str) -> dict[str, float]:
     products = counter.get_total_flops() / (2 * 8192**3)
     floor = milliseconds(lambda: [square @ square for _ in range(round(products) or 1)]) / (round(products) or 1)
     times = {"floor": floor * products, "peer, eager": milliseconds(step)}
+    times["peer, compiled"] = time_compiled(name, network, step)
+    if with_fp8:
+        from torchao import quantization
+
+        torch.compiler.reset()
+        config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+        quantization.quantize_(network, config, is_large_product)
+        times["peer, FP8"] = time_compiled(name, network, step)
+    return times
+
+
+def is_large_product(layer: torch.nn.Module, path: str) -> bool:
+    """Leave out modulation, which has one row, and gains nothing."""
+    is_in_block = re.search(r"\.\d+\.", path) and not re.search("norm|modulation", path)
+    return isinstance(layer, torch.nn.Linear) and bool(is_in_block)
+
+
+def time_compiled(name: str, network: Any, step: Callable[[], Any]) -> float:
+    """Compile one block of each kind, which the others share."""
     if hasattr(network, "compile_repeated_blocks"):
         network.compile_repeated_blocks()
     else:
         for part in getattr(network, "layers", [network]):
             part.compile()
-    times["peer, compiled"] = milliseconds(step)
-    if name not in ("z-image-turbo", "moss-image"):  # these wait for the card in mid-step
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            step()
-        times["peer, compiled"] = min(times["peer, compiled"], milliseconds(graph.replay))
-    return times
+    taken = milliseconds(step)
+    if name in ("z-image-turbo", "moss-image"):  # these wait for the card in mid-step
+        return taken
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return min(taken, milliseconds(graph.replay))
 
 
 def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
@@ -68,7 +90,8 @@ def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
         for path, layer in layers_of(model.networks["transformer"]).items() if rank else ():
             if "blocks." in path and isinstance(layer, sdrt.nn.Linear):
                 shapes = (rank, layer.weight.shape[1]), (len(layer.weight), rank)
-                layer.low_rank = tuple(sdrt.Weight(random.standard_normal(x, np.float32) / 100) for x in shapes)
+                down, up = (sdrt.Weight(random.standard_normal(x, np.float32) / 100) for x in shapes)
+                layer.low_rank = as_down_factor(down, layer.weight, on_gpu=not options["stock"]), up
         step = ours.step({"cfg_scale": 1} if name == "moss-image" else {})
         if name == "vae":
             latent = random.standard_normal((1, 16, 128, 128), np.float32)
@@ -84,7 +107,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", metavar="MODEL[:TYPE,...]")
     parser.add_argument("--stock", action="store_true", help="also time stock ggml, in the first type")
+    parser.add_argument("--fast", action="store_true", help="as for sdrt generate; the types are those of the file")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--fp8-peer", action="store_true", help="it needs `pip install torchao`")
     parser.add_argument("--lora-rank", type=int, default=0, help="a low-rank term beside every layer of FLUX's blocks")
     parser.add_argument("--attention", default="exact")
     arguments = parser.parse_args()
@@ -96,10 +121,11 @@ def main() -> None:
     for name, _, kinds in (spec.partition(":") for spec in arguments.models):
         runs = [(kind or None, False) for kind in kinds.split(",")]
         for kind, stock in runs + [(runs[0][0], True)] * arguments.stock:
-            result = time_ours(name, kind, arguments.lora_rank, stock=stock, attention=arguments.attention)
+            options = {"stock": stock, "fast": arguments.fast, "attention": arguments.attention}
+            result = time_ours(name, kind, arguments.lora_rank, **options)
             print(f"{name:<16}{' '.join(['sdrt', *['--stock'] * stock, kind or '']):<20}{result}", flush=True)
             gc.collect()
-        for label, taken in {} if arguments.no_peers else time_peer(name).items():
+        for label, taken in {} if arguments.no_peers else time_peer(name, arguments.fp8_peer).items():
             print(f"{name:<16}{label:<20}{taken:8.1f} ms", flush=True)
         torch.compiler.reset()
         gc.collect()
