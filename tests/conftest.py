@@ -103,9 +103,9 @@ def flow(tmp_path_factory):
     import flow_miniatures as mini
 
     @functools.cache
-    def get(family, **options):
+    def get(family, attentive=False, **options):
         pipeline, folder = mini.build(family, **options), tmp_path_factory.mktemp(family)
-        pipeline.save_pretrained(folder)
+        (mini.attentive(pipeline) if attentive else pipeline).save_pretrained(folder)
 
         def ours(prompt=mini.PROMPT, model=folder, load=None, **settings):
             loaded = sdrt.load(model, **{"device": "cpu", **(load or {})})

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import types
 
 import diffusers
@@ -42,6 +43,14 @@ def lively(network):
         if parameter.ndim == 2:
             parameter.data = torch.randn_like(parameter) * (1 if "embed_tokens" in name else parameter.shape[1] ** -0.5)
     return perturbed(network)
+
+
+def attentive(pipeline):
+    """Sharpen a transformer's attention and give it more say, so that a wrong position or reference shows."""
+    gains = {r"norm_(added_)?[qk]\.weight": 2, r"(to_v|add_v_proj)\.weight": 5, r"^proj_out\.weight": 3}
+    for name, parameter in pipeline.transformer.named_parameters():
+        parameter.data *= next((gain for pattern, gain in gains.items() if re.search(pattern, name)), 1)
+    return pipeline
 
 
 def language_model(hybrid):
@@ -149,7 +158,7 @@ class MossPipeline(types.SimpleNamespace):
         return diffusers.ImagePipelineOutput(diffusers.image_processor.VaeImageProcessor().postprocess(decoded))
 
 
-def build(family, guided=True):
+def build(family, guided=True, version="Flux"):
     """Position axes are in the proportions that sdrt assumes for a file without a configuration."""
     torch.manual_seed(0)
     flow = diffusers.FlowMatchEulerDiscreteScheduler
@@ -162,9 +171,11 @@ def build(family, guided=True):
     }
     if family == "flux1":
         sizes = {"joint_attention_dim": 48, "pooled_projection_dim": 32, "axes_dims_rope": (4, 14, 14)}
+        blocks |= {"in_channels": 16 + 16 + 256, "out_channels": 16} if version == "FluxFill" else {}
         transformer = lively(diffusers.FluxTransformer2DModel(**blocks, **sizes, guidance_embeds=guided))
         encoders = sd_miniatures.clip(32, "quick_gelu"), sd_miniatures.tokenizer(), t5(), t5_tokenizer()
-        return diffusers.FluxPipeline(flow(use_dynamic_shifting=guided), vae(False), *encoders, transformer)
+        pipeline_class = getattr(diffusers, f"{version}Pipeline")
+        return pipeline_class(flow(use_dynamic_shifting=guided), vae(False), *encoders, transformer)
     text = {"text_encoder": language_model(family == "moss-image"), "tokenizer": qwen_tokenizer()}
     if family == "flux2-klein":
         sizes = {"joint_attention_dim": 192, "axes_dims_rope": (8, 8, 8, 8), "guidance_embeds": False}

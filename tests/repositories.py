@@ -124,6 +124,8 @@ LISTS = {
     "sdxl-turbo": sdxl("sd_xl_turbo_1.0_fp16.safetensors", others=["model.onnx"], **ONNX_VAE),
     "sdxl-inpainting": sdxl(),
     "flux1-schnell": flux1("flux1-schnell.safetensors"),
+    "flux1-kontext-dev": flux1("flux1-kontext-dev.safetensors"),
+    "flux1-fill-dev": flux1("flux1-fill-dev.safetensors"),
     "flux2-klein-9b": with_qwen("flux-2-klein-9b.safetensors", encoder_shards=4, transformer_shards=2),
     "flux2-klein-base-4b": with_qwen("flux-2-klein-base-4b.safetensors", encoder_shards=2, transformer_shards=1),
     "flux2-klein-base-9b": with_qwen("flux-2-klein-base-9b.safetensors", encoder_shards=4, transformer_shards=2),

@@ -41,6 +41,7 @@ def chosen(model, *names, **parts):
         ("flux2-klein", "flux-2-klein-base-9b-fp8", "flux2-klein-base-9b"),
         ("flux2-klein", "Flux2Klein4bBase", "flux2-klein-base-4b"),
         ("flux2-klein", "klein_database", None),
+        ("flux1", "flux1-dev-kontext_fp8_scaled", "flux1-kontext-dev"),
         ("z-image", "z_image_turbo_bf16", "z-image-turbo"),
         ("z-image", "z_image_bf16", "z-image"),
         ("z-image", "z_image_de_turbo_v1", "z-image"),
@@ -54,7 +55,7 @@ def test_published_names_match_their_cards(family, name, card):
 def test_each_repository_matches_its_own_card():
     for card in catalogue.cards():
         match = catalogue.match_name(card.repository.partition("/")[2], card.family)
-        if card.family in ("ddpm", "flux1", "moss-image"):  # their versions differ in their tensors, or not at all
+        if card.named == catalogue.Card.named:  # its tensors tell it from its relatives, or it has none
             assert match is None
         else:
             assert match.card == card

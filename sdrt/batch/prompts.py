@@ -21,6 +21,7 @@ COLUMNS: dict[str, Any] = {name: setting.type for name, setting in SETTINGS.item
 COLUMNS |= dict.fromkeys(["name", *PICTURES], str)
 _OTHER_NAMES = {
     **{"prompts": "prompt", "negative": "negative_prompt", "cfg": "cfg_scale", "sampler": "sampling_method"},
+    "ref_image": "ref_images",
     **dict.fromkeys(["output", "file", "filename"], "name"),
 }
 # Flags that hold for a whole batch. Ignoring such a column would give other pictures than it asks for.

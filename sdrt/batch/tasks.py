@@ -19,6 +19,7 @@ from sdrt.declarations.parts import MODEL_FILES
 from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SdrtError, SettingError
+from sdrt.pictures.references import listed
 from sdrt.pictures.writing import FORMATS, encoded
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.weights.fingerprints import file_fingerprint
@@ -127,7 +128,8 @@ class _TaskMaker:
             raise SettingError(row.fault or "it has no prompt")
         stated = {**self._common, **row.values}
         name = _checked_name(stated.pop("name", ""))
-        pictures = {key: self._picture_path(key, stated.pop(key)) for key in PICTURES if key in stated}
+        pictures = {key: self._picture_paths(key, stated.pop(key)) for key in PICTURES if key in stated}
+        picture_files = [Path(path) for paths in pictures.values() for path in listed(paths)]
         stated = checking.check(stated)
         request = self._check(stated | pictures)
         for notice in request.notices:
@@ -135,13 +137,15 @@ class _TaskMaker:
         stated.pop("batch_count", None)
         recorded = {key: value for key, value in request.recorded.items() if key in SETTINGS}
         files = [self._fingerprint(path) for path in request.files]
-        files += [self._fingerprint(path, False) for path in (*pictures.values(), *_peft_configs(request.files))]
+        files += [self._fingerprint(path, False) for path in (*picture_files, *_peft_configs(request.files))]
 
         for i, seed in enumerate(request.settings.seeds):
             is_random = stated.get("seed", 0) < 0
             seeded = {"seed": RANDOM_SEED if is_random else seed}
             named = self._named_file(name, i if request.settings.batch_count > 1 else None)
-            context = [self._options, self._weights, files, named or self._suffix]
+            context: list[Any] = [self._options, self._weights, files, named or self._suffix]
+            if request.references:  # the same files give another picture as init_img and mask
+                context.append(len(request.references))
             identity = _hashed([context, self._model_name, stated | seeded])  # defaults may follow from that name
             self._seen[identity] += 1
             key = _hashed([identity, self._seen[identity]])
@@ -151,17 +155,24 @@ class _TaskMaker:
                 outcome=_hashed([context, recorded | seeded]),
                 file=named or f"{first_number + i:04}-{_slug(stated.get('prompt', ''))}{key[:6]}{self._suffix}",
                 line=row.line,
-                settings=stated | drawn | {key: str(path) for key, path in pictures.items()},
+                settings=stated | drawn | pictures,
                 effective=recorded | seeded,
                 name=name,
-                reads=[*request.files, *pictures.values()],
+                reads=[*request.files, *picture_files],
                 uses_embeddings=bool(request.prompts.embeddings),
             )
 
-    def _picture_path(self, column: str, value: object) -> Path:
+    def _picture_paths(self, column: str, value: object) -> str | list[str]:
+        """Several pictures are a list in JSON, and have | between them in a cell."""
+        if not PICTURES[column].repeated:
+            return self._picture_path(column, value)
+        names = [name.strip() for name in value.split("|")] if isinstance(value, str) else listed(value)
+        return [self._picture_path(column, name) for name in names]
+
+    def _picture_path(self, column: str, value: object) -> str:
         if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value):
             raise SettingError(f"{column} must be the path of a picture; got {value!r:.80}")
-        return (self._folder / os.path.expanduser(on_disk(value))).absolute()
+        return str((self._folder / os.path.expanduser(on_disk(value))).absolute())
 
     def _named_file(self, name: str, number: int | None) -> str:
         """The file for the name that a row gives, with the number of one of several pictures. Empty without a name."""

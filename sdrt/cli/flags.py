@@ -28,6 +28,8 @@ def add_declared(add: Callable[..., Any], table: Mapping[str, Declaration], *nam
         declared = table[name]
         if declared.type is bool:
             add(*declared.flags, action="store_true", default=None, help=declared.describe())
+        elif declared.repeated:
+            add(*declared.flags, dest=name, action="append", help=declared.describe())
         else:
             convert = declared.type if declared.type in (int, float) else str
             add(*declared.flags, type=convert, help=declared.describe())

@@ -62,7 +62,8 @@ def _run_checked(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
     if arguments.mode in _USED_BY_MODE:
         given = {name for name, value in vars(arguments).items() if value != parser.get_default(name)}
         if unused := given - _USED_BY_MODE[arguments.mode] - _HARMLESS:
-            spelled = (PARTS[name].flag if name in PARTS else f"--{name.replace('_', '-')}" for name in sorted(unused))
+            known = PARTS | PICTURES
+            spelled = (known[name].flag if name in known else f"--{name.replace('_', '-')}" for name in sorted(unused))
             raise SettingError(f"--mode {arguments.mode} has no use for {', '.join(spelled)}; leave that out")
     elif arguments.image is not None:
         raise SettingError("--image is only for --mode metadata; give a picture to start from with -i (--init-img)")
@@ -95,13 +96,14 @@ def _convert(arguments: argparse.Namespace) -> None:
 def _generate(arguments: argparse.Namespace) -> None:
     from sdrt.atomic import Inputs, check_writable
     from sdrt.pictures import writing
+    from sdrt.pictures.references import listed
 
     flags.chosen_model(arguments)
     asked = flags.values_of(arguments, SETTINGS)
     checking.check(asked)
     sources = flags.values_of(arguments, PICTURES)
     output = writing.picture_output(arguments.output, 1 if arguments.sheet else arguments.batch_count)
-    Inputs(sources.values()).protect(output.path)
+    Inputs(path for source in sources.values() for path in listed(source)).protect(output.path)
     if not arguments.dry_run:
         check_writable(output.path)
     pipeline = flags.load(arguments)

@@ -69,27 +69,34 @@ def print_command(path: Path) -> None:
         raise SdrtError(f"{path} does not record how it was made. Editors and many sites remove that.")
     words = ["sdrt", "generate"]
     for name, flag in _FLAGS.items():  # nothing else that a picture says can become a flag
-        value = str(recorded.get(name, ""))
-        if not value or (name == "sampler_rng" and value == recorded.get("rng")):
-            continue
-        if name in _DECLARED and _DECLARED[name].type is bool:
-            words += [flag] if value == "True" else []
-        else:
-            words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+        for value in _values_of(recorded, name):
+            if name == "sampler_rng" and value == recorded.get("rng"):
+                continue
+            if name in _DECLARED and _DECLARED[name].type is bool:
+                words += [flag] if value == "True" else []
+            else:
+                words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
     print(" ".join(map(_shell_word, words)))
     for note in _files_to_give(recorded, path):
         print(f"sdrt: {common.printable(note)}", file=sys.stderr)
 
 
+def _values_of(recorded: Mapping[str, Any], name: str) -> list[str]:
+    """List what a record gives a flag: nothing, one value, or several for a flag that is repeated."""
+    value = recorded.get(name, "")
+    is_repeated = name in _DECLARED and _DECLARED[name].repeated and isinstance(value, list)
+    return [text for text in map(str, value if is_repeated else [value]) if text]
+
+
 def _files_to_give(recorded: Mapping[str, Any], picture: Path) -> Iterator[str]:
     """A record holds names, so say which of them the command will not find from the working folder."""
     for key in (*MODEL_FILES, *FOLDERS, *PICTURES):
-        name = str(recorded.get(key, ""))
-        if not name or (key in ("model", "refiner") and _is_published(name)):
-            continue
-        path = os.path.expanduser(name)
-        if not os.path.exists(path) or os.path.samefile(path, picture):
-            yield f"{name!r} is not in this folder; give its path with {_FLAGS[key]}"
+        for name in _values_of(recorded, key):
+            if key in ("model", "refiner") and _is_published(name):
+                continue
+            path = os.path.expanduser(name)
+            if not os.path.exists(path) or os.path.samefile(path, picture):
+                yield f"{name!r} is not in this folder; give its path with {_FLAGS[key]}"
     if "strength" in recorded and "init_img" not in recorded:
         yield "it started from a picture that has no name; give that with --init-img, and any mask with --mask"
     if recorded.get("unrecorded"):

@@ -1,5 +1,7 @@
 """What every codec provides."""
 
+import numpy as np
+
 from sdrt.errors import SettingError
 from sdrt.sampling.noise import Array
 
@@ -37,3 +39,10 @@ class Codec:
         batch, _, height, width = latents.shape
         cells = latents.reshape(batch, -1, height // n, n, width // n, n)
         return cells.transpose(0, 1, 3, 5, 2, 4).reshape(batch, -1, height // n, width // n)
+
+
+def latent_mask(painted: Array, rows: int, columns: int) -> Array:
+    """Reduce a mask to (1, 1, rows, columns): a cell is painted if any of its pixels is."""
+    height, width = painted.shape
+    cells = painted.reshape(rows, height // rows, columns, width // columns)
+    return np.asarray(cells.any((1, 3)), np.float32)[None, None]

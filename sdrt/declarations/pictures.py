@@ -1,6 +1,7 @@
 """The table of input pictures."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -24,6 +25,14 @@ class InputPictures:
         None,
         "white where that picture is to be repainted",
         other_names="mask_image image_mask inpaint_mask",
+    )
+    ref_images: PictureSource | Sequence[PictureSource] | None = declare(
+        None,
+        "a picture to edit or to draw from, for a model that takes references; there may be ten",
+        short_flag="-r",
+        long_flag="--ref-image",
+        repeated=True,
+        other_names="ref_image reference references reference_image reference_images",
     )
 
 

@@ -20,6 +20,7 @@ class Declaration:
     limits: tuple[float, float] | None = None
     choices: Collection[str] = ()
     optional: bool = False  # False, an empty string, 0 or less asks for nothing, and is not recorded
+    repeated: bool = False  # it is a list, whose flag is given once for each item
     needs: str = ""  # the argument without which this one has no effect
     a1111_label: str = ""  # in the text that a picture carries
     a1111_field: str = ""  # in a request to A1111's routes, if it is not the name

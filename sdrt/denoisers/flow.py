@@ -39,6 +39,9 @@ class FlowTransformer:
         self.config = network.config
         self.patch: int = network.patch
         self._embed_text = compile("diffusion", network, network.embed_text, wide=True, label="denoiser's text layers")
+        if hasattr(network, "embed_reference"):
+            label = "denoiser's reference layers"
+            self._embed_reference = compile("diffusion", network, network.embed_reference, wide=True, label=label)
         self._velocity = compile("diffusion", network, network, wide=True)
         self._stages = CompiledStages(network, compile, wide=True)
 
@@ -47,7 +50,10 @@ class FlowTransformer:
         pooled = [] if prompt.pooled is None else [prompt.pooled]
         return (self._embed_text(prompt.states[0], *pooled, *conditions),)
 
-    def denoiser(self, branches: Sequence[Branch], shift: float) -> Denoiser:
+    def denoiser(self, branches: Sequence[Branch], shift: float, references: Sequence[Array] = ()) -> Denoiser:
+        """The latents of `references` are embedded once, and follow each branch's arguments."""
+        embedded = [self._embed_reference(latent) for latent in references]
+        branches = [(*branch, *embedded) for branch in branches]
         return Denoiser(self._predict, flow_levels(shift), "flow", branches=branches, stages=self._stages)
 
     def _predict(self, x: Array, sigma: float, *branch: Any) -> Any:

@@ -52,8 +52,9 @@ class StepBench(Pipeline):
 
         denoise = GuidedDenoiser(condition(request, Run())[0].denoisers[0], self.settings.cfg_scale)
         noise = noise_source("cpu", range(self.batch), model.latent_shape(self.settings))()
-        if model.takes_masked_picture:  # the noise also stands for the mask and the picture
-            denoise.extra_channels = np.concatenate([noise[:, :1], noise], 1)
+        if model.takes_masked_picture:  # the noise also stands for the picture
+            painted = np.ones((self.settings.height, self.settings.width), np.float32)
+            denoise.extra_channels = model.inpainting_channels(painted, noise)
         sigma = float(denoise.levels.sigmas[len(denoise.levels.sigmas) // 2])
         x = noise * denoise.levels.deviation(sigma)
         if self.batch != request.batch_size:

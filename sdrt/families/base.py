@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from sdrt.codecs.base import Codec
+import numpy as np
+
+from sdrt.codecs.base import Codec, latent_mask
 from sdrt.declarations.settings import Settings
 from sdrt.encoders.base import Encoder, PromptEmbeds
 from sdrt.errors import ModelError
 from sdrt.graph.module import Module
 from sdrt.nets.running import Compile
+from sdrt.pictures.references import Reference, ReferenceRule
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.noise import Array
@@ -36,6 +39,8 @@ class Family(ABC):
     prompt_widths: Sequence[int] = ()  # of a token's state, and of the pooled vector if there is one
     zeros_for_empty_negative = False  # an empty negative prompt is not encoded, but stands for zeros
     takes_masked_picture = False  # it was trained to inpaint
+    reference_rule: ReferenceRule | None = None  # for a model that takes reference pictures
+    without_references = "Use a model that edits, such as flux2-klein-4b"  # the remedy, if it is given one
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         self.networks: dict[str, Any] = self.build(checkpoint)
@@ -107,6 +112,19 @@ class Family(ABC):
     @abstractmethod
     def denoiser(self, settings: Settings, embeddings: Sequence[PromptEmbeds]) -> Denoiser:
         """Condition the network. `embeddings` has the prompt's, and for guidance the negative prompt's."""
+
+    def encode_edit(self, spans: Sequence[Span], settings: Settings, references: Sequence[Reference]) -> PromptEmbeds:
+        """Encode a prompt that comes with references, which some encoders look at."""
+        return self.encode_prompt(spans, settings)
+
+    def editor(self, settings: Settings, embeddings: Sequence[PromptEmbeds], references: Sequence[Array]) -> Denoiser:
+        """Do as `denoiser` does, with the latents of some references."""
+        raise NotImplementedError(f"{self.name} has a reference_rule, and so needs editor")
+
+    def inpainting_channels(self, painted: Array, masked_latents: Array) -> Array:
+        """Make what an inpainting model takes after the sample. `painted` is 1 at the pixels to paint."""
+        masks = latent_mask(painted, *masked_latents.shape[-2:]).repeat(len(masked_latents), 0)
+        return np.concatenate([masks, masked_latents], 1)
 
     def latent_shape(self, settings: Settings) -> tuple[int, ...]:
         """Return the shape of one picture's latent."""

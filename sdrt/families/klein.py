@@ -1,8 +1,11 @@
 """FLUX.2-klein, 4B and 9B, distilled and base."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar
+
+from PIL import Image
 
 from sdrt.codecs.vae import VaeCodec
 from sdrt.declarations.settings import Settings
@@ -14,19 +17,24 @@ from sdrt.errors import ModelError
 from sdrt.families.base import Family, register_family
 from sdrt.nets.flux import Flux
 from sdrt.nets.running import Compile
+from sdrt.pictures.references import USUAL_AREA, ReferenceRule, cropped, shrunk
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.denoiser import Denoiser
+from sdrt.sampling.noise import Array
 from sdrt.sampling.shifts import constant_shift, dynamic_shift
 from sdrt.text.emphasis import Span
 from sdrt.weights.catalogue import Match, match_card
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.names import Tensors
+from sdrt.weights.parts import with_scheduler_keys
 
 TEMPLATE = CHAT + "<think>\n\n</think>\n\n"
 _DISTILLED = {"steps": 4, "cfg_scale": 1}
 _BASE = {"steps": 50, "cfg_scale": 4}
 _WIDTH_9B = 4096
 _PADDED_TOKENS = 512
+_KV_NAME = re.compile(r"9b[-_. ]kv", re.IGNORECASE)
+_CACHES_REFERENCES = "sdrt_caches_references"
 
 
 def _sizes(tensors: Tensors) -> dict[str, Any]:
@@ -59,7 +67,9 @@ class Klein(Family):
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint) -> Checkpoint | None:
-        return flow.recognise(checkpoint, cls.components)
+        recognised = flow.recognise(checkpoint, cls.components)
+        is_kv = checkpoint.index.get("_class_name") == "Flux2KleinKVPipeline" or _KV_NAME.search(checkpoint.name)
+        return with_scheduler_keys(recognised, {_CACHES_REFERENCES: True}) if recognised and is_kv else recognised
 
     @classmethod
     def likely_card(cls, checkpoint: Checkpoint) -> Match | None:
@@ -79,6 +89,10 @@ class Klein(Family):
         self.size_multiple = self.codec.reduction * self.transformer.patch
         self.defaults = flow.DEFAULTS | _DISTILLED
         self.stated_defaults = flow.stated_defaults(self.configs["scheduler"]) | self._defaults_of_version()
+        if self.configs["scheduler"].get(_CACHES_REFERENCES):
+            self.without_references = "sdrt lacks the attention that klein's KV version edits with. Use flux2-klein-9b"
+        else:
+            self.reference_rule = ReferenceRule(self._fit_references)
 
     def _defaults_of_version(self) -> dict[str, Default]:
         """Both versions have the same shapes, so only the index tells them apart."""
@@ -102,8 +116,14 @@ class Klein(Family):
         return PromptEmbeds(self.llm.encode(spans, [quarter, 2 * quarter, 3 * quarter], _PADDED_TOKENS))
 
     def denoiser(self, settings: Settings, embeddings: Sequence[PromptEmbeds]) -> Denoiser:
+        return self.editor(settings, embeddings, [])
+
+    def editor(self, settings: Settings, embeddings: Sequence[PromptEmbeds], references: Sequence[Array]) -> Denoiser:
         branches = [self.transformer.branch(prompt) for prompt in embeddings]
-        return self.transformer.denoiser(branches, self._shift(settings))
+        return self.transformer.denoiser(branches, self._shift(settings), references)
+
+    def _fit_references(self, pictures: Sequence[Image.Image]) -> list[Image.Image]:
+        return [cropped(shrunk(picture, USUAL_AREA), self.size_multiple) for picture in pictures]
 
     def _shift(self, settings: Settings) -> float:
         if settings.flow_shift:

@@ -47,6 +47,7 @@ class FluxConfig:
     text_width: int = 4096
     pooled_width: int = 768
     channels: int = 64  # of a patch
+    extra_channels: int = 0  # that it takes beside those: Fill's masked picture and mask
     frequencies: int = 256
     guided: bool = True  # it was distilled, and takes the guidance as an input
     axes_dims_rope: Sequence[int] = (16, 56, 56)
@@ -66,11 +67,12 @@ class SharedModulation(NamedTuple):
 
 
 class FluxState(NamedTuple):
-    x: Tensor  # (image tokens, width)
+    x: Tensor  # (image tokens, width): the picture's, and then those of any references
     text: Tensor  # (text tokens, width)
     condition: Tensor  # the time, pooled text and guidance, summed and after a SiLU
     shared: SharedModulation | None  # None in FLUX.1, whose blocks each project the condition
     latent_shape: Shape
+    reference_grids: tuple[Shape, ...]  # the rows and columns of each
 
 
 class Ropes(NamedTuple):
@@ -164,7 +166,7 @@ class Flux(StagedTransformer[FluxState]):
         width = config.width
         bias = config.is_flux1
 
-        self.img_in = nn.Linear(config.channels, width, bias)
+        self.img_in = nn.Linear(config.channels + config.extra_channels, width, bias)
         self.txt_in = nn.Linear(config.text_width, width, bias)
         self.time_in = TimeEmbedding(config.frequencies, width, bias=bias)
         self.guidance_in = TimeEmbedding(config.frequencies, width, bias=bias) if config.guided else None
@@ -190,8 +192,13 @@ class Flux(StagedTransformer[FluxState]):
             vectors.append(self.guidance_in(self._sinusoids(guidance)))
         return [self.txt_in(states), *vectors]
 
-    def embed(self, latent: Tensor, sigma: Tensor, embedded: Sequence[Tensor]) -> FluxState:
-        """Embed the latent and the time. `embedded` is what `embed_text` returned."""
+    def embed_reference(self, latent: Tensor) -> Tensor:
+        """Embed a reference's latent, as (rows, columns, width)."""
+        tokens = self.img_in(patchify(latent, self.patch))
+        return tokens.reshape(*patch_grid(latent.shape, self.patch), -1)
+
+    def embed(self, latent: Tensor, sigma: Tensor, embedded: Sequence[Tensor], *references: Tensor) -> FluxState:
+        """Embed the latent and the time. The others are what `embed_text` and `embed_reference` returned."""
         text, *vectors = embedded
         condition = self.time_in(self._sinusoids(sigma))
         for vector in vectors:
@@ -199,17 +206,20 @@ class Flux(StagedTransformer[FluxState]):
         condition = ops.silu(condition)
         shared = None if self.config.is_flux1 else self._shared_modulation(condition)
         image = self.img_in(patchify(latent, self.patch))
-        return FluxState(image, text, condition, shared, latent.shape)
+        if references:
+            image = ops.concat([image, *(each.reshape(-1, self.config.width) for each in references)])
+        latent_shape = (self.config.channels // self.patch**2, *latent.shape[1:])
+        return FluxState(image, text, condition, shared, latent_shape, tuple(each.shape[:2] for each in references))
 
     def run_first_block(self, state: FluxState) -> FluxState:
-        ropes = self._ropes(len(state.text), state.latent_shape)
+        ropes = self._ropes(state)
         text, image = self.double_blocks[0](state.text, state.x, ropes, state.condition, state.shared)
         return state._replace(x=image, text=text)
 
     def run_other_blocks(self, state: FluxState) -> FluxState:
         text = state.text
         image = state.x
-        ropes = self._ropes(len(text), state.latent_shape)
+        ropes = self._ropes(state)
         for double_block in self.double_blocks[1:]:
             text, image = double_block(text, image, ropes, state.condition, state.shared)
 
@@ -219,7 +229,8 @@ class Flux(StagedTransformer[FluxState]):
         return state._replace(x=x[len(text) :])
 
     def finish(self, state: FluxState) -> Tensor:
-        image = _norm(state.x)
+        rows, columns = patch_grid(state.latent_shape, self.patch)
+        image = _norm(state.x[: rows * columns])
         scale = self.final_scale(state.condition)
         shift = self.final_shift(state.condition)
         patches = self.img_out(modulate(image, scale, shift))
@@ -235,14 +246,16 @@ class Flux(StagedTransformer[FluxState]):
             single=Modulation.split(self.shared_mod["single"](condition)),
         )
 
-    def _ropes(self, text_tokens: int, latent_shape: Shape) -> Ropes:
-        rows, columns = patch_grid(latent_shape, self.patch)
+    def _ropes(self, state: FluxState) -> Ropes:
+        """The first axis tells the picture, at 0, from each reference."""
+        grids = list(enumerate([patch_grid(state.latent_shape, self.patch), *state.reference_grids]))
         if self.config.is_flux1:
-            text = np.zeros((text_tokens, 3))
-            image = grid(0, range(rows), range(columns))
+            text = np.zeros((len(state.text), 3))
+            pictures = [grid(i, range(rows), range(columns)) for i, (rows, columns) in grids]
         else:  # a fourth axis counts the text's tokens
-            text = grid(0, 0, 0, range(text_tokens))
-            image = grid(0, range(rows), range(columns), 0)
+            text = grid(0, 0, 0, range(len(state.text)))
+            pictures = [grid(10 * i, range(rows), range(columns), 0) for i, (rows, columns) in grids]
+        image = np.concatenate(pictures)
         joint = np.concatenate([text, image])
         return Ropes(self._rope(text), self._rope(image), self._rope(joint))
 

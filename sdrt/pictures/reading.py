@@ -53,13 +53,15 @@ def open_picture(source: PictureSource) -> Image.Image:
         raise SdrtError(f"cannot read the picture {name}: {cause!s:.500}.{remedy}") from None
 
 
-def read_picture(source: PictureSource, background: str) -> Image.Image:
-    """Read a picture as RGB in sRGB, with whatever is transparent laid over `background`."""
+def read_picture(source: PictureSource, background: str | None) -> Image.Image:
+    """Read a picture in sRGB, with whatever is transparent laid over `background`. Without one, it is RGBA."""
     picture = open_picture(source)
     to_srgb = _srgb_transform(picture)
     turn = _upright_turn(picture)
-    if to_srgb or picture.mode != "RGB" or picture.has_transparency_data:
-        picture = _by_strips(picture, "RGB", lambda strip: _opaque(strip, background, to_srgb))
+    if background is None:
+        picture = _by_strips(picture, "RGBA", lambda strip: _in_srgb(strip, to_srgb))
+    elif to_srgb or picture.mode != "RGB" or picture.has_transparency_data:
+        picture = _by_strips(picture, "RGB", lambda strip: opaque(_in_srgb(strip, to_srgb), background))
     return picture if turn is None else picture.transpose(turn)
 
 
@@ -67,7 +69,7 @@ def read_mask(source: PictureSource) -> Image.Image:
     """Read a mask as grey: 255 where to paint. Transparent counts as black, and a colour as its brightest channel."""
 
     def brightness(strip: Image.Image) -> Image.Image:
-        red, green, blue = _opaque(strip, "black", None).split()
+        red, green, blue = opaque(strip, "black").split()
         return ImageChops.lighter(ImageChops.lighter(red, green), blue)
 
     return _upright_grey(open_picture(source), brightness)
@@ -156,14 +158,19 @@ def _eight_bit(picture: Image.Image, white: int) -> Image.Image:
     return Image.fromarray(np.stack([grey, alpha], -1))
 
 
-def _opaque(picture: Image.Image, background: str, to_srgb: ImageCms.ImageCmsTransform | None) -> Image.Image:
+def opaque(picture: Image.Image, background: str) -> Image.Image:
+    """Lay a picture over a colour, giving RGB."""
+    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture.convert("RGBA")).convert("RGB")
+
+
+def _in_srgb(picture: Image.Image, to_srgb: ImageCms.ImageCmsTransform | None) -> Image.Image:
     colours = picture.convert("RGBA")
     if to_srgb:
         alpha = colours.getchannel("A")
         stored = picture if picture.mode == to_srgb.input_mode else colours.convert(to_srgb.input_mode)
         colours = to_srgb.apply(stored)
         colours.putalpha(alpha)
-    return Image.alpha_composite(Image.new("RGBA", picture.size, background), colours).convert("RGB")
+    return colours
 
 
 def _srgb_transform(picture: Image.Image) -> ImageCms.ImageCmsTransform | None:

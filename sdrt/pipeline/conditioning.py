@@ -1,4 +1,4 @@
-"""What is done once for a request: encoding its prompts and its input picture, and choosing each pass's steps."""
+"""What is done once for a request: encoding its prompts and its pictures, and choosing each pass's steps."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ import numpy as np
 from sdrt.declarations.settings import Settings
 from sdrt.encoders.base import PromptEmbeds, read_spans
 from sdrt.families.base import Family
+from sdrt.pictures.arrays import to_pixels
 from sdrt.pipeline.passes import Pass
 from sdrt.pipeline.request import Request
 from sdrt.pipeline.run import Run
@@ -29,7 +30,7 @@ class Source:
     """What a pass takes from the input picture and its mask."""
 
     picture: Posterior | None = None
-    mask: Array | None = None  # at the latent's size; 1 where to paint
+    painted: Array | None = None  # (height, width); 1 at the pixels to paint
     masked_picture: Posterior | None = None  # for a model that was trained to inpaint
 
 
@@ -46,10 +47,11 @@ class Conditioned:
 
 def condition(request: Request, run: Run) -> list[Conditioned]:
     """Prepare each pass of a request."""
+    references = [encode_picture(request.model, to_pixels(x.fitted)[None], run).mean[0] for x in request.references]
     passes: list[Conditioned] = []
     for each in request.passes:
         source = _encode_source(request, each, run)
-        variants = [_denoiser(request, each.model, settings) for settings in each.variants()]
+        variants = [_denoiser(request, each.model, settings, references) for settings in each.variants()]
         levels = variants[0].levels
         schedule = passes[-1].schedule if each.continues else each.schedule(levels)
         denoisers = [variants[each.variant_at(number)] for number in range(len(schedule))]
@@ -60,20 +62,26 @@ def condition(request: Request, run: Run) -> list[Conditioned]:
     return passes
 
 
-def _denoiser(request: Request, model: Family, settings: Settings) -> Denoiser:
-    """Encode the prompt, and for guidance the negative prompt, and give them to the model."""
-    if not model.encoders:
-        return model.denoiser(settings, [])
+def _denoiser(request: Request, model: Family, settings: Settings, references: list[Array]) -> Denoiser:
+    embeddings = _encode_prompts(request, model, settings) if model.encoders else []
+    return model.editor(settings, embeddings, references) if references else model.denoiser(settings, embeddings)
+
+
+def _encode_prompts(request: Request, model: Family, settings: Settings) -> list[PromptEmbeds]:
+    """Encode the prompt, and for guidance the negative prompt."""
 
     def encode(prompt: str, given: PromptEmbeds | None) -> PromptEmbeds:
         if given:
             width = model.prompt_widths[0]  # SDXL's refiner reads only CLIP-G's columns, which come last
             return given._replace(states=given.states[..., -width:])
-        return model.encode_prompt(read_spans(prompt, settings, request.embeddings, model.encoders), settings)
+        spans = read_spans(prompt, settings, request.embeddings, model.encoders)
+        if request.references:
+            return model.encode_edit(spans, settings, request.references)
+        return model.encode_prompt(spans, settings)
 
     positive = encode(settings.prompt, request.prompt_embeds)
     if settings.cfg_scale == 1 or "negative_prompt" in model.idle_settings(settings):
-        return model.denoiser(settings, [positive])
+        return [positive]
 
     has_negative = settings.negative_prompt.strip() or request.negative_prompt_embeds
     if model.zeros_for_empty_negative and not has_negative:
@@ -81,7 +89,7 @@ def _denoiser(request: Request, model: Family, settings: Settings) -> Denoiser:
         negative = PromptEmbeds(np.zeros_like(positive.states), pooled)
     else:
         negative = encode(settings.negative_prompt, request.negative_prompt_embeds)
-    return model.denoiser(settings, [positive, negative])
+    return [positive, negative]
 
 
 def encode_picture(model: Family, pixels: Array, run: Run) -> Posterior:
@@ -105,15 +113,8 @@ def _encode_source(request: Request, of: Pass, run: Run) -> Source:
 
     if painted is None:
         painted = np.ones((height, width), bool)
-    source = replace(source, mask=_latent_mask(painted, *of.latent_shape[-2:]))
+    source = replace(source, painted=painted.astype(np.float32))
     if of.model.takes_masked_picture:
         masked = np.zeros((3, height, width), np.float32) if pixels is None else pixels * ~painted
         source = replace(source, masked_picture=encode_picture(request.model, masked[None], run))
     return source
-
-
-def _latent_mask(painted: np.typing.NDArray[np.bool_], rows: int, columns: int) -> Array:
-    """Reduce a mask to the latent's size: a cell is painted if any of its pixels is."""
-    height, width = painted.shape
-    cells = painted.reshape(rows, height // rows, columns, width // columns)
-    return np.asarray(cells.any((1, 3)), np.float32)[None, None]

@@ -15,6 +15,7 @@ from sdrt.errors import SettingError
 from sdrt.families.base import Family, can_encode
 from sdrt.lora.matching import Lora
 from sdrt.pictures.inputs import InputCache, Inputs, Size, read_inputs
+from sdrt.pictures.references import Reference, listed, read_references
 from sdrt.pipeline import arguments, idle, recording
 from sdrt.pipeline.caching import check_cache
 from sdrt.pipeline.passes import Pass, plan_passes
@@ -35,6 +36,7 @@ class Request:
     prompts: Prompts
     embeddings: Embeddings  # the textual inversions that prompts may name
     inputs: Inputs | None
+    references: list[Reference]
     prompt_embeds: PromptEmbeds | None
     negative_prompt_embeds: PromptEmbeds | None
     latents: Array | None  # the noise that each picture starts from, if it was given
@@ -74,7 +76,8 @@ class RequestReader:
         given = checking.check({name: call.get(name) for name in SETTINGS})
         given = self._size_of_latents(call) | given
         inputs = self._read_inputs(call, given)
-        stated = self._resolve(given, inputs.own_size if inputs else None)
+        references = self._read_references(call)
+        stated = self._resolve(given, inputs.own_size if inputs else self._size_of(references))
 
         reasons = idle.reasons(self.model, stated, {"init_img": inputs, "refiner": self.refiner})
         settings = idle.cleared(stated, reasons)
@@ -102,6 +105,7 @@ class RequestReader:
             prompts=prompts,
             embeddings=self.embeddings,
             inputs=inputs,
+            references=references,
             prompt_embeds=self._given_embeds(call, "", prompts.prompt),
             negative_prompt_embeds=self._given_embeds(call, "negative_", prompts.negative_prompt),
             latents=_checked_latents(call.get("latents"), passes[0]),
@@ -148,6 +152,24 @@ class RequestReader:
         read = functools.partial(read_inputs, init_img, mask, size_for)
         return self.input_cache.get(sources, (given.get("width"), given.get("height")), read)
 
+    def _read_references(self, call: Mapping[str, Any]) -> list[Reference]:
+        sources = listed(call.get("ref_images"))
+        rule = self.model.reference_rule
+        if not sources:
+            return []
+        if not rule:
+            raise SettingError(
+                f"{self.model_name} takes no reference pictures. {self.model.without_references}, "
+                "or start from the picture with init_img (-i)."
+            )
+        if rule.in_prompt and {"prompt_embeds", "negative_prompt_embeds"} & call.keys():
+            raise SettingError("this model encodes its prompt together with the references; give the prompt as text")
+        return read_references(sources, rule)
+
+    def _size_of(self, references: list[Reference]) -> Size | None:
+        rule = self.model.reference_rule
+        return references[rule.sets_size].fitted.size if rule and references else None
+
     def _check_prompts(self, passes: list[Pass], prompts: Prompts) -> None:
         """Raise for a prompt that an encoder cannot take, or a LoRA that does not fit."""
         for each in passes:
@@ -167,15 +189,20 @@ class RequestReader:
     def _recorded_files(self, call: Mapping[str, Any], prompts: Prompts) -> dict[str, Any]:
         """Name the input pictures, the folders that the prompts use, and the arguments that a record cannot hold."""
         recorded: dict[str, Any] = {}
-        for name in PICTURES:
-            if isinstance(call.get(name), str | os.PathLike):
-                recorded[name] = recording.name_of(call[name])
+        unrecorded = [name for name in recording.UNRECORDED if name in call]
+        for name, declared in PICTURES.items():
+            sources = listed(call.get(name))
+            names = [recording.name_of(source) for source in sources if isinstance(source, str | os.PathLike)]
+            if names and len(names) == len(sources):
+                recorded[name] = names if declared.repeated else names[0]
+            elif sources and declared.repeated:
+                unrecorded.append(name)
         if prompts.loras:
             folder = prompts.loras[-1].file.path.parent if call.get("loras") else self.lora_folder.folder
             recorded["lora_model_dir"] = recording.folder_name(folder)
         if prompts.embeddings and self.embeddings.files:
             recorded["embd_dir"] = recording.folder_name(self.embeddings.files.folder)
-        if unrecorded := [name for name in recording.UNRECORDED if name in call]:
+        if unrecorded:
             recorded["unrecorded"] = unrecorded
         return recorded
 

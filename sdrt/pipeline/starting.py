@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sdrt.codecs.base import latent_mask
 from sdrt.pictures.arrays import to_picture, to_pixels
 from sdrt.pipeline.conditioning import Conditioned, Posterior, encode_picture
 from sdrt.pipeline.passes import Pass
@@ -31,11 +32,10 @@ def start_pass(
         clean = _upscaled(request, this, earlier, draw, run)
 
     denoise = GuidedDenoiser(conditioned.denoisers[0], this.settings.cfg_scale, watch=run.watch)
-    if source.mask is not None and source.masked_picture:
-        masks = source.mask.repeat(len(noise.seeds), 0)
-        denoise.extra_channels = np.concatenate([masks, _drawn(source.masked_picture, draw)], 1)
-    elif source.mask is not None and clean is not None:
-        denoise.kept = Kept(clean, source.mask)
+    if source.painted is not None and source.masked_picture:
+        denoise.extra_channels = this.model.inpainting_channels(source.painted, _drawn(source.masked_picture, draw))
+    elif source.painted is not None and clean is not None:
+        denoise.kept = Kept(clean, latent_mask(source.painted, *this.latent_shape[-2:]))
 
     if earlier is not None and this.continues:
         return denoise, earlier

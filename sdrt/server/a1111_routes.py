@@ -11,6 +11,7 @@ from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.pictures import a1111
 from sdrt.pictures.writing import encoded
+from sdrt.pipeline.pipeline import Pipeline
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.upscalers import UPSCALERS
 from sdrt.server import a1111_fields, fields
@@ -55,8 +56,8 @@ def router(service: Service) -> APIRouter:
         name = overrides.get(MODEL) or fields.one_of(body, MODEL, "model")
         job_id = _job_id(body.get("force_task_id"))
 
-        def prepare(defaults: Mapping[str, Any]) -> dict[str, Any]:
-            a1111_fields.check_noise(body, asked["sampling_method"] or defaults["sampling_method"])
+        def prepare(pipeline: Pipeline) -> dict[str, Any]:
+            a1111_fields.check_noise(body, asked["sampling_method"] or pipeline.defaults["sampling_method"])
             return a1111_fields.read_inputs(body, **pictures) if pictures else {}
 
         job = Job(asked, library.model_named(name) if name else None, id=job_id, prepare=prepare)

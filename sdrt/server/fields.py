@@ -28,7 +28,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "ddim_discretize": ("uniform",),
     # Other servers'
     **dict.fromkeys(["face_restoration", "seamless", "variation_strength"], _OFF),
-    **dict.fromkeys(["control_net", "ip_adapter", "ref_images", "custom_sigmas"], ()),
+    **dict.fromkeys(["control_net", "ip_adapter", "custom_sigmas"], ()),
     # OpenAI's
     "background": ("auto", "opaque"),
     "quality": ("auto", "standard"),
@@ -55,7 +55,7 @@ _HARMLESS = """
     image_cfg_scale inpaint_full_res_padding mask_round include_init_images send_images save_images comments
     do_not_save_samples do_not_save_grid url auth user safety_identifier moderation store frame_duration_ms
 """
-_PICTURES = ("init_images", "init_img", "image", "images", "mask")
+_PICTURES = ("init_images", "init_img", "image", "images", "mask", "ref_images")
 
 # The same for A1111's options.
 _LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {

@@ -4,22 +4,24 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from PIL import Image
 
+from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import MAX_SIDE
 from sdrt.errors import SdrtError, SettingError
 from sdrt.pictures.writing import encoded
+from sdrt.pipeline.pipeline import Pipeline
 from sdrt.runtime.devices.interrupts import checking
 from sdrt.server.library import Library
 from sdrt.server.refusal import RefusalError, status_of
 
-# Given the model's defaults, it returns more settings. It runs when its job does, so waiting jobs decode no pictures.
-Prepare: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+# Given the pipeline, it returns more settings. It runs when its job does, so waiting jobs decode no pictures.
+Prepare: TypeAlias = Callable[[Pipeline], dict[str, Any]]
 
 
 class Picture(NamedTuple):
@@ -149,8 +151,8 @@ class Worker:
             self.defaults = self._pipeline.defaults
             return
 
-        arguments = (job.prepare(self._pipeline.defaults) if job.prepare else {}) | job.settings
-        if arguments.get("hires"):
+        arguments = (job.prepare(self._pipeline) if job.prepare else {}) | job.settings
+        if any(arguments.get(name) for name in ("hires", *PICTURES)):  # which the size may follow from
             enlarged = self._pipeline.checker()(arguments).passes[-1].settings
             if max(enlarged.width, enlarged.height) > job.max_side:
                 raise too_large(job.max_side)

@@ -1,9 +1,11 @@
 """OpenAI's image routes. Settings that they lack are taken at the top level, under sdrt's names."""
 
 import contextlib
+import functools
 import json
 import re
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -13,6 +15,8 @@ from starlette.datastructures import UploadFile
 from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.pictures.reading import transparent_area
+from sdrt.pictures.references import MAX_REFERENCES
+from sdrt.pipeline.pipeline import Pipeline
 from sdrt.server import fields
 from sdrt.server.jobs import Job
 from sdrt.server.refusal import RefusalError, answer
@@ -28,7 +32,7 @@ def router(service: Service) -> APIRouter:
     library = service.worker.library
 
     async def generate(
-        request: Request, body: dict[str, Any], picture: Image.Image | None = None, mask: Image.Image | None = None
+        request: Request, body: dict[str, Any], pictures: Sequence[Image.Image] = (), mask: Image.Image | None = None
     ) -> Response:
         warnings = fields.REQUEST.check(body, _HONOURED)
         if "prompt" not in body:
@@ -38,8 +42,8 @@ def router(service: Service) -> APIRouter:
         model = body.get("model") or ""
         name = None if _THEIR_MODELS.fullmatch(str(model)) else library.model_named(model)
         asked = _settings(body)
-        job = Job(asked, name, kind.upper(), prepare=lambda _: _edit_inputs(picture, mask) if picture else {})
-        made = await service.generate(request, job, picture)
+        job = Job(asked, name, kind.upper(), prepare=functools.partial(_edit_inputs, pictures, mask, asked))
+        made = await service.generate(request, job)
         if len(made) < (asked["batch_count"] or 1):
             raise RefusalError(400, "the job was interrupted")
         key = "url" if as_url else "b64_json"
@@ -58,17 +62,17 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("/images/edits")
     async def edits(request: Request) -> Response:
-        async with request.form(max_files=4, max_fields=64) as form:
+        async with request.form(max_files=MAX_REFERENCES + 2, max_fields=64) as form:
             body = {name: _typed(name, value) for name, value in form.items() if isinstance(value, str)}
             files = [(name, await x.read()) for name, x in form.multi_items() if isinstance(x, UploadFile)]
         images = [content for name, content in files if name in _IMAGE_FILES]
         masks = [content for name, content in files if name == "mask"]
-        if len(images) != 1:
-            raise SettingError(f"an edit takes one picture, as the file `image` of a form; got {len(images)}")
+        if not images:
+            raise SettingError("an edit takes one picture or more, as the files `image` of a form")
         if len(masks) > 1 or len(images + masks) < len(files):
-            raise SettingError("an edit takes no files but one `image` and one `mask`; leave the others out")
+            raise SettingError("an edit takes no files but `image` and one `mask`; leave the others out")
         mask = open_picture(masks[0], "mask") if masks else None
-        return await generate(request, body, open_picture(images[0], "image"), mask)
+        return await generate(request, body, [open_picture(image, "image") for image in images], mask)
 
     return routes
 
@@ -103,7 +107,20 @@ def _typed(name: str, text: str) -> Any:
     return text
 
 
-def _edit_inputs(picture: Image.Image, mask: Image.Image | None) -> dict[str, Any]:
-    """What is fully transparent is painted anew. A mask with nothing like that is read as ours: white is painted."""
-    painted = transparent_area(mask or picture) or mask
-    return {"init_img": picture, "mask": painted, "strength": 1 if painted else None}
+def _edit_inputs(
+    pictures: Sequence[Image.Image], mask: Image.Image | None, asked: dict[str, Any], pipeline: Pipeline
+) -> dict[str, Any]:
+    """A model that takes references gets the pictures as those, unless a lone one comes with a strength.
+
+    What is fully transparent is painted anew. A mask with nothing like that is read as ours: white is painted.
+    """
+    if not pictures:
+        return {}
+    rule = pipeline.loaded.model.reference_rule
+    is_img2img = len(pictures) == 1 and (not rule or asked.get("strength") is not None)
+    inputs: dict[str, Any] = {"init_img": pictures[0]} if is_img2img else {"ref_images": list(pictures)}
+    if mask is None and rule and rule.keeps_alpha:  # to this model, transparency is part of the picture
+        return inputs
+    if painted := transparent_area(mask or pictures[0]) or mask:
+        inputs |= {"init_img": pictures[0], "mask": painted, "strength": 1}
+    return inputs
