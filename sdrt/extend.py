@@ -13,7 +13,7 @@ from sdrt.encoders.t5 import T5Component, T5Encoder
 from sdrt.families.base import Family, register_family
 from sdrt.nets.compiled_stages import CompiledStages
 from sdrt.nets.staged import StagedNetwork, StagedTransformer
-from sdrt.pictures.references import ReferenceRule
+from sdrt.pictures.references import Reference, ReferenceRule
 from sdrt.pipeline import identify  # noqa: F401  # which registers sdrt's own families, whose names are then taken
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.denoiser import Denoiser
@@ -37,6 +37,7 @@ __all__ = [
     "LlmEncoder",
     "Part",
     "PromptEmbeds",
+    "Reference",
     "ReferenceRule",
     "Settings",
     "StagedNetwork",

@@ -105,7 +105,7 @@ def flow(tmp_path_factory):
     @functools.cache
     def get(family, attentive=False, **options):
         pipeline, folder = mini.build(family, **options), tmp_path_factory.mktemp(family)
-        (mini.attentive(pipeline) if attentive else pipeline).save_pretrained(folder)
+        (mini.attentive(pipeline) if attentive else pipeline).save_pretrained(str(folder))
 
         def ours(prompt=mini.PROMPT, model=folder, load=None, **settings):
             loaded = sdrt.load(model, **{"device": "cpu", **(load or {})})

@@ -18,7 +18,7 @@ def _fuse(state, pattern, parts, fused):
         state[start + fused + end] = torch.cat([state.pop(start + part + end) for part in parts])
 
 
-def _renamed(state, rules):
+def renamed(state, rules):
     for pattern, replacement in rules:
         state = {re.sub(pattern, replacement, name): x for name, x in state.items()}
     return state
@@ -31,7 +31,7 @@ def original_state(family, transformer):
         return state
     if family == "z-image":
         _fuse(state, block, ["to_q", "to_k", "to_v"], "qkv")
-        return _renamed(state, [(r"all_(\w+)\.2-1", r"\1"), (r"to_out\.0", "out"), (r"\.norm_([qk])", r".\1_norm")])
+        return renamed(state, [(r"all_(\w+)\.2-1", r"\1"), (r"to_out\.0", "out"), (r"\.norm_([qk])", r".\1_norm")])
     qkv = [f"attn.to_{x}" for x in "qkv"]
     _fuse(state, r"(single.*\.){}(\.\w+)", [*qkv, "proj_mlp"], "linear1")
     _fuse(state, block, qkv, "img_attn.qkv")
@@ -68,7 +68,7 @@ def original_state(family, transformer):
         "^proj_out": "final_layer.linear",
         r"norm_out\.linear": "final_layer.adaLN_modulation.1",
     }
-    return _renamed(state, rules.items())
+    return renamed(state, rules.items())
 
 
 def save(path, state, prefix="", metadata=None):
@@ -79,7 +79,7 @@ def save(path, state, prefix="", metadata=None):
 def single_files(family, pipeline, folder):
     """The denoiser's path, and the other parts by their flags."""
     vae = {sd_miniatures.original_vae_name(name): x for name, x in pipeline.vae.state_dict().items()}
-    states = {"vae": _renamed(vae, [("^quant", "encoder.quant"), ("^post_quant", "decoder.post_quant")])}
+    states = {"vae": renamed(vae, [("^quant", "encoder.quant"), ("^post_quant", "decoder.post_quant")])}
     if family == "flux1":
         states |= {"clip_l": pipeline.text_encoder.state_dict(), "t5xxl": pipeline.text_encoder_2.state_dict()}
     else:
@@ -137,7 +137,7 @@ def _as_qwen35(name, x, c):
 def llama_cpp_file(path, network, tokenizer, types=lambda name, x: None):
     """Named by the gguf package's own table."""
     c, state = network.config, network.state_dict()
-    kind = {"t5": "t5encoder", "qwen3_5_text": "qwen35"}.get(c.model_type, c.model_type)
+    kind = {"t5": "t5encoder", "qwen3_5_text": "qwen35", "qwen3_vl_text": "qwen3vl"}.get(c.model_type, c.model_type)
     table = gguf.get_tensor_name_map(
         {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}[kind], c.num_hidden_layers
     )
@@ -157,6 +157,8 @@ def llama_cpp_file(path, network, tokenizer, types=lambda name, x: None):
         if kind != "t5encoder":
             writer.add_rope_freq_base(c.rope_parameters["rope_theta"])
             writer.add_layer_norm_rms_eps(c.rms_norm_eps)
+        if kind == "qwen3vl":
+            writer.add_rope_dimension_sections([*c.rope_parameters["mrope_section"], 0])
         if spare:
             writer.add_nextn_predict_layers(1)
 

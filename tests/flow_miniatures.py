@@ -4,9 +4,11 @@ import functools
 import json
 import re
 import types
+from pathlib import Path
 
 import diffusers
 import oracles
+import qwen_miniatures
 import sd_miniatures
 import torch
 import transformers
@@ -17,7 +19,7 @@ FAMILIES = ["moss-image", "flux1", "flux2-klein", "z-image"]
 SIZE = {"width": 80, "height": 48}
 PROMPT, NEGATIVE = sd_miniatures.PROMPT, ""
 SETTINGS = {**SIZE, "steps": 4, "seed": 3, "rng": "cpu"}
-CFG = {"moss-image": 3, "flux1": 1, "flux2-klein": 4, "z-image": 3}
+CFG = {"moss-image": 3, "flux1": 1, "flux2-klein": 4, "z-image": 3, "qwen-image-2.1": 2, "krea2": 3, "flux3-klein": 3.5}
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 START = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
 
@@ -47,9 +49,15 @@ def lively(network):
 
 def attentive(pipeline):
     """Sharpen a transformer's attention and give it more say, so that a wrong position or reference shows."""
-    gains = {r"norm_(added_)?[qk]\.weight": 2, r"(to_v|add_v_proj)\.weight": 5, r"^proj_out\.weight": 3}
+    gains = {
+        r"norm_(added_)?[qk]\.weight": 2,
+        r"(to_v|add_v_proj)\.weight": 5,
+        r"^(proj_out|final_layer.linear)\.weight": 3,
+    }
     for name, parameter in pipeline.transformer.named_parameters():
         parameter.data *= next((gain for pattern, gain in gains.items() if re.search(pattern, name)), 1)
+    if isinstance(getattr(pipeline.transformer, "txt_in", None), torch.nn.Module):  # and let the text stand out
+        list(pipeline.transformer.txt_in.children())[-1].weight.data *= 3
     return pipeline
 
 
@@ -119,6 +127,7 @@ class MossPipeline(types.SimpleNamespace):
         pass
 
     def save_pretrained(self, folder):
+        folder = Path(folder)
         names = ["text_encoder", "tokenizer", "vae"]
         for name in names:
             getattr(self, name).save_pretrained(folder / name)
@@ -158,8 +167,10 @@ class MossPipeline(types.SimpleNamespace):
         return diffusers.ImagePipelineOutput(diffusers.image_processor.VaeImageProcessor().postprocess(decoded))
 
 
-def build(family, guided=True, version="Flux"):
+def build(family, guided=True, version="Flux", distilled=False):
     """Position axes are in the proportions that sdrt assumes for a file without a configuration."""
+    if family in qwen_miniatures.FAMILIES:
+        return qwen_miniatures.build(family, lively, lambda: vae(True), distilled)
     torch.manual_seed(0)
     flow = diffusers.FlowMatchEulerDiscreteScheduler
     blocks = {
@@ -203,4 +214,6 @@ def picture(family, pipeline, prompt=PROMPT, **options):
         "z-image": {"guidance_scale": CFG[family] - 1},
     }.get(family, {})
     pipeline.set_progress_bar_config(disable=True)
+    if family in qwen_miniatures.FAMILIES:
+        return qwen_miniatures.picture(family, pipeline, prompt=prompt, **usual | options)
     return pipeline(prompt=prompt, **usual | options).images[0]

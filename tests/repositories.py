@@ -86,6 +86,14 @@ def with_qwen(*top, encoder_shards, transformer_shards):
 EXPORTS = ["model.onnx", "model.onnx_data", "openvino_model.bin", "openvino_model.xml", "flax_model.msgpack"]
 ONNX_VAE = {"vae_decoder": ["config.json", "model.onnx"], "vae_encoder": ["config.json", "model.onnx"]}
 MOSS = with_qwen("pipeline_moss_image.py", encoder_shards=4, transformer_shards=3)
+QWEN_IMAGE = [x.replace("tokenizer/", "processor/") for x in with_qwen(encoder_shards=4, transformer_shards=2)]
+FLUX3 = [
+    name.replace("model_index", "modular_model_index")
+    for name in with_qwen(
+        "model.safetensors", "prompt_upsampler/model.safetensors", encoder_shards=2, transformer_shards=2
+    )
+    if not name.startswith("scheduler")
+]
 LISTS = {
     # From the hub itself.
     "ddpm-cifar10": [
@@ -131,6 +139,9 @@ LISTS = {
     "flux2-klein-base-9b": with_qwen("flux-2-klein-base-9b.safetensors", encoder_shards=4, transformer_shards=2),
     "z-image": with_qwen("teaser.jpg", encoder_shards=3, transformer_shards=2),
     "moss-image-base": MOSS,
+    **dict.fromkeys(["krea2-raw", "krea2-turbo"], with_qwen("raw.safetensors", encoder_shards=2, transformer_shards=3)),
+    **dict.fromkeys(["qwen-image-2.1", "qwen-image-2.1-turbo"], QWEN_IMAGE),
+    **dict.fromkeys(["flux3-klein", "flux3-klein-base"], FLUX3),
 }
 
 
@@ -146,7 +157,7 @@ def _content(miniature, name, names):
     place = miniature / folder
     if folder and not place.is_dir():
         return b""
-    if folder.startswith("tokenizer") and base in ("vocab.json", "merges.txt"):
+    if folder.startswith(("tokenizer", "processor")) and base in ("vocab.json", "merges.txt"):
         return _vocabulary_files(place)[base]
     if base.endswith(".safetensors.index.json"):
         shards = [x.rpartition("/")[2] for x in names if x.startswith(f"{folder}/") and "-of-" in x]

@@ -16,7 +16,7 @@ from sdrt.graph.dtypes import F32, Shape
 from sdrt.graph.graph import Graph
 from sdrt.graph.module import Module
 from sdrt.graph.tensor import Node, Tensor, outputs_of
-from sdrt.nets.layers import Downsample, Layer, Upsample, apply_layers
+from sdrt.nets.layers import Downsample, Layer, Stage, Upsample, apply_layers
 from sdrt.nets.running import Compile, Runnable
 from sdrt.sampling.noise import Array
 
@@ -52,15 +52,15 @@ class StripRunner:
 
 
 def _by_resolution(layers: Sequence[Layer]) -> list[list[Layer]]:
-    """Cut the layers before each upsampler and after each downsampler."""
+    """Cut the layers before each upsampler, after each downsampler, and around each stage."""
     levels: list[list[Layer]] = [[]]
     for layer in layers:
-        if isinstance(layer, Upsample):
+        if isinstance(layer, Upsample | Stage):
             levels.append([])
         levels[-1].append(layer)
-        if isinstance(layer, Downsample):
+        if isinstance(layer, Downsample | Stage):
             levels.append([])
-    return levels
+    return [level for level in levels if level]
 
 
 class _Level:

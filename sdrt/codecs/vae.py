@@ -8,6 +8,7 @@ import numpy as np
 
 from sdrt.codecs.base import Codec
 from sdrt.codecs.strips import StripRunner
+from sdrt.nets.qwen_vae import QwenVae
 from sdrt.nets.running import Compile
 from sdrt.nets.vae import Vae, VaeConfig
 from sdrt.sampling.noise import Array
@@ -38,7 +39,7 @@ class VaeCodec(Codec):
 
     can_encode = True
 
-    def __init__(self, vae: Vae, compile: Compile) -> None:
+    def __init__(self, vae: Vae | QwenVae, compile: Compile) -> None:
         super().__init__(vae.config.channels, vae.config.reduction, vae.config.packing)
         self.run_encoder = StripRunner("VAE encoder", vae, vae.encoding(), compile)
         self.run_decoder = StripRunner("VAE decoder", vae, vae.decoding(), compile)

@@ -18,6 +18,7 @@ class ModelParts:
     clip_g: PathLike | None = declare(None, "SDXL's second CLIP text encoder", long_flag="--clip_g")
     t5xxl: PathLike | None = declare(None, "FLUX.1's T5 text encoder")
     llm: PathLike | None = declare(None, "the language model that encodes the text")
+    llm_vision: PathLike | None = declare(None, "its vision tower (mmproj), for editing", long_flag="--llm_vision")
     tokenizer: PathLike | None = declare(None, "the vocabulary, as a tokenizer.json or its folder")
 
 

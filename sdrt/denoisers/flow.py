@@ -1,5 +1,6 @@
 """A transformer that predicts the velocity of a rectified flow, and what the families that have one share."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,22 +11,25 @@ from sdrt.codecs.vae import VaeComponent
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.errors import SettingError
 from sdrt.graph.module import Module
+from sdrt.graph.weight import reshaped
 from sdrt.nets.compiled_stages import CompiledStages
 from sdrt.nets.running import Compile
 from sdrt.sampling.defaults import Default, preferred_sampler
 from sdrt.sampling.denoiser import Branch, Denoiser
 from sdrt.sampling.levels import flow_levels
 from sdrt.sampling.noise import Array
-from sdrt.sampling.scheduler_keys import FLOW_SCHEDULER
+from sdrt.sampling.scheduler_keys import FLOW_SCHEDULER, STRETCHED_FLOW_SCHEDULER
 from sdrt.sampling.shifts import check_shifts
 from sdrt.weights import parts
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.layouts import Layouts
-from sdrt.weights.names import Tensors, under
+from sdrt.weights.names import Tensors, changed, under
 from sdrt.weights.parts import DENOISER_PREFIXES, Component
 
 VAE = VaeComponent(latent_scale={"scaling_factor": 0.3611, "shift_factor": 0.1159}, may_lack_quant_conv=True)
 SCHEDULER = Component(keys=FLOW_SCHEDULER)
+STRETCHED_SCHEDULER = Component(keys=STRETCHED_FLOW_SCHEDULER)  # for a family that obeys shift_terminal
+DIFFUSERS_ATTENTION = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "out", "norm_q": "q_norm", "norm_k": "k_norm"}
 DEFAULTS = {"width": 1024, "height": 1024, "sampling_method": "euler", "scheduler": "flow", "flow_shift": 0}
 
 # Sizes come from the tensors. A configuration knows better only about positions and norms.
@@ -45,20 +49,31 @@ class FlowTransformer:
         self._velocity = compile("diffusion", network, network, wide=True)
         self._stages = CompiledStages(network, compile, wide=True)
 
+    def embed_text(self, *arguments: Any) -> Any:
+        """Run the layers that need not run at each step. Their results stay on the device."""
+        embedded = self._embed_text(*arguments)
+        self._embed_text.keep(embedded)
+        return embedded
+
     def branch(self, prompt: PromptEmbeds, *conditions: Array) -> Branch:
-        """Run the layers that read only the prompt, and so need not run at each step."""
         pooled = [] if prompt.pooled is None else [prompt.pooled]
-        return (self._embed_text(prompt.states[0], *pooled, *conditions),)
+        return (self.embed_text(prompt.states[0], *pooled, *conditions),)
 
-    def denoiser(self, branches: Sequence[Branch], shift: float, references: Sequence[Array] = ()) -> Denoiser:
-        """The latents of `references` are embedded once, and follow each branch's arguments."""
+    def denoiser(
+        self, branches: Sequence[Branch], shift: float, references: Sequence[Array] = (), **schedule: Any
+    ) -> Denoiser:
+        """The latents of `references` are embedded once, and follow each branch's arguments.
+
+        `schedule` is for `flow_levels`.
+        """
         embedded = [self._embed_reference(latent) for latent in references]
+        self._velocity.keep(embedded)
         branches = [(*branch, *embedded) for branch in branches]
-        return Denoiser(self._predict, flow_levels(shift), "flow", branches=branches, stages=self._stages)
+        return Denoiser(self._predict, flow_levels(shift, **schedule), "flow", branches=branches, stages=self._stages)
 
-    def _predict(self, x: Array, sigma: float, *branch: Any) -> Any:
+    def _predict(self, x: Array, sigma: Any, *branch: Any) -> Any:
         """The network takes one picture at a time. A single result stays on its device, and broadcasts against `x`."""
-        velocities = [self._velocity(latent, np.array([sigma], np.float32), *branch) for latent in x]
+        velocities = [self._velocity(latent, np.array(sigma, np.float32, ndmin=1), *branch) for latent in x]
         return velocities[0] if len(x) == 1 else np.stack(velocities)
 
 
@@ -69,6 +84,8 @@ class TransformerComponent(Component):
     layouts: Layouts  # from the layers of checkpoints to ours
     signatures: Sequence[set[str]]  # layers that only this network has together, in each layout and in ours
     sizes: Callable[[Tensors], dict[str, Any]]  # gives its configuration, from its tensors in our names
+    stored_less_one: str = "(?!)"  # a pattern for the files' names of norms that multiply by 1 + weight
+    vectors: str = "(?!)"  # a pattern for our names of the tables that we keep flat, and so never quantise
 
     def is_in(self, part: Part) -> bool:
         names = _without_prefix(part.tensors).keys()
@@ -76,7 +93,12 @@ class TransformerComponent(Component):
 
     def recognise(self, name: str, checkpoint: Checkpoint) -> Part:
         given = checkpoint.part(name)
-        tensors = self.layouts.renamed(_without_prefix(given.tensors))
+        tensors = _without_prefix(given.tensors)
+        for norm in filter(re.compile(self.stored_less_one).fullmatch, tensors):
+            tensors[norm] = changed(tensors[norm], lambda values: values + 1)
+        tensors = self.layouts.renamed(tensors)
+        for table in filter(re.compile(self.vectors).fullmatch, tensors):
+            tensors[table] = reshaped(tensors[table], (tensors[table].size,))
         stated = {key: given.config[key] for key in _STATED_KEYS if key in given.config}
         return Part(self.sizes(tensors) | stated, tensors)
 
@@ -107,6 +129,22 @@ def stated_defaults(scheduler_config: Mapping[str, Any]) -> dict[str, Default]:
     """Check a flow model's scheduler, and return the settings that it calls for."""
     check_shifts(scheduler_config)
     return preferred_sampler(scheduler_config)
+
+
+def scheduler_or(stated: Mapping[str, Any], usual: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a model's scheduler, which is the family's `usual` one if the model has none."""
+    return stated if "_class_name" in stated else {**usual, **stated}
+
+
+def defaults_of_version(
+    scheduler_config: Mapping[str, Any], distilled: Mapping[str, Any], base: Mapping[str, Any]
+) -> dict[str, Default]:
+    """Choose between the settings of two versions that have the same shapes, and that only the index tells apart."""
+    is_distilled = scheduler_config.get("is_distilled")
+    if is_distilled is None:
+        return {}
+    source = f"since its model_index.json says that it is {'distilled' if is_distilled else 'not distilled'}"
+    return {name: Default(value, source) for name, value in (distilled if is_distilled else base).items()}
 
 
 def vae_mismatches(networks: Mapping[str, Any], present: Collection[str]) -> Iterator[str]:

@@ -23,7 +23,7 @@ _LARGE = 1 << 20  # a matrix of this many values repeats rows from a pool, which
 _POOL_ROWS = 509
 # The depth of a language model, and of T5, has no bearing on a step.
 _SHALLOW: dict[type, dict[str, int]] = {LlmComponent: {"layers": 4}, T5Component: {"num_layers": 1}}
-_SPECIAL = ("<pad>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>")
+_SPECIAL = ("<pad>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>")
 
 
 class _Pool(NamedTuple):
@@ -34,7 +34,7 @@ class _Pool(NamedTuple):
 def random_checkpoint(card: Card, type: str | None = None, shallow: bool = True) -> Checkpoint:
     """Make a model whose activations stay of an ordinary size. Without a `type`, weights are stored as the card says.
 
-    With `shallow`, T5 has one layer and a language model four.
+    With `shallow`, T5 has one layer and a language model other than Qwen3-VL four.
     """
     family = known_families()[card.family]
     dtype = storage_type(type or card.stored)
@@ -43,7 +43,8 @@ def random_checkpoint(card: Card, type: str | None = None, shallow: bool = True)
         if isinstance(component, SubwordVocabulary):
             parts[name] = Part(_vocabulary_of_bytes())
         elif shallow and component.__class__ in _SHALLOW:
-            parts[name] = Part(parts[name].config | _SHALLOW[component.__class__])
+            reads_deep_states = isinstance(component, LlmComponent) and component.sees
+            parts[name] = Part(parts[name].config | ({} if reads_deep_states else _SHALLOW[component.__class__]))
 
     checkpoint = Checkpoint(card.name, parts, card.defaults)
     for part, network in family.build(checkpoint).items():

@@ -1,7 +1,7 @@
 """Encoding a weighted prompt with a causal language model."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,39 +14,50 @@ from sdrt.text.emphasis import Span, has_explicit_weight
 from sdrt.text.subwords import Tokens
 
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-_BUCKET = 64  # the input is padded to a multiple of this, so that prompts share plans
+BUCKET = 64  # the input is padded to a multiple of this, so that prompts share plans
 
 
 class LlmEncoder(SubwordEncoder):
+    network: Decoder
+
     def __init__(
-        self, network: Decoder, vocabulary: Mapping[str, Any], compile: Compile, template: str, weighted: bool = True
+        self,
+        network: Decoder,
+        vocabulary: Mapping[str, Any],
+        compile: Compile,
+        template: str,
+        weighted: bool = True,
+        function: Callable[..., Any] | None = None,
     ) -> None:
         """The prompt takes the place of {} in `template`. It is not `weighted` if its denoiser norms each state."""
-        super().__init__("llm", network.config.kind, network, vocabulary, compile)
+        super().__init__("llm", network.config.kind, network, vocabulary, compile, function)
         self.weighted = weighted
-        self._template = template
-        self._pad = self.tokenizer.id_of("<|endoftext|>")
+        self.template = template
+        self.pad = self.tokenizer.id_of("<|endoftext|>")
         self.tokenizer.id_of("<|im_start|>")  # which a tokenizer that is not for chat lacks
 
     def tokens(self, spans: Sequence[Span]) -> Tokens:
-        return self.tokenizer.encode(spans, self._template, self.name, strip=self.kind == "qwen3_5")
+        return self.tokenizer.encode(spans, self.template, self.name, strip=self.kind == "qwen3_5")
 
     def encode(self, spans: Sequence[Span], depths: Sequence[int], length: int = 0) -> Array:
         """Return the states after each of these numbers of layers, side by side.
 
         A prompt shorter than `length` is padded to it. The padding sees the prompt, and not itself.
         """
+        self.warn_of_weights(spans)
+        return self.cached(spans, (*depths, length), lambda: self._states(self.tokens(spans), depths, length))
+
+    def warn_of_weights(self, spans: Sequence[Span]) -> None:
         if not self.weighted and _has_weights(spans):
             logging.getLogger("sdrt").warning("weights such as (words:1.3) have no effect on this model")
-        return self.cached(spans, (*depths, length), lambda: self._states(self.tokens(spans), depths, length))
 
     def _states(self, tokens: Tokens, depths: Sequence[int], length: int) -> Array:
         count = len(tokens.ids)
         if count > length:
-            padding = [self._pad] * (-count % _BUCKET)
+            padding = [self.pad] * (-count % BUCKET)
             return self.weighted_states(tokens, padding, None, *depths)[:, :count]
         mask = np.where(np.arange(length) < count, 0, -np.inf)
-        return self.weighted_states(tokens, [self._pad] * (length - count), mask, *depths)
+        return self.weighted_states(tokens, [self.pad] * (length - count), mask, *depths)
 
 
 def _has_weights(spans: Sequence[Span]) -> bool:

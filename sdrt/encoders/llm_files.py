@@ -1,6 +1,6 @@
 """Finding a causal language model in transformers' files and llama.cpp's, in the names and sizes of our network."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,14 +8,13 @@ import numpy as np
 
 from sdrt.encoders.subword import SubwordVocabulary
 from sdrt.errors import ModelError
-from sdrt.graph.dtypes import F32
-from sdrt.graph.weight import Weight, derived_weight
+from sdrt.graph.weight import Weight
 from sdrt.nets.decoder import Decoder, DecoderConfig
 from sdrt.weights import known_keys
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.known_keys import OFF, fields_of
 from sdrt.weights.layouts import Layouts, within
-from sdrt.weights.names import Tensors, count
+from sdrt.weights.names import Tensors, changed, count
 from sdrt.weights.parts import Component
 from sdrt.weights.vetting import Keys
 
@@ -47,8 +46,9 @@ LAYOUTS = Layouts(
     within("blk.#.attn_", "layers.#.attn.", {"q": "q", "k": "k", "v": "v", "output": "out", **_HEAD_NORMS}),
     within("blk.#.", "layers.#.attn.", {**_LINEAR_ATTENTION, "ssm_conv1d.weight": "taps"}),
 )
-_ARCHITECTURES = ("llama", "qwen3", "qwen35", "qwen3_5", "qwen3_5_text")
-_ROPE_THETAS = {"llama": 1e4, "qwen3": 1e6, "qwen3_5": 1e7}
+_QWEN3_VL = ("qwen3vl", "qwen3_vl", "qwen3_vl_text")
+_ARCHITECTURES = ("llama", "qwen3", "qwen35", "qwen3_5", "qwen3_5_text", *_QWEN3_VL)
+_ROPE_THETAS = {"llama": 1e4, "qwen3": 1e6, "qwen3_vl": 5e6, "qwen3_5": 1e7}
 KEYS = Keys(
     obeyed=f"{fields_of(DecoderConfig)} hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim "
     "attention_bias mlp_bias rms_norm_eps rope_parameters rope_scaling partial_rotary_factor layer_types "
@@ -74,13 +74,16 @@ class LlmComponent(Component):
         "text_encoders.llm.",
         "text_encoders.qwen3_4b.transformer.",
         "text_encoders.qwen3_8b.transformer.",
+        "text_encoders.qwen3vl_4b.transformer.",
+        "text_encoders.qwen3vl_8b.transformer.",
     )
     keys: Keys | None = field(default_factory=lambda: KEYS)
     unused: str = r"(visual|lm_head|output|mtp)\..*|(norm|rope_freqs)\.weight"
     normed: bool = False  # its states pass through the final norm
+    sees: bool = False  # a Qwen3 that does not say which it is, is taken for Qwen3-VL
 
     def recognise(self, name: str, checkpoint: Checkpoint) -> Part:
-        return llm_part(checkpoint.part(name))
+        return llm_part(checkpoint.part(name), self.sees)
 
     def build(self, config: Mapping[str, Any]) -> Decoder:
         return Decoder(config, normed=self.normed)
@@ -95,7 +98,7 @@ class LlmComponent(Component):
         return aliases
 
 
-def llm_part(part: Part) -> Part:
+def llm_part(part: Part, sees: bool = False) -> Part:
     """Bring a part into our names, and size it. Its configuration is empty if it is not a language model."""
     if "kind" in part.config:  # one of ours
         return part
@@ -108,7 +111,10 @@ def llm_part(part: Part) -> Part:
     stated = _stated_facts(part.config, part.metadata)
     layers = count(tensors, "layers") - stated.pop("spare_layers", 0)
     tensors = {name: x for name, x in tensors.items() if not name.startswith(f"layers.{layers}.")}
-    config = {**_sizes(tensors, layers, stated), "llama_cpp_order": from_llama_cpp}
+    has_tower = any(name.startswith("visual.deepstack") for name in tensors)
+    architecture = stated.pop("architecture", None)
+    is_vl = architecture in _QWEN3_VL if architecture else sees or has_tower
+    config = {**_sizes(tensors, layers, stated, is_vl), "llama_cpp_order": from_llama_cpp}
     if config["kind"] == "qwen3_5":
         tensors = {name: _as_our_qwen3_5(name, x, from_llama_cpp) for name, x in tensors.items()}
     return Part(config, tensors)
@@ -117,14 +123,10 @@ def llm_part(part: Part) -> Part:
 def _as_our_qwen3_5(name: str, weight: Weight, from_llama_cpp: bool) -> Weight:
     """llama.cpp stores -exp(A_log), and transformers stores most norms' weights less 1."""
     if from_llama_cpp and name.endswith(".A_log"):
-        return _changed(weight, lambda values: np.log(-values))
+        return changed(weight, lambda values: np.log(-values))
     if not from_llama_cpp and "norm" in name and not name.endswith(".attn.norm.weight"):
-        return _changed(weight, lambda values: values + 1)
+        return changed(weight, lambda values: values + 1)
     return weight
-
-
-def _changed(weight: Weight, change: Callable[[Any], Any]) -> Weight:
-    return derived_weight(weight, weight.shape, F32, lambda: change(weight.numpy().astype(np.float32)))
 
 
 def _stated_facts(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,9 +137,14 @@ def _stated_facts(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dic
     scalings = {rope.get("rope_type"), rope.get("type"), metadata.get(f"{name}.rope.scaling.type")}
     is_named = "model_type" in config or f"{name}.block_count" in metadata
     if (is_named and name not in _ARCHITECTURES) or scalings - {None, "default", "none"}:
-        raise ModelError(f"its language model is a {name!r:.40}, or scales its positions; sdrt runs Qwen3 and 3.5")
+        raise ModelError(
+            f"its language model is a {name!r:.40}, or scales its positions; sdrt runs Qwen3, 3-VL and 3.5"
+        )
     header_eps = metadata.get(f"{name}.attention.layer_norm_rms_epsilon")
+    sections = metadata.get(f"{name}.rope.dimension_sections") or rope.get("mrope_section", ())
     facts = {
+        "architecture": is_named and name,
+        "rope_sections": list(sections[:3]) if name in _QWEN3_VL else None,
         "heads": metadata.get(f"{name}.attention.head_count") or config.get("num_attention_heads"),
         "rope_theta": metadata.get(f"{name}.rope.freq_base") or rope.get("rope_theta"),
         "eps": header_eps or config.get("rms_norm_eps", config.get("eps")),
@@ -147,13 +154,13 @@ def _stated_facts(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dic
     return {key: value for key, value in facts.items() if value}
 
 
-def _sizes(tensors: Tensors, layers: int, stated: Mapping[str, Any]) -> dict[str, Any]:
+def _sizes(tensors: Tensors, layers: int, stated: Mapping[str, Any], is_vl: bool) -> dict[str, Any]:
     linear_layers = [i for i in range(layers) if f"layers.{i}.attn.A_log" in tensors]
     attention = f"layers.{min(set(range(layers)) - set(linear_layers))}.attn"  # the first that is not linear
     if linear_layers:
         kind = "qwen3_5"
     elif f"{attention}.q_norm.weight" in tensors:
-        kind = "qwen3"
+        kind = "qwen3_vl" if is_vl else "qwen3"
     else:
         kind = "llama"
 

@@ -1,6 +1,6 @@
 """What T5 and the language models share: a vocabulary of subwords, whose vectors are looked up on the host."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,14 +21,21 @@ from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.parts import Component
 from sdrt.weights.vocabularies import embedded_vocabulary
 
-_MAX_TOKENS = {"t5": 2048, "qwen3": 2048, "qwen3_5": 4096}
+_MAX_TOKENS = {"t5": 2048, "qwen3": 2048, "qwen3_vl": 2048, "qwen3_5": 4096}
 
 
 class SubwordEncoder(Encoder):
     def __init__(
-        self, name: str, kind: str, network: T5 | Decoder, vocabulary: Mapping[str, Any], compile: Compile
+        self,
+        name: str,
+        kind: str,
+        network: T5 | Decoder,
+        vocabulary: Mapping[str, Any],
+        compile: Compile,
+        function: Callable[..., Any] | None = None,
     ) -> None:
-        run = compile("te", network, network, wide=True, label=name)
+        """It runs the network, or else this `function` of it."""
+        run = compile("te", network, function or network, wide=True, label=name)
         super().__init__(name, network.embed_tokens.weight.shape[1], run)
         self.kind = kind
         self.network = network

@@ -29,6 +29,7 @@ class Family(ABC):
 
     name: ClassVar[str]
     components: ClassVar[Mapping[str, Component]] = {}  # by the name of their part
+    index_keys: ClassVar[Sequence[str]] = ()  # of model_index.json; each reaches configs["scheduler"] as sdrt_KEY
     latent_space: ClassVar[str] = ""  # models with the same can refine one another's pictures
 
     defaults: dict[str, Any]  # the family's usual settings: at least width, height, steps and sampling_method

@@ -18,7 +18,7 @@ from sdrt.errors import ModelError
 from sdrt.families.base import Family, register_family
 from sdrt.nets.flux import Flux
 from sdrt.nets.running import Compile
-from sdrt.pictures.references import ReferenceRule, resized
+from sdrt.pictures.references import Reference, ReferenceRule, resized
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.noise import Array
@@ -49,13 +49,13 @@ def _sizes(tensors: Tensors) -> dict[str, Any]:
     return sizes
 
 
-def _fit_for_kontext(pictures: Sequence[Image.Image]) -> list[Image.Image]:
+def _fit_for_kontext(pictures: Sequence[Image.Image]) -> list[Reference]:
     """Resize each to the size whose shape is nearest to its own."""
     fitted = []
     for picture in pictures:
         shape = picture.width / picture.height
         _, size = min((abs(shape - width / height), (width, height)) for width, height in KONTEXT_SIZES)
-        fitted.append(resized(picture, size))
+        fitted.append(Reference(resized(picture, size)))
     return fitted
 
 

@@ -17,8 +17,7 @@ from sdrt.errors import ModelError
 from sdrt.families.base import Family, register_family
 from sdrt.nets.flux import Flux
 from sdrt.nets.running import Compile
-from sdrt.pictures.references import USUAL_AREA, ReferenceRule, cropped, shrunk
-from sdrt.sampling.defaults import Default
+from sdrt.pictures.references import USUAL_AREA, Reference, ReferenceRule, cropped, shrunk
 from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.noise import Array
 from sdrt.sampling.shifts import constant_shift, dynamic_shift
@@ -88,20 +87,12 @@ class Klein(Family):
         self.prompt_widths = [self.transformer.config.text_width]
         self.size_multiple = self.codec.reduction * self.transformer.patch
         self.defaults = flow.DEFAULTS | _DISTILLED
-        self.stated_defaults = flow.stated_defaults(self.configs["scheduler"]) | self._defaults_of_version()
-        if self.configs["scheduler"].get(_CACHES_REFERENCES):
+        scheduler = self.configs["scheduler"]
+        self.stated_defaults = flow.stated_defaults(scheduler) | flow.defaults_of_version(scheduler, _DISTILLED, _BASE)
+        if scheduler.get(_CACHES_REFERENCES):
             self.without_references = "sdrt lacks the attention that klein's KV version edits with. Use flux2-klein-9b"
         else:
             self.reference_rule = ReferenceRule(self._fit_references)
-
-    def _defaults_of_version(self) -> dict[str, Default]:
-        """Both versions have the same shapes, so only the index tells them apart."""
-        is_distilled = self.configs["scheduler"].get("is_distilled")
-        if is_distilled is None:
-            return {}
-        source = f"since its model_index.json says that it is {'distilled' if is_distilled else 'not distilled'}"
-        settings = _DISTILLED if is_distilled else _BASE
-        return {name: Default(value, source) for name, value in settings.items()}
 
     def mismatches(self, present: Collection[str]) -> Iterator[str]:
         return flow.llm_mismatches(self.networks, present, "qwen3", depths=3)
@@ -122,8 +113,8 @@ class Klein(Family):
         branches = [self.transformer.branch(prompt) for prompt in embeddings]
         return self.transformer.denoiser(branches, self._shift(settings), references)
 
-    def _fit_references(self, pictures: Sequence[Image.Image]) -> list[Image.Image]:
-        return [cropped(shrunk(picture, USUAL_AREA), self.size_multiple) for picture in pictures]
+    def _fit_references(self, pictures: Sequence[Image.Image]) -> list[Reference]:
+        return [Reference(cropped(shrunk(picture, USUAL_AREA), self.size_multiple)) for picture in pictures]
 
     def _shift(self, settings: Settings) -> float:
         if settings.flow_shift:

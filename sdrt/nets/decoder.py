@@ -1,11 +1,11 @@
-"""Causal language models as text encoders: Llama, Qwen3 and Qwen3.5.
+"""Causal language models as text encoders: Llama, Qwen3, Qwen3-VL and Qwen3.5.
 
 Most of Qwen3.5's layers have linear attention.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdrt import nn, ops
 from sdrt.graph.blocks import block
@@ -18,7 +18,7 @@ from sdrt.nets.positions import Rope, grid
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    kind: str = "qwen3"  # or llama, or qwen3_5
+    kind: str = "qwen3"  # or llama, qwen3_vl or qwen3_5
     vocab_size: int = 151936
     width: int = 2560
     inner: int = 9728
@@ -28,6 +28,7 @@ class DecoderConfig:
     head_size: int = 128
     rotated_share: float = 1  # of a head's channels, by RoPE
     rope_theta: float = 1e6
+    rope_sections: Sequence[int] = (24, 20, 20)  # Qwen3-VL's pairs of channels for time, rows and columns
     eps: float = 1e-6
     linear_layers: Sequence[int] = ()  # the numbers of the layers with linear attention
     linear_key_heads: int = 16
@@ -36,6 +37,17 @@ class DecoderConfig:
     taps: int = 4  # the kernel size of the linear attention's convolution
     # llama.cpp's files pair Llama's channels as neighbours, and deal value heads out in turn.
     llama_cpp_order: bool = False
+
+
+class Placement(NamedTuple):
+    """What Qwen3-VL takes beside its tokens."""
+
+    cos: Any  # RoPE's tables, as (tokens, 1, head size / 2)
+    sin: Any
+    additions: Sequence[Any]  # features of pictures as (tokens, width), to add after each of the first layers
+
+
+Rotation = Callable[[Tensor], Tensor]
 
 
 class FullAttention(nn.Module):
@@ -55,7 +67,7 @@ class FullAttention(nn.Module):
             self.q_norm = nn.RMSNorm(config.head_size, config.eps)
             self.k_norm = nn.RMSNorm(config.head_size, config.eps)
 
-    def __call__(self, x: Tensor, rope: Rope, mask: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, rope: Rotation, mask: Tensor | None) -> Tensor:
         q = self.q(x).reshape(len(x), self.config.heads, -1)
         if self.gated:
             q, gate = ops.split(q, 2, axis=-1)  # each head holds its query, then its gate
@@ -138,7 +150,7 @@ class Layer(nn.Module):
         self.attn = LinearAttention(config) if linear else FullAttention(config)
         self.mlp = FeedForward(config.width, config.inner, swiglu, bias=False)
 
-    def __call__(self, x: Tensor, rope: Rope, mask: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, rope: Rotation, mask: Tensor | None) -> Tensor:
         with block("decoder"):
             h = self.norm1(x)
             h = self.attn(h) if isinstance(self.attn, LinearAttention) else self.attn(h, rope, mask)
@@ -163,10 +175,24 @@ class Decoder(nn.Module):
 
         `x` is rows of `embed_tokens` that the caller has looked up, as (tokens, width).
         """
-        rope = self._rope(len(x))
+        return self._states(x, mask, self._rope(len(x)), [], depths)
+
+    def placed(self, x: Tensor, mask: Tensor | None, placement: Placement, *depths: int) -> Tensor:
+        """Do as a call does, for tokens whose positions are given."""
+
+        def rope(heads: Tensor) -> Tensor:
+            return ops.rope(heads, placement.cos, placement.sin, False)
+
+        return self._states(x, mask, rope, placement.additions, depths)
+
+    def _states(
+        self, x: Tensor, mask: Tensor | None, rope: Rotation, additions: Sequence[Tensor], depths: Sequence[int]
+    ) -> Tensor:
         hidden_states = [x]
-        for layer in self.layers[: max(depths)]:
+        for number, layer in enumerate(self.layers[: max(depths)]):
             x = layer(x, rope, mask)
+            if number < len(additions):
+                x = x + additions[number]
             hidden_states.append(x)
 
         chosen = [hidden_states[depth] for depth in depths]

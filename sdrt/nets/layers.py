@@ -127,6 +127,10 @@ class Upsample(nn.Module):
         return self.conv(ops.upsample(x, 2, size))
 
 
+class Stage(nn.Module):
+    """A part of a VAE that is one level by itself when it runs in strips. It may end by changing the size."""
+
+
 class ResnetStack(nn.Module):
     """The resnets at one resolution: diffusers' down, mid and up blocks.
 

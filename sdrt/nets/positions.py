@@ -22,6 +22,11 @@ def grid(*axes: Any) -> Positions:
     return np.stack(coordinates, axis=-1).reshape(-1, len(axes))
 
 
+def centred_grid(first: int, rows: int, columns: int) -> Positions:
+    """Place a picture at `first` on the first axis, with its centre at row 0 and column 0."""
+    return grid(first, range(-rows // 2, rows // 2), range(-columns // 2, columns // 2))
+
+
 class Rope:
     """Rotates queries or keys by their tokens' positions.
 

@@ -21,6 +21,9 @@ class Runnable(Protocol):
     def holding(self, host_bytes: int = 0, device_bytes: int = 0) -> AbstractContextManager[None]:
         """Count memory that the caller keeps during its calls: on the host, and where this function runs."""
 
+    def keep(self, results: Any) -> None:
+        """Count these results of a call as staying on the device until the generation ends."""
+
 
 class Compile(Protocol):
     def __call__(

@@ -141,7 +141,7 @@ class Vae(nn.Module):
         shift, scale = self._shift_and_scale()
         if self.quant_conv:
             moments = self.quant_conv(moments)
-        moments = _pixel_unshuffle(moments, self.config.packing)
+        moments = pixel_unshuffle(moments, self.config.packing)
         mean, log_variance = ops.split(moments, 2, axis=1)
         mean = (mean - shift) / scale
         std = ops.exp(ops.clip(log_variance, -30, 20) / 2) / scale
@@ -150,11 +150,11 @@ class Vae(nn.Module):
     def _decoder_input(self, latents: Tensor) -> Tensor:
         """Undo a latent's standardising and packing."""
         shift, scale = self._shift_and_scale()
-        x = _pixel_shuffle(latents * scale + shift, self.config.packing)
+        x = pixel_shuffle(latents * scale + shift, self.config.packing)
         return self.post_quant_conv(x) if self.post_quant_conv else x
 
 
-def _pixel_unshuffle(x: Tensor, n: int) -> Tensor:
+def pixel_unshuffle(x: Tensor, n: int) -> Tensor:
     """Pack each square of n by n pixels into the channels of one."""
     batch, _, height, width = x.shape
     x = x.reshape(-1, height // n, n, width // n, n)
@@ -162,8 +162,8 @@ def _pixel_unshuffle(x: Tensor, n: int) -> Tensor:
     return x.reshape(batch, -1, height // n, width // n)
 
 
-def _pixel_shuffle(x: Tensor, n: int) -> Tensor:
-    """Undo `_pixel_unshuffle`."""
+def pixel_shuffle(x: Tensor, n: int) -> Tensor:
+    """Undo `pixel_unshuffle`."""
     batch, _, height, width = x.shape
     x = x.reshape(-1, n, n, height, width)
     x = x.transpose(0, 3, 1, 4, 2)  # (batch * channels, height, n, width, n)

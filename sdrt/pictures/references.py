@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from PIL import Image
 
@@ -12,25 +12,33 @@ from sdrt.errors import SettingError
 from sdrt.pictures.inputs import Size
 from sdrt.pictures.reading import read_picture
 
+Box: TypeAlias = tuple[int, int, int, int]  # left, top, right and bottom
+
 MAX_REFERENCES = 10
 USUAL_AREA = 1024 * 1024
 _MIN_SIDE = 64
 _MAX_ASPECT_RATIO = 8
 
 
+class Reference(NamedTuple):
+    picture: Image.Image  # at the size that the model reads
+    unpadded: Box | None = None  # its box within that, if it was padded
+
+    @property
+    def size(self) -> Size:
+        """Without the padding."""
+        left, top, right, bottom = self.unpadded or (0, 0, *self.picture.size)
+        return right - left, bottom - top
+
+
 @dataclass(frozen=True)
 class ReferenceRule:
     """How a model takes references."""
 
-    fit: Callable[[Sequence[Image.Image]], list[Image.Image]]  # gives the pictures that its VAE encodes
+    fit: Callable[[Sequence[Image.Image]], list[Reference]]
     sets_size: int = 0  # the index of the one whose fitted size is the result's default
     keeps_alpha: bool = False  # they are RGBA, and not laid over white
     in_prompt: bool = False  # its text encoder sees them too
-
-
-class Reference(NamedTuple):
-    picture: Image.Image  # at its own size
-    fitted: Image.Image
 
 
 def listed(ref_images: Any) -> list[Any]:
@@ -51,7 +59,7 @@ def read_references(sources: Sequence[PictureSource], rule: ReferenceRule) -> li
                 f"reference {number} is {picture.width}x{picture.height}. Give one whose sides are at least "
                 f"{_MIN_SIDE} pixels, and neither over {_MAX_ASPECT_RATIO} times the other."
             )
-    return [Reference(*pair) for pair in zip(pictures, rule.fit(pictures), strict=True)]
+    return rule.fit(pictures)
 
 
 def resized(picture: Image.Image, size: Size) -> Image.Image:

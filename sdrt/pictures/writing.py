@@ -14,6 +14,7 @@ from PIL import Image
 from sdrt.atomic import Output, default_output, numbered
 from sdrt.errors import SettingError
 from sdrt.pictures.metadata import save_options
+from sdrt.pictures.reading import opaque
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _DEFAULT_NAME = "output.png"
@@ -54,7 +55,7 @@ def encoded(picture: Image.Image, kind: str, metadata: bool = True) -> bytes:
     if kind == "JPEG" and len(options.get("exif", "")) > _JPEG_EXIF_LIMIT:
         logging.getLogger("sdrt").warning("the prompt is too long to record in a JPEG; a PNG would keep it")
         options = {}
-    (picture.convert("RGB") if kind == "JPEG" else picture).save(file := io.BytesIO(), kind, quality=95, **options)
+    (opaque(picture, "white") if kind == "JPEG" else picture).save(file := io.BytesIO(), kind, quality=95, **options)
     return file.getvalue()
 
 

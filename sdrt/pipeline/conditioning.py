@@ -47,7 +47,7 @@ class Conditioned:
 
 def condition(request: Request, run: Run) -> list[Conditioned]:
     """Prepare each pass of a request."""
-    references = [encode_picture(request.model, to_pixels(x.fitted)[None], run).mean[0] for x in request.references]
+    references = [encode_picture(request.model, to_pixels(x.picture)[None], run).mean[0] for x in request.references]
     passes: list[Conditioned] = []
     for each in request.passes:
         source = _encode_source(request, each, run)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from sdrt.atomic import Inputs, Output, check_writable
-from sdrt.codecs import vae
+from sdrt.codecs import qwen_vae, vae
 from sdrt.declarations.parts import MODEL_OPTIONS, ModelParts, PathLike
 from sdrt.declarations.signatures import takes
 from sdrt.declarations.spellings import refuse_unknown_options
@@ -18,6 +18,7 @@ from sdrt.declarations.table import declare, table_of
 from sdrt.encoders import clip_files
 from sdrt.encoders.llm_files import LlmComponent, llm_part
 from sdrt.encoders.t5 import T5Component, t5_part
+from sdrt.encoders.vision_files import VisionComponent
 from sdrt.errors import ModelError, SettingError
 from sdrt.families.base import Family, harmless_tensors, part_flags
 from sdrt.graph.dtypes import DType
@@ -26,7 +27,7 @@ from sdrt.pipeline.identify import blaming, identify
 from sdrt.weights import names
 from sdrt.weights.bundle import write_bundle
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.folders import INDEX
+from sdrt.weights.folders import read_index
 from sdrt.weights.locate import open_checkpoint, open_part
 from sdrt.weights.opened import recording_opened_files
 from sdrt.weights.parts import Component
@@ -104,11 +105,11 @@ def convert_to(
 def _opened(model: PathLike, given: Mapping[str, PathLike | None], prediction: str | None) -> Checkpoint:
     """Open what `sdrt.load` takes, or the folder of one part."""
     folder = Path(os.path.expanduser(model))
-    is_part = os.path.exists(folder / "config.json") and not os.path.exists(folder / INDEX)
+    is_part = os.path.exists(folder / "config.json") and read_index(folder) is None
     if not is_part or any(given.values()):
         return open_checkpoint(model, given, prediction)
     folder = Path(os.path.abspath(folder))
-    if folder.name in ("unet", "transformer") and (folder.parent / INDEX).exists():
+    if folder.name in ("unet", "transformer") and read_index(folder.parent) is not None:
         whole = open_checkpoint(folder.parent, None, prediction)  # for what its index and scheduler say
         return replace(whole, parts={name: x for name, x in whole.parts.items() if name in (folder.name, "scheduler")})
     if prediction:
@@ -171,7 +172,13 @@ def _encoder_or_vae(part: Part) -> dict[str, Part]:
         if recognised.config:
             _check_encoder(component, part, recognised)
             unused = rf"(?!norm\.)({component.unused})"  # some families use a language model's last norm
-            return {"text_encoder": _without(unused, replace(recognised, metadata=part.metadata))}
+            parts = {"text_encoder": _without(unused, replace(recognised, metadata=part.metadata))}
+            if recognised.config.get("kind") == "qwen3_vl" and VisionComponent.is_in(part):
+                _log.warning("its vision tower is left out; to edit, give the original file with --llm_vision")
+            return parts
+
+    if (recognised := qwen_vae.qwen_vae_part(part)).config:
+        return {"vae": _without(qwen_vae.QwenVaeComponent.unused, recognised)}
 
     # These two keep the configuration that was stated, since the rest of it depends on the family.
     if clip_files.clip_config(names.clip_names(part.tensors)):  # its own names tell whether SD 2 must drop a layer

@@ -92,7 +92,8 @@ def _check_configs(family: type[Family], opened: Checkpoint, recognised: Checkpo
     keys = {name: component.keys for name, component in family.components.items() if component.keys}
     if not keys:
         return
-    check_config("model_index.json", opened.index, known_keys.INDEX, {})
+    index = {key: value for key, value in opened.index.items() if key not in family.index_keys}
+    check_config("model_index.json", index, known_keys.INDEX, {})
     for name, part_keys in keys.items():
         part = opened.part(name)
         given = opened.replacements.get(family.components[name].flag)
@@ -102,13 +103,14 @@ def _check_configs(family: type[Family], opened: Checkpoint, recognised: Checkpo
         check_config(f"{name}'s configuration", part.config, part_keys, recognised.part(name).config, is_converted)
 
     listed = opened.index.get("scheduler")  # the library and the class that diffusers makes
-    if "scheduler" in keys and isinstance(listed, list) and any(listed):
-        check_config("scheduler", {"_class_name": listed[-1]}, keys["scheduler"], {})
+    if "scheduler" in keys and isinstance(listed, list) and any(listed[:2]):
+        check_config("scheduler", {"_class_name": listed[:2][-1]}, keys["scheduler"], {})
 
 
 def _with_facts(family: type[Family], opened: Checkpoint, recognised: Checkpoint) -> Checkpoint:
     """Note what the user and the index say of the whole model, and which card it matches."""
     facts = {key: opened.index[key] for key in known_keys.INDEX_FACTS if key in opened.index}
+    facts |= {f"sdrt_{key}": opened.index[key] for key in family.index_keys if opened.index.get(key) is not None}
     if opened.prediction and "scheduler" in recognised.parts:
         facts |= {"prediction_type": opened.prediction, PREDICTION_SOURCE: None}
     is_noted = catalogue.noted_match(recognised.part("scheduler").config)  # as in a converted file

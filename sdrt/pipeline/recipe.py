@@ -46,6 +46,7 @@ def sample(request: Request, conditioned: Conditioned, earlier: Array | None, no
     for number in run.steps_to_take(conditioned.steps, conditioned.denoisers):
         step = conditioned.schedule[number]
         denoise.denoiser = conditioned.denoisers[number]
+        denoise.next_sigma = step.next_sigma
         denoise.run = cache.at_step(number)
         x = solver.step(denoise, x, step, state)
         x = run.after_step(x, step)
@@ -59,5 +60,7 @@ def finish(request: Request, pixels: Array, seeds: Sequence[int]) -> Iterator[An
         picture = to_picture(values)
         if request.inputs:
             picture = request.inputs.paste_back(picture)
+        elif request.crop:
+            picture = picture.crop(request.crop)
         metadata.record(picture, request.model_name, {**request.recorded, "seed": seed})
         yield np.asarray(picture, np.float32) / 255 if request.output_type == "np" else picture

@@ -15,7 +15,7 @@ from sdrt.errors import SettingError
 from sdrt.families.base import Family, can_encode
 from sdrt.lora.matching import Lora
 from sdrt.pictures.inputs import InputCache, Inputs, Size, read_inputs
-from sdrt.pictures.references import Reference, listed, read_references
+from sdrt.pictures.references import Box, Reference, listed, read_references
 from sdrt.pipeline import arguments, idle, recording
 from sdrt.pipeline.caching import check_cache
 from sdrt.pipeline.passes import Pass, plan_passes
@@ -37,6 +37,7 @@ class Request:
     embeddings: Embeddings  # the textual inversions that prompts may name
     inputs: Inputs | None
     references: list[Reference]
+    crop: Box | None  # takes off the padding that a reference was given, from a result of its size
     prompt_embeds: PromptEmbeds | None
     negative_prompt_embeds: PromptEmbeds | None
     latents: Array | None  # the noise that each picture starts from, if it was given
@@ -90,6 +91,12 @@ class RequestReader:
         check_cache(self.model, settings)
 
         width, height = inputs.picture.size if inputs else (settings.width, settings.height)
+        crop = None
+        if references and not inputs and not settings.hires:
+            first = references[0]
+            if first.unpadded and _wanted_size(given, first.size) == first.size:
+                crop = first.unpadded
+                width, height = first.size
         recorded = {**self.loaded_with, **recording.settings_arguments(settings, given, self.defaults, reasons)}
         recorded |= {"width": width, "height": height, **self._recorded_files(call, prompts)}
         if prompts.loras:
@@ -106,6 +113,7 @@ class RequestReader:
             embeddings=self.embeddings,
             inputs=inputs,
             references=references,
+            crop=crop,
             prompt_embeds=self._given_embeds(call, "", prompts.prompt),
             negative_prompt_embeds=self._given_embeds(call, "negative_", prompts.negative_prompt),
             latents=_checked_latents(call.get("latents"), passes[0]),
@@ -168,7 +176,7 @@ class RequestReader:
 
     def _size_of(self, references: list[Reference]) -> Size | None:
         rule = self.model.reference_rule
-        return references[rule.sets_size].fitted.size if rule and references else None
+        return references[rule.sets_size].size if rule and references else None
 
     def _check_prompts(self, passes: list[Pass], prompts: Prompts) -> None:
         """Raise for a prompt that an encoder cannot take, or a LoRA that does not fit."""

@@ -88,7 +88,7 @@ class FirstBlockCache(StepCache):
         if not stages:
             raise SettingError("this model's denoiser has no stages for firstblock; use the cache_mode easycache")
         [latent] = call.network_input
-        timestep = np.array([call.timestep], np.float32)
+        timestep = np.array(call.timestep, np.float32, ndmin=1)
         outputs = []
         for number, branch in enumerate(call.branches):
             cached = self._residuals[number]

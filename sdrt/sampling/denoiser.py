@@ -25,8 +25,9 @@ class Denoiser:
     branches: Sequence[Branch] = ((),)  # the prompt's, and for guidance the negative prompt's
     batched: Callable[[Array, float, Sequence[Branch]], list[Array]] | None = None  # runs several branches at once
     stages: CompiledStages | None = None  # the network in pieces, for the cache `firstblock`
+    takes_next_sigma: bool = False  # its timestep is a pair: the sample's, and that which the step ends at
 
-    def outputs(self, x: Array, timestep: float, branches: Sequence[Branch]) -> list[Array]:
+    def outputs(self, x: Array, timestep: Any, branches: Sequence[Branch]) -> list[Array]:
         """Run the network on each branch."""
         if self.batched:
             return self.batched(x, timestep, branches)
@@ -42,10 +43,16 @@ class Call(NamedTuple):
     sigma: float
     network_input: Array  # the sample, scaled and with any further channels
     branches: Sequence[Branch]
+    next_sigma: float = 0
 
     @property
-    def timestep(self) -> float:
-        return self.denoiser.levels.timestep(self.sigma)
+    def timestep(self) -> Any:
+        timestep = self.denoiser.levels.timestep
+        return (
+            (timestep(self.sigma), timestep(self.next_sigma))
+            if self.denoiser.takes_next_sigma
+            else timestep(self.sigma)
+        )
 
     def run(self) -> list[Array]:
         """Return the network's output for each branch."""
@@ -69,6 +76,7 @@ class GuidedDenoiser:
     kept: Kept | None = None
     watch: Callable[[Array], None] | None = None  # is shown each estimate
     run: Callable[[Call], list[Array]] = Call.run  # a step cache takes its place
+    next_sigma: float = 0  # which the step in hand ends at
 
     @property
     def levels(self) -> Levels:
@@ -81,7 +89,9 @@ class GuidedDenoiser:
         if self.extra_channels is not None:
             network_input = np.concatenate([network_input, self.extra_channels], 1)
 
-        output = self._guided_output(Call(self.denoiser, x, sigma, network_input, self.denoiser.branches))
+        output = self._guided_output(
+            Call(self.denoiser, x, sigma, network_input, self.denoiser.branches, self.next_sigma)
+        )
         clean = PREDICTIONS[self.denoiser.prediction](x, output, sigma)
         clean = self._with_kept(clean)
         if self.watch:

@@ -30,6 +30,10 @@ class Levels:
     def timestep(self, sigma: float) -> float:
         return float(np.interp(np.log(sigma), np.log(self.sigmas), np.arange(len(self.sigmas))))
 
+    def flow_sigmas(self, count: int) -> NDArray[np.float64]:
+        """The sigmas of equal steps in time, from 1 to 0."""
+        return self.sigma(np.linspace(1, 0, count, endpoint=False) * len(self.sigmas) - 1)
+
     def signal(self, sigma: float) -> float:
         """A sample is signal * clean + sigma * noise."""
         return 1
@@ -44,6 +48,18 @@ class FlowLevels(Levels):
     """Rectified flow (Liu and others, 2022): a straight line from the clean sample at sigma 0 to noise at 1."""
 
     shift: float = 1
+    terminal: float = 0  # if it is set, the flow schedule is stretched to end there
+    times: tuple[float, ...] = ()  # of the steps that the model was distilled for
+
+    def flow_sigmas(self, count: int) -> NDArray[np.float64]:
+        """Another number of steps than it was distilled for follows the same curve."""
+        sigmas = super().flow_sigmas(count)
+        if self.times:
+            places = np.linspace(0, len(self.times), count, endpoint=False)
+            sigmas = _shifted(np.interp(places, range(len(self.times) + 1), [*self.times, 0]), self.shift)
+        if self.terminal and sigmas[-1] < 1:
+            sigmas = 1 - (1 - sigmas) * (1 - self.terminal) / (1 - sigmas[-1])
+        return sigmas
 
     def sigma(self, timestep: Any) -> NDArray[np.float64]:
         return _shifted((np.asarray(timestep) + 1) / len(self.sigmas), self.shift)
@@ -62,9 +78,9 @@ def _shifted(time: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
     return shift * time / (1 + (shift - 1) * time)
 
 
-def flow_levels(shift: float) -> FlowLevels:
+def flow_levels(shift: float, terminal: float = 0, times: tuple[float, ...] = ()) -> FlowLevels:
     """A shift above 1 spends more of the steps at high noise (Esser and others, 2024)."""
-    return FlowLevels(_shifted(np.arange(1, 1001) / 1000, shift), shift=shift)
+    return FlowLevels(_shifted(np.arange(1, 1001) / 1000, shift), shift=shift, terminal=terminal, times=times)
 
 
 def trained_levels(config: Mapping[str, Any]) -> Levels:

@@ -3,6 +3,8 @@
 A configuration keeps the keys of the classes that it was derived from, so all classes share one list.
 """
 
+from dataclasses import replace
+
 from sdrt.sampling.defaults import DIFFUSION_SCHEDULERS, FLOW_SCHEDULERS, PLAIN_OPTIONS
 from sdrt.weights.known_keys import DIFFUSERS, INDEX_FACTS, OFF
 from sdrt.weights.vetting import Keys
@@ -36,4 +38,9 @@ FLOW_SCHEDULER = Keys(
         **dict.fromkeys(["invert_sigmas", "shift_terminal", "scale_factors"], OFF),
     },
     library=DIFFUSERS,
+)
+STRETCHED_FLOW_SCHEDULER = replace(
+    FLOW_SCHEDULER,
+    obeyed=f"{FLOW_SCHEDULER.obeyed} shift_terminal",
+    only={key: values for key, values in FLOW_SCHEDULER.only.items() if key != "shift_terminal"},
 )

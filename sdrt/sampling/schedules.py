@@ -84,7 +84,7 @@ def lcm(levels: Levels, count: int) -> list[Step]:
 
 def flow(levels: Levels, count: int) -> list[Step]:
     """Equal steps in time, from 1 to 0."""
-    return _steps(levels.sigma(np.linspace(1, 0, count, endpoint=False) * len(levels.sigmas) - 1))
+    return _steps(levels.flow_sigmas(count))
 
 
 def moss(levels: Levels, count: int) -> list[Step]:

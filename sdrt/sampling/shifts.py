@@ -1,5 +1,6 @@
 """The shift that a flow model's scheduler states."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +27,27 @@ def mu_by_size(config: Mapping[str, Any], tokens: int) -> float:
     low = config.get("base_shift", 0.5)
     high = config.get("max_shift", 1.15)
     return float(low + (high - low) * (tokens - few) / (many - few))
+
+
+def shift_by_size(config: Mapping[str, Any], tokens: int) -> float:
+    """The shift for a picture of so many tokens, whether or not it varies with that."""
+    return constant_shift(config) or dynamic_shift(config, mu_by_size(config, tokens))
+
+
+def terminal_sigma(config: Mapping[str, Any]) -> float:
+    """The sigma that a schedule is stretched to end at, or 0."""
+    sigma = config.get("shift_terminal") or 0
+    if not isinstance(sigma, int | float) or not 0 <= sigma < 1:
+        raise ModelError(f"its scheduler's shift_terminal is {sigma!r:.40}. Mend scheduler_config.json.")
+    return float(sigma)
+
+
+def stated_times(sigmas: Any) -> tuple[float, ...]:
+    """Check the sigmas, before their shift, that a model was distilled for. There may be none."""
+    times = tuple(map(float, sigmas or ()))
+    if not all(0 < later < earlier for earlier, later in itertools.pairwise((math.nextafter(1, 2), *times))):
+        raise ModelError("its sample_sigmas must fall from at most 1, and stay above 0. Mend model_index.json.")
+    return times
 
 
 def check_shifts(config: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from sdrt.errors import ModelError, SettingError
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.server.refusal import RefusalError
 from sdrt.text.tags import split_lora_tags
-from sdrt.weights.folders import INDEX
+from sdrt.weights.folders import index_among
 from sdrt.weights.named_files import lora_folder, without_suffix
 
 
@@ -80,7 +80,7 @@ def _models_in(folder: Path) -> dict[str, Path]:
     found = {}
     for root, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        if INDEX in files and Path(root) != folder:
+        if index_among(files) and Path(root) != folder:
             folders.clear()
             found[Path(root).relative_to(folder).as_posix()] = Path(root)
             continue

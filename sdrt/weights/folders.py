@@ -14,8 +14,9 @@ from sdrt.weights.other_quants import checked_quantization_config
 from sdrt.weights.vocabularies import read_vocabulary
 
 INDEX = "model_index.json"
+_INDEXES = (INDEX, "modular_model_index.json")
 # The parts that are read, which leaves out the safety checker.
-PARTS = re.compile(r"unet|transformer|vae|vqvae|scheduler|(text_encoder|tokenizer)(_\d)?")
+PARTS = re.compile(r"unet|transformer|vae|vqvae|scheduler|processor|(text_encoder|tokenizer)(_\d)?")
 _DENOISERS = ("unet", "transformer")
 _STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 _NAMINGS = (
@@ -27,6 +28,16 @@ _NAMINGS = (
 )
 # Every token is a byte, a byte that ends a word, a special token or the result of a merge.
 _MOST_UNMERGED_TOKENS = 1024
+
+
+def index_among(names: Collection[str]) -> str | None:
+    """Pick a model's index from the names in its top folder."""
+    return next((name for name in _INDEXES if name in names), None)
+
+
+def read_index(folder: Path) -> dict[str, Any] | None:
+    name = index_among(_names_in(folder))
+    return read_json(folder / name) if name else None
 
 
 def weights_among(names: Collection[str], variants: Sequence[str] = ("", "fp16", "bf16")) -> list[str]:
@@ -54,7 +65,9 @@ def whole_weights(folder: Path) -> Path | None:
 
 def part_folders(folder: Path, index: Mapping[str, Any]) -> dict[str, Path]:
     """Say where each part that model_index.json lists should be."""
-    listed = [key for key, value in index.items() if PARTS.fullmatch(key) and isinstance(value, list) and any(value)]
+    listed = [
+        key for key, value in index.items() if PARTS.fullmatch(key) and isinstance(value, list) and any(value[:2])
+    ]
     # The oldest pipelines keep all their files in one folder.
     side_by_side = (folder / "config.json").exists() and not any((folder / key).is_dir() for key in listed)
     return {key: folder if side_by_side else folder / key for key in listed}
@@ -62,10 +75,12 @@ def part_folders(folder: Path, index: Mapping[str, Any]) -> dict[str, Path]:
 
 def read_folder(folder: Path, name: str) -> Checkpoint:
     """Read a diffusers folder. A part other than the denoiser may be absent, to be given apart."""
-    if not (folder / INDEX).exists():
+    index = read_index(folder)
+    if index is None:
         raise ModelError(f"{folder} is not a diffusers folder: it has no {INDEX}. Give that folder, or a model file.")
-    index = read_json(folder / INDEX)
     places = part_folders(folder, index)
+    if processor := places.pop("processor", None):  # a vision-language model's, which holds its tokenizer
+        places.setdefault("tokenizer", processor)
     for key in _DENOISERS:
         if key in places and not weights_among(_names_in(places[key])):
             raise ModelError(

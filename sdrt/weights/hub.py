@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from sdrt.errors import ModelError
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.files import files_of_weights
-from sdrt.weights.folders import INDEX, PARTS, read_folder, weights_among, whole_weights
+from sdrt.weights.folders import INDEX, PARTS, index_among, read_folder, weights_among, whole_weights
 from sdrt.weights.hub_cache import cache_folder, cached_snapshot, make_current
 from sdrt.weights.hub_errors import MAKE_ROOM, explaining_download
 from sdrt.weights.mapped import DamagedFileError
@@ -62,7 +62,7 @@ def download(repository: str, variant: str = "") -> Path:
     with explaining_download(repository), unrecorded():
         info = huggingface_hub.HfApi().model_info(repository, timeout=_TIMEOUT)
         published = [sibling.rfilename for sibling in info.siblings or ()]
-        if INDEX not in published:
+        if not index_among(published):
             raise ModelError(
                 f"{repository} is not a diffusers repository: it has no {INDEX}. "
                 f"Fetch a model file with `hf download {repository} FILE`, and give its path."
@@ -101,7 +101,7 @@ def _files_to_download(version: _Version, published: Sequence[str], variant: str
     if not folders:
         folders["."] = [name for name in published if "/" not in name]
 
-    settings = [INDEX]
+    settings = [index_among(published) or INDEX]
     weights = []
     for folder, names in folders.items():
         own_settings = [name for name in names if name.endswith(_SETTINGS) and ".index." not in name]

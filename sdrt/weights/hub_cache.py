@@ -16,7 +16,7 @@ from pathlib import Path
 from sdrt.atomic import written_atomically
 from sdrt.errors import ModelError
 from sdrt.weights.files import read_json
-from sdrt.weights.folders import INDEX, part_folders, whole_weights
+from sdrt.weights.folders import part_folders, read_index, whole_weights
 from sdrt.weights.opened import unrecorded
 
 
@@ -86,9 +86,10 @@ def _is_whole(repository: str, snapshot: Path) -> bool:
 
 
 def _has_every_part(snapshot: Path) -> bool:
-    if not (snapshot / INDEX).exists():
+    index = read_index(snapshot)
+    if index is None:
         return False
-    places = part_folders(snapshot, read_json(snapshot / INDEX))
+    places = part_folders(snapshot, index)
     return all(_has_part(name, place) for name, place in places.items())
 
 

@@ -23,7 +23,7 @@ def fields_of(config: Any) -> str:
 
 INDEX_FACTS = ("is_distilled", "force_zeros_for_empty_prompt", "requires_aesthetics_score")
 INDEX = Keys(
-    obeyed="unet transformer vae scheduler text_encoder text_encoder_2 tokenizer tokenizer_2",
+    obeyed="unet transformer vae scheduler text_encoder text_encoder_2 tokenizer tokenizer_2 processor",
     harmless="safety_checker requires_safety_checker feature_extractor image_encoder add_watermarker",
     only=dict.fromkeys(INDEX_FACTS, (True, False)),
     library=DIFFUSERS,

@@ -1,7 +1,10 @@
 """Renaming the tensors of original checkpoints to diffusers' names, which our networks use."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
 
 from sdrt.graph.dtypes import F32
 from sdrt.graph.weight import Weight, derived_weight, rows_of
@@ -165,6 +168,11 @@ def clip_names(tensors: Mapping[str, Weight]) -> Tensors:
         else:
             result[name] = weight
     return result
+
+
+def changed(weight: Weight, change: Callable[[Any], Any]) -> Weight:
+    """Make a weight of the same shape by a function of this one's values, in F32."""
+    return derived_weight(weight, weight.shape, F32, lambda: change(weight.numpy().astype(np.float32)))
 
 
 def _transposed(weight: Weight) -> Weight:

@@ -87,11 +87,13 @@ class Planner:
         self._current = None
         calls: dict[Runner, _Calls] = {}
         self._rehearsal = calls
+        held_before = self._device_bytes
         try:
             with _silenced():
                 work()
         finally:
             self._rehearsal = None
+            self._device_bytes = held_before
 
         placements = {runner: self._place(runner, calls[runner]) for runner in calls}
         self._stage_repeating(placements, calls)
@@ -210,6 +212,10 @@ class Planner:
         calls = _Calls({runner.whole.traced_for(arguments): arguments}, self._host_bytes, self._device_bytes)
         return not self._excess(self._place(runner, calls, may_stream=streamed))
 
+    def keep(self, device_bytes: int) -> None:
+        if self.rehearsing:
+            self._device_bytes += device_bytes
+
     @contextlib.contextmanager
     def holding(self, host_bytes: int, device_bytes: int) -> Iterator[None]:
         self._host_bytes += host_bytes
@@ -264,6 +270,9 @@ class Runner:
 
     def holding(self, host_bytes: int = 0, device_bytes: int = 0) -> contextlib.AbstractContextManager[None]:
         return self.planner.holding(host_bytes, device_bytes)
+
+    def keep(self, results: Any) -> None:
+        self.planner.keep(sum(getattr(leaf, "nbytes", 0) for leaf in leaves(results)))
 
     def set_options(self, options: Options) -> None:
         """Compile with other options from now on. Its memory must be planned again afterwards."""

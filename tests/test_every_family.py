@@ -1,0 +1,215 @@
+"""What every transformer family can do, whatever its network."""
+
+import copy
+
+import diffusers
+import flow_files
+import flow_miniatures as mini
+import numpy as np
+import pytest
+import qwen_files
+import qwen_miniatures
+import torch
+import transformers
+from helpers import error, psnr, run_cli
+from PIL import ImageOps
+from sd_miniatures import photograph
+from test_flow_lora import SPELLINGS, adapted, tag
+
+import sdrt
+from sdrt.diagnostics import bench
+from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.families import qwen_image_21
+from sdrt.graph.dtypes import F32
+from sdrt.graph.weight import lazy_weight
+from sdrt.kernels.gpu import blaslt, cudnn
+from sdrt.kernels.match import DeviceInfo
+from sdrt.pictures.arrays import to_pixels
+from sdrt.pipeline.memory.planner import Runner
+from sdrt.runtime.jit import Jitted
+from sdrt.weights import catalogue
+from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.locate import open_checkpoint
+
+each_family = pytest.mark.parametrize("family", [*mini.FAMILIES, *qwen_miniatures.FAMILIES])
+each_qwen_family = pytest.mark.parametrize("family", qwen_miniatures.FAMILIES)
+SMALL = {"width": 64, "height": 64, "steps": 3}
+PHOTO = photograph(0).resize((64, 64))
+
+
+@pytest.fixture
+def model(family, flow, monkeypatch):
+    monkeypatch.setattr(qwen_image_21, "USUAL_AREA", 64**2)
+    return flow(family, attentive=True) if family in qwen_miniatures.FAMILIES else flow(family)
+
+
+def fullest(family):
+    """Settings that run every part."""
+    edits = family in ("flux2-klein", "qwen-image-2.1", "flux3-klein")
+    return {**SMALL, "init_img": PHOTO, "strength": 0.6, "ref_images": PHOTO if edits else None}
+
+
+@each_family
+def test_it_is_whole(family, model, tmp_path):
+    settings, previews = fullest(family), []
+    want = model.ours(**settings, preview=previews.append)
+    assert previews and psnr(model.ours(**settings | {"init_img": ImageOps.invert(PHOTO)}), want) < 45
+
+    sdrt.convert(model.folder, tmp_path / "model.gguf")
+    assert np.array_equal(model.ours(model=tmp_path / "model.gguf", **settings), want)
+    sdrt.convert(model.folder, tmp_path / "small.gguf", "q8_0")
+    quantised = model.ours(model=tmp_path / "small.gguf", **settings)
+    assert np.array_equal(quantised, model.ours(load={"type": "q8_0"}, **settings)) and 20 < psnr(quantised, want) < 80
+
+    assert psnr(model.ours(**settings, cache_mode="firstblock", cache_option="threshold=0"), want) > 60
+    skipping = model.ours(**settings, cache_mode="firstblock", cache_option="threshold=10,warmup=1")
+    assert 10 < psnr(skipping, want) < 60
+
+
+@pytest.mark.slow
+@each_family
+def test_the_self_test_passes(family, model):
+    status, out, _ = run_cli("selftest", "--model", model.folder, "--device", "cpu", "-W", 64, "-H", 64)
+    assert status == 0 and "denoiser" in out
+
+
+@each_qwen_family
+def test_single_files(family, model, tmp_path):
+    denoiser, parts = qwen_files.single_files(family, model.pipeline, tmp_path)
+    want = model.ours(**fullest(family))
+    assert psnr(model.ours(model=denoiser, load=parts, **fullest(family)), want) > 60
+
+    for flag, path in {"denoiser": denoiser, "vae": parts["vae"], "llm": parts["llm"]}.items():
+        sdrt.convert(path, tmp_path / f"our-{flag}.gguf")
+    ours = parts | {flag: tmp_path / f"our-{flag}.gguf" for flag in ("vae", "llm")}
+    assert psnr(model.ours(model=tmp_path / "our-denoiser.gguf", load=ours, **fullest(family)), want) > 60
+    with pytest.raises(sdrt.ModelError, match="(?s)no vae; give one with --vae.*no text_encoder; give one with --llm"):
+        sdrt.load(denoiser, "cpu")
+
+
+def test_without_its_vision_tower_qwen_draws_but_does_not_edit(flow, tmp_path):
+    model = flow("qwen-image-2.1", attentive=True)
+    denoiser, parts = qwen_files.single_files("qwen-image-2.1", model.pipeline, tmp_path)
+    del parts["llm_vision"]
+    assert psnr(model.ours(model=denoiser, load=parts, **SMALL), model.ours(**SMALL)) > 60
+    with pytest.raises(sdrt.SettingError, match="--llm_vision"):
+        model.ours(model=denoiser, load=parts, ref_images=PHOTO)
+
+    turbo = sdrt.load(denoiser.rename(tmp_path / "qwen_image_2.1_turbo_bf16.safetensors"), "cpu", **parts)
+    sigmas = []
+    turbo.generate(width=32, height=32, callback=lambda step, sigma, latents: sigmas.append(sigma))
+    assert sigmas == pytest.approx([0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568, 0])
+
+
+def test_qwen3_and_qwen3_vl_are_not_taken_for_each_other(flow):
+    with pytest.raises(sdrt.ModelError, match="is a qwen3, but it needs a qwen3_vl"):
+        sdrt.load(flow("krea2", attentive=True).folder, "cpu", llm=flow("z-image").folder / "text_encoder")
+    with pytest.raises(sdrt.ModelError, match="is a qwen3_vl, but it needs a qwen3"):
+        sdrt.load(flow("z-image").folder, "cpu", llm=flow("krea2", attentive=True).folder / "text_encoder")
+
+
+@each_qwen_family
+@pytest.mark.parametrize("spelling", ["peft", "kohya"])
+def test_a_lora(family, spelling, model, tmp_path):
+    """PEFT's is on diffusers' names, and kohya's on the makers'."""
+    denoiser, parts = qwen_files.single_files(family, model.pipeline, tmp_path)
+    transformer = copy.deepcopy(model.pipeline.transformer)
+    if spelling == "peft":
+        lora, merged = adapted(transformer.state_dict(), SPELLINGS[spelling])
+        transformer.load_state_dict(merged)
+        merged = qwen_files.original_state(family, transformer)
+    else:
+        state = {name: x for name, x in qwen_files.original_state(family, transformer).items() if "repa" not in name}
+        lora, merged = adapted(state, SPELLINGS[spelling])
+    want = model.ours(model=flow_files.save(tmp_path / "merged.safetensors", merged), load=parts, **SMALL)
+    got = model.ours(mini.PROMPT + tag(tmp_path, lora), denoiser, parts | {"lora_model_dir": tmp_path}, **SMALL)
+    assert psnr(got, want) > 50 and psnr(model.ours(**SMALL), want) < 40
+
+
+@pytest.mark.parametrize("family", ["qwen-image-2.1", "krea2"])
+def test_qwens_vaes_match_diffusers_whole_and_in_strips(family, model, monkeypatch):
+    pipeline, photo = sdrt.load(model.folder, "cpu"), photograph(0).resize((32, 256))
+    latent = pipeline.encode(photo)
+    vae = model.pipeline.vae
+    pixels = torch.tensor(to_pixels(photo.convert("RGBA" if vae.config.z_dim == 64 else "RGB")))
+    mean, std = (np.reshape(vae.config[key], (-1, 1, 1)) for key in ("latents_mean", "latents_std"))
+    with torch.no_grad():
+        assert error(latent * std + mean, vae.encode(pixels[None, :, None]).latent_dist.mode()[0, :, 0]) < 1e-4
+    [want] = pipeline.decode(latent)
+    heights = set()
+
+    def fits(runner, x, *moments, **_):
+        heights.add(x.shape[2])
+        return bool(moments) and x.shape[2] < 100
+
+    monkeypatch.setattr(Runner, "fits", fits)
+    assert np.allclose(pipeline.encode(photo), latent, atol=1e-4)
+    assert psnr(pipeline.decode(latent)[0], want) > 70 and len(heights) > 6
+
+
+def published(card):
+    """The oracles' networks with their default sizes, which are the published ones."""
+    sizes = catalogue.find_card(card).parts["text_encoder"]
+    text = {"hidden_size": sizes.get("width", 2560), "intermediate_size": sizes.get("inner", 9728)}
+    text |= {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
+    vision = {"out_hidden_size": text["hidden_size"]}
+    encoder = transformers.Qwen3VLModel(transformers.Qwen3VLConfig(text_config=text, vision_config=vision))
+    transformer, vae = {
+        "qwen-image-2.1": lambda: (diffusers.QwenImage21Transformer2DModel(), diffusers.AutoencoderKLQwenImage21()),
+        "krea2-raw": lambda: (diffusers.Krea2Transformer2DModel(), diffusers.AutoencoderKLQwenImage()),
+        "flux3-klein": lambda: (diffusers.Flux3Transformer2DModel(flow_map=True), diffusers.AutoencoderKLFlux2()),
+    }[card]()
+    return {"transformer": transformer, "vae": vae, "text_encoder": encoder}
+
+
+def shapes_of(pipeline):
+    networks = pipeline.loaded.model.networks.items()
+    return {(part, name): x.shape for part, network in networks for name, x in network.named_weights().items()}
+
+
+@pytest.mark.parametrize("card", ["qwen-image-2.1", "krea2-raw", "flux3-klein"])
+def test_the_published_names_and_shapes_load_and_are_the_cards(card, caplog):
+    with torch.device("meta"):
+        networks = published(card)
+    described = random_checkpoint(catalogue.find_card(card))
+    parts = {"tokenizer": described.parts["tokenizer"]}
+    for part, network in networks.items():
+        tensors = {name: lazy_weight(name, tuple(x.shape), F32, bytes) for name, x in network.state_dict().items()}
+        parts[part] = Part({}, tensors)
+    loaded = sdrt.Pipeline(Checkpoint(card, parts), "cpu")
+    assert shapes_of(loaded) == shapes_of(sdrt.Pipeline(described, "cpu")) and not caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux1-fill-dev"])
+def test_at_full_size_a_card_runs_it_in_one_split_and_under_a_cap(card, standin, monkeypatch):
+    monkeypatch.setattr(standin, "info", DeviceInfo("cuda", "sm_90", 132, 232448))
+    monkeypatch.setattr(standin.allocator, "free_and_total", lambda: (80 << 30, 80 << 30))
+    for library in (blaslt, cudnn):
+        monkeypatch.setattr(library, "available", lambda device: False)
+    checkpoint = random_checkpoint(catalogue.find_card(card), "q4_K")
+    pipeline = sdrt.Pipeline(checkpoint, standin, max_vram=6)
+    references = PHOTO.resize((1024, 1024)) if pipeline.loaded.model.reference_rule else None
+    parts = {part.name: part for part in pipeline.plan("a red kite", ref_images=references).parts}
+    if card == "qwen-image-2.1":  # the reference's keys and values take 2 GiB until the end
+        assert parts["denoiser"].peak_bytes - parts["denoiser"].resident_bytes > 2 << 30
+
+    traces, trace = [], Jitted._trace
+    monkeypatch.setattr(Jitted, "_trace", lambda *args: traces.append(trace(*args)) or traces[-1])
+    sdrt.Pipeline(checkpoint, standin).plan("a red kite", ref_images=references)
+    assert len(traces) > 3 and all(each.report.splits == 1 and not each.report.fallbacks for each in traces)
+
+
+@pytest.mark.parametrize("card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux1-fill-dev"])
+def test_the_bench_takes_a_step(card, flow):
+    family = catalogue.find_card(card).family
+    options = {"version": "FluxFill"} if "fill" in card else {"attentive": True}
+    options |= {"distilled": True} if family == "flux3-klein" else {}
+    stepper = bench.StepBench(open_checkpoint(flow(family, **options).folder), "cpu")
+    assert np.isfinite(stepper.step({"width": 32, "height": 32})()).all() and stepper.explain().splits == 1
+
+
+@each_qwen_family
+def test_on_a_card(family, model, cuda):
+    settings = fullest(family)
+    assert psnr(model.ours(load={"device": cuda, "type": "f32"}, **settings), model.ours(**settings)) > 50
