@@ -137,7 +137,9 @@ def _as_qwen35(name, x, c):
 def llama_cpp_file(path, network, tokenizer, types=lambda name, x: None):
     """Named by the gguf package's own table."""
     c, state = network.config, network.state_dict()
-    kind = {"t5": "t5encoder", "qwen3_5_text": "qwen35", "qwen3_vl_text": "qwen3vl"}.get(c.model_type, c.model_type)
+    kind = {"t5": "t5encoder", "qwen3_5_text": "qwen35", "qwen3_vl_text": "qwen3vl", "qwen2_5_vl_text": "qwen2vl"}.get(
+        c.model_type, c.model_type
+    )
     table = gguf.get_tensor_name_map(
         {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}[kind], c.num_hidden_layers
     )

@@ -19,7 +19,16 @@ FAMILIES = ["moss-image", "flux1", "flux2-klein", "z-image"]
 SIZE = {"width": 80, "height": 48}
 PROMPT, NEGATIVE = sd_miniatures.PROMPT, ""
 SETTINGS = {**SIZE, "steps": 4, "seed": 3, "rng": "cpu"}
-CFG = {"moss-image": 3, "flux1": 1, "flux2-klein": 4, "z-image": 3, "qwen-image-2.1": 2, "krea2": 3, "flux3-klein": 3.5}
+CFG = {
+    "moss-image": 3,
+    "flux1": 1,
+    "flux2-klein": 4,
+    "z-image": 3,
+    "qwen-image-2.1": 2,
+    "qwen-image": 4,
+    "krea2": 3,
+    "flux3-klein": 3.5,
+}
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 START = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
 
@@ -57,7 +66,7 @@ def attentive(pipeline):
     for name, parameter in pipeline.transformer.named_parameters():
         parameter.data *= next((gain for pattern, gain in gains.items() if re.search(pattern, name)), 1)
     if isinstance(getattr(pipeline.transformer, "txt_in", None), torch.nn.Module):  # and let the text stand out
-        list(pipeline.transformer.txt_in.children())[-1].weight.data *= 3
+        list(pipeline.transformer.txt_in.modules())[-1].weight.data *= 3
     return pipeline
 
 
@@ -167,10 +176,11 @@ class MossPipeline(types.SimpleNamespace):
         return diffusers.ImagePipelineOutput(diffusers.image_processor.VaeImageProcessor().postprocess(decoded))
 
 
-def build(family, guided=True, version="Flux", distilled=False):
+def build(family, guided=True, **options):
     """Position axes are in the proportions that sdrt assumes for a file without a configuration."""
     if family in qwen_miniatures.FAMILIES:
-        return qwen_miniatures.build(family, lively, lambda: vae(True), distilled)
+        return qwen_miniatures.build(family, lively, lambda: vae(True), **options)
+    version = options.get("version", "Flux")
     torch.manual_seed(0)
     flow = diffusers.FlowMatchEulerDiscreteScheduler
     blocks = {

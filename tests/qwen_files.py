@@ -14,6 +14,7 @@ _WAN_RESNET = {
     "conv_shortcut": "shortcut",
 }
 _TRANSFORMER_RULES = {
+    "qwen-image": {},
     "qwen-image-2.1": {},
     "krea2": {
         r"attn\.to_gate": "attn.gate",
@@ -57,6 +58,7 @@ def original_state(family, transformer):
         elif family == "flux3-klein" and name.startswith("norm_out"):
             state[name] = torch.cat(state[name].chunk(2)[::-1])
             state["repa_projectors.0.weight"] = torch.ones(4, 4)
+    state |= {"__index_timestep_zero__": torch.zeros(0)} if transformer.config.get("zero_cond_t") else {}
     return flow_files.renamed(state, _TRANSFORMER_RULES[family].items())
 
 
@@ -84,7 +86,8 @@ def mmproj_file(path, tower):
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.config.depth)
     ends = {"merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2", "merger.norm": "v.post_ln"}
     ends |= {"patch_embed.proj": "v.patch_embd", "pos_embed": "v.position_embd"}
-    for number, layer in enumerate(tower.config.deepstack_visual_indexes):
+    ends |= {"merger.mlp.0": "mm.0", "merger.mlp.2": "mm.2", "merger.ln_q": "v.post_ln"}
+    for number, layer in enumerate(getattr(tower.config, "deepstack_visual_indexes", [])):
         for theirs in ("norm", "linear_fc1", "linear_fc2"):
             ends[f"deepstack_merger_list.{number}.{theirs}"] = f"v.deepstack.{layer}.{theirs.removeprefix('linear_')}"
     arrays = {}
@@ -93,17 +96,22 @@ def mmproj_file(path, tower):
         arrays[f"{ends.get(layer) or table.get_name(f'visual.{layer}')}.{kind}"] = x.numpy()
     frames = arrays["v.patch_embd.weight"]
     arrays |= {"v.patch_embd.weight": frames[:, :, 0].copy(), "v.patch_embd.weight.1": frames[:, :, 1].copy()}
-    flow_files.write_gguf(path, "clip", arrays, lambda writer: writer.add_vision_head_count(tower.config.num_heads))
+
+    def describe(writer):
+        writer.add_vision_head_count(tower.config.num_heads)
+        writer.add_vision_n_wa_pattern(2)
+
+    flow_files.write_gguf(path, "clip", arrays, describe)
     return path
 
 
 def single_files(family, pipeline, folder):
     """The denoiser's path, and the other parts by their flags. The encoders are llama.cpp's."""
     encoder = getattr(pipeline.text_encoder, "model", pipeline.text_encoder)
-    reader = pipeline.processor if family == "qwen-image-2.1" else pipeline.tokenizer
+    reader = pipeline.processor if family.startswith("qwen-image") else pipeline.tokenizer
     tokenizer = getattr(reader, "tokenizer", reader)
     parts = {"llm": flow_files.llama_cpp_file(folder / "llm.gguf", encoder.language_model, tokenizer)}
-    if family == "qwen-image-2.1":
+    if family.startswith("qwen-image"):
         parts["llm_vision"] = mmproj_file(folder / "mmproj.gguf", encoder.visual)
     state = pipeline.vae.state_dict() if family == "flux3-klein" else wan_state(pipeline.vae)
     parts["vae"] = flow_files.save(folder / "vae.safetensors", state)

@@ -86,6 +86,7 @@ def with_qwen(*top, encoder_shards, transformer_shards):
 EXPORTS = ["model.onnx", "model.onnx_data", "openvino_model.bin", "openvino_model.xml", "flax_model.msgpack"]
 ONNX_VAE = {"vae_decoder": ["config.json", "model.onnx"], "vae_encoder": ["config.json", "model.onnx"]}
 MOSS = with_qwen("pipeline_moss_image.py", encoder_shards=4, transformer_shards=3)
+OLDER_QWEN_IMAGE = with_qwen(encoder_shards=4, transformer_shards=9)
 QWEN_IMAGE = [x.replace("tokenizer/", "processor/") for x in with_qwen(encoder_shards=4, transformer_shards=2)]
 FLUX3 = [
     name.replace("model_index", "modular_model_index")
@@ -141,6 +142,8 @@ LISTS = {
     "moss-image-base": MOSS,
     **dict.fromkeys(["krea2-raw", "krea2-turbo"], with_qwen("raw.safetensors", encoder_shards=2, transformer_shards=3)),
     **dict.fromkeys(["qwen-image-2.1", "qwen-image-2.1-turbo"], QWEN_IMAGE),
+    "qwen-image": OLDER_QWEN_IMAGE,
+    **{f"qwen-image-edit-{number}": [*OLDER_QWEN_IMAGE, "processor/tokenizer.json"] for number in (2509, 2511)},
     **dict.fromkeys(["flux3-klein", "flux3-klein-base"], FLUX3),
 }
 

@@ -19,7 +19,7 @@ from test_flow_lora import SPELLINGS, adapted, tag
 import sdrt
 from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_checkpoint
-from sdrt.families import qwen_image_21
+from sdrt.families import qwen_image, qwen_image_21
 from sdrt.graph.dtypes import F32
 from sdrt.graph.weight import lazy_weight
 from sdrt.kernels.gpu import blaslt, cudnn
@@ -40,12 +40,14 @@ PHOTO = photograph(0).resize((64, 64))
 @pytest.fixture
 def model(family, flow, monkeypatch):
     monkeypatch.setattr(qwen_image_21, "USUAL_AREA", 64**2)
+    monkeypatch.setattr(qwen_image, "USUAL_AREA", 64**2)
+    monkeypatch.setattr(qwen_image, "SEEN_AREA", 128**2)
     return flow(family, attentive=True) if family in qwen_miniatures.FAMILIES else flow(family)
 
 
 def fullest(family):
     """Settings that run every part."""
-    edits = family in ("flux2-klein", "qwen-image-2.1", "flux3-klein")
+    edits = family in ("flux2-klein", "qwen-image", "qwen-image-2.1", "flux3-klein")
     return {**SMALL, "init_img": PHOTO, "strength": 0.6, "ref_images": PHOTO if edits else None}
 
 
@@ -149,6 +151,13 @@ def test_qwens_vaes_match_diffusers_whole_and_in_strips(family, model, monkeypat
 
 def published(card):
     """The oracles' networks with their default sizes, which are the published ones."""
+    if card == "qwen-image":
+        text = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+        text |= {"num_attention_heads": 28, "num_key_value_heads": 4}
+        vision = {"hidden_size": 1280, "intermediate_size": 3420}
+        encoder = transformers.Qwen2_5_VLModel(transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision))
+        transformer = diffusers.QwenImageTransformer2DModel()
+        return {"transformer": transformer, "vae": diffusers.AutoencoderKLQwenImage(), "text_encoder": encoder}
     sizes = catalogue.find_card(card).parts["text_encoder"]
     text = {"hidden_size": sizes.get("width", 2560), "intermediate_size": sizes.get("inner", 9728)}
     text |= {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -167,11 +176,11 @@ def shapes_of(pipeline):
     return {(part, name): x.shape for part, network in networks for name, x in network.named_weights().items()}
 
 
-@pytest.mark.parametrize("card", ["qwen-image-2.1", "krea2-raw", "flux3-klein"])
+@pytest.mark.parametrize("card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "qwen-image"])
 def test_the_published_names_and_shapes_load_and_are_the_cards(card, caplog):
     with torch.device("meta"):
         networks = published(card)
-    described = random_checkpoint(catalogue.find_card(card))
+    described = random_checkpoint(catalogue.find_card(card), shallow=False)
     parts = {"tokenizer": described.parts["tokenizer"]}
     for part, network in networks.items():
         tensors = {name: lazy_weight(name, tuple(x.shape), F32, bytes) for name, x in network.state_dict().items()}
@@ -181,7 +190,9 @@ def test_the_published_names_and_shapes_load_and_are_the_cards(card, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux1-fill-dev"])
+@pytest.mark.parametrize(
+    "card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux1-fill-dev", "qwen-image-edit-2511"]
+)
 def test_at_full_size_a_card_runs_it_in_one_split_and_under_a_cap(card, standin, monkeypatch):
     monkeypatch.setattr(standin, "info", DeviceInfo("cuda", "sm_90", 132, 232448))
     monkeypatch.setattr(standin.allocator, "free_and_total", lambda: (80 << 30, 80 << 30))
@@ -200,7 +211,9 @@ def test_at_full_size_a_card_runs_it_in_one_split_and_under_a_cap(card, standin,
     assert len(traces) > 3 and all(each.report.splits == 1 and not each.report.fallbacks for each in traces)
 
 
-@pytest.mark.parametrize("card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux1-fill-dev"])
+@pytest.mark.parametrize(
+    "card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux1-fill-dev", "qwen-image-edit-2511"]
+)
 def test_the_bench_takes_a_step(card, flow):
     family = catalogue.find_card(card).family
     options = {"version": "FluxFill"} if "fill" in card else {"attentive": True}

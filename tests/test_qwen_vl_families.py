@@ -1,16 +1,18 @@
-"""Qwen-Image 2.1, Krea 2 and FLUX.3 klein, against diffusers."""
+"""Qwen-Image and its 2.1, Krea 2 and FLUX.3 klein, against diffusers."""
 
 import flow_miniatures as mini
 import numpy as np
 import oracles
 import pytest
 import qwen_miniatures
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 from helpers import psnr, run_cli
 from PIL import Image
 from sd_miniatures import photograph
 
 import sdrt
-from sdrt.families import krea2, qwen_image_21
+from sdrt.encoders.qwen_vl import DESCRIBE_IMAGE
+from sdrt.families import qwen_image, qwen_image_21
 from sdrt.text.subwords import SubwordTokenizer
 
 each_family = pytest.mark.parametrize("family", qwen_miniatures.FAMILIES)
@@ -22,13 +24,13 @@ TRANSPARENT.putalpha(Image.linear_gradient("L").resize(SECOND.size))
 
 @each_family
 def test_a_picture_matches_diffusers(family, flow):
-    model = flow(family, attentive=True)
+    model = flow(family, attentive=True, **{"version": None} if family == "qwen-image" else {})
     want = mini.picture(family, model.pipeline, **SIZE)
     assert psnr(model.ours(**SIZE), want) > 50
     assert psnr(model.ours("a blue boat under a grey sky, far from any shore", **SIZE), want) < 35
 
 
-@each_family
+@pytest.mark.parametrize("family", ["qwen-image-2.1", "krea2", "flux3-klein"])
 def test_a_distilled_version_matches_diffusers_with_its_own_defaults(family, flow):
     model = flow(family, attentive=True, distilled=True)
     steps = {"qwen-image-2.1": 3, "krea2": 8, "flux3-klein": 16}[family]
@@ -46,6 +48,17 @@ def test_qwen_edits_as_diffusers_does(flow, monkeypatch):
     assert (got.mode, got.size) == ("RGBA", (64, 128))
     assert psnr(got, want) > 50
     assert psnr(model.ours(ref_images=[FIRST, SECOND], **own_size), want) < 40
+
+
+@pytest.mark.parametrize("version", [{"version": 2509}, {}], ids=["2509", "2511"])
+def test_the_older_qwen_edits_as_diffusers_does(version, flow, monkeypatch):
+    for ours, theirs, area in [("USUAL_AREA", "VAE_IMAGE_SIZE", 64**2), ("SEEN_AREA", "CONDITION_IMAGE_SIZE", 160**2)]:
+        monkeypatch.setattr(qwen_image, ours, area)
+        monkeypatch.setattr(pipeline_qwenimage_edit_plus, theirs, area)
+    model = flow("qwen-image", attentive=True, **version)
+    want = mini.picture("qwen-image", model.pipeline, image=[FIRST, SECOND], **SIZE)
+    assert psnr(model.ours(ref_images=[FIRST, SECOND], **SIZE), want) > 50
+    assert psnr(model.ours(ref_images=[SECOND, FIRST], **SIZE), want) < 40
 
 
 @pytest.mark.parametrize("distilled", [False, True])
@@ -76,8 +89,8 @@ def test_transparency_is_saved_and_a_jpeg_gets_white(flow, tmp_path):
 
 
 @pytest.mark.slow
-def test_kreas_preamble_has_34_tokens_of_the_real_vocabulary():
+def test_the_preambles_have_their_known_lengths_in_the_real_vocabulary():
     vocabulary, merges = oracles.qwen_vocabulary("qwen")
     added = {token: len(vocabulary) + i for i, token in enumerate(qwen_miniatures.SPECIAL)}
     tokenizer = SubwordTokenizer({"vocab": vocabulary, "merges": list(map(" ".join, merges)), "added": added}, "qwen3")
-    assert len(tokenizer.encode([], krea2.PREAMBLE).ids) == 34
+    assert [len(tokenizer.encode([], text).ids) for text in (DESCRIBE_IMAGE, qwen_image.EDIT_PREAMBLE)] == [34, 64]

@@ -29,11 +29,12 @@ from sdrt.weights.parts import DENOISER_PREFIXES, Component
 VAE = VaeComponent(latent_scale={"scaling_factor": 0.3611, "shift_factor": 0.1159}, may_lack_quant_conv=True)
 SCHEDULER = Component(keys=FLOW_SCHEDULER)
 STRETCHED_SCHEDULER = Component(keys=STRETCHED_FLOW_SCHEDULER)  # for a family that obeys shift_terminal
+QWEN_SCHEDULER = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
 DIFFUSERS_ATTENTION = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "out", "norm_q": "q_norm", "norm_k": "k_norm"}
 DEFAULTS = {"width": 1024, "height": 1024, "sampling_method": "euler", "scheduler": "flow", "flow_shift": 0}
 
 # Sizes come from the tensors. A configuration knows better only about positions and norms.
-_STATED_KEYS = ("axes_dims_rope", "axes_dims", "rope_theta", "norm_eps")
+_STATED_KEYS = ("axes_dims_rope", "axes_dims", "rope_theta", "norm_eps", "zero_cond_t")
 
 
 class FlowTransformer:

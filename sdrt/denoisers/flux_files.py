@@ -24,14 +24,14 @@ KEYS = Keys(
 
 _QKV = "attn.q attn.k attn.v"
 _NORMS = {"norm.query_norm": "attn.q_norm", "norm.key_norm": "attn.k_norm"}
-_DIFFUSERS_IMAGE_ATTENTION = {
+DIFFUSERS_IMAGE_ATTENTION = {
     "attn.to_q": "attn.q",
     "attn.to_k": "attn.k",
     "attn.to_v": "attn.v",
     "attn.norm_q": "attn.q_norm",
     "attn.norm_k": "attn.k_norm",
 }
-_DIFFUSERS_TEXT_ATTENTION = {
+DIFFUSERS_TEXT_ATTENTION = {
     "attn.add_q_proj": "attn.q",
     "attn.add_k_proj": "attn.k",
     "attn.add_v_proj": "attn.v",
@@ -81,8 +81,8 @@ def _diffusers_layers(mlp_in: str, embedders: str) -> dict[str, str]:
         table |= within(f"{embedders}.{theirs}.", f"{ours}.", {"linear_1": "linear_1", "linear_2": "linear_2"})
 
     mlp = {"net.0.proj": mlp_in, "linear_in": mlp_in, "net.2": "mlp.down", "linear_out": "mlp.down"}
-    image = {"norm1.linear": "mod", "attn.to_out.0": "attn.out", **_DIFFUSERS_IMAGE_ATTENTION}
-    text = {"norm1_context.linear": "mod", "attn.to_add_out": "attn.out", **_DIFFUSERS_TEXT_ATTENTION}
+    image = {"norm1.linear": "mod", "attn.to_out.0": "attn.out", **DIFFUSERS_IMAGE_ATTENTION}
+    text = {"norm1_context.linear": "mod", "attn.to_add_out": "attn.out", **DIFFUSERS_TEXT_ATTENTION}
     table |= within("transformer_blocks.#.", "double_blocks.#.img.", image | within("ff.", "", mlp))
     table |= within("transformer_blocks.#.", "double_blocks.#.txt.", text | within("ff_context.", "", mlp))
 
@@ -93,7 +93,7 @@ def _diffusers_layers(mlp_in: str, embedders: str) -> dict[str, str]:
         "attn.to_out": "out",
         "attn.to_out.0": "out",  # as LoRAs are read
         "attn.to_qkv_mlp_proj": f"{_QKV} {mlp_in}",
-        **_DIFFUSERS_IMAGE_ATTENTION,
+        **DIFFUSERS_IMAGE_ATTENTION,
     }
     return table | within("single_transformer_blocks.#.", "single_blocks.#.", single)
 

@@ -46,9 +46,10 @@ LAYOUTS = Layouts(
     within("blk.#.attn_", "layers.#.attn.", {"q": "q", "k": "k", "v": "v", "output": "out", **_HEAD_NORMS}),
     within("blk.#.", "layers.#.attn.", {**_LINEAR_ATTENTION, "ssm_conv1d.weight": "taps"}),
 )
+_QWEN2_5_VL = ("qwen2vl", "qwen2_5_vl", "qwen2_5_vl_text")
 _QWEN3_VL = ("qwen3vl", "qwen3_vl", "qwen3_vl_text")
-_ARCHITECTURES = ("llama", "qwen3", "qwen35", "qwen3_5", "qwen3_5_text", *_QWEN3_VL)
-_ROPE_THETAS = {"llama": 1e4, "qwen3": 1e6, "qwen3_vl": 5e6, "qwen3_5": 1e7}
+_ARCHITECTURES = ("llama", "qwen3", "qwen35", "qwen3_5", "qwen3_5_text", *_QWEN2_5_VL, *_QWEN3_VL)
+_ROPE_THETAS = {"llama": 1e4, "qwen2_5_vl": 1e6, "qwen3": 1e6, "qwen3_vl": 5e6, "qwen3_5": 1e7}
 KEYS = Keys(
     obeyed=f"{fields_of(DecoderConfig)} hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim "
     "attention_bias mlp_bias rms_norm_eps rope_parameters rope_scaling partial_rotary_factor layer_types "
@@ -74,6 +75,7 @@ class LlmComponent(Component):
         "text_encoders.llm.",
         "text_encoders.qwen3_4b.transformer.",
         "text_encoders.qwen3_8b.transformer.",
+        "text_encoders.qwen25_7b.transformer.",
         "text_encoders.qwen3vl_4b.transformer.",
         "text_encoders.qwen3vl_8b.transformer.",
     )
@@ -136,15 +138,15 @@ def _stated_facts(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dic
     rope = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
     scalings = {rope.get("rope_type"), rope.get("type"), metadata.get(f"{name}.rope.scaling.type")}
     is_named = "model_type" in config or f"{name}.block_count" in metadata
-    if (is_named and name not in _ARCHITECTURES) or scalings - {None, "default", "none"}:
+    if (is_named and name not in _ARCHITECTURES) or scalings - {None, "default", "none", "mrope"}:
         raise ModelError(
-            f"its language model is a {name!r:.40}, or scales its positions; sdrt runs Qwen3, 3-VL and 3.5"
+            f"its language model is a {name!r:.40}, or scales its positions; sdrt runs Qwen2.5-VL, 3, 3-VL and 3.5"
         )
     header_eps = metadata.get(f"{name}.attention.layer_norm_rms_epsilon")
     sections = metadata.get(f"{name}.rope.dimension_sections") or rope.get("mrope_section", ())
     facts = {
         "architecture": is_named and name,
-        "rope_sections": list(sections[:3]) if name in _QWEN3_VL else None,
+        "rope_sections": list(sections[:3]) if name in _QWEN2_5_VL + _QWEN3_VL else None,
         "heads": metadata.get(f"{name}.attention.head_count") or config.get("num_attention_heads"),
         "rope_theta": metadata.get(f"{name}.rope.freq_base") or rope.get("rope_theta"),
         "eps": header_eps or config.get("rms_norm_eps", config.get("eps")),
@@ -162,10 +164,10 @@ def _sizes(tensors: Tensors, layers: int, stated: Mapping[str, Any], is_vl: bool
     elif f"{attention}.q_norm.weight" in tensors:
         kind = "qwen3_vl" if is_vl else "qwen3"
     else:
-        kind = "llama"
+        kind = "qwen2_5_vl" if f"{attention}.k.bias" in tensors else "llama"
 
     attention_width = tensors[f"{attention}.out.weight"].shape[1]
-    if kind == "llama":
+    if kind in ("llama", "qwen2_5_vl"):
         head_size = attention_width // stated.get("heads", max(attention_width // 128, 1))
     else:
         head_size = len(tensors[f"{attention}.q_norm.weight"])
@@ -179,6 +181,7 @@ def _sizes(tensors: Tensors, layers: int, stated: Mapping[str, Any], is_vl: bool
         "layers": layers,
         "rope_theta": _ROPE_THETAS[kind],
         "rotated_share": 0.25 if linear_layers else 1,
+        **({"rope_sections": [head_size * share // 16 for share in (2, 3, 3)]} if kind == "qwen2_5_vl" else {}),
         **stated,
         "heads": attention_width // head_size,
         "shared_heads": len(tensors[f"{attention}.k.weight"]) // head_size,

@@ -1,7 +1,7 @@
-"""Encoding a prompt, and any pictures in it, with Qwen3-VL."""
+"""Encoding a prompt, and any pictures in it, with Qwen2.5-VL or Qwen3-VL."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,12 @@ from sdrt.sampling.noise import Array
 from sdrt.text.emphasis import Span
 from sdrt.text.subwords import Tokens
 
-PICTURE = "<|vision_start|>{}<|vision_end|>"
+DESCRIBE_IMAGE = (  # the preamble of Qwen-Image and Krea 2
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
+    "relationships of the objects and background:<|im_end|>\n<|im_start|>user\n"
+)
+AFTER_PREAMBLE = "{}<|im_end|>\n<|im_start|>assistant\n"
+_PICTURE = "<|vision_start|>{}<|vision_end|>"
 _SLOT = "<|image_pad|>"
 
 
@@ -32,10 +37,13 @@ class QwenVlEncoder(LlmEncoder):
         preamble: str = "",
         weighted: bool = True,
         tower: VisionTower | None = None,
+        label: Callable[[int], str] = str,
     ) -> None:
+        """`label` gives the text before a picture, from its number."""
         super().__init__(network, vocabulary, compile, preamble + template, weighted, function=network.placed)
         self._skipped = len(self.tokenizer.encode([], preamble).ids)
         self._tower = tower
+        self._label = label
         if tower:
             self._see = compile("te", tower, tower, wide=True, label="llm_vision")
 
@@ -68,8 +76,8 @@ class QwenVlEncoder(LlmEncoder):
         return [slice(slot.start - self._skipped, slot.stop - self._skipped) for slot in slots]
 
     def _tokens_with(self, spans: Sequence[Span], grids: Sequence[tuple[int, int]]) -> Tokens:
-        marks = [f"<image{i}>{PICTURE.format(_SLOT * rows * columns)}" for i, (rows, columns) in enumerate(grids, 1)]
-        return self.tokenizer.encode(spans, self.template.replace("{}", " ".join(marks) + "{}"), self.name)
+        marks = [self._label(i) + _PICTURE.format(_SLOT * rows * columns) for i, (rows, columns) in enumerate(grids, 1)]
+        return self.tokenizer.encode(spans, self.template.replace("{}", "".join(marks) + "{}"), self.name)
 
     def _slots(self, tokens: Tokens, grids: Sequence[tuple[int, int]]) -> list[slice]:
         slots = [slice(0, 0)]
@@ -91,17 +99,20 @@ class QwenVlEncoder(LlmEncoder):
         for slot, pixels in zip(slots, pictures, strict=True):
             vectors, *features = map(np.asarray, self._see(pixels))
             tokens.learned.update(enumerate(vectors, slot.start))
-            additions[:, slot] = features
+            for addition, feature in zip(additions, features, strict=True):
+                addition[slot] = feature
 
         placement = self._placement(_positions(length, slots, grids), list(additions))
         states = self.weighted_states(tokens, [self.pad] * (length - count), None, placement, *depths)
         return states[:, self._skipped : count]
 
     def _placement(self, positions: Positions, additions: list[Array]) -> Placement:
-        """RoPE's frequencies take the three axes in turn, until the rows and the columns have had their shares."""
+        """Share RoPE's frequencies among the three axes: in runs, or for Qwen3-VL in turn."""
         config = self.network.config
         pairs = np.arange(config.head_size // 2)
-        axes = np.where(pairs // 3 < np.array(config.rope_sections)[pairs % 3], pairs % 3, 0)
+        axes = np.repeat(range(3), config.rope_sections)
+        if config.kind == "qwen3_vl":
+            axes = np.where(pairs // 3 < np.array(config.rope_sections)[pairs % 3], pairs % 3, 0)
         angles: NDArray[Any] = positions[:, None, axes] * config.rope_theta ** -(pairs / len(pairs))
         return Placement(np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32), additions)
 

@@ -21,7 +21,7 @@ from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.parts import Component
 from sdrt.weights.vocabularies import embedded_vocabulary
 
-_MAX_TOKENS = {"t5": 2048, "qwen3": 2048, "qwen3_vl": 2048, "qwen3_5": 4096}
+_MAX_TOKENS = {"t5": 2048, "qwen2_5_vl": 2048, "qwen3": 2048, "qwen3_vl": 2048, "qwen3_5": 4096}
 
 
 class SubwordEncoder(Encoder):

@@ -1,10 +1,10 @@
-"""Finding Qwen3-VL's vision tower: in its language model's file, or in llama.cpp's mmproj."""
+"""Finding a Qwen's vision tower: in its language model's file, or in llama.cpp's mmproj."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,14 +26,19 @@ _LAYOUTS = Layouts(
     within("blocks.#.mlp.", "blocks.#.mlp.", {"linear_fc1": "up", "linear_fc2": "down"}),
     within("merger.", "merger.", _MERGER),
     within("deepstack_merger_list.#.", "deepstack.#.", _MERGER),
+    {"merger.ln_q": "merger.norm", "merger.mlp.0": "merger.up", "merger.mlp.2": "merger.down"},
+    within("blocks.#.mlp.", "blocks.#.mlp.", {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}),
     # llama.cpp's, which numbers the deepstack's mergers by the layers that they follow
     {"v.patch_embd": "patch_in", "v.position_embd": "positions", "v.patch_embd.weight.1": "second_frame"},
     {"v.post_ln": "merger.norm", "mm.0": "merger.up", "mm.2": "merger.down"},
     within("v.blk.#.", "blocks.#.", {"attn_qkv": "q k v", "attn_out": "out", "ln1": "norm1", "ln2": "norm2"}),
-    within("v.blk.#.", "blocks.#.mlp.", {"ffn_up": "up", "ffn_down": "down"}),
+    within("v.blk.#.", "blocks.#.mlp.", {"ffn_gate": "gate", "ffn_up": "up", "ffn_down": "down"}),
+    within("v.blk.#.attn_", "blocks.#.", {"q": "q", "k": "k", "v": "v"}),
     within("v.deepstack.#.", "deepstack.#.", {"norm": "norm", "fc1": "up", "fc2": "down"}),
 )
 _DEEPSTACK = re.compile(r"(?<=^deepstack\.)\d+")
+_USUAL_WINDOW = 112  # pixels
+_USUAL_PERIOD = 8  # of the layers that see past it
 _USUAL_DEEPSTACKS = {27: [8, 16, 24], 24: [5, 11, 17]}  # by the number of layers
 
 
@@ -42,6 +47,7 @@ class VisionComponent(Component):
     """A model may lack it, and then takes no references."""
 
     flag: str = "llm_vision"
+    remedy: ClassVar = "It has no vision tower, so give its language model's mmproj with --llm_vision"
 
     @staticmethod
     def is_in(part: Part) -> bool:
@@ -59,34 +65,49 @@ class VisionComponent(Component):
         return VisionTower(config) if config else None
 
 
+def vision_mismatches(networks: Mapping[str, Any], present: Collection[str]) -> Iterator[str]:
+    """Say so if a model's tower does not go with its language model."""
+    if "vision" in present and "text_encoder" in present:
+        tower = networks["vision"].config
+        llm = networks["text_encoder"].config
+        if tower.out_width != llm.width or bool(tower.window) != (llm.kind == "qwen2_5_vl"):
+            yield "its vision tower is that of another language model; check --llm_vision"
+
+
 def _vision_part(their_tensors: Tensors, source: Part) -> Part:
     """Bring a tower into our names, and size it. `source` has what its file states."""
     tensors = _LAYOUTS.renamed(their_tensors)
     stated = source.config.get("vision_config", {})
+    is_windowed = "blocks.0.mlp.gate.weight" in tensors
+    activation = "silu" if is_windowed else "gelu_pytorch_tanh"
     numbers = sorted({int(match[0]) for match in map(_DEEPSTACK.search, tensors) if match})
-    if not numbers or stated.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
-        raise ModelError("its vision tower is not Qwen3-VL's; check --llm_vision")
+    if is_windowed == bool(numbers) or stated.get("hidden_act", activation) != activation:
+        raise ModelError("its vision tower is neither Qwen3-VL's nor Qwen2.5-VL's; check --llm_vision")
     tensors = {_DEEPSTACK.sub(lambda old: str(numbers.index(int(old[0]))), name): x for name, x in tensors.items()}
     patch = tensors["patch_in.weight"].shape[-1]
     tensors["patch_in.weight"] = _summed_over_frames(tensors["patch_in.weight"], tensors.pop("second_frame", None))
 
     layers = count(tensors, "blocks")
-    is_from_llama_cpp = "v.post_ln.weight" in their_tensors
-    table_size, width = tensors["positions.weight"].shape
     config = {
-        "width": width,
+        "width": len(tensors["patch_in.weight"]),
         "inner": len(tensors["blocks.0.mlp.up.weight"]),
         "layers": layers,
         "heads": source.metadata.get("clip.vision.attention.head_count") or stated.get("num_heads", VisionConfig.heads),
         "patch": patch,
-        "table_side": math.isqrt(table_size),
         "out_width": len(tensors["merger.down.weight"]),
-        "deepstack_layers": numbers if is_from_llama_cpp else stated.get("deepstack_visual_indexes"),
     }
-    if not config["deepstack_layers"] and layers not in _USUAL_DEEPSTACKS:
+    if is_windowed:
+        period = source.metadata.get("clip.vision.n_wa_pattern", _USUAL_PERIOD)
+        config["global_layers"] = stated.get("fullatt_block_indexes", list(range(period - 1, layers, period)))
+        config["window"] = stated.get("window_size", _USUAL_WINDOW) // patch
+        return Part(config | {"deepstack_layers": []}, tensors)
+
+    is_from_llama_cpp = "v.post_ln.weight" in their_tensors
+    deepstack = numbers if is_from_llama_cpp else stated.get("deepstack_visual_indexes", _USUAL_DEEPSTACKS.get(layers))
+    if not deepstack:
         raise ModelError(f"its vision tower has {layers} layers, and no configuration; give its folder with --llm")
-    config["deepstack_layers"] = config["deepstack_layers"] or _USUAL_DEEPSTACKS[layers]
-    return Part(config, tensors)
+    table_side = math.isqrt(len(tensors["positions.weight"]))
+    return Part(config | {"deepstack_layers": deepstack, "table_side": table_side}, tensors)
 
 
 def _summed_over_frames(weight: Weight, second_frame: Weight | None) -> Weight:

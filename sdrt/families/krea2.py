@@ -10,7 +10,7 @@ from sdrt.declarations.settings import Settings
 from sdrt.denoisers import flow
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.encoders.llm_files import QWEN3_VOCABULARY, LlmComponent
-from sdrt.encoders.qwen_vl import QwenVlEncoder
+from sdrt.encoders.qwen_vl import AFTER_PREAMBLE, DESCRIBE_IMAGE, QwenVlEncoder
 from sdrt.families.base import Family, register_family
 from sdrt.nets.krea2 import Krea2, Krea2Config
 from sdrt.nets.running import Compile
@@ -26,11 +26,6 @@ from sdrt.weights.layouts import Layouts, within
 from sdrt.weights.names import Tensors, count
 from sdrt.weights.vetting import Keys
 
-PREAMBLE = (
-    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
-    "relationships of the objects and background:<|im_end|>\n<|im_start|>user\n"
-)
-_TEMPLATE = "{}<|im_end|>\n<|im_start|>assistant\n"
 _USUAL_SCHEDULER = {"use_dynamic_shifting": True, "max_image_seq_len": 6400}  # for a single file, which states none
 _RAW = {"steps": 28, "cfg_scale": 5.5}  # its makers' guidance of 4.5 counts from 0
 _TURBO = {"steps": 8, "cfg_scale": 1}
@@ -135,7 +130,9 @@ class Krea2Family(Family):
         self.transformer = flow.FlowTransformer(self.networks["transformer"], compile)
         # Weights would have next to no effect, since the transformer norms each token's state.
         network = self.networks["text_encoder"]
-        self.llm = QwenVlEncoder(network, self.configs["tokenizer"], compile, _TEMPLATE, PREAMBLE, weighted=False)
+        self.llm = QwenVlEncoder(
+            network, self.configs["tokenizer"], compile, AFTER_PREAMBLE, DESCRIBE_IMAGE, weighted=False
+        )
         self.encoders = [self.llm]
         self.prompt_widths = [self.transformer.config.text_width]
         self.size_multiple = self.codec.reduction * self.transformer.patch

@@ -14,13 +14,13 @@ from sdrt.encoders.base import PromptEmbeds
 from sdrt.encoders.llm import CHAT
 from sdrt.encoders.llm_files import QWEN3_VOCABULARY, LlmComponent
 from sdrt.encoders.qwen_vl import QwenVlEncoder
-from sdrt.encoders.vision_files import VisionComponent
+from sdrt.encoders.vision_files import VisionComponent, vision_mismatches
 from sdrt.families.base import Family, register_family
 from sdrt.nets.qwen_image_21 import QwenImage21, QwenImage21Config, position_after
 from sdrt.nets.running import Compile
 from sdrt.pictures.arrays import to_pixels
 from sdrt.pictures.reading import opaque
-from sdrt.pictures.references import USUAL_AREA, Reference, ReferenceRule, resized
+from sdrt.pictures.references import USUAL_AREA, Reference, ReferenceRule, scaled_to_area
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.denoiser import Branch, Denoiser
 from sdrt.sampling.noise import Array
@@ -35,8 +35,6 @@ from sdrt.weights.names import Tensors, count
 from sdrt.weights.vetting import Keys
 
 SYSTEM = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
-# For a single file, which states none.
-_USUAL_SCHEDULER = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
 _KEYS = Keys(
     obeyed=f"{fields_of(QwenImage21Config)} in_channels out_channels num_attention_heads context_in_dim mlp_ratio",
     only={"patch_size": (1,), "eps": (1e-6,), "causal_condition": (True,)},
@@ -86,7 +84,7 @@ class QwenImage21Family(Family):
         "scheduler": flow.STRETCHED_SCHEDULER,
     }
     index_keys = ("sample_sigmas",)
-    without_references = "It has no vision tower, so give its language model's mmproj with --llm_vision"
+    without_references = VisionComponent.remedy
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint) -> Checkpoint | None:
@@ -97,9 +95,15 @@ class QwenImage21Family(Family):
         self.codec = VaeCodec(self.networks["vae"], compile)
         self.transformer = flow.FlowTransformer(self.networks["transformer"], compile)
         tower = self.networks.get("vision")
-        # Weights have no effect, since the transformer's first layer norms each token's state.
         self.llm = QwenVlEncoder(
-            self.networks["text_encoder"], self.configs["tokenizer"], compile, CHAT, SYSTEM, weighted=False, tower=tower
+            self.networks["text_encoder"],
+            self.configs["tokenizer"],
+            compile,
+            CHAT,
+            SYSTEM,
+            weighted=False,  # since the transformer's first layer norms each token's state
+            tower=tower,
+            label=lambda number: f"{' ' * (number > 1)}<image{number}>",
         )
         self.encoders = [self.llm]
         self.prompt_widths = [self.llm.width]
@@ -109,7 +113,7 @@ class QwenImage21Family(Family):
 
         match = noted_match(self.configs["scheduler"])
         published = match.card.parts.get("scheduler", {}) if match else {}
-        self._scheduler = flow.scheduler_or(self.configs["scheduler"], _USUAL_SCHEDULER | published)
+        self._scheduler = flow.scheduler_or(self.configs["scheduler"], flow.QWEN_SCHEDULER | published)
         self._terminal = terminal_sigma(self._scheduler)
         self._times = stated_times(self._scheduler.get("sdrt_sample_sigmas"))
         self.defaults = flow.DEFAULTS | {"steps": 40, "cfg_scale": 1}
@@ -119,11 +123,7 @@ class QwenImage21Family(Family):
 
     def mismatches(self, present: Collection[str]) -> Iterator[str]:
         yield from flow.llm_mismatches(self.networks, present, "qwen3_vl", depths=1)
-        if (
-            "vision" in present
-            and self.networks["vision"].config.out_width != self.networks["text_encoder"].config.width
-        ):
-            yield "its vision tower is that of a language model of another size; check --llm_vision"
+        yield from vision_mismatches(self.networks, present)
 
     def idle_settings(self, settings: Settings) -> Collection[str]:
         return {"clip_skip", "guidance"}
@@ -158,10 +158,4 @@ class QwenImage21Family(Family):
         return self.transformer.embed_text(*inputs), position_after(pieces)
 
     def _fit_references(self, pictures: Sequence[Image.Image]) -> list[Reference]:
-        """Resize each to about the usual area."""
-        references = []
-        for picture in pictures:
-            scale = math.sqrt(USUAL_AREA / (picture.width * picture.height))
-            width, height = (round(side * scale / self.size_multiple) * self.size_multiple for side in picture.size)
-            references.append(Reference(resized(picture, (width, height))))
-        return references
+        return [Reference(scaled_to_area(picture, USUAL_AREA, self.size_multiple)) for picture in pictures]

@@ -1,4 +1,4 @@
-"""Causal language models as text encoders: Llama, Qwen3, Qwen3-VL and Qwen3.5.
+"""Causal language models as text encoders: Llama, Qwen2.5-VL, Qwen3, Qwen3-VL and Qwen3.5.
 
 Most of Qwen3.5's layers have linear attention.
 """
@@ -18,7 +18,7 @@ from sdrt.nets.positions import Rope, grid
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    kind: str = "qwen3"  # or llama, qwen3_vl or qwen3_5
+    kind: str = "qwen3"  # or llama, qwen2_5_vl, qwen3_vl or qwen3_5
     vocab_size: int = 151936
     width: int = 2560
     inner: int = 9728
@@ -28,7 +28,7 @@ class DecoderConfig:
     head_size: int = 128
     rotated_share: float = 1  # of a head's channels, by RoPE
     rope_theta: float = 1e6
-    rope_sections: Sequence[int] = (24, 20, 20)  # Qwen3-VL's pairs of channels for time, rows and columns
+    rope_sections: Sequence[int] = (24, 20, 20)  # a VL's pairs of channels for time, rows and columns
     eps: float = 1e-6
     linear_layers: Sequence[int] = ()  # the numbers of the layers with linear attention
     linear_key_heads: int = 16
@@ -40,7 +40,7 @@ class DecoderConfig:
 
 
 class Placement(NamedTuple):
-    """What Qwen3-VL takes beside its tokens."""
+    """What a vision-language model takes beside its tokens."""
 
     cos: Any  # RoPE's tables, as (tokens, 1, head size / 2)
     sin: Any
@@ -51,17 +51,18 @@ Rotation = Callable[[Tensor], Tensor]
 
 
 class FullAttention(nn.Module):
-    """Causal grouped-query attention. Qwen norms queries and keys, and Qwen3.5 gates the result."""
+    """Causal grouped-query attention. Qwen3 norms queries and keys, and Qwen3.5 gates the result."""
 
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config
         self.gated = config.kind == "qwen3_5"
-        self.qk_norm = config.kind != "llama"
+        self.qk_norm = config.kind.startswith("qwen3")
+        bias = config.kind == "qwen2_5_vl"
         q_width = config.heads * config.head_size
         kv_width = config.shared_heads * config.head_size
-        self.q = nn.Linear(config.width, 2 * q_width if self.gated else q_width, bias=False)
-        self.k = nn.Linear(config.width, kv_width, bias=False)
-        self.v = nn.Linear(config.width, kv_width, bias=False)
+        self.q = nn.Linear(config.width, 2 * q_width if self.gated else q_width, bias)
+        self.k = nn.Linear(config.width, kv_width, bias)
+        self.v = nn.Linear(config.width, kv_width, bias)
         self.out = nn.Linear(q_width, config.width, bias=False)
         if self.qk_norm:
             self.q_norm = nn.RMSNorm(config.head_size, config.eps)

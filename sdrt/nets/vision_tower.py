@@ -1,4 +1,7 @@
-"""Qwen3-VL's vision tower, which turns a picture into tokens for its language model."""
+"""The vision towers of Qwen3-VL and Qwen2.5-VL, which turn a picture into tokens for their language models.
+
+The older one attends within windows in most layers. It has RMS norms, gated MLPs, and no table of positions.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +13,15 @@ from sdrt import nn, ops
 from sdrt.graph.blocks import block
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight
-from sdrt.nets.blocks import QKV, FeedForward, attend, patch_grid, patchify, split_heads
+from sdrt.nets.blocks import QKV, FeedForward, attend, patch_grid, patchify, split_heads, swiglu
 from sdrt.nets.config import from_json
 from sdrt.nets.positions import Rope, grid
 
 _EPS = 1e-6
 _MERGED = 2  # patches along each side of a token
+# By which Qwen2.5-VL standardises red, green and blue.
+_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,11 @@ class VisionConfig:
     table_side: int = 48  # of the square of learned positions
     out_width: int = 4096
     deepstack_layers: Sequence[int] = (8, 16, 24)  # after each, features go to an early layer of the language model
+    window: int = 0  # Qwen2.5-VL's, in patches along each side
+    global_layers: Sequence[int] = ()  # which see past the window
+
+    def norm(self, width: int) -> nn.RMSNorm | nn.LayerNorm:
+        return nn.RMSNorm(width, _EPS) if self.window else nn.LayerNorm(width, _EPS)
 
     @property
     def token_side(self) -> int:
@@ -38,16 +49,16 @@ class VisionConfig:
 class VisionBlock(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         self.head_size = config.width // config.heads
-        self.norm1 = nn.LayerNorm(config.width, _EPS)
-        self.norm2 = nn.LayerNorm(config.width, _EPS)
+        self.norm1 = config.norm(config.width)
+        self.norm2 = config.norm(config.width)
         self.q, self.k, self.v, self.out = (nn.Linear(config.width, config.width) for _ in range(4))
-        self.mlp = FeedForward(config.width, config.inner, None, bias=True)
+        self.mlp = FeedForward(config.width, config.inner, swiglu if config.window else None, bias=True)
 
-    def __call__(self, x: Tensor, rope: Rope) -> Tensor:
+    def __call__(self, x: Tensor, rope: Rope, mask: Tensor | None) -> Tensor:
         with block("vision"):
             h = self.norm1(x)
             q, k, v = (split_heads(layer(h), self.head_size) for layer in (self.q, self.k, self.v))
-            x = x + self.out(attend(QKV(rope(q), rope(k), v)))
+            x = x + self.out(attend(QKV(rope(q), rope(k), v), mask=mask))
             return x + self.mlp(self.norm2(x))
 
 
@@ -57,7 +68,7 @@ class Merger(nn.Module):
     def __init__(self, config: VisionConfig, norms_patches: bool) -> None:
         joined_width = config.width * _MERGED**2
         self.norms_patches = norms_patches
-        self.norm = nn.LayerNorm(config.width if norms_patches else joined_width, _EPS)
+        self.norm = config.norm(config.width if norms_patches else joined_width)
         self.up = nn.Linear(joined_width, joined_width)
         self.down = nn.Linear(joined_width, config.out_width)
 
@@ -74,8 +85,9 @@ class Merger(nn.Module):
 class VisionTower(nn.Module):
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.config = config = from_json(VisionConfig, values)
-        self.patch_in = nn.Linear(3 * config.patch**2, config.width)
-        self.positions = nn.Embedding(config.table_side**2, config.width)
+        self.patch_in = nn.Linear(3 * config.patch**2, config.width, bias=not config.window)
+        if not config.window:
+            self.positions = nn.Embedding(config.table_side**2, config.width)
         self.blocks = [VisionBlock(config) for _ in range(config.layers)]
         self.merger = Merger(config, norms_patches=True)
         self.deepstack = [Merger(config, norms_patches=False) for _ in config.deepstack_layers]
@@ -87,14 +99,22 @@ class VisionTower(nn.Module):
         """
         config = self.config
         rows, columns = patch_grid(pixels.shape, config.patch)
-        x = self.patch_in(patchify(pixels, config.patch)) + self._resized_positions(rows, columns)
+        positions = grid(range(rows), range(columns))
+        window_mask = None
+        if config.window:
+            mean, std = (Weight(np.reshape(values, (3, 1, 1))) for values in (_CLIP_MEAN, _CLIP_STD))
+            x = self.patch_in(patchify((pixels / 2 + 0.5 - mean) / std, config.patch))
+            windows = positions // config.window
+            window_mask = Weight(np.where((windows[:, None] == windows).all(-1), 0, -np.inf), "mask")
+        else:
+            x = self.patch_in(patchify(pixels, config.patch)) + self._resized_positions(rows, columns)
         axis_dims = config.width // config.heads // 2
-        rope = Rope(grid(range(rows), range(columns)), [axis_dims, axis_dims], 10000, interleaved=False)
+        rope = Rope(positions, [axis_dims, axis_dims], 10000, interleaved=False)
 
         mergers = dict(zip(config.deepstack_layers, self.deepstack, strict=True))
         features = []
         for number, vision_block in enumerate(self.blocks):
-            x = vision_block(x, rope)
+            x = vision_block(x, rope, None if number in config.global_layers else window_mask)
             if number in mergers:
                 features.append(mergers[number](x, rows, columns))
         return [self.merger(x, rows, columns), *features]

@@ -23,6 +23,7 @@ _MAX_ASPECT_RATIO = 8
 class Reference(NamedTuple):
     picture: Image.Image  # at the size that the model reads
     unpadded: Box | None = None  # its box within that, if it was padded
+    seen: Image.Image | None = None  # by its text encoder, if that takes another size
 
     @property
     def size(self) -> Size:
@@ -64,6 +65,13 @@ def read_references(sources: Sequence[PictureSource], rule: ReferenceRule) -> li
 
 def resized(picture: Image.Image, size: Size) -> Image.Image:
     return picture.resize(size, Image.Resampling.LANCZOS)
+
+
+def scaled_to_area(picture: Image.Image, area: int, multiple: int) -> Image.Image:
+    """Resize a picture to about so many pixels, with sides that are multiples."""
+    scale = math.sqrt(area / (picture.width * picture.height))
+    width, height = (round(side * scale / multiple) * multiple for side in picture.size)
+    return resized(picture, (width, height))
 
 
 def shrunk(picture: Image.Image, area: int) -> Image.Image:

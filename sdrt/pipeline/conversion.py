@@ -173,7 +173,7 @@ def _encoder_or_vae(part: Part) -> dict[str, Part]:
             _check_encoder(component, part, recognised)
             unused = rf"(?!norm\.)({component.unused})"  # some families use a language model's last norm
             parts = {"text_encoder": _without(unused, replace(recognised, metadata=part.metadata))}
-            if recognised.config.get("kind") == "qwen3_vl" and VisionComponent.is_in(part):
+            if str(recognised.config.get("kind")).endswith("_vl") and VisionComponent.is_in(part):
                 _log.warning("its vision tower is left out; to edit, give the original file with --llm_vision")
             return parts
 

@@ -25,6 +25,7 @@ class Denoiser:
     branches: Sequence[Branch] = ((),)  # the prompt's, and for guidance the negative prompt's
     batched: Callable[[Array, float, Sequence[Branch]], list[Array]] | None = None  # runs several branches at once
     stages: CompiledStages | None = None  # the network in pieces, for the cache `firstblock`
+    rescale: Callable[[Array, Array], Array] | None = None  # corrects the guided output, given the prompt's
     takes_next_sigma: bool = False  # its timestep is a pair: the sample's, and that which the step ends at
 
     def outputs(self, x: Array, timestep: Any, branches: Sequence[Branch]) -> list[Array]:
@@ -108,7 +109,8 @@ class GuidedDenoiser:
         if len(call.branches) == 1 or self.cfg_scale == 1:
             return self.run(call._replace(branches=call.branches[:1]))[0]
         positive, negative = self.run(call)
-        return negative + self.cfg_scale * (positive - negative)
+        guided = negative + self.cfg_scale * (positive - negative)
+        return self.denoiser.rescale(guided, positive) if self.denoiser.rescale else guided
 
     def _with_kept(self, clean: Array) -> Array:
         return clean if self.kept is None else np.where(self.kept.mask, clean, self.kept.latents)
