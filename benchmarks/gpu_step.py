@@ -4,6 +4,7 @@
 
 Models have their published sizes and random weights. sdrt's step is the one that `sdrt generate` runs, from host
 arrays to host arrays; the peer's tensors are on the card already. MOSS-Image is one pass, and its peer is DiffSynth.
+flux1-kontext-dev and flux2-klein-4b-edit have one reference.
 "Compiled" has its repeated blocks under torch.compile, and the whole call in a CUDA graph where that works. The floor
 is the peer's multiplications at the rate of a large BF16 product that runs as long. The FP8 peer is compiled too, and
 has torchao's FP8 products, with a scale for each row, in its blocks.
@@ -75,7 +76,7 @@ def time_compiled(name: str, network: Any, step: Callable[[], Any]) -> float:
         for part in getattr(network, "layers", [network]):
             part.compile()
     taken = milliseconds(step)
-    if name in ("z-image-turbo", "moss-image"):  # these wait for the card in mid-step
+    if name in ("z-image-turbo", "moss-image", "qwen-image-2.1"):  # these wait for the card in mid-step
         return taken
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
@@ -92,7 +93,10 @@ def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
                 shapes = (rank, layer.weight.shape[1]), (len(layer.weight), rank)
                 down, up = (sdrt.Weight(random.standard_normal(x, np.float32) / 100) for x in shapes)
                 layer.low_rank = as_down_factor(down, layer.weight, on_gpu=not options["stock"]), up
-        step = ours.step({"cfg_scale": 1} if name == "moss-image" else {})
+        asked: dict[str, Any] = {"cfg_scale": 1} if name == "moss-image" else {}
+        if name in peers.WITH_REFERENCE:
+            asked["ref_images"] = random.integers(0, 256, (1024, 1024, 3), np.uint8)
+        step = ours.step(asked)
         if name == "vae":
             latent = random.standard_normal((1, 16, 128, 128), np.float32)
             step = lambda: (model.codec.run_decoder(latent), device.synchronize())  # noqa: E731

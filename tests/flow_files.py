@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 
-def _fuse(state, pattern, parts, fused):
+def fuse(state, pattern, parts, fused):
     """Stacks the tensors that match `pattern` with each of `parts` in the place of its {}."""
     for found in filter(None, [re.fullmatch(pattern.format(parts[0]), name) for name in state]):
         start, end = found.groups()
@@ -27,15 +27,15 @@ def renamed(state, rules):
 def original_state(family, transformer):
     state, block = dict(transformer.state_dict()), r"(.*\.){}(\.\w+)"
     if family == "moss-image":
-        _fuse(state, block, "qkv", "qkv")
+        fuse(state, block, "qkv", "qkv")
         return state
     if family == "z-image":
-        _fuse(state, block, ["to_q", "to_k", "to_v"], "qkv")
+        fuse(state, block, ["to_q", "to_k", "to_v"], "qkv")
         return renamed(state, [(r"all_(\w+)\.2-1", r"\1"), (r"to_out\.0", "out"), (r"\.norm_([qk])", r".\1_norm")])
     qkv = [f"attn.to_{x}" for x in "qkv"]
-    _fuse(state, r"(single.*\.){}(\.\w+)", [*qkv, "proj_mlp"], "linear1")
-    _fuse(state, block, qkv, "img_attn.qkv")
-    _fuse(state, block, [f"attn.add_{x}_proj" for x in "qkv"], "txt_attn.qkv")
+    fuse(state, r"(single.*\.){}(\.\w+)", [*qkv, "proj_mlp"], "linear1")
+    fuse(state, block, qkv, "img_attn.qkv")
+    fuse(state, block, [f"attn.add_{x}_proj" for x in "qkv"], "txt_attn.qkv")
     state |= {name: torch.cat(x.chunk(2)[::-1]) for name, x in state.items() if name.startswith("norm_out")}
     rules = {
         r"single_transformer_(blocks\.\d+)": r"single_\1",
@@ -137,9 +137,8 @@ def _as_qwen35(name, x, c):
 def llama_cpp_file(path, network, tokenizer, types=lambda name, x: None):
     """Named by the gguf package's own table."""
     c, state = network.config, network.state_dict()
-    kind = {"t5": "t5encoder", "qwen3_5_text": "qwen35", "qwen3_vl_text": "qwen3vl", "qwen2_5_vl_text": "qwen2vl"}.get(
-        c.model_type, c.model_type
-    )
+    kind = {"t5": "t5encoder", "qwen3_5_text": "qwen35", "qwen3_vl_text": "qwen3vl", "qwen2_5_vl_text": "qwen2vl"}
+    kind = (kind | {"mistral": "llama"}).get(c.model_type, c.model_type)
     table = gguf.get_tensor_name_map(
         {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}[kind], c.num_hidden_layers
     )

@@ -3,11 +3,13 @@
 import functools
 import json
 import re
+import sys
 import types
 from pathlib import Path
 
 import diffusers
 import oracles
+import other_miniatures
 import qwen_miniatures
 import sd_miniatures
 import torch
@@ -27,6 +29,10 @@ CFG = {
     "qwen-image-2.1": 2,
     "qwen-image": 4,
     "krea2": 3,
+    "flux2-dev": 1,
+    "anima": 4,
+    "chroma": 5,
+    "sd3": 4.5,
     "flux3-klein": 3.5,
 }
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
@@ -180,6 +186,8 @@ def build(family, guided=True, **options):
     """Position axes are in the proportions that sdrt assumes for a file without a configuration."""
     if family in qwen_miniatures.FAMILIES:
         return qwen_miniatures.build(family, lively, lambda: vae(True), **options)
+    if family in other_miniatures.FAMILIES:
+        return other_miniatures.build(family, sys.modules[__name__], **options)
     version = options.get("version", "Flux")
     torch.manual_seed(0)
     flow = diffusers.FlowMatchEulerDiscreteScheduler
@@ -224,6 +232,7 @@ def picture(family, pipeline, prompt=PROMPT, **options):
         "z-image": {"guidance_scale": CFG[family] - 1},
     }.get(family, {})
     pipeline.set_progress_bar_config(disable=True)
-    if family in qwen_miniatures.FAMILIES:
-        return qwen_miniatures.picture(family, pipeline, prompt=prompt, **usual | options)
+    for group in (qwen_miniatures, other_miniatures):
+        if family in group.FAMILIES:
+            return group.picture(family, pipeline, prompt=prompt, **usual | options)
     return pipeline(prompt=prompt, **usual | options).images[0]

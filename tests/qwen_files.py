@@ -47,7 +47,8 @@ _TRANSFORMER_RULES = {
 }
 
 
-def original_state(family, transformer):
+def original_state(family, pipeline):
+    transformer = pipeline.transformer
     state = dict(transformer.state_dict())
     for name in list(state):
         if name.endswith("img_mlp.proj.weight"):
@@ -115,5 +116,5 @@ def single_files(family, pipeline, folder):
         parts["llm_vision"] = mmproj_file(folder / "mmproj.gguf", encoder.visual)
     state = pipeline.vae.state_dict() if family == "flux3-klein" else wan_state(pipeline.vae)
     parts["vae"] = flow_files.save(folder / "vae.safetensors", state)
-    state = original_state(family, pipeline.transformer)
+    state = original_state(family, pipeline)
     return flow_files.save(folder / "denoiser.safetensors", state, "model.diffusion_model."), parts

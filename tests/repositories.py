@@ -73,6 +73,21 @@ def flux1(single_file):
     )
 
 
+def sd3(single_file):
+    return listing(
+        single_file,
+        "text_encoders/clip_l.safetensors",
+        text_encoder=network(MODEL, *FULL),
+        text_encoder_2=network(MODEL, *FULL),
+        text_encoder_3=sharded(MODEL, 2),
+        tokenizer=CLIP_TOKENIZER,
+        tokenizer_2=CLIP_TOKENIZER,
+        tokenizer_3=T5_TOKENIZER,
+        transformer=sharded(DIFFUSION, 2),
+        vae=network(DIFFUSION, *FULL),
+    )
+
+
 def with_qwen(*top, encoder_shards, transformer_shards):
     return listing(
         *top,
@@ -95,6 +110,12 @@ FLUX3 = [
     )
     if not name.startswith("scheduler")
 ]
+ANIMA = listing(
+    text_encoder=network(MODEL, *FULL),
+    tokenizer=QWEN_TOKENIZER,
+    t5_tokenizer=T5_TOKENIZER,
+    **dict.fromkeys(["text_conditioner", "transformer", "vae"], network(DIFFUSION, *FULL)),
+)
 LISTS = {
     # From the hub itself.
     "ddpm-cifar10": [
@@ -145,6 +166,16 @@ LISTS = {
     "qwen-image": OLDER_QWEN_IMAGE,
     **{f"qwen-image-edit-{number}": [*OLDER_QWEN_IMAGE, "processor/tokenizer.json"] for number in (2509, 2511)},
     **dict.fromkeys(["flux3-klein", "flux3-klein-base"], FLUX3),
+    "flux2-dev": with_qwen("flux2-dev.safetensors", "ae.safetensors", encoder_shards=10, transformer_shards=7),
+    "chroma1-hd": listing(
+        "Chroma1-HD.safetensors",
+        text_encoder=sharded(MODEL, 2),
+        tokenizer=T5_TOKENIZER,
+        transformer=sharded(DIFFUSION, 2),
+        vae=network(DIFFUSION, *FULL),
+    ),
+    "anima": [name.replace("model_index", "modular_model_index") for name in ANIMA],
+    **{f"sd-3.5-{size}": sd3(f"sd3.5_{size}.safetensors") for size in ("medium", "large", "large-turbo")},
 }
 
 

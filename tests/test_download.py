@@ -90,7 +90,7 @@ def parts_of(miniature):
 def miniature_of(card, request):
     if card.family == "ddpm":
         return request.getfixturevalue("tiny_ddpm")
-    return request.getfixturevalue("sd" if card.family.startswith("sd") else "flow")(card.family).folder
+    return request.getfixturevalue("sd" if card.family in ("sd1", "sd2", "sdxl") else "flow")(card.family).folder
 
 
 @pytest.mark.parametrize("card", catalogue.cards(), ids=lambda card: card.name)

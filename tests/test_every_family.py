@@ -1,11 +1,14 @@
 """What every transformer family can do, whatever its network."""
 
 import copy
+import types
 
 import diffusers
 import flow_files
 import flow_miniatures as mini
 import numpy as np
+import other_files
+import other_miniatures
 import pytest
 import qwen_files
 import qwen_miniatures
@@ -14,6 +17,7 @@ import transformers
 from helpers import error, psnr, run_cli
 from PIL import ImageOps
 from sd_miniatures import photograph
+from test_comfy_quants import fp8, int8
 from test_flow_lora import SPELLINGS, adapted, tag
 
 import sdrt
@@ -31,8 +35,10 @@ from sdrt.weights import catalogue
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.locate import open_checkpoint
 
-each_family = pytest.mark.parametrize("family", [*mini.FAMILIES, *qwen_miniatures.FAMILIES])
-each_qwen_family = pytest.mark.parametrize("family", qwen_miniatures.FAMILIES)
+FILES = dict.fromkeys(qwen_miniatures.FAMILIES, qwen_files) | dict.fromkeys(other_miniatures.FAMILIES, other_files)
+each_family = pytest.mark.parametrize("family", [*mini.FAMILIES, *FILES])
+each_further_family = pytest.mark.parametrize("family", FILES)  # test_flow*.py have these tests for mini.FAMILIES
+CARDS = ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux2-dev", "anima", "chroma1-hd", "sd-3.5-medium"]
 SMALL = {"width": 64, "height": 64, "steps": 3}
 PHOTO = photograph(0).resize((64, 64))
 
@@ -42,12 +48,12 @@ def model(family, flow, monkeypatch):
     monkeypatch.setattr(qwen_image_21, "USUAL_AREA", 64**2)
     monkeypatch.setattr(qwen_image, "USUAL_AREA", 64**2)
     monkeypatch.setattr(qwen_image, "SEEN_AREA", 128**2)
-    return flow(family, attentive=True) if family in qwen_miniatures.FAMILIES else flow(family)
+    return flow(family, attentive=True) if family in FILES else flow(family)
 
 
 def fullest(family):
     """Settings that run every part."""
-    edits = family in ("flux2-klein", "qwen-image", "qwen-image-2.1", "flux3-klein")
+    edits = family in ("flux2-klein", "flux2-dev", "qwen-image", "qwen-image-2.1", "flux3-klein")
     return {**SMALL, "init_img": PHOTO, "strength": 0.6, "ref_images": PHOTO if edits else None}
 
 
@@ -75,18 +81,38 @@ def test_the_self_test_passes(family, model):
     assert status == 0 and "denoiser" in out
 
 
-@each_qwen_family
+@each_further_family
 def test_single_files(family, model, tmp_path):
-    denoiser, parts = qwen_files.single_files(family, model.pipeline, tmp_path)
+    denoiser, parts = FILES[family].single_files(family, model.pipeline, tmp_path)
     want = model.ours(**fullest(family))
     assert psnr(model.ours(model=denoiser, load=parts, **fullest(family)), want) > 60
 
-    for flag, path in {"denoiser": denoiser, "vae": parts["vae"], "llm": parts["llm"]}.items():
-        sdrt.convert(path, tmp_path / f"our-{flag}.gguf")
-    ours = parts | {flag: tmp_path / f"our-{flag}.gguf" for flag in ("vae", "llm")}
-    assert psnr(model.ours(model=tmp_path / "our-denoiser.gguf", load=ours, **fullest(family)), want) > 60
-    with pytest.raises(sdrt.ModelError, match="(?s)no vae; give one with --vae.*no text_encoder; give one with --llm"):
+    ours = {flag: tmp_path / f"our-{flag}.gguf" for flag in parts.keys() - {"tokenizer", "llm_vision"}}
+    for flag, path in ours.items():
+        sdrt.convert(parts[flag], path)
+    sdrt.convert(denoiser, tmp_path / "our-denoiser.gguf")
+    assert psnr(model.ours(model=tmp_path / "our-denoiser.gguf", load=parts | ours, **fullest(family)), want) > 60
+    missing = r"(?s)no vae; give one with --vae.*hf download \S+/\S+ --include 'vae/\*'.*no text_encoder; give one"
+    with pytest.raises(sdrt.ModelError, match=missing):
         sdrt.load(denoiser, "cpu")
+
+
+@each_further_family
+def test_comfyuis_quantised_files(family, model, tmp_path):
+    """Every second matrix of the blocks is scaled FP8, and the others are INT8 with ConvRot."""
+    _, parts = FILES[family].single_files(family, model.pipeline, tmp_path)
+    plain = FILES[family].original_state(family, model.pipeline)
+    packed = dict(plain)
+    matrices = [x for x, w in plain.items() if "blocks." in x and x.endswith(".weight") and w.ndim == 2]
+    for number, name in enumerate(matrices):
+        w = plain[name]
+        tensors, plain[name] = fp8(w, torch.float8_e4m3fn, "weight_scale") if number % 2 else int8(w, 16)
+        packed |= {name.removesuffix("weight") + key: x for key, x in tensors.items()}
+    want = model.ours(model=flow_files.save(tmp_path / "plain.safetensors", plain), load=parts, **SMALL)
+    path = flow_files.save(tmp_path / "packed.safetensors", packed)
+    assert psnr(model.ours(model=path, load=parts | {"type": "f32"}, **SMALL), want) > 55
+    # As they are, INT8 weights meet 8-bit activations. That costs less than the weights' own rounding.
+    assert psnr(model.ours(model=path, load=parts, **SMALL), want) > psnr(model.ours(**SMALL), want)
 
 
 def test_without_its_vision_tower_qwen_draws_but_does_not_edit(flow, tmp_path):
@@ -110,18 +136,20 @@ def test_qwen3_and_qwen3_vl_are_not_taken_for_each_other(flow):
         sdrt.load(flow("z-image").folder, "cpu", llm=flow("krea2", attentive=True).folder / "text_encoder")
 
 
-@each_qwen_family
+@each_further_family
 @pytest.mark.parametrize("spelling", ["peft", "kohya"])
 def test_a_lora(family, spelling, model, tmp_path):
     """PEFT's is on diffusers' names, and kohya's on the makers'."""
-    denoiser, parts = qwen_files.single_files(family, model.pipeline, tmp_path)
-    transformer = copy.deepcopy(model.pipeline.transformer)
+    denoiser, parts = FILES[family].single_files(family, model.pipeline, tmp_path)
+    original_state = FILES[family].original_state
     if spelling == "peft":
-        lora, merged = adapted(transformer.state_dict(), SPELLINGS[spelling])
-        transformer.load_state_dict(merged)
-        merged = qwen_files.original_state(family, transformer)
+        changed = types.SimpleNamespace(**model.pipeline.components)
+        changed.transformer = copy.deepcopy(changed.transformer)
+        lora, merged = adapted(changed.transformer.state_dict(), SPELLINGS[spelling])
+        changed.transformer.load_state_dict(merged)
+        merged = original_state(family, changed)
     else:
-        state = {name: x for name, x in qwen_files.original_state(family, transformer).items() if "repa" not in name}
+        state = {name: x for name, x in original_state(family, model.pipeline).items() if "repa" not in name}
         lora, merged = adapted(state, SPELLINGS[spelling])
     want = model.ours(model=flow_files.save(tmp_path / "merged.safetensors", merged), load=parts, **SMALL)
     got = model.ours(mini.PROMPT + tag(tmp_path, lora), denoiser, parts | {"lora_model_dir": tmp_path}, **SMALL)
@@ -151,6 +179,21 @@ def test_qwens_vaes_match_diffusers_whole_and_in_strips(family, model, monkeypat
 
 def published(card):
     """The oracles' networks with their default sizes, which are the published ones."""
+    if card == "flux2-dev":
+        encoder = other_miniatures.mistral(
+            vocab_size=131072, hidden_size=5120, intermediate_size=32768, num_hidden_layers=40
+        )
+        return {"transformer": diffusers.Flux2Transformer2DModel(), "text_encoder": encoder}
+    if card == "chroma1-hd":
+        return {"transformer": diffusers.ChromaTransformer2DModel()}
+    if card == "anima":
+        transformer = other_miniatures.cosmos(num_attention_heads=16)
+        return {"transformer": transformer, "text_conditioner": diffusers.AnimaTextConditioner()}
+    if card.startswith("sd-3.5"):
+        layers, side, dual = (24, 384, range(13)) if "medium" in card else (38, 192, ())
+        sizes = {"num_layers": layers, "num_attention_heads": layers, "caption_projection_dim": 64 * layers}
+        sizes |= {"pos_embed_max_size": side, "dual_attention_layers": dual, "qk_norm": "rms_norm"}
+        return {"transformer": diffusers.SD3Transformer2DModel(**sizes)}
     if card == "qwen-image":
         text = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
         text |= {"num_attention_heads": 28, "num_key_value_heads": 4}
@@ -176,12 +219,12 @@ def shapes_of(pipeline):
     return {(part, name): x.shape for part, network in networks for name, x in network.named_weights().items()}
 
 
-@pytest.mark.parametrize("card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "qwen-image"])
+@pytest.mark.parametrize("card", [*CARDS, "qwen-image", "sd-3.5-large"])
 def test_the_published_names_and_shapes_load_and_are_the_cards(card, caplog):
     with torch.device("meta"):
         networks = published(card)
     described = random_checkpoint(catalogue.find_card(card), shallow=False)
-    parts = {"tokenizer": described.parts["tokenizer"]}
+    parts = {name: part for name, part in described.parts.items() if name != "vision"}
     for part, network in networks.items():
         tensors = {name: lazy_weight(name, tuple(x.shape), F32, bytes) for name, x in network.state_dict().items()}
         parts[part] = Part({}, tensors)
@@ -190,9 +233,7 @@ def test_the_published_names_and_shapes_load_and_are_the_cards(card, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux1-fill-dev", "qwen-image-edit-2511"]
-)
+@pytest.mark.parametrize("card", [*CARDS, "flux1-fill-dev", "qwen-image-edit-2511"])
 def test_at_full_size_a_card_runs_it_in_one_split_and_under_a_cap(card, standin, monkeypatch):
     monkeypatch.setattr(standin, "info", DeviceInfo("cuda", "sm_90", 132, 232448))
     monkeypatch.setattr(standin.allocator, "free_and_total", lambda: (80 << 30, 80 << 30))
@@ -211,9 +252,7 @@ def test_at_full_size_a_card_runs_it_in_one_split_and_under_a_cap(card, standin,
     assert len(traces) > 3 and all(each.report.splits == 1 and not each.report.fallbacks for each in traces)
 
 
-@pytest.mark.parametrize(
-    "card", ["qwen-image-2.1", "krea2-raw", "flux3-klein", "flux1-fill-dev", "qwen-image-edit-2511"]
-)
+@pytest.mark.parametrize("card", [*CARDS, "flux1-fill-dev", "qwen-image-edit-2511"])
 def test_the_bench_takes_a_step(card, flow):
     family = catalogue.find_card(card).family
     options = {"version": "FluxFill"} if "fill" in card else {"attentive": True}
@@ -222,7 +261,7 @@ def test_the_bench_takes_a_step(card, flow):
     assert np.isfinite(stepper.step({"width": 32, "height": 32})()).all() and stepper.explain().splits == 1
 
 
-@each_qwen_family
+@each_further_family
 def test_on_a_card(family, model, cuda):
     settings = fullest(family)
     assert psnr(model.ours(load={"device": cuda, "type": "f32"}, **settings), model.ours(**settings)) > 50

@@ -166,7 +166,6 @@ def test_a_tokenizer_of_the_wrong_kind(flow):
         ("flux1", {"img_in.weight": torch.zeros(64, 32)}, "Canny"),
         ("flux1", {"single_blocks.1.linear2.weight": torch.zeros(64, 256)}, r"has shape \(64, 256\)"),
         ("flux1", {"distilled_guidance_layer.in_proj.weight": torch.zeros(4, 4)}, "this family lacks"),
-        ("flux2-klein", {f"guidance_in.{x}_layer.weight": torch.zeros(64, 64) for x in ("in", "out")}, "FLUX.2-dev"),
         ("z-image", {"layers.1.attention.qkv.weight": torch.zeros(192, 96)}, r"has shape \(64, 96\)"),
         ("moss-image", {"layers.0.proj.qkv.weight": torch.zeros(128, 64)}, "do not divide"),
     ],

@@ -22,7 +22,7 @@ from sdrt.codecs import vae
 from sdrt.denoisers import flux_files, unet_files
 from sdrt.encoders import clip_files, llm_files, t5
 from sdrt.families import ddpm, z_image
-from sdrt.pipeline.identify import identify
+from sdrt.pipeline.identify import identify, known_families
 from sdrt.sampling import scheduler_keys
 from sdrt.sampling.defaults import DIFFUSION_SCHEDULERS, FLOW_SCHEDULERS
 from sdrt.weights.locate import open_checkpoint
@@ -52,9 +52,22 @@ def test_every_option_of_the_oracles_classes_is_judged():
         "UNet2DConditionModel": unet_files.KEYS,
         "AutoencoderKL": vae.KEYS,
         "AutoencoderKLFlux2": vae.KEYS,
-        "FluxTransformer2DModel": flux_files.KEYS,
-        "Flux2Transformer2DModel": flux_files.KEYS,
+        "FluxTransformer2DModel": flux_files.keys(),
+        "Flux2Transformer2DModel": flux_files.keys(),
         "ZImageTransformer2DModel": z_image.KEYS,
+        "AnimaTextConditioner": known_families()["anima"].components["text_conditioner"].keys,
+        **{
+            f"{name}DModel": known_families()[family].components["transformer"].keys
+            for name, family in {
+                "ChromaTransformer2": "chroma",
+                "CosmosTransformer3": "anima",
+                "Flux3Transformer2": "flux3-klein",
+                "Krea2Transformer2": "krea2",
+                "QwenImage21Transformer2": "qwen-image-2.1",
+                "QwenImageTransformer2": "qwen-image",
+                "SD3Transformer2": "sd3",
+            }.items()
+        },
         **{name: scheduler_keys.DIFFUSION_SCHEDULER for name in DIFFUSION_SCHEDULERS if not name.startswith("Flax")},
         **{name: scheduler_keys.FLOW_SCHEDULER for name in FLOW_SCHEDULERS if not name.startswith("MOSS")},
     }
@@ -64,6 +77,8 @@ def test_every_option_of_the_oracles_classes_is_judged():
     for config, keys in (
         (transformers.CLIPTextConfig(), clip_files.KEYS),
         (transformers.T5Config(), t5.KEYS),
+        (transformers.MistralConfig(), llm_files.KEYS),
+        (transformers.Mistral3Config(), llm_files.KEYS),
         (transformers.Qwen3Config(), llm_files.KEYS),
         (transformers.Qwen3_5TextConfig(), llm_files.KEYS),
     ):

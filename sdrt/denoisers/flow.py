@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sdrt.codecs.vae import VaeComponent
+from sdrt.declarations.settings import Settings
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.errors import SettingError
 from sdrt.graph.module import Module
@@ -19,7 +20,7 @@ from sdrt.sampling.denoiser import Branch, Denoiser
 from sdrt.sampling.levels import flow_levels
 from sdrt.sampling.noise import Array
 from sdrt.sampling.scheduler_keys import FLOW_SCHEDULER, STRETCHED_FLOW_SCHEDULER
-from sdrt.sampling.shifts import check_shifts
+from sdrt.sampling.shifts import check_shifts, shift_by_size
 from sdrt.weights import parts
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.layouts import Layouts
@@ -33,8 +34,10 @@ QWEN_SCHEDULER = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq
 DIFFUSERS_ATTENTION = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "out", "norm_q": "q_norm", "norm_k": "k_norm"}
 DEFAULTS = {"width": 1024, "height": 1024, "sampling_method": "euler", "scheduler": "flow", "flow_shift": 0}
 
+_SHIFT_OF_3 = {"shift": 3}
+_KIND_NAMES = {"llama": "Mistral"}
 # Sizes come from the tensors. A configuration knows better only about positions and norms.
-_STATED_KEYS = ("axes_dims_rope", "axes_dims", "rope_theta", "norm_eps", "zero_cond_t")
+_STATED_KEYS = ("axes_dims_rope", "axes_dims", "rope_theta", "rope_scale", "norm_eps", "zero_cond_t")
 
 
 class FlowTransformer:
@@ -89,17 +92,16 @@ class TransformerComponent(Component):
     vectors: str = "(?!)"  # a pattern for our names of the tables that we keep flat, and so never quantise
 
     def is_in(self, part: Part) -> bool:
-        names = _without_prefix(part.tensors).keys()
+        names = under(part.tensors, *self.prefixes, "").keys()
         return any({f"{path}.weight" for path in signature} <= names for signature in self.signatures)
 
     def recognise(self, name: str, checkpoint: Checkpoint) -> Part:
         given = checkpoint.part(name)
-        tensors = _without_prefix(given.tensors)
+        tensors = under(given.tensors, *self.prefixes, "")
         for norm in filter(re.compile(self.stored_less_one).fullmatch, tensors):
             tensors[norm] = changed(tensors[norm], lambda values: values + 1)
-        tensors = self.layouts.renamed(tensors)
-        for table in filter(re.compile(self.vectors).fullmatch, tensors):
-            tensors[table] = reshaped(tensors[table], (tensors[table].size,))
+        tensors = self.layouts_for(tensors).renamed(tensors)
+        tensors = {key: reshaped(weight, self.shape_of(key, tensors)) for key, weight in tensors.items()}
         stated = {key: given.config[key] for key in _STATED_KEYS if key in given.config}
         return Part(self.sizes(tensors) | stated, tensors)
 
@@ -107,11 +109,15 @@ class TransformerComponent(Component):
         return self.network(config)
 
     def aliases(self, network: Any, paths: Collection[str]) -> dict[str, list[str]]:
-        return self.layouts.aliases(paths)
+        return self.layouts_for(paths).aliases(paths)
 
+    def layouts_for(self, names: Collection[str]) -> Layouts:
+        """Return the layouts of a network that has these tensors or layers."""
+        return self.layouts
 
-def _without_prefix(tensors: Tensors) -> Tensors:
-    return under(tensors, *DENOISER_PREFIXES, "")
+    def shape_of(self, name: str, tensors: Tensors) -> tuple[int, ...]:
+        """Return the shape that our network has one of the tensors in."""
+        return (tensors[name].size,) if re.fullmatch(self.vectors, name) else tensors[name].shape
 
 
 def recognise(checkpoint: Checkpoint, components: Mapping[str, Component]) -> Checkpoint | None:
@@ -135,6 +141,13 @@ def stated_defaults(scheduler_config: Mapping[str, Any]) -> dict[str, Default]:
 def scheduler_or(stated: Mapping[str, Any], usual: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a model's scheduler, which is the family's `usual` one if the model has none."""
     return stated if "_class_name" in stated else {**usual, **stated}
+
+
+def shift_for(
+    settings: Settings, token_side: int, stated: Mapping[str, Any], usual: Mapping[str, Any] = _SHIFT_OF_3
+) -> float:
+    """Return the shift that a model's scheduler gives a picture. A single file has the family's `usual` one."""
+    return shift_by_size(scheduler_or(stated, usual), settings.width * settings.height // token_side**2)
 
 
 def defaults_of_version(
@@ -170,5 +183,6 @@ def llm_mismatches(networks: Mapping[str, Any], present: Collection[str], kind: 
     if "text_encoder" in present:
         llm = networks["text_encoder"].config
         if llm.kind != kind:
-            yield f"its text encoder is a {llm.kind}, but it needs a {kind}; check --llm"
+            given, needed = (_KIND_NAMES.get(each, each) for each in (llm.kind, kind))
+            yield f"its text encoder is a {given}, but it needs a {needed}; check --llm"
         yield from text_mismatches(networks, llm.width * depths, "llm")

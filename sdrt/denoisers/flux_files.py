@@ -1,5 +1,6 @@
 """The layouts of FLUX.1 and FLUX.2, original and diffusers', and their sizes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from sdrt.nets.flux import FluxConfig
@@ -8,19 +9,6 @@ from sdrt.weights.known_keys import fields_of
 from sdrt.weights.layouts import Layouts, within
 from sdrt.weights.names import Tensors, count
 from sdrt.weights.vetting import Keys
-
-KEYS = Keys(
-    obeyed=f"{fields_of(FluxConfig)} in_channels out_channels num_attention_heads joint_attention_dim "
-    "pooled_projection_dim timestep_guidance_channels mlp_ratio",
-    only={"patch_size": (1,), "eps": (1e-6,)},
-    counted={
-        "num_layers": "double_layers",
-        "num_single_layers": "single_layers",
-        "attention_head_dim": "head_size",
-        "guidance_embeds": "guided",
-    },
-    library=known_keys.DIFFUSERS,
-)
 
 _QKV = "attn.q attn.k attn.v"
 _NORMS = {"norm.query_norm": "attn.q_norm", "norm.key_norm": "attn.k_norm"}
@@ -41,11 +29,27 @@ DIFFUSERS_TEXT_ATTENTION = {
 _EMBEDDERS = {"time_in": "timestep_embedder", "guidance_in": "guidance_embedder", "vector_in": "text_embedder"}
 
 
-def layouts(version: int) -> Layouts:
+def keys(further: str = "") -> Keys:
+    """Say what a configuration may have, with some `further` keys that are obeyed."""
+    return Keys(
+        obeyed=f"{fields_of(FluxConfig)} in_channels out_channels num_attention_heads joint_attention_dim "
+        f"pooled_projection_dim timestep_guidance_channels mlp_ratio {further}",
+        only={"patch_size": (1,), "eps": (1e-6,)},
+        counted={
+            "num_layers": "double_layers",
+            "num_single_layers": "single_layers",
+            "attention_head_dim": "head_size",
+            "guidance_embeds": "guided",
+        },
+        library=known_keys.DIFFUSERS,
+    )
+
+
+def layouts(version: int, *further: Mapping[str, str]) -> Layouts:
     """Map the layers of both kinds of checkpoint to ours."""
     mlp_in = "mlp.up" if version == 1 else "mlp.gate mlp.up"
     embedders = "time_text_embed" if version == 1 else "time_guidance_embed"
-    return Layouts(_original_layers(mlp_in), _diffusers_layers(mlp_in, embedders))
+    return Layouts(_original_layers(mlp_in), _diffusers_layers(mlp_in, embedders), *further)
 
 
 def _original_layers(mlp_in: str) -> dict[str, str]:
@@ -67,25 +71,32 @@ def _original_layers(mlp_in: str) -> dict[str, str]:
     return table | within("single_blocks.#.", "single_blocks.#.", single)
 
 
-def _diffusers_layers(mlp_in: str, embedders: str) -> dict[str, str]:
-    table = {
-        "x_embedder": "img_in",
-        "context_embedder": "txt_in",
-        "proj_out": "img_out",
-        "norm_out.linear": "final_scale final_shift",
-        "single_stream_modulation.linear": "shared_mod.single",
-        "double_stream_modulation_img.linear": "shared_mod.img",
-        "double_stream_modulation_txt.linear": "shared_mod.txt",
-    }
+def diffusers_ends(embedders: str) -> dict[str, str]:
+    """Map diffusers' layers before and after the blocks. `embedders` is the path of the time's and the vectors'."""
+    table = {"context_embedder": "txt_in", "proj_out": "img_out", "norm_out.linear": "final_scale final_shift"}
     for ours, theirs in _EMBEDDERS.items():
         table |= within(f"{embedders}.{theirs}.", f"{ours}.", {"linear_1": "linear_1", "linear_2": "linear_2"})
+    return table
 
+
+def diffusers_double_blocks(ours: str, mlp_in: str) -> dict[str, str]:
+    """Map diffusers' blocks with two streams to those in our list of this name."""
     mlp = {"net.0.proj": mlp_in, "linear_in": mlp_in, "net.2": "mlp.down", "linear_out": "mlp.down"}
     image = {"norm1.linear": "mod", "attn.to_out.0": "attn.out", **DIFFUSERS_IMAGE_ATTENTION}
     text = {"norm1_context.linear": "mod", "attn.to_add_out": "attn.out", **DIFFUSERS_TEXT_ATTENTION}
-    table |= within("transformer_blocks.#.", "double_blocks.#.img.", image | within("ff.", "", mlp))
-    table |= within("transformer_blocks.#.", "double_blocks.#.txt.", text | within("ff_context.", "", mlp))
+    table = within("transformer_blocks.#.", f"{ours}.#.img.", image | within("ff.", "", mlp))
+    return table | within("transformer_blocks.#.", f"{ours}.#.txt.", text | within("ff_context.", "", mlp))
 
+
+def _diffusers_layers(mlp_in: str, embedders: str) -> dict[str, str]:
+    table = {
+        "x_embedder": "img_in",
+        "single_stream_modulation.linear": "shared_mod.single",
+        "double_stream_modulation_img.linear": "shared_mod.img",
+        "double_stream_modulation_txt.linear": "shared_mod.txt",
+        **diffusers_ends(embedders),
+        **diffusers_double_blocks("double_blocks", mlp_in),
+    }
     single = {
         "norm.linear": "mod",
         "proj_mlp": "mlp.up",
@@ -98,17 +109,23 @@ def _diffusers_layers(mlp_in: str, embedders: str) -> dict[str, str]:
     return table | within("single_transformer_blocks.#.", "single_blocks.#.", single)
 
 
-def sizes(tensors: Tensors) -> dict[str, Any]:
-    """Infer what both versions' configurations have, from tensors in our names."""
+def block_sizes(tensors: Tensors) -> dict[str, Any]:
+    """Infer the sizes of the blocks and of the layers at their ends, from tensors in our names."""
     width, text_width = tensors["txt_in.weight"].shape
+    head_size = len(tensors["double_blocks.0.img.attn.q_norm.weight"])
     return {
         "width": width,
         "text_width": text_width,
         "inner": len(tensors["double_blocks.0.img.mlp.up.weight"]),
-        "head_size": len(tensors["double_blocks.0.img.attn.q_norm.weight"]),
+        "head_size": head_size,
         "double_layers": count(tensors, "double_blocks"),
         "single_layers": count(tensors, "single_blocks"),
         "channels": len(tensors["img_out.weight"]),
-        "frequencies": tensors["time_in.linear_1.weight"].shape[1],
-        "guided": "guidance_in.linear_1.weight" in tensors,
+        "axes_dims_rope": [head_size * share // 16 for share in (2, 7, 7)],  # FLUX.1's
     }
+
+
+def sizes(tensors: Tensors) -> dict[str, Any]:
+    """Infer what both versions' configurations have."""
+    frequencies = tensors["time_in.linear_1.weight"].shape[1]
+    return block_sizes(tensors) | {"frequencies": frequencies, "guided": "guidance_in.linear_1.weight" in tensors}

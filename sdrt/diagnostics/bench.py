@@ -43,7 +43,7 @@ class StepBench(Pipeline):
         model = self.loaded.model
         for encoder in model.encoders:
             if isinstance(encoder, LlmEncoder):
-                asked = {"prompt": "x" * (_TEXT_TOKENS - len(encoder.tokens([]).ids)), **asked}
+                asked = {"prompt": "x" * (_TEXT_TOKENS - len(encoder.tokens([]).ids) + encoder.skipped), **asked}
         [request] = self.read(asked)
         plan_request(self.loaded, request)
         self.loaded.planner.watch = self._remember

@@ -23,7 +23,7 @@ _LARGE = 1 << 20  # a matrix of this many values repeats rows from a pool, which
 _POOL_ROWS = 509
 # The depth of a language model, and of T5, has no bearing on a step.
 _SHALLOW: dict[type, dict[str, int]] = {LlmComponent: {"layers": 4}, T5Component: {"num_layers": 1}}
-_SPECIAL = ("<pad>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>")
+_SPECIAL = ("<pad>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>", "[INST]")
 
 
 class _Pool(NamedTuple):

@@ -75,6 +75,15 @@ class ClipEncoder(Encoder):
         return np.asarray(states), None if pooled is None else np.asarray(pooled)
 
 
+def encode_side_by_side(clips: Sequence[ClipEncoder], spans: Sequence[Span], skip: int) -> tuple[Array, list[Array]]:
+    """Return several encoders' states side by side, and the pooled vectors that they have."""
+    encoded = [clip.encode(spans, skip) for clip in clips]
+    # The tokenizers can differ by a few tokens, and so by a row.
+    tokens = max(each.states.shape[1] for each in encoded)
+    padded = [np.pad(each.states, [(0, 0), (0, tokens - each.states.shape[1]), (0, 0)]) for each in encoded]
+    return np.concatenate(padded, 2), [each.pooled for each in encoded if each.pooled is not None]
+
+
 def weigh_row(states: Array, weights: Array) -> Array:
     """Scale each token's state by its weight, and then all of them to restore their mean, as A1111 does.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sdrt.encoders.subword import SubwordEncoder
+from sdrt.encoders.subword import BUCKET, SubwordEncoder, key_mask
 from sdrt.nets.decoder import Decoder
 from sdrt.nets.running import Compile
 from sdrt.sampling.noise import Array
@@ -14,11 +14,11 @@ from sdrt.text.emphasis import Span, has_explicit_weight
 from sdrt.text.subwords import Tokens
 
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-BUCKET = 64  # the input is padded to a multiple of this, so that prompts share plans
 
 
 class LlmEncoder(SubwordEncoder):
     network: Decoder
+    skipped = 0  # tokens at the start whose states the denoiser does not get
 
     def __init__(
         self,
@@ -33,8 +33,10 @@ class LlmEncoder(SubwordEncoder):
         super().__init__("llm", network.config.kind, network, vocabulary, compile, function)
         self.weighted = weighted
         self.template = template
-        self.pad = self.tokenizer.id_of("<|endoftext|>")
-        self.tokenizer.id_of("<|im_start|>")  # which a tokenizer that is not for chat lacks
+        pad, turn = ("<pad>", "[INST]") if self.kind == "llama" else ("<|endoftext|>", "<|im_start|>")
+        self.pad = self.tokenizer.id_of(pad)
+        if turn in template:
+            self.tokenizer.id_of(turn)  # which a tokenizer that is not for chat lacks
 
     def tokens(self, spans: Sequence[Span]) -> Tokens:
         return self.tokenizer.encode(spans, self.template, self.name, strip=self.kind == "qwen3_5")
@@ -47,6 +49,11 @@ class LlmEncoder(SubwordEncoder):
         self.warn_of_weights(spans)
         return self.cached(spans, (*depths, length), lambda: self._states(self.tokens(spans), depths, length))
 
+    def encode_left_padded(self, spans: Sequence[Span], depths: Sequence[int], length: int) -> Array:
+        """Do as `encode` does, with the padding before the prompt."""
+        tokens = self.tokens(spans)
+        return self.cached(spans, ("left", *depths, length), lambda: self._left_padded(tokens, depths, length))
+
     def warn_of_weights(self, spans: Sequence[Span]) -> None:
         if not self.weighted and _has_weights(spans):
             logging.getLogger("sdrt").warning("weights such as (words:1.3) have no effect on this model")
@@ -56,8 +63,18 @@ class LlmEncoder(SubwordEncoder):
         if count > length:
             padding = [self.pad] * (-count % BUCKET)
             return self.weighted_states(tokens, padding, None, *depths)[:, :count]
-        mask = np.where(np.arange(length) < count, 0, -np.inf)
-        return self.weighted_states(tokens, [self.pad] * (length - count), mask, *depths)
+        return self.weighted_states(tokens, [self.pad] * (length - count), key_mask(count, length), *depths)
+
+    def _left_padded(self, tokens: Tokens, depths: Sequence[int], length: int) -> Array:
+        """The padding attends to nothing, so one token of it stands for all."""
+        count = len(tokens.ids)
+        learned = {position + 1: vector for position, vector in tokens.learned.items()}
+        shifted = Tokens([self.pad, *tokens.ids], [1, *tokens.weights], learned)
+        padding = [self.pad] * (-(count + 1) % BUCKET)
+        mask = np.zeros(1 + count + len(padding), np.float32)
+        mask[0] = -np.inf
+        states = self.weighted_states(shifted, padding, mask, *depths)
+        return np.concatenate([states[:, :1].repeat(max(length - count, 0), 1), states[:, 1 : count + 1]], 1)
 
 
 def _has_weights(spans: Sequence[Span]) -> bool:

@@ -1,12 +1,13 @@
 """Finding a causal language model in transformers' files and llama.cpp's, in the names and sizes of our network."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from sdrt.encoders.subword import SubwordVocabulary
+from sdrt.encoders.subword import MAX_TOKENS, SubwordVocabulary
 from sdrt.errors import ModelError
 from sdrt.graph.weight import Weight
 from sdrt.nets.decoder import Decoder, DecoderConfig
@@ -19,6 +20,7 @@ from sdrt.weights.parts import Component
 from sdrt.weights.vetting import Keys
 
 QWEN3_VOCABULARY = SubwordVocabulary(repository="Qwen/Qwen3-4B")
+MISTRAL_VOCABULARY = SubwordVocabulary(repository="unsloth/Mistral-Small-3.2-24B-Instruct-2506")
 
 _LINEAR_ATTENTION = {  # from llama.cpp's names to ours, which are also transformers'
     "attn_qkv": "in_proj_qkv",
@@ -48,14 +50,18 @@ LAYOUTS = Layouts(
 )
 _QWEN2_5_VL = ("qwen2vl", "qwen2_5_vl", "qwen2_5_vl_text")
 _QWEN3_VL = ("qwen3vl", "qwen3_vl", "qwen3_vl_text")
-_ARCHITECTURES = ("llama", "qwen3", "qwen35", "qwen3_5", "qwen3_5_text", *_QWEN2_5_VL, *_QWEN3_VL)
-_ROPE_THETAS = {"llama": 1e4, "qwen2_5_vl": 1e6, "qwen3": 1e6, "qwen3_vl": 5e6, "qwen3_5": 1e7}
+_MISTRAL = ("mistral", "mistral3")
+_ARCHITECTURES = ("llama", *_MISTRAL, "qwen3", "qwen35", "qwen3_5", "qwen3_5_text", *_QWEN2_5_VL, *_QWEN3_VL)
+# For files that state none. Of Llama's design, only Mistral Small 3 is any family's encoder.
+_ROPE_THETAS = {"llama": 1e9, "qwen2_5_vl": 1e6, "qwen3": 1e6, "qwen3_vl": 5e6, "qwen3_5": 1e7}
+_TOWERS = "visual|vision_tower|multi_modal_projector"
 KEYS = Keys(
     obeyed=f"{fields_of(DecoderConfig)} hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim "
     "attention_bias mlp_bias rms_norm_eps rope_parameters rope_scaling partial_rotary_factor layer_types "
     "full_attention_interval linear_*",
     harmless=f"{known_keys.TRANSFORMERS_HARMLESS} is_decoder max_position_embeddings sliding_window "
-    "max_window_layers mtp_* mamba_ssm_dtype mlp_only_layers pretraining_tp",
+    "max_window_layers mtp_* mamba_ssm_dtype mlp_only_layers pretraining_tp "
+    "image_token_index multimodal_projector_bias projector_hidden_act spatial_merge_size vision_feature_layer",
     only={
         **known_keys.TRANSFORMERS_ONLY,
         "hidden_act": ("silu", "swish"),
@@ -73,6 +79,8 @@ class LlmComponent(Component):
     flag: str = "llm"
     prefixes: Sequence[str] = (
         "text_encoders.llm.",
+        "text_encoders.mistral3_24b.transformer.",
+        "text_encoders.qwen3_06b.transformer.",
         "text_encoders.qwen3_4b.transformer.",
         "text_encoders.qwen3_8b.transformer.",
         "text_encoders.qwen25_7b.transformer.",
@@ -80,7 +88,7 @@ class LlmComponent(Component):
         "text_encoders.qwen3vl_8b.transformer.",
     )
     keys: Keys | None = field(default_factory=lambda: KEYS)
-    unused: str = r"(visual|lm_head|output|mtp)\..*|(norm|rope_freqs)\.weight"
+    unused: str = rf"({_TOWERS}|lm_head|output|mtp)\..*|(norm|rope_freqs)\.weight|tekken_model"
     normed: bool = False  # its states pass through the final norm
     sees: bool = False  # a Qwen3 that does not say which it is, is taken for Qwen3-VL
 
@@ -104,7 +112,7 @@ def llm_part(part: Part, sees: bool = False) -> Part:
     """Bring a part into our names, and size it. Its configuration is empty if it is not a language model."""
     if "kind" in part.config:  # one of ours
         return part
-    bare = {name.removeprefix("model.").removeprefix("language_model."): x for name, x in part.tensors.items()}
+    bare = {re.sub(r"^((language_)?model\.)+", "", name): x for name, x in part.tensors.items()}
     from_llama_cpp = "token_embd.weight" in bare
     tensors = LAYOUTS.renamed(bare)
     if not {"embed_tokens.weight", "layers.0.mlp.up.weight", "layers.0.norm1.weight"} <= tensors.keys():
@@ -140,8 +148,11 @@ def _stated_facts(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dic
     is_named = "model_type" in config or f"{name}.block_count" in metadata
     if (is_named and name not in _ARCHITECTURES) or scalings - {None, "default", "none", "mrope"}:
         raise ModelError(
-            f"its language model is a {name!r:.40}, or scales its positions; sdrt runs Qwen2.5-VL, 3, 3-VL and 3.5"
+            f"its language model is a {name!r:.40}, or scales its positions; "
+            "sdrt runs Mistral Small 3, and Qwen2.5-VL, 3, 3-VL and 3.5"
         )
+    if name in _MISTRAL and (config.get("sliding_window") or MAX_TOKENS) < MAX_TOKENS:
+        raise ModelError("its language model attends within a sliding_window, which sdrt does not run; check --llm")
     header_eps = metadata.get(f"{name}.attention.layer_norm_rms_epsilon")
     sections = metadata.get(f"{name}.rope.dimension_sections") or rope.get("mrope_section", ())
     facts = {
@@ -180,6 +191,7 @@ def _sizes(tensors: Tensors, layers: int, stated: Mapping[str, Any], is_vl: bool
         "inner": len(tensors["layers.0.mlp.up.weight"]),
         "layers": layers,
         "rope_theta": _ROPE_THETAS[kind],
+        **({"eps": 1e-5} if kind == "llama" else {}),
         "rotated_share": 0.25 if linear_layers else 1,
         **({"rope_sections": [head_size * share // 16 for share in (2, 3, 3)]} if kind == "qwen2_5_vl" else {}),
         **stated,

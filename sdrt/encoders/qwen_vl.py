@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdrt.encoders.llm import BUCKET, LlmEncoder
+from sdrt.encoders.llm import LlmEncoder
+from sdrt.encoders.subword import BUCKET, key_mask
 from sdrt.nets.decoder import Decoder, Placement
 from sdrt.nets.positions import Positions, grid
 from sdrt.nets.running import Compile
@@ -41,7 +42,7 @@ class QwenVlEncoder(LlmEncoder):
     ) -> None:
         """`label` gives the text before a picture, from its number."""
         super().__init__(network, vocabulary, compile, preamble + template, weighted, function=network.placed)
-        self._skipped = len(self.tokenizer.encode([], preamble).ids)
+        self.skipped = len(self.tokenizer.encode([], preamble).ids)
         self._tower = tower
         self._label = label
         if tower:
@@ -64,7 +65,7 @@ class QwenVlEncoder(LlmEncoder):
             count = len(tokens.ids)
             numbers = np.arange(count + -count % multiple)
             positions = np.where(numbers < count, numbers, 1)[:, None].repeat(3, 1)
-            mask = np.where(numbers < count, 0, -np.inf)
+            mask = key_mask(count, len(numbers))
             padding = [self.pad] * (len(numbers) - count)
             return self.weighted_states(tokens, padding, mask, self._placement(positions, []), *depths)
 
@@ -73,7 +74,7 @@ class QwenVlEncoder(LlmEncoder):
     def slots(self, grids: Sequence[tuple[int, int]]) -> list[slice]:
         """Say which states stand for pictures with so many rows and columns of tokens."""
         slots = self._slots(self._tokens_with([], grids), grids)
-        return [slice(slot.start - self._skipped, slot.stop - self._skipped) for slot in slots]
+        return [slice(slot.start - self.skipped, slot.stop - self.skipped) for slot in slots]
 
     def _tokens_with(self, spans: Sequence[Span], grids: Sequence[tuple[int, int]]) -> Tokens:
         marks = [self._label(i) + _PICTURE.format(_SLOT * rows * columns) for i, (rows, columns) in enumerate(grids, 1)]
@@ -104,7 +105,7 @@ class QwenVlEncoder(LlmEncoder):
 
         placement = self._placement(_positions(length, slots, grids), list(additions))
         states = self.weighted_states(tokens, [self.pad] * (length - count), None, placement, *depths)
-        return states[:, self._skipped : count]
+        return states[:, self.skipped : count]
 
     def _placement(self, positions: Positions, additions: list[Array]) -> Placement:
         """Share RoPE's frequencies among the three axes: in runs, or for Qwen3-VL in turn."""

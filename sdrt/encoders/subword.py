@@ -19,9 +19,16 @@ from sdrt.text.subwords import SubwordTokenizer, Tokens
 from sdrt.weights import hub
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.parts import Component
-from sdrt.weights.vocabularies import embedded_vocabulary
+from sdrt.weights.vocabularies import embedded_vocabulary, header_of
 
-_MAX_TOKENS = {"t5": 2048, "qwen2_5_vl": 2048, "qwen3": 2048, "qwen3_vl": 2048, "qwen3_5": 4096}
+BUCKET = 64  # an input of no fixed length is padded to a multiple of this, so that prompts share plans
+MAX_TOKENS = 2048
+_MAX_QWEN3_5_TOKENS = 4096
+
+
+def key_mask(count: int, length: int) -> Array:
+    """Make the mask under which attention sees only the first `count` of so many tokens."""
+    return np.where(np.arange(length) < count, 0, -np.inf).astype(np.float32)
 
 
 class SubwordEncoder(Encoder):
@@ -48,7 +55,7 @@ class SubwordEncoder(Encoder):
 
     def check(self, spans: Sequence[Span], settings: Settings) -> None:
         count = len(self.tokens(spans).ids)
-        limit = _MAX_TOKENS[self.kind]
+        limit = _MAX_QWEN3_5_TOKENS if self.kind == "qwen3_5" else MAX_TOKENS
         if count > limit:
             raise SettingError(f"the prompt has {count:,} tokens, and this model reads up to {limit:,}. Shorten it.")
 
@@ -65,15 +72,18 @@ class SubwordEncoder(Encoder):
 
 @dataclass(frozen=True, kw_only=True)
 class SubwordVocabulary(Component):
-    """That of --tokenizer, or else the one in its encoder's GGUF, or the model's own, or else one from the hub."""
+    """That of --tokenizer, or else the one in its encoder's file, or the model's own, or else one from the hub."""
 
     repository: str
     file: str = "tokenizer.json"
+    only_with: str = ""  # a key that --tokenizer's must have, where a model has two kinds
 
     def recognise(self, name: str, checkpoint: Checkpoint) -> Part:
         encoder = checkpoint.part(name.replace("tokenizer", "text_encoder"))
-        given = checkpoint.replacements.get("tokenizer", Part())
-        return Part(given.config or embedded_vocabulary(encoder.metadata) or checkpoint.part(name).config)
+        given = checkpoint.replacements.get("tokenizer", Part()).config
+        if given and (not self.only_with or self.only_with in given):
+            return Part(given)
+        return Part(embedded_vocabulary(header_of(encoder)) or checkpoint.part(name).config)
 
     def fetch(self) -> dict[str, Any]:
         return hub.read_tokenizer(self.repository, self.file)

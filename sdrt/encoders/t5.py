@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sdrt.encoders.subword import SubwordEncoder, SubwordVocabulary
+from sdrt.encoders.subword import BUCKET, SubwordEncoder, SubwordVocabulary, key_mask
+from sdrt.errors import ModelError
 from sdrt.nets.running import Compile
 from sdrt.nets.t5 import T5, T5Config
 from sdrt.sampling.noise import Array
 from sdrt.text.emphasis import Span
-from sdrt.text.subwords import Tokens
+from sdrt.text.subwords import SubwordTokenizer, Tokens
 from sdrt.weights import known_keys
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.known_keys import OFF, fields_of
@@ -51,18 +52,33 @@ KEYS = Keys(
 class T5Encoder(SubwordEncoder):
     def __init__(self, network: T5, vocabulary: Mapping[str, Any], compile: Compile) -> None:
         super().__init__("t5xxl", "t5", network, vocabulary, compile)
-        self._end = self.tokenizer.id_of("</s>")
         self._pad = self.tokenizer.id_of("<pad>")
 
     def tokens(self, spans: Sequence[Span]) -> Tokens:
-        ids, weights, learned = self.tokenizer.encode(spans, "{}", self.name)
-        return Tokens([*ids, self._end], [*weights, 1], learned)
+        return t5_tokens(self.tokenizer, spans, self.name)
 
     def encode(self, spans: Sequence[Span], length: int) -> Array:
         """Return the states. A prompt shorter than `length` is padded, and the padding is attended to like a token."""
         tokens = self.tokens(spans)
         padding = [self._pad] * (length - len(tokens.ids))
         return self.cached(spans, length, lambda: self.weighted_states(tokens, padding))
+
+    def encode_masked(self, spans: Sequence[Span], padding: int) -> Array:
+        """Return the states, and those of so many tokens of `padding`, which no token attends to."""
+        tokens = self.tokens(spans)
+        count = len(tokens.ids)
+        length = count + padding + -(count + padding) % BUCKET
+
+        def encode() -> Array:
+            states = self.weighted_states(tokens, [self._pad] * (length - count), key_mask(count, length))
+            return states[:, : count + padding]
+
+        return self.cached(spans, ("masked", padding), encode)
+
+
+def t5_tokens(tokenizer: SubwordTokenizer, spans: Sequence[Span], encoder: str) -> Tokens:
+    ids, weights, learned = tokenizer.encode(spans, "{}", encoder)
+    return Tokens([*ids, tokenizer.id_of("</s>")], [*weights, 1], learned)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +87,16 @@ class T5Component(Component):
     prefixes: Sequence[str] = ("text_encoders.t5xxl.transformer.",)
     keys: Keys | None = field(default_factory=lambda: KEYS)
     unused: str = r"(decoder|dec|lm_head|output)\..*|spiece_model"
+    optional: bool = False
 
     def recognise(self, name: str, checkpoint: Checkpoint) -> Part:
-        return t5_part(checkpoint.part(name))
+        part = t5_part(checkpoint.part(name))
+        if self.optional and part.tensors and not part.config:
+            raise ModelError("its T5 is some other network; check --t5xxl")
+        return part
 
-    def build(self, config: Mapping[str, Any]) -> T5:
-        return T5(config)
+    def build(self, config: Mapping[str, Any]) -> T5 | None:
+        return T5(config) if config or not self.optional else None
 
     def aliases(self, network: Any, paths: Collection[str]) -> dict[str, list[str]]:
         return LAYOUTS.aliases(paths)

@@ -18,7 +18,7 @@ from sdrt.sampling.defaults import Default
 from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.noise import Array
 from sdrt.text.emphasis import Span
-from sdrt.weights.catalogue import Match
+from sdrt.weights.catalogue import Match, nearest_card
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.parts import Component
 from sdrt.weights.vetting import check_tensors
@@ -56,7 +56,9 @@ class Family(ABC):
             raise ModelError("".join(f"\n  {problem}" for problem in problems))
 
         for name, component in self.components.items():
-            self.configs[name] = self.configs[name] or component.fetch()
+            encoder = name.replace("tokenizer", "text_encoder")
+            if encoder in self.networks or encoder not in self.components or encoder == name:  # else nothing reads it
+                self.configs[name] = self.configs[name] or component.fetch()
 
     def _load(self, name: str, part: Part) -> list[str]:
         """Load a part into its network, and return what is wrong with it."""
@@ -67,12 +69,18 @@ class Family(ABC):
             if name in self.networks:
                 used = self.networks[name].load(part.tensors).named_weights()
         except ModelError as error:
-            return [f"in its {name}, {error}{remedy}" if part.tensors else f"it has no {name}{remedy}"]
+            if part.tensors:
+                return [f"in its {name}, {error}{remedy}"]
+            return [f"it has no {name}{remedy}{self._where_to_get(name) if flag else ''}"]
         try:
             check_tensors(name, part.tensors, used, harmless_tensors(type(self)))
         except ModelError as error:
             return [f"{error}{remedy}"]
         return []
+
+    def _where_to_get(self, name: str) -> str:
+        card = nearest_card(self.name, self.configs)
+        return f", such as the folder that `hf download {card.repository} --include '{name}/*'` gets" if card else ""
 
     # Files
 

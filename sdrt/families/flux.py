@@ -45,7 +45,6 @@ def _sizes(tensors: Tensors) -> dict[str, Any]:
     elif input_channels != sizes["channels"]:
         raise ModelError(f"it takes {input_channels} channels, as FLUX.1 Canny and Depth do, which sdrt does not run")
     sizes["pooled_width"] = tensors["vector_in.linear_1.weight"].shape[1]
-    sizes["axes_dims_rope"] = [sizes["head_size"] * share // 16 for share in (2, 7, 7)]
     return sizes
 
 
@@ -73,7 +72,7 @@ class Flux1(Family):
                 {"double_blocks.0.img.mod"},
             ],
             sizes=_sizes,
-            keys=flux_files.KEYS,
+            keys=flux_files.keys(),
         ),
         "vae": flow.VAE,
         "text_encoder": ClipComponent(prefixes=["text_encoders.clip_l.transformer."]),

@@ -16,7 +16,7 @@ from sdrt.nets.krea2 import Krea2, Krea2Config
 from sdrt.nets.running import Compile
 from sdrt.sampling.defaults import Default
 from sdrt.sampling.denoiser import Denoiser
-from sdrt.sampling.shifts import constant_shift, shift_by_size
+from sdrt.sampling.shifts import constant_shift
 from sdrt.text.emphasis import Span
 from sdrt.weights import known_keys
 from sdrt.weights.catalogue import noted_match
@@ -173,5 +173,4 @@ class Krea2Family(Family):
     def _shift(self, settings: Settings) -> float:
         if "shift" in self.stated_defaults:
             return _TURBO_SHIFT
-        tokens = settings.width * settings.height // self.size_multiple**2
-        return shift_by_size(flow.scheduler_or(self.configs["scheduler"], _USUAL_SCHEDULER), tokens)
+        return flow.shift_for(settings, self.size_multiple, self.configs["scheduler"], _USUAL_SCHEDULER)

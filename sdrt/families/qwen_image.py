@@ -22,7 +22,7 @@ from sdrt.pictures.arrays import to_pixels
 from sdrt.pictures.references import USUAL_AREA, Reference, ReferenceRule, scaled_to_area
 from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.noise import Array
-from sdrt.sampling.shifts import shift_by_size, terminal_sigma
+from sdrt.sampling.shifts import terminal_sigma
 from sdrt.text.emphasis import Span
 from sdrt.weights import known_keys
 from sdrt.weights.catalogue import Match, match_card, noted_match
@@ -171,8 +171,7 @@ class QwenImageFamily(Family):
     def editor(self, settings: Settings, embeddings: Sequence[PromptEmbeds], references: Sequence[Array]) -> Denoiser:
         at_time_zero = self._references_at_time_zero
         branches = [(self.transformer.embed_text(each.states[0], references, at_time_zero),) for each in embeddings]
-        tokens = settings.width * settings.height // self.size_multiple**2
-        shift = settings.flow_shift or shift_by_size(self._scheduler, tokens)
+        shift = settings.flow_shift or flow.shift_for(settings, self.size_multiple, self._scheduler, {})
         return replace(self.transformer.denoiser(branches, shift, terminal=self._terminal), rescale=_rescaled)
 
     def _fit_references(self, pictures: Sequence[Image.Image]) -> list[Reference]:

@@ -11,7 +11,7 @@ from sdrt.declarations.settings import Settings
 from sdrt.denoisers import unet, unet_files
 from sdrt.encoders import clip_files
 from sdrt.encoders.base import PromptEmbeds
-from sdrt.encoders.clip import ClipEncoder
+from sdrt.encoders.clip import ClipEncoder, encode_side_by_side
 from sdrt.encoders.clip_files import ClipComponent, ClipVocabulary
 from sdrt.families.base import Family, register_family
 from sdrt.nets.running import Compile
@@ -92,11 +92,8 @@ class Sdxl(Family):
         return self.unet.idle_settings()
 
     def encode_prompt(self, spans: Sequence[Span], settings: Settings) -> PromptEmbeds:
-        encoded = [clip.encode(spans, settings.clip_skip) for clip in self.clips]
-        # The two tokenizers can differ by a few tokens, and so by a row.
-        tokens = max(each.states.shape[1] for each in encoded)
-        padded = [np.pad(each.states, [(0, 0), (0, tokens - each.states.shape[1]), (0, 0)]) for each in encoded]
-        return PromptEmbeds(np.concatenate(padded, 2), encoded[-1].pooled)
+        states, pooled = encode_side_by_side(self.clips, spans, settings.clip_skip)
+        return PromptEmbeds(states, pooled[-1])
 
     def denoiser(self, settings: Settings, embeddings: Sequence[PromptEmbeds]) -> Denoiser:
         conditions = []

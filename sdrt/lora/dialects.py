@@ -55,12 +55,13 @@ _DENOISER = (
     "",
 )
 _FIRST_IN_COMFY = tuple(f"text_encoders_{name}_transformer_" for name in ("clip_l", "clip_h", "qwen3_4b", "qwen3_8b"))
-_SECOND_IN_COMFY = tuple(f"text_encoders_{name}_transformer_" for name in ("clip_g", "t5xxl"))
+_T5 = ("lora_te3_", "text_encoders_t5xxl_transformer_")  # whose part has another number in each family
 _PREFIXES = {
     "unet": (*_DENOISER, "unet_"),
     "transformer": (*_DENOISER, "lora_transformer_", "transformer_"),
-    "text_encoder": ("lora_te_", "lora_te1_", "text_encoder_", "te_", "te1_", *_FIRST_IN_COMFY),
-    "text_encoder_2": ("lora_te2_", "lora_te3_", "text_encoder_2_", "te2_", *_SECOND_IN_COMFY),
+    "text_encoder": ("lora_te_", "lora_te1_", "text_encoder_", "te_", "te1_", *_FIRST_IN_COMFY, *_T5),
+    "text_encoder_2": ("lora_te2_", "text_encoder_2_", "te2_", "text_encoders_clip_g_transformer_", *_T5),
+    "text_encoder_3": ("text_encoder_3_", "te3_", *_T5),
 }
 
 

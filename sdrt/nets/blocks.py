@@ -72,31 +72,36 @@ def attend(qkv: QKV, **options: Any) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Self-attention whose queries and keys are normed and then rotated.
+    """Self-attention whose queries and keys are usually normed and then rotated.
 
     Without `project_out` it has no last layer, and the block that holds it calls `qkv`.
     """
 
-    def __init__(self, width: int, head_size: int, bias: bool, eps: float, project_out: bool = True) -> None:
+    def __init__(
+        self, width: int, head_size: int, bias: bool, eps: float, project_out: bool = True, normed: bool = True
+    ) -> None:
         self.head_size = head_size
+        self.normed = normed
         self.q = nn.Linear(width, width, bias)
         self.k = nn.Linear(width, width, bias)
         self.v = nn.Linear(width, width, bias)
-        self.q_norm = nn.RMSNorm(head_size, eps)
-        self.k_norm = nn.RMSNorm(head_size, eps)
+        if normed:
+            self.q_norm = nn.RMSNorm(head_size, eps)
+            self.k_norm = nn.RMSNorm(head_size, eps)
         if project_out:
             self.out = nn.Linear(width, width, bias)
 
-    def qkv(self, x: Tensor, rope: Rope) -> QKV:
+    def qkv(self, x: Tensor, rope: Rope | None) -> QKV:
         """Project tokens to queries, keys and values that are ready for `attend`."""
         q = split_heads(self.q(x), self.head_size)
         k = split_heads(self.k(x), self.head_size)
         v = split_heads(self.v(x), self.head_size)
-        q = rope(self.q_norm(q))
-        k = rope(self.k_norm(k))
-        return QKV(q, k, v)
+        if self.normed:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        return QKV(rope(q), rope(k), v) if rope else QKV(q, k, v)
 
-    def __call__(self, x: Tensor, rope: Rope) -> Tensor:
+    def __call__(self, x: Tensor, rope: Rope | None) -> Tensor:
         return self.out(attend(self.qkv(x, rope)))
 
 

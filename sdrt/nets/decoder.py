@@ -1,4 +1,4 @@
-"""Causal language models as text encoders: Llama, Qwen2.5-VL, Qwen3, Qwen3-VL and Qwen3.5.
+"""Causal language models as text encoders: Llama and Mistral, Qwen2.5-VL, Qwen3, Qwen3-VL and Qwen3.5.
 
 Most of Qwen3.5's layers have linear attention.
 """

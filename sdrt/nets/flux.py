@@ -57,12 +57,20 @@ class FluxConfig:
     def is_flux1(self) -> bool:
         return self.version == 1
 
+    @property
+    def blocks_project_modulation(self) -> bool:
+        return self.is_flux1
+
+
+class StreamModulations(NamedTuple):
+    text: BlockModulation
+    image: BlockModulation
+
 
 class SharedModulation(NamedTuple):
     """FLUX.2's modulation, which is the same in every block."""
 
-    text: BlockModulation
-    image: BlockModulation
+    double: StreamModulations
     single: Modulation
 
 
@@ -91,7 +99,7 @@ class Stream(nn.Module):
     def __init__(self, config: FluxConfig) -> None:
         bias = config.is_flux1
         gating = None if config.is_flux1 else swiglu
-        if config.is_flux1:
+        if config.blocks_project_modulation:
             self.mod = nn.Linear(config.width, 6 * config.width)
         self.attn = Attention(config.width, config.head_size, bias, _EPS)
         self.mlp = FeedForward(config.width, config.inner, gating, bias)
@@ -120,11 +128,11 @@ class DoubleBlock(nn.Module):
         image: Tensor,
         ropes: Ropes,
         condition: Tensor,
-        shared: SharedModulation | None,
+        given: StreamModulations | None,
     ) -> tuple[Tensor, Tensor]:
         with block("double"):
-            text_mod = shared.text if shared else BlockModulation.split(self.txt.mod(condition))
-            image_mod = shared.image if shared else BlockModulation.split(self.img.mod(condition))
+            text_mod = given.text if given else BlockModulation.split(self.txt.mod(condition))
+            image_mod = given.image if given else BlockModulation.split(self.img.mod(condition))
 
             text_qkv = self.txt.qkv(text, ropes.text, text_mod)
             image_qkv = self.img.qkv(image, ropes.image, image_mod)
@@ -142,15 +150,15 @@ class SingleBlock(nn.Module):
     def __init__(self, config: FluxConfig) -> None:
         bias = config.is_flux1
         gating = None if config.is_flux1 else swiglu
-        if config.is_flux1:
+        if config.blocks_project_modulation:
             self.mod = nn.Linear(config.width, 3 * config.width)
         self.attn = Attention(config.width, config.head_size, bias, _EPS, project_out=False)
         self.mlp = FeedForward(config.width, config.inner, gating, bias, project_out=False)
         self.out = nn.Linear(config.width + config.inner, config.width, bias)
 
-    def __call__(self, x: Tensor, rope: Rope, condition: Tensor, shared: SharedModulation | None) -> Tensor:
+    def __call__(self, x: Tensor, rope: Rope, condition: Tensor, given: Modulation | None) -> Tensor:
         with block("single"):
-            mod = shared.single if shared else Modulation.split(self.mod(condition))
+            mod = given or Modulation.split(self.mod(condition))
             h = mod.apply(_norm(x))
             attended = attend(self.attn.qkv(h, rope))  # (tokens, width)
             hidden = self.mlp.hidden(h)  # (tokens, inner)
@@ -160,28 +168,20 @@ class SingleBlock(nn.Module):
 class Flux(StagedTransformer[FluxState]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.config = config = from_json(FluxConfig, values)
-        self.patch = 2 if config.is_flux1 else 1  # FLUX.2's VAE has done the packing
-        width = config.width
-        bias = config.is_flux1
+    config_class = FluxConfig
 
-        self.img_in = nn.Linear(config.channels + config.extra_channels, width, bias)
-        self.txt_in = nn.Linear(config.text_width, width, bias)
-        self.time_in = TimeEmbedding(config.frequencies, width, bias=bias)
-        self.guidance_in = TimeEmbedding(config.frequencies, width, bias=bias) if config.guided else None
-        self.vector_in = TimeEmbedding(config.pooled_width, width) if config.is_flux1 else None
-        if not config.is_flux1:
-            self.shared_mod = {
-                "txt": nn.Linear(width, 6 * width, bias=False),
-                "img": nn.Linear(width, 6 * width, bias=False),
-                "single": nn.Linear(width, 3 * width, bias=False),
-            }
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.config = config = from_json(self.config_class, values)
+        self.patch = 2 if config.is_flux1 else 1  # FLUX.2's VAE has done the packing
+        bias = config.is_flux1
+        self.img_in = nn.Linear(config.channels + config.extra_channels, config.width, bias)
+        self.txt_in = nn.Linear(config.text_width, config.width, bias)
+        self.guidance_in: TimeEmbedding | None = None
+        self.vector_in: TimeEmbedding | None = None
+        self.add_conditioning()
         self.double_blocks = [DoubleBlock(config) for _ in range(config.double_layers)]
         self.single_blocks = [SingleBlock(config) for _ in range(config.single_layers)]
-        self.final_shift = nn.Linear(width, width, bias)
-        self.final_scale = nn.Linear(width, width, bias)
-        self.img_out = nn.Linear(width, config.channels, bias)
+        self.img_out = nn.Linear(config.width, config.channels, bias)
 
     def embed_text(self, states: Tensor, pooled: Tensor | None = None, guidance: Tensor | None = None) -> list[Tensor]:
         """Embed what is the same at every step: the text's tokens, then vectors to add to the time's."""
@@ -200,11 +200,7 @@ class Flux(StagedTransformer[FluxState]):
     def embed(self, latent: Tensor, sigma: Tensor, embedded: Sequence[Tensor], *references: Tensor) -> FluxState:
         """Embed the latent and the time. The others are what `embed_text` and `embed_reference` returned."""
         text, *vectors = embedded
-        condition = self.time_in(self._sinusoids(sigma))
-        for vector in vectors:
-            condition = condition + vector
-        condition = ops.silu(condition)
-        shared = None if self.config.is_flux1 else self._shared_modulation(condition)
+        condition, shared = self.condition(sigma, vectors)
         image = self.img_in(patchify(latent, self.patch))
         if references:
             image = ops.concat([image, *(each.reshape(-1, self.config.width) for each in references)])
@@ -212,39 +208,73 @@ class Flux(StagedTransformer[FluxState]):
         return FluxState(image, text, condition, shared, latent_shape, tuple(each.shape[:2] for each in references))
 
     def run_first_block(self, state: FluxState) -> FluxState:
-        ropes = self._ropes(state)
-        text, image = self.double_blocks[0](state.text, state.x, ropes, state.condition, state.shared)
+        given = self.double_modulation(state, 0)
+        text, image = self.double_blocks[0](state.text, state.x, self._ropes(state), state.condition, given)
         return state._replace(x=image, text=text)
 
     def run_other_blocks(self, state: FluxState) -> FluxState:
         text = state.text
         image = state.x
         ropes = self._ropes(state)
-        for double_block in self.double_blocks[1:]:
-            text, image = double_block(text, image, ropes, state.condition, state.shared)
+        for number, double_block in enumerate(self.double_blocks[1:], 1):
+            text, image = double_block(text, image, ropes, state.condition, self.double_modulation(state, number))
 
         x = ops.concat([text, image])
-        for single_block in self.single_blocks:
-            x = single_block(x, ropes.joint, state.condition, state.shared)
+        for number, single_block in enumerate(self.single_blocks):
+            x = single_block(x, ropes.joint, state.condition, self.single_modulation(state, number))
         return state._replace(x=x[len(text) :])
 
     def finish(self, state: FluxState) -> Tensor:
         rows, columns = patch_grid(state.latent_shape, self.patch)
         image = _norm(state.x[: rows * columns])
-        scale = self.final_scale(state.condition)
-        shift = self.final_shift(state.condition)
-        patches = self.img_out(modulate(image, scale, shift))
+        patches = self.img_out(modulate(image, *self.final_modulation(state)))
         return unpatchify(patches, state.latent_shape, self.patch)
+
+    # Conditioning, which Chroma replaces
+
+    def add_conditioning(self) -> None:
+        config = self.config
+        width = config.width
+        bias = config.is_flux1
+        self.time_in = TimeEmbedding(config.frequencies, width, bias=bias)
+        if config.guided:
+            self.guidance_in = TimeEmbedding(config.frequencies, width, bias=bias)
+        if config.is_flux1:
+            self.vector_in = TimeEmbedding(config.pooled_width, width)
+        else:
+            self.shared_mod = {
+                "txt": nn.Linear(width, 6 * width, bias=False),
+                "img": nn.Linear(width, 6 * width, bias=False),
+                "single": nn.Linear(width, 3 * width, bias=False),
+            }
+        self.final_shift = nn.Linear(width, width, bias)
+        self.final_scale = nn.Linear(width, width, bias)
+
+    def condition(self, sigma: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, SharedModulation | None]:
+        condition = self.time_in(self._sinusoids(sigma))
+        for vector in vectors:
+            condition = condition + vector
+        condition = ops.silu(condition)
+        if self.config.is_flux1:
+            return condition, None
+        double = StreamModulations(*(BlockModulation.split(self.shared_mod[x](condition)) for x in ("txt", "img")))
+        return condition, SharedModulation(double, Modulation.split(self.shared_mod["single"](condition)))
+
+    def double_modulation(self, state: FluxState, number: int) -> StreamModulations | None:
+        """Return a block's modulation, or None if it projects its own."""
+        return state.shared and state.shared.double
+
+    def single_modulation(self, state: FluxState, number: int) -> Modulation | None:
+        return state.shared and state.shared.single
+
+    def final_modulation(self, state: FluxState) -> tuple[Tensor, Tensor]:
+        """Return the scale and the shift."""
+        return self.final_scale(state.condition), self.final_shift(state.condition)
 
     def _sinusoids(self, value: Tensor) -> Tensor:
         return ops.timestep_embedding(1000 * value, self.config.frequencies)
 
-    def _shared_modulation(self, condition: Tensor) -> SharedModulation:
-        return SharedModulation(
-            text=BlockModulation.split(self.shared_mod["txt"](condition)),
-            image=BlockModulation.split(self.shared_mod["img"](condition)),
-            single=Modulation.split(self.shared_mod["single"](condition)),
-        )
+    # Positions
 
     def _ropes(self, state: FluxState) -> Ropes:
         """The first axis tells the picture, at 0, from each reference."""

@@ -78,11 +78,13 @@ class T5(nn.Module):
         self.layers = [Layer(config) for _ in range(config.num_layers)]
         self.norm = nn.RMSNorm(config.d_model, config.layer_norm_epsilon)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Encode `x`: rows of `embed_tokens` that the caller has looked up, as (tokens, width)."""
         buckets = _relative_position_buckets(len(x), self.config)
         bias = ops.embedding(buckets, self.position_bias.weight)
         bias = bias.transpose(2, 0, 1)  # (heads, queries, keys)
+        if mask is not None:
+            bias = bias + mask
         for layer in self.layers:
             x = layer(x, bias)
         return self.norm(x)

@@ -33,6 +33,7 @@ from sdrt.weights.opened import recording_opened_files
 from sdrt.weights.parts import Component
 from sdrt.weights.retype import retyped, storage_type
 from sdrt.weights.vetting import check_config, check_tensors
+from sdrt.weights.vocabularies import header_of
 
 _CLIP_LAYER = re.compile(r"\.(?:layers|resblocks)\.(\d+)\.")
 _log = logging.getLogger("sdrt")
@@ -172,7 +173,7 @@ def _encoder_or_vae(part: Part) -> dict[str, Part]:
         if recognised.config:
             _check_encoder(component, part, recognised)
             unused = rf"(?!norm\.)({component.unused})"  # some families use a language model's last norm
-            parts = {"text_encoder": _without(unused, replace(recognised, metadata=part.metadata))}
+            parts = {"text_encoder": _without(unused, replace(recognised, metadata=header_of(part)))}
             if str(recognised.config.get("kind")).endswith("_vl") and VisionComponent.is_in(part):
                 _log.warning("its vision tower is left out; to edit, give the original file with --llm_vision")
             return parts

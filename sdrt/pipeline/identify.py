@@ -92,7 +92,7 @@ def _check_configs(family: type[Family], opened: Checkpoint, recognised: Checkpo
     keys = {name: component.keys for name, component in family.components.items() if component.keys}
     if not keys:
         return
-    index = {key: value for key, value in opened.index.items() if key not in family.index_keys}
+    index = {key: value for key, value in opened.index.items() if key not in (*family.index_keys, *family.components)}
     check_config("model_index.json", index, known_keys.INDEX, {})
     for name, part_keys in keys.items():
         part = opened.part(name)

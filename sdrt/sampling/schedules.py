@@ -87,13 +87,18 @@ def flow(levels: Levels, count: int) -> list[Step]:
     return _steps(levels.flow_sigmas(count))
 
 
+def sd3(levels: Levels, count: int) -> list[Step]:
+    """Time ends at the lowest sigma, which is thus shifted twice."""
+    return _steps(levels.sigma(np.linspace(1, levels.sigmas[0], count) * len(levels.sigmas) - 1))
+
+
 def moss(levels: Levels, count: int) -> list[Step]:
-    """Time ends at the lowest sigma, which is thus shifted twice. Sigmas are rounded, and repeats dropped."""
-    sigmas = levels.sigma(np.linspace(1, levels.sigmas[0], count) * len(levels.sigmas) - 1)
+    """As `sd3`, with the sigmas rounded and repeats dropped."""
+    sigmas = np.array([step.sigma for step in sd3(levels, count)])
     return _steps(dict.fromkeys(np.maximum(sigmas.round(3), 0.001)))
 
 
-_ALL = (discrete, karras, exponential, simple, sgm_uniform, trailing, leading, leading_dpm, lcm, flow, moss)
+_ALL = (discrete, karras, exponential, simple, sgm_uniform, trailing, leading, leading_dpm, lcm, flow, sd3, moss)
 SCHEDULES: dict[str, Callable[[Levels, int], list[Step]]] = {schedule.__name__: schedule for schedule in _ALL}
 SCHEDULES |= {"flux": flow, "flux2": flow}  # stable-diffusion.cpp's names
 # As in diffusers, these start from what the network sees as pure noise, whatever the solver.

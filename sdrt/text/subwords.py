@@ -1,4 +1,4 @@
-"""The tokenizers of T5 (unigram) and Qwen (byte pairs), with a weight for each token."""
+"""The tokenizers of T5 (unigram) and of Qwen and Mistral (byte pairs), with a weight for each token."""
 
 import base64
 import itertools
@@ -15,6 +15,12 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTER]+|\p{N}"
     r"| ?[^\sLETTER\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|\p{{N}}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class Tokens(NamedTuple):
@@ -24,14 +30,14 @@ class Tokens(NamedTuple):
 
 
 class SubwordTokenizer:
-    """A tokenizer of the `kind` t5, qwen3 or qwen3_5. `sdrt.weights.vocabularies` reads its vocabulary."""
+    """A tokenizer of the `kind` t5, or a language model's. `sdrt.weights.vocabularies` reads its vocabulary."""
 
     def __init__(self, vocabulary: Mapping[str, Any], kind: str) -> None:
         try:
             if kind == "t5":
                 self._tokenizer = _unigram_tokenizer(vocabulary)
             else:
-                self._tokenizer = _bpe_tokenizer(vocabulary, marks_are_letters=kind == "qwen3_5")
+                self._tokenizer = _bpe_tokenizer(vocabulary, kind)
         except Exception as error:  # the library raises no narrower kind
             raise ModelError(
                 f"its tokenizer is not one for {kind} ({error!r:.80}); give the model's own with --tokenizer"
@@ -132,18 +138,24 @@ def _unigram_tokenizer(vocabulary: Mapping[str, Any]) -> Any:
     return tokenizer
 
 
-def _bpe_tokenizer(vocabulary: Mapping[str, Any], marks_are_letters: bool) -> Any:
-    """Build Qwen's byte-level BPE tokenizer. Qwen3.5 keeps combining marks within their words."""
+def _bpe_tokenizer(vocabulary: Mapping[str, Any], kind: str) -> Any:
+    """Build a byte-level BPE tokenizer. Qwen3.5 keeps combining marks within their words.
+
+    Mistral's does not normalise. Its tokenizer.json is published with more than one pattern for words.
+    """
     from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
     added = vocabulary.get("added", {})
     merges = [tuple(pair.split(" ")) for pair in vocabulary["merges"]]
-    letter = r"\p{L}\p{M}" if marks_are_letters else r"\p{L}"
-    words = pre_tokenizers.Split(Regex(_QWEN_WORDS.replace("LETTER", letter)), "isolated")
+    is_mistral = kind == "llama"
+    letter = r"\p{L}\p{M}" if kind == "qwen3_5" else r"\p{L}"
+    pattern = vocabulary.get("words", _TEKKEN_WORDS) if is_mistral else _QWEN_WORDS.replace("LETTER", letter)
+    words = pre_tokenizers.Split(Regex(pattern), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 
-    tokenizer = Tokenizer(models.BPE({**vocabulary["vocab"], **added}, merges))
-    tokenizer.normalizer = normalizers.NFC()
+    tokenizer = Tokenizer(models.BPE({**vocabulary["vocab"], **added}, merges, ignore_merges=is_mistral))
+    if not is_mistral:
+        tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     tokenizer.add_special_tokens(list(added))
     return tokenizer

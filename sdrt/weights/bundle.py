@@ -30,8 +30,8 @@ _PART_BY_FLAG = {
     "vae": "vae",
     "clip_l": "text_encoder",
     "llm": "text_encoder",
+    "llm_vision": "vision",
     "clip_g": "text_encoder_2",
-    "t5xxl": "text_encoder_2",
 }
 _PATH_KEY = re.compile(r".*_(path|dir|file)")
 _ABSOLUTE_PATH = re.compile(r"[/~]|[A-Za-z]:[/\\]")
@@ -64,6 +64,8 @@ def read_part(file: TensorFile, flag: str) -> Part:
     """Read the part that a flag takes from a file: its only one, or else that part of its model."""
     with_weights = {name: part for name, part in read_bundle(file).parts.items() if part.tensors}
     name = next(iter(with_weights)) if len(with_weights) == 1 else _PART_BY_FLAG.get(flag)
+    if flag == "t5xxl":  # whose number depends on the family
+        name = next((key for key, part in with_weights.items() if "d_kv" in part.config), name)
     if name not in with_weights:
         raise ModelError(f"{file.path} holds no part for --{flag}. Give that part's own file.")
     return with_weights[name]
@@ -148,7 +150,7 @@ def _stored_tensors(checkpoint: Checkpoint) -> tuple[dict[str, Weight], dict[str
 def _stored_configs(checkpoint: Checkpoint) -> dict[str, Any]:
     configs = {}
     for name, part in checkpoint.parts.items():
-        configs[name] = part.config if name.startswith("tokenizer") else _without_paths(part.config)
+        configs[name] = part.config if "tokenizer" in name else _without_paths(part.config)
     return configs
 
 

@@ -87,6 +87,17 @@ def match_card(name: str, reason: str) -> Match | None:
     return Match(card, reason) if card else None
 
 
+def nearest_card(family: str, configs: Mapping[str, Mapping[str, Any]]) -> Card | None:
+    """Find the card of a model with these parts: the one noted, or else the family's whose sizes differ least."""
+
+    def differences(card: Card) -> int:
+        sizes = [(configs.get(part, {}), key, x) for part, config in card.parts.items() for key, x in config.items()]
+        return sum(config.get(key, value) != value for config, key, value in sizes)
+
+    match = noted_match(configs.get("scheduler", {}))
+    return match.card if match else min((x for x in cards() if x.family == family), key=differences, default=None)
+
+
 def noted_match(config: Mapping[str, Any]) -> Match | None:
     """Read back what `Match.note` recorded."""
     return match_card(str(config.get("sdrt_card")), str(config.get("sdrt_card_reason"))[:80])

@@ -16,7 +16,9 @@ from sdrt.weights.vocabularies import read_vocabulary
 INDEX = "model_index.json"
 _INDEXES = (INDEX, "modular_model_index.json")
 # The parts that are read, which leaves out the safety checker.
-PARTS = re.compile(r"unet|transformer|vae|vqvae|scheduler|processor|(text_encoder|tokenizer)(_\d)?")
+PARTS = re.compile(
+    r"unet|transformer|vae|vqvae|scheduler|processor|text_conditioner|t5_tokenizer|(text_encoder|tokenizer)(_\d)?"
+)
 _DENOISERS = ("unet", "transformer")
 _STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 _NAMINGS = (
@@ -70,7 +72,10 @@ def part_folders(folder: Path, index: Mapping[str, Any]) -> dict[str, Path]:
     ]
     # The oldest pipelines keep all their files in one folder.
     side_by_side = (folder / "config.json").exists() and not any((folder / key).is_dir() for key in listed)
-    return {key: folder if side_by_side else folder / key for key in listed}
+    places = {key: folder if side_by_side else folder / key for key in listed}
+    if processor := places.pop("processor", None):  # a vision-language model's, which holds its tokenizer
+        places.setdefault("tokenizer", processor)
+    return places
 
 
 def read_folder(folder: Path, name: str) -> Checkpoint:
@@ -79,8 +84,6 @@ def read_folder(folder: Path, name: str) -> Checkpoint:
     if index is None:
         raise ModelError(f"{folder} is not a diffusers folder: it has no {INDEX}. Give that folder, or a model file.")
     places = part_folders(folder, index)
-    if processor := places.pop("processor", None):  # a vision-language model's, which holds its tokenizer
-        places.setdefault("tokenizer", processor)
     for key in _DENOISERS:
         if key in places and not weights_among(_names_in(places[key])):
             raise ModelError(
@@ -95,7 +98,7 @@ def read_part(name: str, folder: Path) -> Part:
     """Read one part's configuration and weights. It is empty if the folder has no weights."""
     if name == "scheduler":
         return Part(read_json(folder / "scheduler_config.json"))
-    if name.startswith("tokenizer"):
+    if "tokenizer" in name:
         return _read_tokenizer(folder)
     candidates = weights_among(_names_in(folder))
     if not candidates:

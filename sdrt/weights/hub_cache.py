@@ -99,7 +99,7 @@ def _has_part(name: str, folder: Path) -> bool:
 
     if name == "scheduler":
         return has("scheduler_config.json")
-    if name.startswith("tokenizer"):
+    if "tokenizer" in name:
         return has("tokenizer_config.json") and (has("tokenizer.json") or has("vocab.json", "merges.txt"))
     return has("config.json") and whole_weights(folder) is not None
 

@@ -31,6 +31,10 @@ class Layouts:
             for their_path, our_paths in table.items():
                 self._table[their_path] = our_paths.split()
 
+    def extended(self, table: Mapping[str, str]) -> "Layouts":
+        """Return these layouts and one more table."""
+        return Layouts({theirs: " ".join(ours) for theirs, ours in self._table.items()}, table)
+
     def renamed(self, tensors: Mapping[str, Weight]) -> dict[str, Weight]:
         """Give the tensors our names, and split the fused ones."""
         result = {}

@@ -19,8 +19,8 @@ _SCALED = {dtype.name: dtype for dtype in SCALED_TYPES.values()}
 _LARGEST_CODE = {I8: 127, E4M3: 448}
 # The matrices of repeated blocks, and the language models' large vocabularies. The rest are small
 # and sensitive. So is a UNet's `proj_out`: it reads a stream that no norm has tamed, where a few huge
-# channels would round the others to zero.
-_QUANTISABLE = re.compile(r"(?!.*attentions\.\d+\.proj_out\.).*\.\d+\..*|embed_tokens\.weight")
+# channels would round the others to zero. And so is Chroma's approximator, which modulates every block.
+_QUANTISABLE = re.compile(r"(?!approximator\.|.*attentions\.\d+\.proj_out\.).*\.\d+\..*|embed_tokens\.weight")
 
 
 def storage_type(name: Any) -> DType:

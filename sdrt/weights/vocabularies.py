@@ -1,16 +1,19 @@
 """Reading vocabularies from transformers' files and llama.cpp's headers.
 
-Byte pairs have `vocab` and `merges`, and unigrams have `pieces` and perhaps a `charsmap`.
-`added` gives the ids of tokens that are never split.
+Byte pairs have `vocab`, `merges` and perhaps a pattern for `words`,
+and unigrams have `pieces` and perhaps a `charsmap`. `added` gives the ids of tokens that are never split.
 """
 
 import base64
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sdrt.errors import ModelError
+from sdrt.graph.weight import stored_bytes
+from sdrt.weights.checkpoint import Part
 from sdrt.weights.files import read_json, read_small_file
 
 _CONTROL = 3  # these two are llama.cpp's types of token
@@ -65,9 +68,16 @@ def _from_tokenizer_json(content: Mapping[str, Any]) -> dict[str, Any]:
     added = {token["content"]: token["id"] for token in content.get("added_tokens", ())}
     if isinstance(model["vocab"], dict):  # byte pairs
         merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
-        return {"vocab": model["vocab"], "merges": merges, "added": added}
+        return {"vocab": model["vocab"], "merges": merges, "added": added, **_words(content.get("pre_tokenizer") or {})}
     charsmap = _find_charsmap(content.get("normalizer") or {})
     return {"pieces": model["vocab"], "charsmap": charsmap, "added": added}
+
+
+def _words(pre_tokenizer: Mapping[str, Any]) -> dict[str, str]:
+    for step in pre_tokenizer.get("pretokenizers", ()):
+        if step.get("behavior") == "Isolated" and "Regex" in step["pattern"]:
+            return {"words": step["pattern"]["Regex"]}
+    return {}
 
 
 def _find_charsmap(normalizer: Mapping[str, Any]) -> Any:
@@ -76,6 +86,38 @@ def _find_charsmap(normalizer: Mapping[str, Any]) -> Any:
         if charsmap := step.get("precompiled_charsmap"):
             return charsmap
     return None
+
+
+def header_of(encoder: Part) -> dict[str, Any]:
+    """Return an encoder's header. ComfyUI's Mistral has its tekken.json as a tensor, which becomes llama.cpp's keys."""
+    if "tekken_model" not in encoder.tensors:
+        return encoder.metadata
+    from gguf.vocab import bytes_to_unicode
+
+    try:
+        tekken = json.loads(stored_bytes(encoder.tensors["tekken_model"]).tobytes())
+        special = {token["rank"]: token["token_str"] for token in tekken["special_tokens"]}
+        reserved = range(min(tekken["config"]["default_num_special_tokens"], len(tekken["vocab"])))
+        entries = tekken["vocab"][: tekken["config"]["default_vocab_size"] - len(reserved)]
+        letters = bytes_to_unicode()
+        tokens = [base64.b64decode(entry["token_bytes"]).decode("latin-1").translate(letters) for entry in entries]
+    except (KeyError, RecursionError, TypeError, ValueError):
+        raise ModelError("the vocabulary in its text encoder is damaged. Download that file again.") from None
+    return {
+        "tokenizer.ggml.tokens": [special.get(i, f"<SPECIAL_{i}>") for i in reserved] + tokens,
+        "tokenizer.ggml.token_type": [_CONTROL] * len(reserved),
+        "tokenizer.ggml.merges": _merges(tokens),
+    }
+
+
+def _merges(tokens: Sequence[str]) -> list[str]:
+    """List the ways to make each token of two others, with the tokens in the order of their ranks."""
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    merges = []
+    for token in tokens:
+        pairs = [(token[:i], token[i:]) for i in range(1, len(token)) if token[:i] in ranks and token[i:] in ranks]
+        merges += [" ".join(pair) for pair in sorted(pairs, key=lambda pair: (ranks[pair[0]], ranks[pair[1]]))]
+    return merges
 
 
 def embedded_vocabulary(metadata: Mapping[str, Any]) -> dict[str, Any]:
