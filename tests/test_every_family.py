@@ -261,6 +261,16 @@ def test_the_bench_takes_a_step(card, flow):
     assert np.isfinite(stepper.step({"width": 32, "height": 32})()).all() and stepper.explain().splits == 1
 
 
+@pytest.mark.slow
+@each_further_family
+def test_on_the_gpus_kernels(family, model, standin):
+    """In Triton's interpreter, so as little as will run every layer of the text encoder and the denoiser."""
+    settings = {"width": 32, "height": 32, "steps": 1, "cfg_scale": 1}
+    devices = {"te": "cpu" if family == "sd3" else standin, "diffusion": standin, "vae": "cpu"}
+    want = model.ours(load={"type": "f16"}, **settings)
+    assert psnr(model.ours(load={"type": "f16", "device": devices}, **settings), want) > 35
+
+
 @each_further_family
 def test_on_a_card(family, model, cuda):
     settings = fullest(family)

@@ -14,7 +14,7 @@ import pytest
 import tiktoken
 import torch
 from diffusers.loaders import single_file_utils
-from helpers import psnr
+from helpers import error, psnr
 
 import sdrt
 from sdrt.graph.weight import Weight
@@ -103,3 +103,16 @@ def test_anima_weighs_the_adapters_states(flow):
     pipeline = sdrt.load(flow("anima", attentive=True).folder, "cpu")
     plain, weighted = (pipeline.encode_prompt(prompt).states[0] for prompt in ("a red", "a (red:1.5)"))
     assert np.allclose(weighted[:3], plain[:3] * [[1], [1.5], [1]]) and plain[:3].all() and not plain[3:].any()
+
+
+def test_anima_stretches_rope_as_diffusers_does(flow):
+    """A picture as small as the miniature's hardly shows that, so this compares one wide velocity."""
+    model = flow("anima", attentive=True)
+    generator = mini.seeded()
+    latent, states = torch.randn(16, 8, 64, generator=generator), torch.randn(8, 48, generator=generator)
+    with torch.no_grad():
+        inputs = latent[None, :, None], torch.tensor([0.5]), states[None]
+        want = model.pipeline.transformer(*inputs, padding_mask=torch.zeros(1, 1, 8, 64)).sample[0, :, 0]
+    network = model.networks()["transformer"]
+    velocity = sdrt.jit(lambda x, sigma, text: network(x, sigma, network.embed_text(text)), device="cpu")
+    assert error(np.asarray(velocity(latent.numpy(), np.float32([0.5]), states.numpy())), want) < 1e-3
