@@ -3,6 +3,7 @@
 from sdrt.codecs.base import Codec
 from sdrt.codecs.vae import VaeCodec, VaeComponent
 from sdrt.declarations.settings import Settings
+from sdrt.denoisers.steering import Steering
 from sdrt.encoders.base import Encoder, PromptEmbeds
 from sdrt.encoders.clip import ClipEncoder
 from sdrt.encoders.clip_files import ClipComponent, ClipVocabulary
@@ -42,6 +43,7 @@ __all__ = [
     "Settings",
     "StagedNetwork",
     "StagedTransformer",
+    "Steering",
     "SubwordVocabulary",
     "T5Component",
     "T5Encoder",

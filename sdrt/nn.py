@@ -8,6 +8,7 @@ from typing import Any
 
 from sdrt import ops
 from sdrt.graph.module import Module
+from sdrt.graph.padding import circular_axes
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import placeholder
 
@@ -41,7 +42,26 @@ class Conv2d(Module):
         self.padding = padding
 
     def __call__(self, x: Tensor) -> Tensor:
-        return ops.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+        padding = self.padding
+        if padding and any(circular_axes.get()):
+            x, padding = _wrapped(x, padding)
+        return ops.conv2d(x, self.weight, self.bias, self.stride, padding)
+
+
+def _wrapped(x: Tensor, padding: int | Sequence[Any]) -> tuple[Tensor, list[tuple[int, int]]]:
+    """Pad each circular axis from its other end. Return the picture, and the padding that is left to do."""
+    pads = [
+        (pad, pad) if isinstance(pad, int) else pad for pad in ([padding] * 2 if isinstance(padding, int) else padding)
+    ]
+    for axis, is_circular in enumerate(circular_axes.get()):
+        if is_circular:
+            before, after = pads[axis]
+            size = x.shape[2 + axis]
+            leading = (slice(None),) * (2 + axis)
+            spans = [(size - before, size), (0, size), (0, after)]
+            x = ops.concat([x[(*leading, slice(*span))] for span in spans if span[0] < span[1]], axis=2 + axis)
+            pads[axis] = (0, 0)
+    return x, pads
 
 
 class Embedding(Module):

@@ -6,12 +6,13 @@ import numpy as np
 
 from sdrt.cli import main
 from sdrt.sampling.denoiser import GuidedDenoiser
-from sdrt.sampling.solvers import SOLVERS, SolverState
+from sdrt.sampling.solvers import SOLVERS
+from sdrt.sampling.stepping import SolverState
 
 
-def solve(solver, denoiser, x, steps, noise):
+def solve(solver, denoiser, x, steps, noise, eta=None):
     """The sample after all the steps."""
-    state = SolverState(noise)
+    state = SolverState(noise, SOLVERS[solver].eta_for(eta))
     for step in steps:
         x = SOLVERS[solver].step(GuidedDenoiser(denoiser), x, step, state)
     return x

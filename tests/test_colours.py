@@ -146,10 +146,11 @@ def test_too_many_pixels_are_refused_from_the_header(side, tmp_path):
 _PEAK = """
 import re, sys
 from sdrt.pictures.inputs import read_inputs
+from sdrt.pictures.masks import MaskOptions
 
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 before = peak()
-read_inputs(sys.argv[1], sys.argv[1], lambda _: (64, 64))
+read_inputs(sys.argv[1], sys.argv[1], MaskOptions(), lambda _: (64, 64))
 print(peak() - before)
 """
 

@@ -20,11 +20,12 @@ from sdrt.families.base import Family
 
 
 def test_the_docs_table_is_the_declarations():
-    assert settings_table.PAGE.read_text("utf-8") == settings_table.page_as_declared(), "run tests/settings_table.py"
+    for page, text in settings_table.pages_as_declared():
+        assert page.read_text("utf-8") == text, "run tests/settings_table.py"
 
 
 def test_every_member_of_a_family_is_documented():
-    page = (settings_table.PAGE.parent / "extending.md").read_text("utf-8")
+    page = (settings_table.DOCS / "extending.md").read_text("utf-8")
     members = {name for name in [*vars(Family), *Family.__annotations__] if not name.startswith("_")}
     assert not {name for name in [*members, *sdrt.extend.__all__] if not re.search(rf"`[\w.]*\b{name}\b", page)}
 
@@ -41,11 +42,11 @@ def test_help_shows_typed_keywords():
 
 
 _ADDITIONS = {
-    "declarations/settings.py": (
+    "declarations/settings/finishing.py": (
         "    hires: bool",
         '    tint: float = declare(0.0, "a test", limits=(0, 1), optional=True, a1111_label="Tint")\n    hires: bool',
     ),
-    "sampling/solvers.py": ("SOLVERS = {", 'SOLVERS = {\n    "mine": Solver(euler),'),
+    "sampling/solvers.py": ("SOLVERS = {", 'SOLVERS = {\n    "mine": Solver(single_step.euler),'),
 }
 _USE_THEM = """
 import sys, sdrt
@@ -58,7 +59,7 @@ main(["generate", "-m", model, *small, "--tint", "0.5", "-o", "a.png"])
 main(["inspect", "a.png"])
 open("p.csv", "w").write("prompt,tint\\na,0.25")
 main(["batch", "p.csv", "-m", model, "-o", "out", *small])
-worker = jobs.Worker(library.Library(model, {}, None, {}), 1)
+worker = jobs.Worker(library.Library(model, {}, {}), 1)
 client = TestClient(app.make_app(service.Service(worker, 64, 1), None, ["testserver"], []))
 body = {"steps": 1, "width": 16, "height": 16, "tint": 0.75, "sampler_name": "mine"}
 print(client.post("/sdapi/v1/txt2img", json=body).json()["info"])

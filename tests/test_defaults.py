@@ -135,8 +135,8 @@ def test_a_folders_sampler_gives_diffusers_picture(kind, options, sd, tmp_path):
 @pytest.mark.parametrize(
     ("config", "method", "source"),
     [
-        ({"_class_name": "UniPCMultistepScheduler"}, "dpm++2m", "the nearest to its UniPCMultistepScheduler"),
-        ({"_class_name": "PNDMScheduler"}, "dpm++2m", "the nearest to its PNDMScheduler"),
+        ({"_class_name": "DEISMultistepScheduler"}, "dpm++2m", "the nearest to its DEISMultistepScheduler"),
+        ({"_class_name": "PNDMScheduler", "skip_prk_steps": False}, "pndm", "skip_prk_steps=False"),
         ({"_class_name": "DPMSolverMultistepScheduler", "solver_order": 3}, "dpm++2m", "with solver_order=3"),
         ({"_class_name": "EulerDiscreteScheduler", "use_beta_sigmas": True}, "euler", "with use_beta_sigmas=True"),
         ({"_class_name": "FlowMatchEulerDiscreteScheduler", "stochastic_sampling": True}, "lcm", "the nearest"),

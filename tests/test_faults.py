@@ -223,7 +223,7 @@ def run(_):
         finally:
             time.sleep(3)  # for the assembler to report
 
-cli._parser = lambda: types.SimpleNamespace(parse_args=lambda _: types.SimpleNamespace(verbose=False, run=run))
+cli.make_parser = lambda: types.SimpleNamespace(parse_args=lambda _: types.SimpleNamespace(verbose=False, run=run))
 sys.exit(cli.main())
 """
 

@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import sd_miniatures as mini
-from helpers import run_cli
-from PIL import Image
+from helpers import psnr, run_cli
+from PIL import Image, ImageFilter, ImageOps
 from release_pictures import model_file
+from test_guidance import ours
+from test_sd import repainted
 
 import sdrt
+from sdrt.pictures.masks import box_around, filled
 from sdrt.sampling.levels import flow_levels, trained_levels
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.strength import steps_for_strength
@@ -128,3 +131,71 @@ def test_a_mask_of_another_shape_is_refused(size, tmp_path):
     assert status == 2
     assert f"the mask is {size[0]}x{size[1]} and the picture is 32x24" in err
     assert not (tmp_path / "out.png").exists()
+
+
+def test_inverting_and_blurring_a_mask(pipeline):
+    mask = mask_with((8, 8, 16, 16))
+    assert np.array_equal(inpainted(pipeline, mask, invert_mask=True), inpainted(pipeline, ImageOps.invert(mask)))
+    for blur in (2, (3, 0)):
+        soft = inpainted(pipeline, mask.filter(ImageFilter.GaussianBlur(blur)))
+        assert np.array_equal(inpainted(pipeline, mask, mask_blur=blur), soft)
+        assert not np.array_equal(inpainted(pipeline, mask), soft)
+
+
+@pytest.mark.parametrize("channels", [4, 9])
+def test_only_masked_is_diffusers_padding_mask_crop(channels, sd):
+    model, photo = sd("sd1", channels=9) if channels == 9 else sd("sd1"), mini.photograph(0).resize((264, 216))
+    mask, processor = mask_with((100, 90, 136, 110), size=photo.size), model.pipeline.image_processor
+    crop = processor.get_crop_region(mask, 88, 72, pad=4)
+    part = processor.resize(photo.crop(crop), 72, 88, "fill")
+    want = processor.apply_overlay(mask, photo, repainted(model, part, 0.5, mask.crop(crop).resize((88, 72), 0)), crop)
+
+    settings = {"init_img": photo, "mask": mask, "strength": 0.5, "only_masked": True, "masked_content": "original"}
+    made, wider = (ours(model, **settings, mask_padding=padding) for padding in (4, 28))
+    box = mask.getbbox()
+    assert psnr(made.crop(box), want.crop(box)) > 50 > psnr(wider.crop(box), want.crop(box))
+    assert np.array_equal(np.asarray(made)[np.asarray(mask) == 0], np.asarray(photo)[np.asarray(mask) == 0])
+
+
+def test_the_box_holds_the_mask_and_its_padding_within_the_picture():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        size, shape = rng.integers(1, 90, (2, 2)).tolist()
+        (left, right), (top, bottom) = (sorted(rng.choice(side + 1, 2, replace=False).tolist()) for side in size)
+        box = box_around(mask_with((left, top, right, bottom), size=tuple(size)), 3, shape)
+        assert 0 <= box[0] <= max(left - 3, 0) and min(right + 3, size[0]) <= box[2] <= size[0]
+        assert 0 <= box[1] <= max(top - 3, 0) and min(bottom + 3, size[1]) <= box[3] <= size[1]
+        width, height = box[2] - box[0], box[3] - box[1]
+        assert abs(width * shape[1] - height * shape[0]) <= max(shape) or width == size[0] or height == size[1]
+
+
+@pytest.mark.parametrize(("margins", "box"), [(5, (5, 5, 5, 5)), ("8,0", (8, 0, 8, 0)), ([0, 3, 16, 0], (0, 3, 16, 0))])
+def test_outpainting_paints_a_margin(margins, box, pipeline):
+    [made] = pipeline.generate(init_img=PHOTO, outpaint=margins, steps=1, cfg_scale=1)
+    extended = np.pad(PHOTO, [box[1::2], box[::2], (0, 0)], "edge")
+    assert np.array_equal(made, inpainted(pipeline, ImageOps.expand(Image.new("L", PHOTO.size), box, 255), extended))
+    assert np.array_equal(ImageOps.crop(made, box), PHOTO) and psnr(made, extended) < 30
+
+
+def test_what_painting_starts_from(pipeline):
+    mask, spotted = mask_with((8, 8, 16, 16)), PHOTO.copy()
+    spotted.paste("red", mask.getbbox())
+
+    def made(photo, content):
+        return pipeline.generate(init_img=photo, mask=mask, steps=2, strength=0.3, masked_content=content)[0].tobytes()
+
+    assert made(PHOTO, "fill") == made(spotted, "fill") and made(PHOTO, "original") != made(spotted, "original")
+    assert len({made(PHOTO, content) for content in ("fill", "original", "noise", "nothing")}) == 4
+    assert psnr(filled(spotted, mask), PHOTO) > psnr(spotted, PHOTO) + 6
+
+
+def test_mistakes_in_masks_and_margins(pipeline, caplog):
+    for settings, words in [
+        ({"outpaint": "1,2,3"}, "takes 1 or 2 or 4 values"),
+        ({"outpaint": 16000}, "over the limit"),
+        ({"mask": mask_with((0, 0, 0, 0)), "only_masked": True}, "nothing to paint"),
+    ]:
+        with pytest.raises(sdrt.SettingError, match=words):
+            pipeline.generate(init_img=PHOTO, **settings)
+    [made] = pipeline.generate(init_img=PHOTO, steps=1, only_masked=True, mask_blur=3)
+    assert "only_masked has no effect without mask" in caplog.text and "mask" not in made.info["sdrt"]

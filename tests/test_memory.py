@@ -237,7 +237,7 @@ def test_a_dry_run_prints_the_plan_and_does_nothing(sd, rpc, cpu, tmp_path):
     assert re.search(r"denoiser +cpu +[\d.]+ MiB +- +[\d.]+ MiB +cpu.attention.v1", out)
     assert re.search(rf"VAE decoder +{rpc.name} .* ggml", out) and "all parts stay" in out
     assert [(x.stats().eager_runs, x.stats().workspace_allocations) for x in (cpu, rpc)] == before
-    assert run_cli("generate", *flags, "--max-vram", "-1")[0] == 2
+    assert run_cli("generate", *flags, "--max-vram", "nan")[0] == 2
     status, _, err = run_cli("generate", *flags, "--max-ram", "0.01")
     assert status == 1 and "--max-ram" in err
 

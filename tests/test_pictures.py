@@ -11,7 +11,7 @@ from helpers import run_cli
 from PIL import ExifTags, Image, PngImagePlugin
 
 import sdrt
-from sdrt.pictures.a1111 import parse_parameters
+from sdrt.pictures.a1111_reading import parse_parameters
 from sdrt.pictures.reading import fitted, read_picture
 
 RAMP = np.tile(np.arange(256, dtype=np.uint8), (8, 1))

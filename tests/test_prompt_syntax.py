@@ -12,7 +12,7 @@ from release_pictures import model_file
 from test_sd import CLOSE, ours
 
 import sdrt
-from sdrt.declarations.settings import MAX_PROMPT
+from sdrt.declarations.limits import MAX_PROMPT
 from sdrt.encoders.clip import ClipEncoder, weigh_row
 from sdrt.text.emphasis import parse_emphasis
 from sdrt.text.scheduling import parse_schedule

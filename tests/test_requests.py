@@ -108,10 +108,10 @@ def test_a_photo_is_read_once_until_it_changes(pipeline, tmp_path, monkeypatch):
     for i, name in enumerate(["a.png", "b.png"]):
         mini.photograph(i).save(tmp_path / name)
     check = pipeline.checker()
-    digests = [check({"init_img": tmp_path / name}).inputs.digests for name in ["a.png", "b.png"] * 3]
+    digests = [check({"init_img": tmp_path / name}).inputs.picture.tobytes() for name in ["a.png", "b.png"] * 3]
     assert reads == ["a.png", "b.png"]
     mini.photograph(2).save(tmp_path / "a.png")
-    assert check({"init_img": tmp_path / "a.png"}).inputs.digests not in digests
+    assert check({"init_img": tmp_path / "a.png"}).inputs.picture.tobytes() not in digests
     for seed in range(2):
         pipeline.generate(init_img=tmp_path / "b.png", seed=seed, **SMALL)
     assert reads == ["a.png", "b.png", "a.png", "b.png"]

@@ -14,6 +14,7 @@ from helpers import drawer, error, solve
 from standin import compile_library
 
 from sdrt.sampling import noise
+from sdrt.sampling.brownian import BrownianTree
 from sdrt.sampling.denoiser import Denoiser, GuidedDenoiser
 from sdrt.sampling.levels import trained_levels
 from sdrt.sampling.schedules import SCHEDULES
@@ -70,10 +71,18 @@ ORACLES = {
     "dpm++2m": diffusers.DPMSolverMultistepScheduler,
     "ddim_trailing": diffusers.DDIMScheduler,
 }
+FURTHER_ORACLES = {
+    "unipc": diffusers.UniPCMultistepScheduler,
+    "lms": diffusers.LMSDiscreteScheduler,
+    "pndm": diffusers.PNDMScheduler,
+    "tcd": diffusers.TCDScheduler,
+}
 
 
-def compare(solver, count, prediction, config, schedule="trailing", **their_options):
-    theirs = ORACLES[solver](prediction_type=prediction, **{"timestep_spacing": "trailing", **config, **their_options})
+def compare(solver, count, prediction, config, schedule="trailing", eta=None, **their_options):
+    theirs = (ORACLES | FURTHER_ORACLES)[solver](
+        prediction_type=prediction, **{"timestep_spacing": "trailing", **config, **their_options}
+    )
     theirs.set_timesteps(count)
     start, generator = drawer(count)(1, 3, 4, 4), torch.Generator().manual_seed(3)
     levels = trained_levels(config)
@@ -83,10 +92,11 @@ def compare(solver, count, prediction, config, schedule="trailing", **their_opti
     x = torch.from_numpy(start) * (scale / math.hypot(1, steps[0].sigma) if theirs.init_noise_sigma == 1 else scale)
     for timestep in theirs.timesteps:
         out = torch.from_numpy(toy_network(theirs.scale_model_input(x, timestep), timestep))
-        x = theirs.step(out, timestep, x, generator=generator).prev_sample
+        options = {"generator": generator} if solver not in ("pndm", "unipc", "lms") else {}
+        x = theirs.step(out, timestep, x, **options, **({} if eta is None else {"eta": eta})).prev_sample
 
     denoise = Denoiser(toy_network, levels, prediction, limit=1)
-    ours = solve(solver, denoise, start * scale, steps, noise.noise_source("cpu", [3], (3, 4, 4)))
+    ours = solve(solver, denoise, start * scale, steps, noise.noise_source("cpu", [3], (3, 4, 4)), eta)
     assert ours.dtype == np.float32
     return error(ours, x)
 
@@ -96,6 +106,18 @@ def compare(solver, count, prediction, config, schedule="trailing", **their_opti
 @pytest.mark.parametrize("solver", ORACLES)
 def test_solver(solver, count, prediction):
     assert compare(solver, count, prediction, {}) < 2e-4
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 10, 25])
+def test_further_solvers(count):
+    for prediction in ("epsilon", "v_prediction"):
+        assert compare("unipc", count, prediction, SD) < 2e-4
+        assert compare("lms", count, prediction, SD) < 2e-4
+    as_in_sd = SD | {"steps_offset": 1, "set_alpha_to_one": False, "timestep_spacing": "leading"}
+    assert compare("pndm", count, "epsilon", as_in_sd, "leading", skip_prk_steps=True) < 2e-4
+    for eta in (0.0, 0.3, 1.0):
+        assert compare("tcd", count, "epsilon", SD, "lcm", eta) < 2e-4
+        assert compare("ddim_trailing", count, "epsilon", SD, eta=eta) < 2e-4
 
 
 @pytest.mark.parametrize("kind", ["scaled_linear", "squaredcos_cap_v2"])
@@ -158,23 +180,32 @@ K_SOLVERS = {
     "dpm++2m": "dpmpp_2m",
     "dpm++2s_a": "dpmpp_2s_ancestral",
     "dpm++2m_sde": "dpmpp_2m_sde",
+    "dpm++2m_sde_bt": "dpmpp_2m_sde",
+    "dpm++3m_sde": "dpmpp_3m_sde",
+    "dpm++_sde": "dpmpp_sde",
+    "lms": "lms",
+    "ipndm_v": "lms",
 }
 
 
-@pytest.mark.parametrize("schedule", ["discrete", "karras"])
+@pytest.mark.parametrize(("schedule", "eta"), [("discrete", 1), ("karras", 1), ("karras", 0.4)])
 @pytest.mark.parametrize("solver", K_SOLVERS)
-def test_solver_against_k_diffusion(solver, schedule, k_diffusion):
+def test_solver_against_k_diffusion(solver, schedule, eta, k_diffusion):
     levels, shape = trained_levels(SD), (3, 4, 4)
     denoiser = Denoiser(toy_network, levels, "epsilon")
     steps = SCHEDULES[schedule](levels, 9)
     start = drawer(1)(1, *shape) * 14
-    ours = solve(solver, denoiser, start, steps, noise.noise_source("cpu", [3], shape))
+    ours = solve(solver, denoiser, start, steps, noise.noise_source("cpu", [3], shape), eta)
     draw = noise.noise_source("cpu", [3], shape)
-    options = {"noise_sampler": lambda *_: torch.from_numpy(draw())} if solver.endswith(("_a", "sde")) else {}
+    sampler = lambda *_: torch.from_numpy(draw())
+    if solver in ("dpm++2m_sde_bt", "dpm++_sde"):
+        tree = BrownianTree(draw())
+        sampler = lambda *sigmas: torch.from_numpy(tree.noise(*map(float, sigmas)))
+    options = {"noise_sampler": sampler, "eta": eta} if SOLVERS[solver].eta else {}
     model = lambda x, sigma: torch.from_numpy(GuidedDenoiser(denoiser)(x.numpy(), sigma.item()))
-    sigmas = torch.tensor([step.sigma for step in steps] + [0])
+    sigmas = torch.tensor([step.sigma for step in steps] + [0], dtype=torch.float64)
     want = getattr(k_diffusion.sampling, f"sample_{K_SOLVERS[solver]}")(
-        model, torch.from_numpy(start), sigmas, disable=True, **options
+        model, torch.from_numpy(start).double(), sigmas, disable=True, **options
     )
     assert error(ours, want) < 2e-5
 

@@ -18,7 +18,7 @@ from release_pictures import model_file
 
 import sdrt
 from sdrt.codecs.base import Codec
-from sdrt.pictures.a1111 import parse_parameters
+from sdrt.pictures.a1111_reading import parse_parameters
 from sdrt.sampling.upscalers import UPSCALERS
 
 SMALL = {"width": 40, "height": 32}

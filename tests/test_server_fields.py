@@ -1,20 +1,24 @@
 """The server does what a request asks or refuses it, and keeps each client's job and its own paths to itself."""
 
 import base64
+import contextlib
 import json
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import serving
+from fastapi.testclient import TestClient
 from PIL import Image, ImageFilter
 from release_pictures import FOLDER, model_file
 from safetensors.numpy import save_file
 from serving import base64_of, picture, png, until
 
 import sdrt
-from sdrt.pictures.a1111 import parse_parameters
+from sdrt.pictures.a1111_reading import parse_parameters
+from sdrt.server import guard
 from sdrt.server.library import Library
 
 A1111 = "/sdapi/v1/"
@@ -94,10 +98,7 @@ def test_the_automatic_schedule_is_the_samplers_own(client):
 
 def test_a_field_that_would_change_the_picture_is_refused(client):
     for fields, words in [
-        ({"subseed": 5, "subseed_strength": 0.5}, "subseed_strength"),
         ({"seed_resize_from_w": 64}, "seed_resize_from_w"),
-        ({"eta": 0, "sampler_name": "Euler a"}, "eta"),
-        ({"eta": 0.5, "sampler_name": "DDIM"}, "eta"),
         ({"s_noise": 0.9, "sampler_name": "DPM++ 2M SDE"}, "s_noise"),
         ({"s_churn": 1}, "s_churn"),
         ({"styles": ["ink"]}, "styles"),
@@ -115,8 +116,7 @@ def test_a_field_that_would_change_the_picture_is_refused(client):
         ({**IMG2IMG, "width": 32, "resize_mode": 2}, "resize_mode"),
         ({**IMG2IMG, "width": 96, "height": 64, "resize_mode": 3}, "resize_mode"),
         ({**IMG2IMG, "initial_noise_multiplier": 1.1}, "initial_noise_multiplier"),
-        ({**MASKED, "inpainting_fill": 0}, "inpainting_fill"),
-        ({**MASKED, "inpaint_full_res": True}, "inpaint_full_res"),
+        ({**MASKED, "inpainting_fill": 7}, "inpainting_fill"),
         ({**MASKED, "mask_blur": "soft"}, "mask_blur"),
         ({**MASKED, "mask": base64_of(MASK.resize((32, 32))), "width": 32, "resize_mode": 0}, "another shape"),
     ]:
@@ -127,7 +127,6 @@ def test_a_field_that_would_change_the_picture_is_refused(client):
         ({"sead": 5}, "Write seed"),
         ({"num_inference_steps": 5}, "Write steps"),
         ({"background": "transparent"}, "background"),
-        ({"subseed_strength": 0.5}, "subseed_strength"),
         ({"size": "64x32"}, "one setting"),
         ({"mask": "a.png"}, "files of a form"),
         ({"response_format": "file"}, "b64_json"),
@@ -146,7 +145,13 @@ def test_the_values_that_clients_send_by_default_are_accepted(client, local):
     usual |= {"resize_mode": 0, "mask_blur": 4, "inpainting_fill": 0, "inpaint_full_res": True, "image_cfg_scale": 1.5}
     usual |= {"sampler_name": "Euler a", "sampler_index": "Euler", "denoising_strength": 0.7, "save_images": True}
     reply = post(client, **usual)
-    assert pixels(reply) == local(sampling_method="euler_a") and not reply.json()["warnings"]
+    assert pixels(reply) == local(sampling_method="euler_a") and not any(
+        "unknown" in x for x in reply.json()["warnings"]
+    )
+    assert set(reply.json()["ignored"]) == {
+        *("subseed", "hr_scale", "hr_upscaler", "refiner_switch_at", "url", "auth", "mask_blur", "inpaint_full_res"),
+        *("image_cfg_scale", "denoising_strength", "save_images"),
+    }
     assert pixels(post(client, **usual | IMG2IMG)) == local(sampling_method="euler_a", init_img=PHOTO, strength=0.7)
     reply = post(client, eta=0, s_noise=0, sampler_name="Euler", ticket_of_my_bot=5)
     assert pixels(reply) == local(sampling_method="euler") and "ticket_of_my_bot" in reply.json()["warnings"][0]
@@ -168,6 +173,51 @@ def test_fields_that_are_honoured(client, local):
     assert pixels(post(client, **MASKED, inpainting_mask_invert=1)) == inverted
     assert json.loads(post(client, prompt_syntax="literal").json()["info"])["prompt_syntax"] == "literal"
     assert pixels(post(client, prompt="a kite<lora:ink>")) == local(prompt="a kite<lora:ink>") != local()
+
+
+def test_the_fields_for_sampling_and_inpainting(client, local):
+    varied = {"variation_seed": 5, "variation_strength": 0.5}
+    for fields, settings in [
+        ({"subseed": 5, "subseed_strength": 0.5}, varied),
+        ({"eta": 0.3, "sampler_name": "Euler a"}, {"eta": 0.3, "sampling_method": "euler_a"}),
+        ({"tiling": True}, {"circular": True}),
+        ({"cfg_rescale": 0.7, "cfg_scale": 9}, {"guidance_rescale": 0.7, "cfg_scale": 9}),
+        ({**MASKED, "inpainting_fill": 0}, {"masked_content": "fill"}),
+        ({**MASKED, "mask_blur_x": 3}, {"mask_blur": (3, 0)}),
+        ({**MASKED, "inpaint_full_res": 1, "inpaint_full_res_padding": 2}, {"only_masked": True, "mask_padding": 2}),
+    ]:
+        inputs = {"init_img": PHOTO, "mask": MASK} if "mask" in fields else {}
+        reply = post(client, **fields)
+        assert pixels(reply) == local(**settings, **inputs) != local(**inputs) and not reply.json()["ignored"], fields
+    assert pixels(client.post("/v1/images/generations", json=SMALL | varied)) == local(**varied)
+    assert pixels(edit(client, PHOTO, outpaint="8,0", width=64)) == local(init_img=PHOTO, outpaint=(8, 0), width=64)
+
+
+def test_openais_further_fields(client):
+    def made(**fields):
+        return client.post("/v1/images/generations", json=SMALL | fields).json()
+
+    [old] = made(model="dall-e-2")["data"]
+    assert old["url"].endswith(old["b64_json"]) and made(model="chatgpt-image-latest")["data"][0]["b64_json"]
+    small, large = (made(output_format="jpeg", output_compression=x)["data"][0]["b64_json"] for x in (10, 100))
+    assert len(small) < 0.7 * len(large)
+    assert made(output_compression=10, user="ann", negative_prompt="fog")["ignored"] == ["output_compression", "user"]
+
+
+@pytest.mark.slow
+def test_idle_connections_neither_block_others_nor_stay(client):
+    address = client.base_url.host, client.base_url.port
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(260)]
+        idle[0].sendall(b"GET /v1/mod")
+        assert client.get("/v1/models").status_code == 200
+        assert all(each.recv(1) == b"" for each in idle)
+
+
+def test_a_crowd_gets_an_error_in_json(monkeypatch):
+    monkeypatch.setattr(guard, "MAX_REQUESTS", 0)
+    reply = TestClient(guard.Guard(None, None, ["testserver"], [])).get("/v1/models")
+    assert reply.status_code == 503 and "try again" in reply.json()["error"]["message"]
 
 
 def test_options_hold_for_later_requests(client, local):
@@ -215,7 +265,7 @@ def test_no_reply_has_a_path_of_the_server(client, root):
     for text in texts:
         assert not any(word in text for word in ("private", "else where", root.parent.name)), text
 
-    library = Library(str(root / "sd1.gguf"), {}, None, {})
+    library = Library(str(root / "sd1.gguf"), {}, {})
     message = "cannot read '/home/ann/.cache/hub/a.bin'; see https://huggingface.co/owner/name and/or unet/config.json"
     assert library.without_paths(message) == message.replace("/home/ann/.cache/hub/", "")
 

@@ -166,7 +166,7 @@ def test_a_damaged_header_is_refused_or_read_in_bounds(sample):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html>Sign in</html>", "web page"),
         (b"PK\x03\x04" + b"\x11" * 40, "not a PyTorch checkpoint"),
-        (b"\x80\x02" + b"\x11" * 40, "pickled.*convert it"),
+        (b"\x80\x02" + b"\x11" * 40, "not a PyTorch checkpoint.*safetensors version"),
         (b"just some words", "neither GGUF nor safetensors"),
     ],
 )

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from sdrt.batch.text import read_text
 from sdrt.declarations import checking
-from sdrt.declarations.parts import FOLDERS, PARTS
+from sdrt.declarations.parts import ADD_ONS, FOLDERS, PARTS
 from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 
-COLUMNS: dict[str, Any] = {name: setting.type for name, setting in SETTINGS.items()}
+COLUMNS: dict[str, Any] = {name: str if setting.is_list else setting.item_type for name, setting in SETTINGS.items()}
 COLUMNS |= dict.fromkeys(["name", *PICTURES], str)
 _OTHER_NAMES = {
     **{"prompts": "prompt", "negative": "negative_prompt", "cfg": "cfg_scale", "sampler": "sampling_method"},
@@ -25,7 +25,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(["output", "file", "filename"], "name"),
 }
 # Flags that hold for a whole batch. Ignoring such a column would give other pictures than it asks for.
-_NOT_BY_ROW = (*PARTS, *FOLDERS, "prediction", "refiner", "diffusion_model")
+_NOT_BY_ROW = (*PARTS, *ADD_ONS, *FOLDERS, "prediction", "refiner", "diffusion_model")
 _NO_DELIMITER = "\x1f"
 _DELIMITERS = (_NO_DELIMITER, *",;\t|")
 _ITEM = re.compile(r"[^\s,]")

@@ -39,7 +39,7 @@ class Task(NamedTuple):
     settings: dict[str, Any]  # the arguments of `generate`
     effective: dict[str, Any]  # the settings that take effect, defaults included; the seed may be RANDOM_SEED
     name: str  # as the row gives it
-    reads: list[Path]  # its LoRAs, embeddings and input pictures
+    reads: list[Path]  # its LoRAs, embeddings, add-ons and input pictures
     uses_embeddings: bool
 
 
@@ -138,18 +138,22 @@ class _TaskMaker:
         recorded = {key: value for key, value in request.recorded.items() if key in SETTINGS}
         files = [self._fingerprint(path) for path in request.files]
         files += [self._fingerprint(path, False) for path in (*picture_files, *_peft_configs(request.files))]
+        # The same files give another picture as init_img and mask.
+        roles = {key: len(listed(paths)) for key, paths in pictures.items() if key not in ("init_img", "mask")}
 
-        for i, seed in enumerate(request.settings.seeds):
-            is_random = stated.get("seed", 0) < 0
-            seeded = {"seed": RANDOM_SEED if is_random else seed}
+        for i in range(request.settings.batch_count):
+            seeds = request.settings.seeds_of(i)
+            random = [name for name in seeds if stated.get(name, 0) < 0]
+            seeded = seeds | dict.fromkeys(random, RANDOM_SEED)
             named = self._named_file(name, i if request.settings.batch_count > 1 else None)
             context: list[Any] = [self._options, self._weights, files, named or self._suffix]
-            if request.references:  # the same files give another picture as init_img and mask
-                context.append(len(request.references))
+            if roles:
+                context.append(roles)
             identity = _hashed([context, self._model_name, stated | seeded])  # defaults may follow from that name
             self._seen[identity] += 1
             key = _hashed([identity, self._seen[identity]])
-            drawn = {"seed": checking.random_seed() if is_random else seed}
+            redrawn = random if len(seeds) == 1 else []  # variations share the seed that the request drew
+            drawn = seeds | {name: checking.random_seed() for name in redrawn}
             yield Task(
                 key=key,
                 outcome=_hashed([context, recorded | seeded]),

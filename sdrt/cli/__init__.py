@@ -1,6 +1,5 @@
 """The `sdrt` command. Each module adds one subcommand, and imports what it needs only when it runs."""
 
-import argparse
 import contextlib
 import io
 import logging
@@ -10,17 +9,31 @@ import threading
 from collections.abc import Sequence
 
 import sdrt
-from sdrt.cli import add_backend, batch, bench, convert, generate, inspect, listings, selftest, serve
+from sdrt.cli import (
+    add_backend,
+    batch,
+    bench,
+    convert,
+    generate,
+    inspect,
+    listings,
+    models,
+    selftest,
+    serve,
+    shell,
+    upscale,
+)
 from sdrt.cli.parsing import Parser
 from sdrt.errors import SdrtError, SettingError
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> Parser:
     parser = Parser(prog="sdrt", description="Diffusion inference on ggml.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"sdrt {sdrt.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (generate, batch, serve, convert, inspect, listings, selftest, bench, add_backend):
+    for module in (generate, upscale, batch, serve, models, convert, inspect, listings, selftest, bench, add_backend):
         module.add_to(commands)
+    shell.add_to(commands, parser)
     return parser
 
 
@@ -40,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = list(sys.argv[1:] if argv is None else argv)
         if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
             words.insert(0, "generate")  # as stable-diffusion.cpp is called
-        arguments = _parser().parse_args(words)
+        arguments = make_parser().parse_args(words)
         logging.basicConfig(format="sdrt: %(message)s")
         logging.getLogger("sdrt").setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
         arguments.run(arguments)

@@ -9,9 +9,8 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sdrt.cli import common, flags
+from sdrt.cli import common, flags, runtime_flags
 from sdrt.declarations import checking
-from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SdrtError, SettingError
 
 if TYPE_CHECKING:
@@ -21,7 +20,9 @@ if TYPE_CHECKING:
 
 
 def add_to(commands: common.Commands) -> None:
-    parser = common.add_command(commands, "batch", "make the pictures of a file of prompts that a folder lacks", run)
+    summary = "make the pictures of a file of prompts that a folder lacks"
+    usage = "%(prog)s PROMPTS -o DIR -m MODEL [settings, for rows that do not say]"
+    parser = common.add_command(commands, "batch", summary, run, usage=usage)
     add = parser.add_argument
     add("prompts", metavar="PROMPTS", type=Path, help="text with one on each line, or CSV or JSON Lines with settings")
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="for the pictures and their manifest")
@@ -30,7 +31,7 @@ def add_to(commands: common.Commands) -> None:
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="run on Ray (default: $RAY_ADDRESS, or a local cluster)")
     add("--workers", type=int, help="on Ray (default: one for each GPU, or else for each machine)")
     flags.add_model_flags(parser)
-    flags.add_setting_flags(parser, "settings, for rows that do not say")
+    flags.add_setting_flags(parser)
     flags.add_runtime_flags(parser)
 
 
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from sdrt.atomic import Inputs
     from sdrt.batch import manifest, migration, prompts, tasks
 
-    shared = checking.check(flags.values_of(arguments, SETTINGS))
+    shared = checking.check(flags.setting_values(arguments))
     if arguments.workers is not None and (arguments.workers < 1 or arguments.ray is None):
         raise SettingError("--workers must be at least 1, and needs --ray")
     if arguments.ray is not None:
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     source = Path(os.path.expanduser(arguments.prompts))
     folder = Path(os.path.expanduser(arguments.output))
     rows = prompts.read_rows(source, arguments.encoding)
-    pipeline = flags.load(arguments if arguments.ray is None else _changed(arguments, device="cpu"))
+    pipeline = flags.load(arguments if arguments.ray is None else common.changed(arguments, device=["cpu"]))
     typed = vars(arguments) | {"model": flags.chosen_model(arguments)}
     loaded_with = {name: str(typed[name]) for name in migration.MODEL_ARGUMENTS if typed[name]}
     with _each_notice_once():
@@ -106,7 +107,7 @@ def _on_ray(arguments: argparse.Namespace, missing: list["Task"]) -> Generator[t
 
     address = arguments.ray or os.environ.get("RAY_ADDRESS") or "local"
     load = functools.partial(_load_in_worker, arguments, os.getcwd())
-    yield from on_ray(address, arguments.workers, arguments.device.lower() != "cpu", load, missing)
+    yield from on_ray(address, arguments.workers, runtime_flags.device_text(arguments).lower() != "cpu", load, missing)
 
 
 def _load_in_worker(arguments: argparse.Namespace, folder: str, threads: int | None) -> "Pipeline":
@@ -115,8 +116,4 @@ def _load_in_worker(arguments: argparse.Namespace, folder: str, threads: int | N
     with contextlib.suppress(OSError):  # where there is no such folder, only relative paths fail
         os.chdir(folder)
     threads = arguments.threads or min(threads or 512, host.cpu_count(physical=True))
-    return flags.load(_changed(arguments, threads=threads, update=False))  # the command has updated the model
-
-
-def _changed(arguments: argparse.Namespace, **changes: Any) -> argparse.Namespace:
-    return argparse.Namespace(**vars(arguments) | changes)
+    return flags.load(common.changed(arguments, threads=threads, update=False))  # the command has updated the model

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sdrt.atomic import Inputs, written_atomically
-from sdrt.cli import common, flags
+from sdrt.cli import common, flags, runtime_flags
 from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.printing import size_text
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.repeats < 1:
         raise SettingError(f"--repeats must be at least 1, got {arguments.repeats}")
-    options = flags.runtime_options(arguments)
+    options = runtime_flags.options(arguments)
     card = None if arguments.real_weights or os.path.exists(arguments.model) else catalogue.find_card(arguments.model)
     checkpoint = random_checkpoint(card, arguments.type) if card else open_checkpoint(arguments.model)
     subject = bench.StepBench(checkpoint, **options)

@@ -1,4 +1,4 @@
-"""Adding a subcommand, and its output."""
+"""Adding a subcommand, combining its arguments, and its output."""
 
 import argparse
 import contextlib
@@ -7,20 +7,58 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import Any, TypeAlias
 
-from sdrt.atomic import tidy_on_signals
-from sdrt.errors import SdrtError
+from sdrt.atomic import Output, tidy_on_signals
+from sdrt.cli.parsing import Parser
+from sdrt.errors import SdrtError, SettingError
 from sdrt.printing import table_lines
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 
-def add_command(
-    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], None], **options: Any
-) -> argparse.ArgumentParser:
+def add_command(commands: Commands, name: str, summary: str, run: Callable[..., None], **options: Any) -> Parser:
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False, **options)
     parser.add_argument("-v", "--verbose", action="store_true", help="show ggml's own messages")
     parser.set_defaults(run=run)
     return parser
+
+
+def changed(arguments: argparse.Namespace, **changes: Any) -> argparse.Namespace:
+    return argparse.Namespace(**vars(arguments) | changes)
+
+
+def with_others(parser: Parser, given: argparse.Namespace, others: argparse.Namespace) -> argparse.Namespace:
+    """Take the flags that were `given`, and for the rest those of `others`."""
+    own = {name: value for name, value in vars(given).items() if value != parser.get_default(name)}
+    if own.keys() & {"model", "diffusion_model"}:
+        own = {"model": None, "diffusion_model": None} | own
+    return changed(others, **own)
+
+
+def add_output_flags(add_first: Callable[..., Any], add: Callable[..., Any]) -> None:
+    """`add_first` takes the one that belongs on the first page of the help."""
+    add_first(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help=".png, .jpg or .webp; %%03d counts (default: output.png, or the next free)",
+    )
+    add("--output-begin-idx", type=int, metavar="N", help="the first number of several pictures (default: 0)")
+    add("--compression-quality", type=int, metavar="N", help="of JPEG and WebP, from 0 to 100 (default: 95)")
+    add("--disable-image-metadata", action="store_true", help="do not record the settings in the picture")
+
+
+def picture_output(arguments: argparse.Namespace, count: int) -> Output:
+    from sdrt.pictures import writing
+
+    if (arguments.output_begin_idx or 0) < 0 or not 0 <= (arguments.compression_quality or 0) <= 100:
+        raise SettingError("--output-begin-idx must be at least 0, and --compression-quality from 0 to 100")
+    return writing.picture_output(arguments.output, count, arguments.output_begin_idx or 0)
+
+
+def save(picture: Any, output: Output, arguments: argparse.Namespace) -> None:
+    from sdrt.pictures import writing
+
+    writing.save_to(picture, output, not arguments.disable_image_metadata, arguments.compression_quality)
 
 
 def require_extra(extra: str, *modules: str) -> None:

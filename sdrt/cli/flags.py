@@ -6,122 +6,139 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sdrt
-from sdrt.declarations.parts import FOLDERS, MODEL_OPTIONS, PARTS
-from sdrt.declarations.settings import SETTINGS
+from sdrt.cli import runtime_flags, sdcpp_flags
+from sdrt.cli.parsing import Parser
+from sdrt.declarations.parts import ADD_ONS, FOLDERS, MODEL_OPTIONS, PARTS
+from sdrt.declarations.settings import GROUPS, SETTINGS
 from sdrt.declarations.table import Declaration
 from sdrt.errors import SettingError
 
-MODEL_HELP = "a catalogue name, a hub repository, a diffusers folder, or a GGUF or safetensors file"
-_DEVICE_HELP = "cpu, cuda:0, or by part: te=cpu,vae=cuda0,diffusion=cuda0+cuda1 (default: the first GPU)"
+MODEL_HELP = "a name that `sdrt models` lists, a hub repository, a diffusers folder, or a GGUF or safetensors file"
+_TITLES = {
+    "model": "the model's parts, and where files are found",
+    "settings": "samplers, schedulers, seeds and prompts",
+    "sampling": "eta, sigmas, more guidance, variations, tiling and step caches",
+    "upscaling": "hires fix, the refiner and upscalers",
+    "inpainting": "masks and outpainting",
+    "control": "ControlNet and IP-Adapter",
+    "output": "files, sheets and previews",
+    "runtime": "devices, memory and precision",
+    "sdcpp": "from stable-diffusion.cpp",
+}
+_FIRST_PAGE = ("negative_prompt", "width", "height", "steps", "cfg_scale", "seed", "batch_count")
+_ADD_ON_PAGES = {"upscale_model": "upscaling", "taesd": "model", "taesd_preview_only": "model"}
 
-# sdrt decides these by itself. They are in many pasted commands.
-_IDLE_SWITCHES = (
-    "--diffusion-fa --fa --vae-tiling --offload-to-cpu --vae-conv-direct --diffusion-conv-direct --mmap --color "
-    "--stream-layers --auto-fit"
-)
-_IDLE_VALUES = "--vae-tile-size --vae-tile-overlap --lora-apply-mode --hires-upscale-tile-size"
+
+def page(parser: Parser, name: str) -> Callable[..., Any]:
+    """Return the function that adds a flag to a page of the help."""
+    return parser.page(name, _TITLES.get(name, "")).add_argument
 
 
 def add_declared(add: Callable[..., Any], table: Mapping[str, Declaration], *names: str) -> None:
     """Add a flag for each argument of a table, or for those with these `names`. One that is not given is None."""
     for name in names or table:
         declared = table[name]
+        options: dict[str, Any] = {"dest": name, "help": declared.describe()}
         if declared.type is bool:
-            add(*declared.flags, action="store_true", default=None, help=declared.describe())
-        elif declared.repeated:
-            add(*declared.flags, dest=name, action="append", help=declared.describe())
+            options |= {"action": "store_true", "default": None}
+        elif declared.is_list:
+            options |= {"action": _Joined, "metavar": "A,B"}
+            options |= {"nargs": "?", "const": "true"} if declared.item_type is bool else {}
+        elif declared.item_type in (int, float):
+            options |= {"type": declared.item_type, "metavar": "N"}
         else:
-            convert = declared.type if declared.type in (int, float) else str
-            add(*declared.flags, type=convert, help=declared.describe())
+            options |= {"action": "append" if declared.repeated else "store", "metavar": "X"}
+        add(*declared.flags, **options)
+
+
+class _Joined(argparse.Action):
+    """Giving the flag again adds to its list."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, f"{earlier},{value}" if earlier else value)
 
 
 def values_of(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: getattr(arguments, name, None) for name in names}
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
-    add("-m", "--model", help=MODEL_HELP)
-    add("--diffusion-model", help="the denoiser alone, in place of -m")
+def add_model_flags(parser: Parser) -> None:
+    parser.add_argument("-m", "--model", help=MODEL_HELP)
+    add = page(parser, "model")
+    add("--diffusion-model", metavar="X", help="the denoiser alone, in place of -m")
     add("--update", action="store_true", help="download the model's newest version, even if one is in the cache")
     add_declared(add, PARTS)
     add_declared(add, MODEL_OPTIONS, "prediction", "refiner")
     add_declared(add, FOLDERS)
 
 
+def add_setting_flags(parser: Parser) -> None:
+    """Add a flag for every setting but the prompt, and for the add-ons."""
+    add_declared(parser.add_argument, SETTINGS, *_FIRST_PAGE)
+    add_declared(page(parser, "settings"), SETTINGS, *(x for x in GROUPS["basic"] if x not in ("prompt", *_FIRST_PAGE)))
+    for name in ("sampling", "upscaling", "inpainting", "control"):
+        add_declared(page(parser, name), GROUPS[name])
+    for name in ADD_ONS:
+        add_declared(page(parser, _ADD_ON_PAGES.get(name, "control")), ADD_ONS, name)
+
+
+def add_runtime_flags(parser: Parser) -> None:
+    add = page(parser, "runtime")
+    runtime_flags.add_to(add)
+    add_declared(add, MODEL_OPTIONS, "type", "attention", "fast")
+
+
 def chosen_model(arguments: argparse.Namespace) -> str:
     if bool(arguments.model) == bool(arguments.diffusion_model):
-        raise SettingError("give a model with either -m or --diffusion-model; `sdrt generate --help` lists some")
+        raise SettingError("give a model with either -m or --diffusion-model; `sdrt models` lists some")
     return str(arguments.model or arguments.diffusion_model)
 
 
 def part_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the arguments of `sdrt.load` that belong to the model itself."""
-    return values_of(arguments, [*PARTS, "prediction", "refiner"])
+    return values_of(arguments, [*PARTS, "prediction", "refiner", *ADD_ONS])
 
 
 def folder_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: folder and os.path.expanduser(folder) for name, folder in values_of(arguments, FOLDERS).items()}
+    """A path for --hires-upscaler stands for its folder and its name."""
+    folders = values_of(arguments, FOLDERS)
+    if _names_a_file(upscaler := getattr(arguments, "hires_upscaler", None)):
+        folders["hires_upscalers_dir"] = os.path.dirname(str(upscaler)) or "."
+    return {name: os.path.expanduser(folder) if isinstance(folder, str) else folder for name, folder in folders.items()}
+
+
+def setting_values(arguments: argparse.Namespace) -> dict[str, Any]:
+    asked = values_of(arguments, SETTINGS)
+    if _names_a_file(asked["hires_upscaler"]):
+        asked["hires_upscaler"] = os.path.basename(asked["hires_upscaler"])
+    return asked
+
+
+def _names_a_file(value: str | None) -> bool:
+    return bool(value and os.path.isfile(os.path.expanduser(value)))
+
+
+class Loader:
+    """Loads the model that a command asks for, and keeps it while later commands ask for the same."""
+
+    def __init__(self) -> None:
+        self._options: dict[str, Any] = {}
+        self._pipeline: sdrt.Pipeline | None = None
+
+    def __call__(self, arguments: argparse.Namespace) -> "sdrt.Pipeline":
+        options = part_options(arguments) | folder_options(arguments) | runtime_flags.options(arguments)
+        options |= {"model": chosen_model(arguments), "update": arguments.update}
+        kept = self._pipeline
+        if not kept or options != self._options or any(file.has_changed() for file in kept.files):
+            self._pipeline = sdrt.load(**options)  # which only maps it, so the old one stays if this fails
+            self._options = options
+            if kept:
+                kept.close()
+        assert self._pipeline
+        sdcpp_flags.check_model_args(arguments, self._pipeline.loaded.model)
+        return self._pipeline
 
 
 def load(arguments: argparse.Namespace) -> "sdrt.Pipeline":
-    options = part_options(arguments) | folder_options(arguments) | runtime_options(arguments)
-    return sdrt.load(chosen_model(arguments), update=arguments.update, **options)
-
-
-def add_setting_flags(parser: argparse.ArgumentParser, title: str) -> None:
-    """Add a flag for every setting but the prompt."""
-    names = [name for name in SETTINGS if name != "prompt"]
-    add_declared(parser.add_argument_group(title).add_argument, SETTINGS, *names)
-    parser.set_defaults(batch_count=1)
-
-
-def add_idle_flags(add: Callable[..., Any]) -> None:
-    add(*_IDLE_SWITCHES.split(), dest="idle_switch", action="store_true", help="accepted, with no effect")
-    add(*_IDLE_VALUES.split(), dest="idle_value", metavar="X", help="accepted, with no effect")
-
-
-def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("runtime").add_argument
-    add("--device", "--backend", default="", help=_DEVICE_HELP)
-    add("--max-vram", type=float, metavar="GIB", help="the most to use on each GPU (default: what is free)")
-    add("--max-ram", type=float, metavar="GIB", help="the most host memory to use (default: what is free)")
-    add("--clip-on-cpu", action="store_true", help="as te=cpu")
-    add("--vae-on-cpu", action="store_true", help="as vae=cpu")
-    add("-t", "--threads", type=int, help="CPU threads (default, or 0 and below: the cores available)")
-    add_declared(add, MODEL_OPTIONS, "type", "attention", "fast")
-    add("--stock", action="store_true", help="turn sdrt's kernels off")
-    add("--disable-kernel", action="append", default=[], metavar="NAME", help="turn one kernel off; may be repeated")
-    add("--no-capture", action="store_true", help="do not capture and replay GPU work")
-
-
-def runtime_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Apply --threads, and return the rest as arguments for a pipeline."""
-    if (arguments.threads or 0) > 0:
-        sdrt.device("cpu").set_threads(arguments.threads)
-    options = {
-        "device": _devices(arguments),
-        "type": arguments.type,
-        "stock": arguments.stock,
-        "disable": arguments.disable_kernel,
-        "capture": not arguments.no_capture,
-        "max_vram": arguments.max_vram,
-        "max_ram": arguments.max_ram,
-    }
-    return options | {name: value for name, value in values_of(arguments, ["attention", "fast"]).items() if value}
-
-
-def _devices(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Read a list such as `cuda0,te=cpu`, where an entry without a role stands for the others."""
-    from sdrt.pipeline.placement import devices_by_role
-
-    named = {}
-    for entry in filter(None, arguments.device.split(",")):
-        role, _, device = entry.rpartition("=")
-        named[role.strip()] = device
-    if arguments.clip_on_cpu:
-        named["te"] = "cpu"
-    if arguments.vae_on_cpu:
-        named["vae"] = "cpu"
-    others = devices_by_role(named.pop("", None))
-    return devices_by_role(others | named)
+    return Loader()(arguments)

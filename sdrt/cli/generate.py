@@ -3,11 +3,10 @@
 import argparse
 import functools
 from pathlib import Path
-from typing import Any
 
-from sdrt.cli import common, convert, flags, inspect, listings
-from sdrt.declarations import checking
-from sdrt.declarations.parts import PARTS
+from sdrt.cli import common, convert, flags, listings, records, sdcpp_flags, upscale
+from sdrt.cli.parsing import Parser
+from sdrt.declarations.parts import ADD_ONS, PARTS
 from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
@@ -16,71 +15,106 @@ from sdrt.weights import catalogue
 # These say how the work is done, and so ask for nothing that any mode could fail to do.
 _HARMLESS = {
     *("run", "mode", "verbose", "dry_run", "idle_switch", "idle_value", "threads", "device", "max_vram", "max_ram"),
-    *("clip_on_cpu", "vae_on_cpu", "stock", "disable_kernel", "no_capture"),
+    *("clip_on_cpu", "vae_on_cpu", "stock", "disable_kernel", "no_capture", "rpc_servers"),
 }
+_OUTPUT = ("output", "output_begin_idx", "compression_quality", "disable_image_metadata")
 _USED_BY_MODE = {
     "convert": {"model", "diffusion_model", *PARTS, "prediction", "type", "output"},
     "metadata": {"image", "init_img"},
+    "upscale": {"init_img", "upscale_model", "upscale_repeats", "models_dir", "type", *_OUTPUT},
 }
+_LACKING_MODES = {"vid_gen": "It makes no video", "adetailer": sdcpp_flags.MISSING["--ad-model"]}
 
 
 def add_to(commands: common.Commands) -> None:
-    known = "catalogue:\n" + "".join(f"  {card.name:<22}{card.description}\n" for card in catalogue.cards())
     parser = common.add_command(
-        commands, "generate", "make pictures", run, epilog=known, formatter_class=argparse.RawDescriptionHelpFormatter
+        commands, "generate", "make pictures", run, usage='%(prog)s -m MODEL -p "PROMPT" [flags]'
     )
-    parser.set_defaults(run=functools.partial(_run_checked, parser))
+    parser.epilog = f"catalogue (see `sdrt models`): {' '.join(card.name for card in catalogue.cards())}"
+    parser.set_defaults(run=functools.partial(run, parser))
+    add_flags(parser)
+
+
+def add_flags(parser: Parser) -> None:
     flags.add_model_flags(parser)
-    add = parser.add_argument_group("picture").add_argument
+    add = parser.add_argument
     flags.add_declared(add, SETTINGS, "prompt")
-    flags.add_declared(add, PICTURES)
-    add("-o", "--output", help=".png, .jpg or .webp; %%03d counts from 0 (default: output.png, or the next free name)")
+    flags.add_setting_flags(parser)
+    flags.add_declared(add, PICTURES, "init_img", "ref_images")
+    flags.add_declared(flags.page(parser, "inpainting"), PICTURES, "mask")
+    flags.add_declared(flags.page(parser, "control"), PICTURES, "control_image", "ip_adapter_image")
+    add("--from", dest="source", metavar="PICTURE", help="take the flags that are not given from this picture's record")
+    add("--compare", action="append", metavar="NAME=A,B", help="try these values side by side; twice makes a grid")
+
+    add = flags.page(parser, "settings")
+    add("--without", action="append", metavar="NAME", help="leave one of the flags of --from out; may be repeated")
+    add("--prompt-file", metavar="FILE", help="read the prompt from a file")
+    add("--negative-prompt-file", metavar="FILE", help="likewise")
+
+    add = flags.page(parser, "output")
+    common.add_output_flags(parser.add_argument, add)
     add("--sheet", action="store_true", help="write the batch side by side, as one picture")
-    add("--disable-image-metadata", action="store_true", help="do not record the settings in the picture")
-
-    flags.add_setting_flags(parser, "settings")
+    add("--preview", choices=["none", "proj", "tae", "vae"], help="small and rough, by --taesd, or by the VAE")
+    add("--preview-path", metavar="FILE", help="%%03d keeps each (default: preview.png, or the next free name)")
+    add("--preview-interval", type=int, metavar="N", help="the steps from one preview to the next (default: 1)")
+    add("--dry-run", action="store_true", help="print the plan (parts, devices, bytes, kernels) and stop")
     flags.add_runtime_flags(parser)
-    parser.add_argument(
-        "--dry-run", action="store_true", help="print the plan (parts, devices, bytes, kernels) and stop"
-    )
 
-    add = parser.add_argument_group("from stable-diffusion.cpp").add_argument
-    add(
-        "-M",
-        "--mode",
-        choices=["img_gen", "convert", "metadata"],
-        default="img_gen",
-        help="the others are commands here",
-    )
+    add = flags.page(parser, "sdcpp")
+    modes = "img_gen (the default), upscale, convert or metadata, which are also commands here"
+    add("-M", "--mode", choices=["img_gen", *_USED_BY_MODE, *_LACKING_MODES], metavar="X", help=modes)
     add("--image", help="the picture for --mode metadata")
     add("--list-devices", action="store_true", help="as `sdrt devices`")
-    flags.add_idle_flags(add)
+    sdcpp_flags.add_idle_flags(add)
 
 
-def _run_checked(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    """Refuse a flag that the mode has no use for, and then run."""
-    if arguments.mode in _USED_BY_MODE:
-        given = {name for name, value in vars(arguments).items() if value != parser.get_default(name)}
-        if unused := given - _USED_BY_MODE[arguments.mode] - _HARMLESS:
-            known = PARTS | PICTURES
-            spelled = (known[name].flag if name in known else f"--{name.replace('_', '-')}" for name in sorted(unused))
-            raise SettingError(f"--mode {arguments.mode} has no use for {', '.join(spelled)}; leave that out")
-    elif arguments.image is not None:
-        raise SettingError("--image is only for --mode metadata; give a picture to start from with -i (--init-img)")
-    run(arguments)
-
-
-def run(arguments: argparse.Namespace) -> None:
+def run(parser: Parser, arguments: argparse.Namespace, load: flags.Loader | None = None) -> None:
+    _check_mode(parser, arguments)
     if arguments.list_devices:
         listings.list_devices(arguments)
     elif arguments.mode == "metadata":
         if bool(arguments.image) == bool(arguments.init_img):
             raise SettingError("--mode metadata needs one picture; give it with --image")
-        inspect.print_command(Path(arguments.image or arguments.init_img))
+        records.print_command(Path(arguments.image or arguments.init_img))
     elif arguments.mode == "convert":
         _convert(arguments)
+    elif arguments.mode == "upscale":
+        if not arguments.init_img:
+            raise SettingError("--mode upscale needs a picture; give it with -i")
+        upscale.run(common.changed(arguments, pictures=[arguments.init_img]))
     else:
-        _generate(arguments)
+        from sdrt.cli import comparing, drawing
+
+        arguments = records.with_recorded(parser, _with_prompt_files(arguments))
+        (comparing.compare if arguments.compare else drawing.draw)(arguments, load or flags.Loader())
+
+
+def _check_mode(parser: Parser, arguments: argparse.Namespace) -> None:
+    """Refuse a flag that the mode has no use for."""
+    if arguments.mode in _LACKING_MODES:
+        raise SettingError(
+            f"sdrt lacks stable-diffusion.cpp's --mode {arguments.mode}. {_LACKING_MODES[arguments.mode]}."
+        )
+    if arguments.mode in _USED_BY_MODE:
+        given = {name for name, value in vars(arguments).items() if value != parser.get_default(name)}
+        if unused := given - _USED_BY_MODE[arguments.mode] - _HARMLESS:
+            known = {name: each.flag for name, each in (PARTS | PICTURES | ADD_ONS).items()} | {"source": "--from"}
+            spelled = (known.get(name, f"--{name.replace('_', '-')}") for name in sorted(unused))
+            raise SettingError(f"--mode {arguments.mode} has no use for {', '.join(spelled)}; leave that out")
+    elif arguments.image is not None:
+        raise SettingError("--image is only for --mode metadata; give a picture to start from with -i (--init-img)")
+
+
+def _with_prompt_files(arguments: argparse.Namespace) -> argparse.Namespace:
+    from sdrt.batch.text import read_text
+
+    prompts = {}
+    for name in ("prompt", "negative_prompt"):
+        if path := getattr(arguments, f"{name}_file"):
+            if getattr(arguments, name) is not None:
+                raise SettingError(f"give either {SETTINGS[name].flag} or {SETTINGS[name].flag}-file, and not both")
+            prompts[name] = read_text(Path(path).expanduser(), None).strip()
+    return common.changed(arguments, **prompts)
 
 
 def _convert(arguments: argparse.Namespace) -> None:
@@ -91,46 +125,3 @@ def _convert(arguments: argparse.Namespace) -> None:
         setattr(arguments, parts[0], None)
     arguments.model = flags.chosen_model(arguments)
     convert.run(arguments)
-
-
-def _generate(arguments: argparse.Namespace) -> None:
-    from sdrt.atomic import Inputs, check_writable
-    from sdrt.pictures import writing
-    from sdrt.pictures.references import listed
-
-    flags.chosen_model(arguments)
-    asked = flags.values_of(arguments, SETTINGS)
-    checking.check(asked)
-    sources = flags.values_of(arguments, PICTURES)
-    output = writing.picture_output(arguments.output, 1 if arguments.sheet else arguments.batch_count)
-    Inputs(path for source in sources.values() for path in listed(source)).protect(output.path)
-    if not arguments.dry_run:
-        check_writable(output.path)
-    pipeline = flags.load(arguments)
-    if output.path.exists():
-        request = pipeline.checker()(asked | sources)
-        Inputs([*(file.path for file in pipeline.files), *request.files]).protect(output.path)
-    if arguments.dry_run:
-        print(pipeline.plan(**sources, **asked))
-        return
-    written = []
-
-    def write(batch: list[Any]) -> None:
-        picture = writing.sheet(batch) if arguments.sheet else batch[0]
-        writing.save_to(picture, output, not arguments.disable_image_metadata)
-        seeds = dict.fromkeys(str(each.info["seed"]) for each in (batch[0], batch[-1]))
-        written.append(f"{common.printable(output.path)} (seed {' to '.join(seeds)})")
-
-    device = pipeline.device
-    try:
-        with (
-            common.progress_bar(f"sampling on {device.name}") as progress,
-            common.writer(device.kind != "cpu") as start,
-        ):
-            made = pipeline.stream(progress=progress, **sources, **asked)
-            batches = [list(made)] if arguments.sheet else ([picture] for picture in made)  # one for each file
-            for batch in batches:
-                start(functools.partial(write, batch))
-    finally:
-        for line in written:
-            print(line)

@@ -2,25 +2,12 @@
 
 import argparse
 import os
-import re
-import shlex
-import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from sdrt.cli import common, flags
-from sdrt.declarations.parts import FOLDERS, MODEL_FILES, MODEL_OPTIONS, PARTS
-from sdrt.declarations.pictures import PICTURES
-from sdrt.declarations.settings import SETTINGS
-from sdrt.errors import ModelError, SdrtError
+from sdrt.cli import common, flags, records
+from sdrt.errors import ModelError
 from sdrt.printing import size_text
-from sdrt.weights import catalogue
-
-_DECLARED = PARTS | MODEL_OPTIONS | FOLDERS | PICTURES | SETTINGS
-_FLAGS = {"model": "--model"} | {name: declared.flag for name, declared in _DECLARED.items() if name != "batch_count"}
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.gguf)")
 
 
 def add_to(commands: common.Commands) -> None:
@@ -33,17 +20,21 @@ def add_to(commands: common.Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from sdrt.pipeline.identify import identify
+    from sdrt.weights.file_kinds import MODEL, kind_of
     from sdrt.weights.files import open_tensors
-    from sdrt.weights.locate import open_checkpoint
+    from sdrt.weights.folders import read_index
+    from sdrt.weights.locate import open_checkpoint, open_part
 
     if arguments.model.lower().endswith((".png", ".jpg", ".jpeg", ".webp")):
-        return print_command(Path(arguments.model))
-    checkpoint = open_checkpoint(arguments.model)
+        return records.print_command(Path(arguments.model))
+    is_part = os.path.isfile(os.path.join(arguments.model, "config.json")) and not read_index(Path(arguments.model))
+    checkpoint = open_part(Path(arguments.model)) if is_part else open_checkpoint(arguments.model)
     try:
         family, checkpoint = identify(checkpoint)
         facts = [("name", checkpoint.name), ("family", family.name)]
     except ModelError:
-        facts = [("name", checkpoint.name), ("family", "none that sdrt runs")]
+        kind = kind_of(name for part in checkpoint.parts.values() for name in part.tensors) or MODEL
+        facts = [("name", checkpoint.name), ("family", "none that sdrt runs") if kind is MODEL else ("is", str(kind))]
     if os.path.isfile(arguments.model):
         file = open_tensors(Path(arguments.model))
         facts += [("format", file.format), *((key, _shortened(value)) for key, value in file.metadata.items())]
@@ -58,68 +49,6 @@ def run(arguments: argparse.Namespace) -> None:
         common.print_table(
             (key, x.dtype, x.shape) for part in checkpoint.parts.values() for key, x in part.tensors.items()
         )
-
-
-def print_command(path: Path) -> None:
-    """Print the command that makes a picture again."""
-    from sdrt.pictures.metadata import recorded_arguments
-    from sdrt.pictures.reading import open_picture
-
-    if not (recorded := recorded_arguments(open_picture(path))):
-        raise SdrtError(f"{path} does not record how it was made. Editors and many sites remove that.")
-    words = ["sdrt", "generate"]
-    for name, flag in _FLAGS.items():  # nothing else that a picture says can become a flag
-        for value in _values_of(recorded, name):
-            if name == "sampler_rng" and value == recorded.get("rng"):
-                continue
-            if name in _DECLARED and _DECLARED[name].type is bool:
-                words += [flag] if value == "True" else []
-            else:
-                words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
-    print(" ".join(map(_shell_word, words)))
-    for note in _files_to_give(recorded, path):
-        print(f"sdrt: {common.printable(note)}", file=sys.stderr)
-
-
-def _values_of(recorded: Mapping[str, Any], name: str) -> list[str]:
-    """List what a record gives a flag: nothing, one value, or several for a flag that is repeated."""
-    value = recorded.get(name, "")
-    is_repeated = name in _DECLARED and _DECLARED[name].repeated and isinstance(value, list)
-    return [text for text in map(str, value if is_repeated else [value]) if text]
-
-
-def _files_to_give(recorded: Mapping[str, Any], picture: Path) -> Iterator[str]:
-    """A record holds names, so say which of them the command will not find from the working folder."""
-    for key in (*MODEL_FILES, *FOLDERS, *PICTURES):
-        for name in _values_of(recorded, key):
-            if key in ("model", "refiner") and _is_published(name):
-                continue
-            path = os.path.expanduser(name)
-            if not os.path.exists(path) or os.path.samefile(path, picture):
-                yield f"{name!r} is not in this folder; give its path with {_FLAGS[key]}"
-    if "strength" in recorded and "init_img" not in recorded:
-        yield "it started from a picture that has no name; give that with --init-img, and any mask with --mask"
-    if recorded.get("unrecorded"):
-        yield f"it was made in Python with {recorded['unrecorded']!s:.200}, which a command cannot repeat"
-
-
-def _is_published(model: str) -> bool:
-    """Whether it is a name from the catalogue, or has the form of a hub repository's."""
-    return bool(catalogue.find_card(model) or _REPOSITORY.fullmatch(model))
-
-
-def _shell_word(text: str) -> str:
-    if text.isprintable():
-        return shlex.quote(text)
-    return f"$'{''.join(map(_escaped, text))}'"
-
-
-def _escaped(character: str) -> str:
-    """Spell a character for a shell's $'...', in octal unless it is harmless."""
-    if character.isprintable() and character not in "\\'":
-        return character
-    encoded = character.encode(errors="surrogateescape" if "\udc80" <= character <= "\udcff" else "replace")
-    return "".join(f"\\{byte:03o}" for byte in encoded)
 
 
 def _shortened(value: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import sdrt
-from sdrt.cli import common, flags
+from sdrt.cli import common, flags, runtime_flags
 from sdrt.declarations.parts import PARTS
 from sdrt.errors import KernelError, SettingError
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def add_to(commands: common.Commands) -> None:
     summary = "check sdrt's kernels against NumPy, or with --model, each part of a model against a plain F32 run"
-    parser = common.add_command(commands, "selftest", summary, run)
+    parser = common.add_command(commands, "selftest", summary, run, usage="%(prog)s [WORD ...] [flags]")
     add = parser.add_argument
     add("names", nargs="*", metavar="WORD", help="run only the cases whose name has one of these")
     add("--precision", choices=["f16", "bf16"], help="what a GPU multiplies the cases in (default: bf16)")
@@ -30,22 +30,26 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.model or arguments.diffusion_model:
         return _check_model(arguments)
     changed = (name for name, value in vars(arguments).items() if value != arguments.default_of(name))
-    if for_a_model := [name for name in changed if name not in ("names", "precision", "device", "verbose")]:
+    if for_a_model := [
+        name for name in changed if name not in ("names", "precision", "device", "rpc_servers", "verbose")
+    ]:
         raise SettingError(f"--{for_a_model[0].replace('_', '-')} is for checking a model; give one with --model")
     return _check_kernels(arguments)
 
 
 def _check_model(arguments: argparse.Namespace) -> None:
     from sdrt.diagnostics.diagnosis import diagnose
-    from sdrt.weights.locate import open_checkpoint
+    from sdrt.pipeline.loading import open_named
+    from sdrt.weights.model_folders import ModelFolders
 
     if arguments.names or arguments.precision:
         raise SettingError("words and --precision choose among the kernels' cases; leave them out with --model")
     if arguments.refiner:
         raise SettingError("a refiner is checked by itself; give it with --model")
-    options = flags.runtime_options(arguments)
+    options = runtime_flags.options(arguments)
     parts = flags.values_of(arguments, PARTS)
-    checkpoint = open_checkpoint(flags.chosen_model(arguments), parts, arguments.prediction, update=arguments.update)
+    folders = ModelFolders(arguments.models_dir)
+    checkpoint, _ = open_named(flags.chosen_model(arguments), parts, arguments.prediction, arguments.update, folders)
     for line in diagnose(checkpoint, arguments.width, arguments.height, **options):
         print(common.printable(line), flush=True)
 
@@ -54,7 +58,7 @@ def _check_kernels(arguments: argparse.Namespace) -> None:
     from sdrt.diagnostics.selftest import cases, check, compiling
     from sdrt.diagnostics.selftest.deriving import check_deriving
 
-    device = sdrt.device(arguments.device or None)
+    device = sdrt.device(runtime_flags.device_text(arguments) or None)
     every = cases.CPU if device.kind == "cpu" else cases.GPU | cases.LARGE
     precision = "f32" if device.kind == "cpu" else arguments.precision or "bf16"
     checks = {name: check(case, device, precision) for name, case in every.items()}  # each runs as it is read

@@ -15,6 +15,7 @@ from sdrt import ops
 from sdrt.graph.dtypes import F32, Shape
 from sdrt.graph.graph import Graph
 from sdrt.graph.module import Module
+from sdrt.graph.padding import circular_axes
 from sdrt.graph.tensor import Node, Tensor, outputs_of
 from sdrt.nets.layers import Downsample, Layer, Stage, Upsample, apply_layers
 from sdrt.nets.running import Compile, Runnable
@@ -121,8 +122,10 @@ class _Level:
         scale = shape[2] / height
         result = np.empty(shape, np.float32)
         for first_row in range(0, height, strips.rows):
-            start = min(max(first_row - strips.halo, 0), height - window)
-            strip = np.asarray(self._run(x[:, :, start : start + window], known))
+            start = first_row - strips.halo
+            if not circular_axes.get().rows or window == height:
+                start = min(max(start, 0), height - window)
+            strip = np.asarray(self._run(x.take(range(start, start + window), axis=2, mode="wrap"), known))
             offset = round(start * scale)
             top = round(first_row * scale)
             bottom = round(min(first_row + strips.rows, height) * scale)

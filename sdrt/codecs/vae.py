@@ -60,6 +60,7 @@ class VaeComponent(Component):
     unused: str = UNUSED
     latent_scale: Mapping[str, float]  # the family's scaling_factor and shift_factor, for a file that states none
     may_lack_quant_conv: bool = False
+    space: str = ""  # one of `LATENT_SPACES`
 
     def recognise(self, name: str, checkpoint: Checkpoint) -> Part:
         vae = completed(checkpoint.part(name), vae_names, vae_config)

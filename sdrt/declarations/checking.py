@@ -1,5 +1,7 @@
 """Checking settings against their table, and completing them with defaults, before any work starts."""
 
+import contextlib
+import itertools
 import numbers
 import re
 import secrets
@@ -9,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from sdrt.declarations import spellings
+from sdrt.declarations.limits import MAX_LIST, MAX_PIXELS, MAX_PROMPT
 from sdrt.declarations.pictures import PICTURES
-from sdrt.declarations.settings import MAX_PIXELS, MAX_PROMPT, SETTINGS, Settings
+from sdrt.declarations.settings import SETTINGS, Settings
 from sdrt.declarations.table import Declaration
 from sdrt.errors import SettingError
 from sdrt.sampling.solvers import SOLVERS
@@ -49,7 +52,32 @@ def check(asked: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked(setting: Declaration, value: Any) -> Any:
-    if setting.type is bool:
+    return _checked_list(setting, value) if setting.is_list else _checked_item(setting, value)
+
+
+def _checked_list(setting: Declaration, value: Any) -> list[Any]:
+    """Take one value, a list, or text such as "7,8,9" or "[7, 8, 9]"."""
+    if isinstance(value, str):
+        value = _items_of(value, setting.item_type)
+    items = list(value) if isinstance(value, list | tuple) or np.ndim(value) else [value]
+    if len(items) > MAX_LIST or (items and setting.lengths and len(items) not in setting.lengths):
+        allowed = " or ".join(map(str, setting.lengths)) or f"up to {MAX_LIST:,}"
+        raise SettingError(f"{setting.name} takes {allowed} values, with commas between them; got {len(items):,}")
+    return [_checked_item(setting, item) for item in items]
+
+
+def _items_of(text: str, kind: Any) -> list[Any]:
+    """Split text at its commas. What should be a number and is none stays as it is, to be refused."""
+    is_numeric = kind in (int, float)
+    words = re.split(r"[,\s]", text.strip("[]() ")) if is_numeric else text.split(",")
+    items: list[Any] = [word.strip() for word in words if word.strip()]
+    with contextlib.suppress(ValueError):
+        items = list(map(kind, items)) if is_numeric else items
+    return items
+
+
+def _checked_item(setting: Declaration, value: Any) -> Any:
+    if setting.item_type is bool:
         return _checked_switch(setting.name, value)
     if setting.limits:
         return _checked_number(setting, value, *setting.limits)
@@ -67,17 +95,19 @@ def _checked_switch(name: str, value: Any) -> bool:
 
 
 def _checked_number(setting: Declaration, value: Any, least: float, most: float) -> Any:
-    is_number = isinstance(value, numbers.Integral if setting.type is int else numbers.Real)
+    is_number = isinstance(value, numbers.Integral if setting.item_type is int else numbers.Real)
     if not is_number or not least <= value <= most:
-        kind = "whole number" if setting.type is int else "number"
+        kind = "whole number" if setting.item_type is int else "number"
         raise SettingError(f"{setting.name} must be a {kind} from {least} to {most}, got {value!r:.80}")
-    return setting.type(value)
+    return setting.item_type(value)
 
 
 def _checked_choice(setting: Declaration, value: Any) -> str:
     for choice in [*setting.choices, ""] if setting.optional else setting.choices:
         if isinstance(value, str) and value.lower() == choice.lower():
             return choice
+    if setting.takes_other_values and value:
+        return _checked_text(setting.name, value)
     raise SettingError(f"{setting.name} must be one of {', '.join(setting.choices)}; got {value!r:.80}")
 
 
@@ -91,6 +121,8 @@ def _checked_text(name: str, value: Any) -> str:
 
 def is_off(name: str, value: Any) -> bool:
     """Whether this value of a setting asks for nothing."""
+    if value is None or SETTINGS[name].is_list:
+        return not value or (SETTINGS[name].item_type is bool and not any(value))
     return SETTINGS[name].optional and (not value if isinstance(value, str) else value <= 0)
 
 
@@ -110,10 +142,24 @@ def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple
         solvers_own = SOLVERS[values["sampling_method"]].schedule
         values["scheduler"] = solvers_own or usual.get("scheduler", Settings.scheduler)
     values.setdefault("sampler_rng", values.get("rng", Settings.rng))
-    if values.get("seed", 0) < 0:
-        values["seed"] = random_seed()
+    for seed in ("seed", "variation_seed"):
+        if values.get(seed, 0) < 0:
+            values[seed] = random_seed()
+    for prefix in ("", "hires_"):
+        if sigmas := values.get(f"{prefix}sigmas"):
+            values[f"{prefix}steps"] = _steps_between(f"{prefix}sigmas", sigmas)
+    if any(values.get("outpaint", ())) and "strength" not in given:
+        values["strength"] = 1.0
     values["width"], values["height"] = rounded_size(values["width"], values["height"], size_multiple)
     return Settings(**values)
+
+
+def _steps_between(name: str, sigmas: list[float]) -> int:
+    """Check a list of noise levels, which may or may not end in 0, and count its steps."""
+    count = len(sigmas) - (sigmas[-1] == 0)
+    if not 0 < count < MAX_LIST or any(later >= earlier for earlier, later in itertools.pairwise(sigmas)):
+        raise SettingError(f"{name} must fall from each value to the next, as in 14.6,3.2,0.9,0; got {sigmas!r:.80}")
+    return count
 
 
 def rounded_size(width: int, height: int, multiple: int) -> tuple[int, int]:

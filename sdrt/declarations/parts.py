@@ -1,6 +1,7 @@
 """The table of a model's parts that can be given apart, and of the other arguments that choose what is loaded."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,7 +36,7 @@ class ModelOptions:
     prediction: str | None = declare(
         None,
         "what the model predicts, for a file that does not say",
-        choices=("eps", "v"),
+        choices=("eps", "v", "sd3_flow", "flux_flow", "flux2_flow"),
     )
     type: str | None = declare(
         None,
@@ -48,13 +49,45 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Folders:
-    """Where the files that prompts name are."""
+class AddOnFiles:
+    """Networks that are no part of the model. A picture records those that it used."""
 
+    control_net: PathLike | Sequence[PathLike] | None = declare(
+        None,
+        "a ControlNet for SD 1.5, SDXL or Z-Image; there may be several",
+        repeated=True,
+        other_names="controlnet",
+    )
+    ip_adapter: PathLike | None = declare(None, "an IP-Adapter for SD 1.5 or SDXL")
+    clip_vision: PathLike | None = declare(None, "its CLIP image encoder", long_flag="--clip_vision")
+    upscale_model: PathLike | None = declare(
+        None,
+        "an ESRGAN upscaler, which enlarges each finished picture",
+        other_names="upscaler esrgan",
+    )
+    taesd: PathLike | None = declare(
+        None,
+        "a tiny VAE, which decodes much faster and with less detail",
+        other_flags="--tae",
+    )
+    taesd_preview_only: bool = declare(False, "use that for previews alone")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folders:
+    """Where files are found by name."""
+
+    models_dir: PathLike | Sequence[PathLike] | None = declare(
+        None,
+        "ComfyUI's or A1111's folder, or any with models in it; there may be several",
+        usual="those of the configuration file",
+        repeated=True,
+        other_names="model_dir models_folder",
+    )
     lora_model_dir: PathLike | None = declare(
         None,
         "where the LoRAs that prompts name are",
-        usual="the working folder; for a server, nowhere",
+        usual="those among the model folders; with none, the working folder, but not for a server",
         other_names="lora_dir lora_folder",
     )
     embd_dir: PathLike | None = declare(
@@ -62,9 +95,15 @@ class Folders:
         "a folder of textual inversions, each used by its file's name",
         other_names="embeddings_dir embedding_dir",
     )
+    hires_upscalers_dir: PathLike | None = declare(
+        None,
+        "where the upscalers that hires_upscaler names are, beside the model folders",
+    )
 
 
 PARTS = table_of(ModelParts)
 MODEL_OPTIONS = table_of(ModelOptions)
+ADD_ONS = table_of(AddOnFiles)
 FOLDERS = table_of(Folders)
-MODEL_FILES = ("model", *PARTS, "refiner")  # the arguments that name weights
+ADD_ON_FILES = tuple(name for name, declared in ADD_ONS.items() if declared.type is not bool)
+MODEL_FILES = ("model", *PARTS, "refiner", *ADD_ON_FILES)  # the arguments that name weights

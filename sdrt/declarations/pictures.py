@@ -34,6 +34,17 @@ class InputPictures:
         repeated=True,
         other_names="ref_image reference references reference_image reference_images",
     )
+    control_image: PictureSource | Sequence[PictureSource] | None = declare(
+        None,
+        "edges, depth, a pose or the like, for a ControlNet to follow; one for each",
+        repeated=True,
+        other_names="control_images controlnet_image control_img hint",
+    )
+    ip_adapter_image: PictureSource | None = declare(
+        None,
+        "a picture that the IP-Adapter reads as a prompt",
+        other_names="ip_image image_prompt",
+    )
 
 
 PICTURES = table_of(InputPictures)

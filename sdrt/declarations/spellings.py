@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterable
 
-from sdrt.declarations.parts import FOLDERS, MODEL_OPTIONS
+from sdrt.declarations.parts import ADD_ONS, FOLDERS, MODEL_OPTIONS
 from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
@@ -12,7 +12,7 @@ from sdrt.errors import SettingError
 # Each list holds the names of one argument: ours, then those of diffusers, A1111, ComfyUI, OpenAI and common habit.
 _SYNONYMS = [
     [declared.name, *declared.a1111_field.split(), *declared.other_names.split()]
-    for declared in (SETTINGS | PICTURES | MODEL_OPTIONS | FOLDERS).values()
+    for declared in (SETTINGS | PICTURES | MODEL_OPTIONS | ADD_ONS | FOLDERS).values()
 ]
 _SYNONYMS += [  # of the arguments that only Python has
     ["callback", "callback_on_step_end"],
@@ -30,11 +30,12 @@ _REMEDIES = {
     "model model_name checkpoint ckpt vae refiner refiner_checkpoint": (
         "A model and its parts are chosen when it is loaded, so remove it"
     ),
+    "controlnet control_net ip_adapter upscale upscaler upscale_model taesd": (
+        "That network is chosen when the model is loaded, so remove it"
+    ),
     "prompt_2 negative_prompt_2": "Every text encoder reads the same prompt, so remove it",
     "latents prompt_embeds": "Only Python's generate takes that",
-    "eta sigmas timesteps guidance_rescale max_sequence_length subseed controlnet control_image upscale": (
-        "sdrt has nothing like it, so remove it"
-    ),
+    "max_sequence_length guess_mode pag_scale": "sdrt has nothing like it, so remove it",
 }
 
 _LIKE_A_KNOWN_NAME = 0.75  # one wrong letter in four

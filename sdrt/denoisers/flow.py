@@ -1,8 +1,9 @@
 """A transformer that predicts the velocity of a rectified flow, and what the families that have one share."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,10 @@ from sdrt.weights.layouts import Layouts
 from sdrt.weights.names import Tensors, changed, under
 from sdrt.weights.parts import DENOISER_PREFIXES, Component
 
-VAE = VaeComponent(latent_scale={"scaling_factor": 0.3611, "shift_factor": 0.1159}, may_lack_quant_conv=True)
+VAE = VaeComponent(
+    latent_scale={"scaling_factor": 0.3611, "shift_factor": 0.1159}, may_lack_quant_conv=True, space="flux"
+)
+FLUX2_VAE = replace(VAE, space="flux2")
 SCHEDULER = Component(keys=FLOW_SCHEDULER)
 STRETCHED_SCHEDULER = Component(keys=STRETCHED_FLOW_SCHEDULER)  # for a family that obeys shift_terminal
 QWEN_SCHEDULER = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
@@ -50,7 +54,7 @@ class FlowTransformer:
         if hasattr(network, "embed_reference"):
             label = "denoiser's reference layers"
             self._embed_reference = compile("diffusion", network, network.embed_reference, wide=True, label=label)
-        self._velocity = compile("diffusion", network, network, wide=True)
+        self._velocity = compile("diffusion", network, functools.partial(_velocity, network), wide=True)
         self._stages = CompiledStages(network, compile, wide=True)
 
     def embed_text(self, *arguments: Any) -> Any:
@@ -73,12 +77,18 @@ class FlowTransformer:
         embedded = [self._embed_reference(latent) for latent in references]
         self._velocity.keep(embedded)
         branches = [(*branch, *embedded) for branch in branches]
-        return Denoiser(self._predict, flow_levels(shift, **schedule), "flow", branches=branches, stages=self._stages)
+        levels = flow_levels(shift, **schedule)
+        whole = functools.partial(self._predict, frozenset())
+        return Denoiser(whole, levels, "flow", branches=branches, stages=self._stages, skipping=self._predict)
 
-    def _predict(self, x: Array, sigma: Any, *branch: Any) -> Any:
+    def _predict(self, skipped: frozenset[int], x: Array, sigma: Any, *branch: Any) -> Any:
         """The network takes one picture at a time. A single result stays on its device, and broadcasts against `x`."""
-        velocities = [self._velocity(latent, np.array(sigma, np.float32, ndmin=1), *branch) for latent in x]
+        velocities = [self._velocity(skipped, latent, np.array(sigma, np.float32, ndmin=1), *branch) for latent in x]
         return velocities[0] if len(x) == 1 else np.stack(velocities)
+
+
+def _velocity(network: Any, skipped: frozenset[int], *arguments: Any) -> Any:
+    return (network.without_blocks(skipped) if skipped else network)(*arguments)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +137,7 @@ def recognise(checkpoint: Checkpoint, components: Mapping[str, Component]) -> Ch
     checkpoint = parts.sorted_parts(checkpoint, "transformer", components)
     if not transformer.is_in(checkpoint.part("transformer")):
         return None
-    if checkpoint.prediction:
+    if checkpoint.prediction not in (None, "flow"):
         raise SettingError(f"{checkpoint.name} is a flow model, which has no use for --prediction")
     return parts.recognised_parts(checkpoint, components)
 

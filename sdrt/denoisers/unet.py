@@ -1,12 +1,14 @@
 """Running Stable Diffusion's UNet, with its Turbo, LCM and inpainting versions."""
 
+import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from sdrt.declarations.settings import Settings
+from sdrt.denoisers.unet_control import Steer, UNetSteering, run_steered
 from sdrt.denoisers.unet_schedulers import PREDICTION_SOURCE
 from sdrt.nets.running import Compile
 from sdrt.nets.text_unet import TextUNet
@@ -25,10 +27,12 @@ class UNetDenoiser:
         self.takes_masked_picture = unet.config.in_channels > unet.config.out_channels
         self._is_lcm = bool(unet.config.time_cond_proj_dim)  # guidance was distilled into it
         self._scheduler_config = scheduler_config
-        self._levels = trained_levels(scheduler_config)
+        tuned_as = "sdxl" if unet.add_embedding else "sd"
+        self._levels = dataclasses.replace(trained_levels(scheduler_config), tuned_as=tuned_as)
         self._prediction = prediction_type(scheduler_config)
         self._limit = clip_limit(scheduler_config, by_default=False)
-        self._run = compile("diffusion", unet, unet)
+        self._run = compile("diffusion", unet, functools.partial(run_steered, unet))
+        self.steering = UNetSteering(unet, compile)
 
     def defaults(self, reduction: int) -> dict[str, Any]:
         """Return the usual settings of Stable Diffusion. A latent's cell spans `reduction` pixels each way."""
@@ -62,38 +66,41 @@ class UNetDenoiser:
         """`conditions` has the prompt's, and for guidance the negative prompt's."""
         if self._is_lcm:
             conditions = [conditions[0] | {"guidance": np.array([settings.cfg_scale - 1], np.float32)}]
-        runs_as_one_batch = functools.cache(lambda shape: self._runs_as_one_batch(shape, conditions))
+        is_one_batch: dict[Hashable, bool] = {}
 
         def batched(x: Array, timestep: float, branches: Sequence[Branch]) -> list[Array]:
-            if not runs_as_one_batch(x.shape):
+            key = x.shape, len(branches), id(branches[0][1])
+            if key not in is_one_batch:
+                is_one_batch[key] = self._runs_as_one_batch(x.shape, branches)
+            if not is_one_batch[key]:
                 return [self._predict(x, timestep, *branch) for branch in branches]
-            outputs = self._predict(x, timestep, *(branch[0] for branch in branches))
-            return np.split(outputs, len(branches))
+            return np.split(np.asarray(self._run(*_arguments(x, timestep, branches))), len(branches))
 
-        branches = [(each,) for each in conditions]
+        branches = [(each, Steer()) for each in conditions]
         return Denoiser(self._predict, self._levels, self._prediction, self._limit, branches, batched)
 
-    def _predict(self, x: Array, timestep: float, *conditions: Conditions) -> Array:
-        return np.asarray(self._run(*_arguments(x, timestep, conditions)))
+    def _predict(self, x: Array, timestep: float, *branch: Any) -> Array:
+        return np.asarray(self._run(*_arguments(x, timestep, [branch])))
 
-    def _runs_as_one_batch(self, shape: tuple[int, ...], conditions: Sequence[Conditions]) -> bool:
+    def _runs_as_one_batch(self, shape: tuple[int, ...], branches: Sequence[Branch]) -> bool:
         """The branches do, unless one at a time spares streaming or is all that fits."""
-        if len({each["context"].shape for each in conditions}) > 1:  # a longer prompt has more rows
+        if len({conditions["context"].shape for conditions, _ in branches}) > 1:  # a longer prompt has more rows
             return False
         x = np.zeros(shape, np.float32)
-        together = _arguments(x, 0, conditions)
+        together = _arguments(x, 0, branches)
         if self._run.fits(*together):
             return True
-        one_fits = self._run.fits(*_arguments(x, 0, conditions[:1]))
+        one_fits = self._run.fits(*_arguments(x, 0, branches[:1]))
         return not one_fits and self._run.fits(*together, streamed=True)
 
 
-def _arguments(x: Array, timestep: float, conditions: Sequence[Conditions]) -> tuple[Any, ...]:
-    """Stack the UNet's arguments for every picture of `x` under each of the `conditions`."""
+def _arguments(x: Array, timestep: float, branches: Sequence[Branch]) -> tuple[Any, ...]:
+    """Stack the UNet's arguments for every picture of `x` under each branch's conditions."""
+    first_conditions, steer = branches[0]
     stacked = {}
-    for name in conditions[0]:
-        stacked[name] = np.concatenate([each[name] for each in conditions]).repeat(len(x), 0)
-    return np.concatenate([x] * len(conditions)), np.array([timestep], np.float32), stacked
+    for name in first_conditions:
+        stacked[name] = np.concatenate([conditions[name] for conditions, _ in branches]).repeat(len(x), 0)
+    return np.concatenate([x] * len(branches)), np.array([timestep], np.float32), stacked, steer
 
 
 def mismatches(networks: Mapping[str, Any], present: Collection[str], clip_flags: Mapping[str, str]) -> Iterator[str]:

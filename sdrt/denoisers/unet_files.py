@@ -132,29 +132,38 @@ def _in_our_names(tensors: Tensors) -> Tensors:
     return names.unet_names(under(tensors, *_PREFIXES, ""))
 
 
-def _unet_config(tensors: Tensors, family: str, pooled_width: int) -> dict[str, Any]:
-    """Infer the configuration that diffusers would have for these tensors."""
+def _block_types(tensors: Tensors, direction: str) -> list[str]:
+    plain = f"{direction.title()}Block2D"
+    levels = range(count(tensors, "down_blocks"))
+    return [f"CrossAttn{plain}" if count(tensors, f"{direction}_blocks.{i}.attentions") else plain for i in levels]
+
+
+def encoder_sizes(tensors: Tensors) -> dict[str, Any]:
+    """Read the sizes of the way down, which a ControlNet has too."""
     widths = parts.stage_widths(tensors, "down_blocks")
-
-    def block_types(direction: str) -> list[str]:
-        plain = f"{direction.title()}Block2D"
-        attentions = [count(tensors, f"{direction}_blocks.{i}.attentions") for i in range(len(widths))]
-        return [f"CrossAttn{plain}" if number else plain for number in attentions]
-
     stages = [*(f"down_blocks.{i}" for i in range(len(widths) - 1)), "mid_block"]
     depths = [count(tensors, f"{stage}.attentions.0.transformer_blocks") or 1 for stage in stages]
+    return {
+        "in_channels": tensors["conv_in.weight"].shape[1],
+        "block_out_channels": widths,
+        "down_block_types": _block_types(tensors, "down"),
+        "layers_per_block": count(tensors, "down_blocks.0.resnets"),
+        "transformer_layers_per_block": depths,
+    }
+
+
+def _unet_config(tensors: Tensors, family: str, pooled_width: int) -> dict[str, Any]:
+    """Infer the configuration that diffusers would have for these tensors."""
+    sizes = encoder_sizes(tensors)
+    widths = sizes["block_out_channels"]
     config = {
         "_class_name": "UNet2DConditionModel",
         "sample_size": 128 if family in _SIZE_CONDITIONS else 64,
-        "in_channels": tensors["conv_in.weight"].shape[1],
+        **sizes,
         "out_channels": len(tensors["conv_out.weight"]),
-        "block_out_channels": widths,
-        "down_block_types": block_types("down"),
-        "up_block_types": block_types("up"),
-        "layers_per_block": count(tensors, "down_blocks.0.resnets"),
+        "up_block_types": _block_types(tensors, "up"),
         "cross_attention_dim": tensors[_CROSS_ATTENTION].shape[1],
         "attention_head_dim": [8 if family == "sd1" else max(width // HEAD_SIZE, 1) for width in widths],
-        "transformer_layers_per_block": depths,
         "use_linear_projection": family != "sd1",
     }
     if "time_embedding.cond_proj.weight" in tensors:

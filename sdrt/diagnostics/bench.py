@@ -50,7 +50,7 @@ class StepBench(Pipeline):
         self.settings = request.settings
         self.batch = asked.get("batch_count") or model.batch_limit(self.settings)
 
-        denoise = GuidedDenoiser(condition(request, Run())[0].denoisers[0], self.settings.cfg_scale)
+        denoise = GuidedDenoiser(condition(request, Run())[0].denoisers[0], self.settings.guidance_terms)
         noise = noise_source("cpu", range(self.batch), model.latent_shape(self.settings))()
         if model.takes_masked_picture:  # the noise also stands for the picture
             painted = np.ones((self.settings.height, self.settings.width), np.float32)

@@ -109,3 +109,11 @@ def _pool(row_shape: Shape, dtype: DType) -> _Pool:
     weight = retyped("layers.0.weight", _drawn_weight("pool", (_POOL_ROWS, *row_shape)), dtype)
     rows = stored_bytes(weight).reshape(_POOL_ROWS, -1)
     return _Pool(rows, weight.scales().numpy() if isinstance(weight, ScaledWeight) else None)
+
+
+def weight_bytes(card: Card) -> int:
+    """Count the bytes of the weights that a card describes, in its published type."""
+    checkpoint = Checkpoint(card.name, {name: Part(config) for name, config in card.parts.items()})
+    networks = known_families()[card.family].build(checkpoint).values()
+    values = sum(weight.size for network in networks for weight in network.named_weights().values())
+    return storage_type(card.stored).nbytes((values,))

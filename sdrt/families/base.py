@@ -8,7 +8,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from sdrt.codecs.base import Codec, latent_mask
+from sdrt.codecs.vae import VaeComponent
 from sdrt.declarations.settings import Settings
+from sdrt.denoisers.steering import Steering
 from sdrt.encoders.base import Encoder, PromptEmbeds
 from sdrt.errors import ModelError
 from sdrt.graph.module import Module
@@ -41,15 +43,11 @@ class Family(ABC):
     zeros_for_empty_negative = False  # an empty negative prompt is not encoded, but stands for zeros
     takes_masked_picture = False  # it was trained to inpaint
     reference_rule: ReferenceRule | None = None  # for a model that takes reference pictures
+    steering: Steering | None = None  # for a model that has ControlNets
     without_references = "Use a model that edits, such as flux2-klein-4b"  # the remedy, if it is given one
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
-        self.networks: dict[str, Any] = self.build(checkpoint)
-        self.configs = {name: checkpoint.part(name).config for name in [*checkpoint.parts, *self.components]}
-
-        problems = list(self.mismatches({name for name, part in checkpoint.parts.items() if part.tensors}))
-        for name in dict.fromkeys([*self.networks, *checkpoint.parts]):
-            problems += self._load(name, checkpoint.part(name))
+        problems = self._assemble(checkpoint)
         if len(problems) == 1:
             raise ModelError(problems[0])
         if problems:
@@ -59,6 +57,20 @@ class Family(ABC):
             encoder = name.replace("tokenizer", "text_encoder")
             if encoder in self.networks or encoder not in self.components or encoder == name:  # else nothing reads it
                 self.configs[name] = self.configs[name] or component.fetch()
+
+    @classmethod
+    def problems(cls, checkpoint: Checkpoint) -> list[str]:
+        """List all that the constructor would raise for, without compiling or downloading anything."""
+        return cls.__new__(cls)._assemble(checkpoint)
+
+    def _assemble(self, checkpoint: Checkpoint) -> list[str]:
+        """Build and load the networks, and return what is wrong with them."""
+        self.networks: dict[str, Any] = self.build(checkpoint)
+        self.configs = {name: checkpoint.part(name).config for name in [*checkpoint.parts, *self.components]}
+        problems = list(self.mismatches({name for name, part in checkpoint.parts.items() if part.tensors}))
+        for name in dict.fromkeys([*self.networks, *checkpoint.parts]):
+            problems += self._load(name, checkpoint.part(name))
+        return problems
 
     def _load(self, name: str, part: Part) -> list[str]:
         """Load a part into its network, and return what is wrong with it."""
@@ -169,6 +181,12 @@ def harmless_tensors(family: type[Family]) -> re.Pattern[str]:
     """Make a pattern for `part.tensor`, of the tensors that the family has no use for."""
     patterns = [rf"{name}\.({component.unused})" for name, component in family.components.items()]
     return re.compile("|".join(patterns) or "(?!)")
+
+
+def latent_space_of(family: type[Family]) -> str:
+    """Name the space of a family's latents, if it is one of `LATENT_SPACES`."""
+    vae = family.components.get("vae")
+    return vae.space if isinstance(vae, VaeComponent) else ""
 
 
 def can_encode(model: Family) -> bool:

@@ -54,7 +54,7 @@ _TRANSFORMER = flow.TransformerComponent(
 )
 _COMPONENTS = {
     "transformer": _TRANSFORMER,
-    "vae": flow.VAE,
+    "vae": flow.FLUX2_VAE,
     "text_encoder": LlmComponent(),
     "scheduler": flow.SCHEDULER,
 }

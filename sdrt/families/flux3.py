@@ -116,7 +116,7 @@ class Flux3Klein(Family):
             keys=_KEYS,
             unused=r"repa_projectors\..*",
         ),
-        "vae": flow.VAE,
+        "vae": flow.FLUX2_VAE,
         "text_encoder": LlmComponent(sees=True),
         "tokenizer": QWEN3_VOCABULARY,
         "scheduler": flow.SCHEDULER,

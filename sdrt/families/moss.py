@@ -82,7 +82,7 @@ class MossImage(Family):
             keys=KEYS,
             unused=r"rope\.bands",
         ),
-        "vae": flow.VAE,
+        "vae": flow.FLUX2_VAE,
         "text_encoder": LlmComponent(normed=True),
         "tokenizer": SubwordVocabulary(repository="OpenMOSS-Team/MOSS-Image-Base", file="tokenizer/tokenizer.json"),
         "scheduler": Component(keys=_SCHEDULER_KEYS),

@@ -132,7 +132,7 @@ class QwenImageFamily(Family):
 
         self.codec = VaeCodec(self.networks["vae"], compile)
         self.transformer = flow.FlowTransformer(self.networks["transformer"], compile)
-        self._references_at_time_zero = self.transformer.config.zero_cond_t or card == _EDIT_2511
+        self.references_at_time_zero = self.transformer.config.zero_cond_t or card == _EDIT_2511
         self.llm = QwenVlEncoder(
             self.networks["text_encoder"],
             self.configs["tokenizer"],
@@ -169,7 +169,7 @@ class QwenImageFamily(Family):
         return self.editor(settings, embeddings, [])
 
     def editor(self, settings: Settings, embeddings: Sequence[PromptEmbeds], references: Sequence[Array]) -> Denoiser:
-        at_time_zero = self._references_at_time_zero
+        at_time_zero = self.references_at_time_zero
         branches = [(self.transformer.embed_text(each.states[0], references, at_time_zero),) for each in embeddings]
         shift = settings.flow_shift or flow.shift_for(settings, self.size_multiple, self._scheduler, {})
         return replace(self.transformer.denoiser(branches, shift, terminal=self._terminal), rescale=_rescaled)

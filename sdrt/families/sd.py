@@ -22,7 +22,7 @@ class Sd1(Family):
     latent_space = "sd"
     components: ClassVar = {
         "unet": unet_files.UNetComponent(),
-        "vae": VaeComponent(latent_scale={"scaling_factor": 0.18215}),
+        "vae": VaeComponent(latent_scale={"scaling_factor": 0.18215}, space="sd"),
         "text_encoder": ClipComponent(prefixes=unet_files.CLIP_PREFIXES),
         "tokenizer": ClipVocabulary(),
         "scheduler": unet_files.SCHEDULER,
@@ -42,6 +42,7 @@ class Sd1(Family):
         self.encoders = [self.clip]
         self.prompt_widths = [self.clip.width]
         self.size_multiple = self.codec.reduction
+        self.steering = self.unet.steering
         self.takes_masked_picture = self.unet.takes_masked_picture
         self.defaults = self.unet.defaults(self.codec.reduction) | self.usual_settings
         self.stated_defaults = self.unet.stated_defaults(self.configs["unet"], self.defaults)

@@ -49,7 +49,7 @@ class Sd3Family(Family):
     name = "sd3"
     components: ClassVar = {
         "transformer": sd3_files.TRANSFORMER,
-        "vae": replace(flow.VAE, latent_scale={"scaling_factor": 1.5305, "shift_factor": 0.0609}),
+        "vae": replace(flow.VAE, latent_scale={"scaling_factor": 1.5305, "shift_factor": 0.0609}, space="sd3"),
         "text_encoder": _ClipL(prefixes=["text_encoders.clip_l.transformer."], **_CLIP),
         "text_encoder_2": ClipComponent(
             flag="clip_g", prefixes=["text_encoders.clip_g.transformer."], open_clip=True, **_CLIP

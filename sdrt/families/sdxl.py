@@ -38,7 +38,7 @@ _CLIP_G = ClipComponent(
 )
 _SHARED_COMPONENTS = {
     "unet": unet_files.UNetComponent(),
-    "vae": VaeComponent(latent_scale={"scaling_factor": 0.13025}),
+    "vae": VaeComponent(latent_scale={"scaling_factor": 0.13025}, space="sdxl"),
     "tokenizer_2": ClipVocabulary(pad_token="!"),
     "scheduler": unet_files.SCHEDULER,
     "other": unet_files.OTHER,
@@ -75,6 +75,7 @@ class Sdxl(Family):
         self.prompt_widths = [self.unet.config.cross_attention_dim, pooled_width]
         self.zeros_for_empty_negative = scheduler.get("force_zeros_for_empty_prompt", self.zeros_for_empty_negative)
         self.size_multiple = self.codec.reduction
+        self.steering = self.unet.steering
         self.takes_masked_picture = self.unet.takes_masked_picture
         self.defaults = self.unet.defaults(self.codec.reduction) | {"steps": 25, "cfg_scale": 5, "clip_skip": 2}
         self.stated_defaults = self.unet.stated_defaults(self.configs["unet"], self.defaults)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from sdrt.codecs.vae import VaeCodec
 from sdrt.declarations.settings import Settings
 from sdrt.denoisers import flow
+from sdrt.denoisers.z_image_control import ZImageSteering
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.encoders.llm import CHAT, LlmEncoder
 from sdrt.encoders.llm_files import QWEN3_VOCABULARY, LlmComponent
@@ -107,6 +108,7 @@ class ZImageFamily(Family):
         super().__init__(checkpoint, compile)
         self.codec = VaeCodec(self.networks["vae"], compile)
         self.transformer = flow.FlowTransformer(self.networks["transformer"], compile)
+        self.steering = ZImageSteering(self.networks["transformer"], self.codec, _BLOCK)
         # Weights have no effect, since the transformer's first layer norms each token's state.
         self.llm = LlmEncoder(self.networks["text_encoder"], self.configs["tokenizer"], compile, CHAT, weighted=False)
         self.encoders = [self.llm]

@@ -5,7 +5,7 @@ It was trained on T5's states. An adapter makes their like from T5's tokens and 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from sdrt import nn, ops
 from sdrt.graph.blocks import block
@@ -143,6 +143,7 @@ class Block(nn.Module):
 class Anima(StagedTransformer[AnimaState]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
+    block_lists: ClassVar = {"blocks": 1}
     patch = 2
 
     def __init__(self, values: Mapping[str, Any]) -> None:

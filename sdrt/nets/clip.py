@@ -1,4 +1,4 @@
-"""CLIP's text encoder (Radford and others, 2021): transformers' CLIPTextModel."""
+"""CLIP's encoders (Radford and others, 2021): transformers' CLIPTextModel and CLIPVisionModelWithProjection."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from sdrt.errors import ModelError
 from sdrt.graph.blocks import block
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.config import from_json
-from sdrt.nets.layers import multi_head_attention
+from sdrt.nets.layers import multi_head_attention, to_tokens
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"quick_gelu": ops.quick_gelu, "gelu": ops.gelu}
 
@@ -26,6 +26,8 @@ class ClipConfig:
     layer_norm_eps: float = 1e-5
     projection_dim: int = 512
     pruned_layers: int = 0  # last layers that the file leaves out, because the model never runs them
+    image_size: int = 224  # this and the next are the image encoder's
+    patch_size: int = 14
 
 
 class Attention(nn.Module):
@@ -36,11 +38,11 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(width, width)
         self.out_proj = nn.Linear(width, width)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, causal: bool) -> Tensor:
         q = self.q_proj(x)
         k = self.k_proj(x)
         v = self.v_proj(x)
-        return self.out_proj(multi_head_attention(q, k, v, self.heads, causal=True))
+        return self.out_proj(multi_head_attention(q, k, v, self.heads, causal))
 
 
 class Layer(nn.Module):
@@ -54,9 +56,9 @@ class Layer(nn.Module):
         }
         self.activation = _ACTIVATIONS[config.hidden_act]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, causal: bool = True) -> Tensor:
         with block("clip"):
-            x = x + self.self_attn(self.layer_norm1(x))
+            x = x + self.self_attn(self.layer_norm1(x), causal)
             h = self.mlp["fc1"](self.layer_norm2(x))
             return x + self.mlp["fc2"](self.activation(h))
 
@@ -110,3 +112,30 @@ class Clip(nn.Module):
         if self.normed:
             states = self.final_layer_norm(states)
         return states, pooled
+
+
+class ClipVision(nn.Module):
+    """Encodes pictures of `image_size` pixels each way."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.config = config = from_json(ClipConfig, values)
+        width = config.hidden_size
+        patch = config.patch_size
+        self.embeddings: dict[str, Any] = {
+            "class_embedding": nn.placeholder(width),
+            "patch_embedding": nn.Conv2d(3, width, patch, stride=patch, bias=False),
+            "position_embedding": nn.Embedding((config.image_size // patch) ** 2 + 1, width),
+        }
+        self.pre_layrnorm = nn.LayerNorm(width, config.layer_norm_eps)  # so spelt in the files
+        self.encoder = {"layers": [Layer(config) for _ in range(config.num_hidden_layers)]}
+        self.post_layernorm = nn.LayerNorm(width, config.layer_norm_eps)
+        self.visual_projection = nn.Linear(width, config.projection_dim, bias=False)
+
+    def __call__(self, pixels: Tensor, pooled: bool) -> Tensor:
+        """Return one picture's `pooled` vector, or else its states before the last layer."""
+        patches = to_tokens(self.embeddings["patch_embedding"](pixels))
+        x = ops.concat([self.embeddings["class_embedding"].reshape(1, 1, -1), patches], axis=1)
+        x = self.pre_layrnorm(x + self.embeddings["position_embedding"].weight)
+        for layer in self.encoder["layers"][: None if pooled else -1]:
+            x = layer(x, causal=False)
+        return self.visual_projection(self.post_layernorm(x[:, 0])) if pooled else x

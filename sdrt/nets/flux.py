@@ -7,7 +7,7 @@ among its blocks.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -167,6 +167,8 @@ class SingleBlock(nn.Module):
 
 class Flux(StagedTransformer[FluxState]):
     """Predicts the velocity of a latent of (channels, height, width)."""
+
+    block_lists: ClassVar = {"double_blocks": 2, "single_blocks": 1}
 
     config_class = FluxConfig
 

@@ -6,7 +6,7 @@ model's states at several depths, which are fused first across those depths and 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -116,6 +116,7 @@ class GeluEmbedding(nn.Module):
 class Krea2(StagedTransformer[Krea2State]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
+    block_lists: ClassVar = {"blocks": 1}
     patch = 2
 
     def __init__(self, values: Mapping[str, Any]) -> None:

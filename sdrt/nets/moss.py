@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -76,6 +76,7 @@ def _image_positions(latent_shape: Shape, text_tokens: int) -> Positions:
 class Moss(StagedTransformer[MossState]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
+    block_lists: ClassVar = {"layers": 1}
     patch = 1
 
     def __init__(self, values: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -75,6 +75,7 @@ class Block(nn.Module):
 class QwenImage(StagedTransformer[QwenImageState]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
+    block_lists: ClassVar = {"blocks": 1}
     patch = 2
 
     def __init__(self, values: Mapping[str, Any]) -> None:

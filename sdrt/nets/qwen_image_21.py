@@ -6,7 +6,7 @@ that comes before the picture, the prefix, is modulated as at time 0, so its key
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -111,6 +111,7 @@ def position_after(pieces: Sequence[Shape]) -> int:
 class QwenImage21(StagedTransformer[QwenImage21State]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
+    block_lists: ClassVar = {"blocks": 1}
     patch = 1
 
     def __init__(self, values: Mapping[str, Any]) -> None:

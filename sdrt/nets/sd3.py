@@ -5,7 +5,7 @@ Text and image have their own weights, and meet in each block's attention. Posit
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from sdrt import nn, ops
 from sdrt.graph.blocks import block
@@ -108,6 +108,7 @@ class LastBlock(nn.Module):
 class Sd3(StagedTransformer[Sd3State]):
     """Predicts the velocity of a latent of (channels, height, width)."""
 
+    block_lists: ClassVar = {"blocks": 2}
     patch = 2
 
     def __init__(self, values: Mapping[str, Any]) -> None:

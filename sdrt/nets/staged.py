@@ -1,7 +1,10 @@
 """The base class of denoisers, which run in three stages: embed, blocks, finish."""
 
+import copy
+import itertools
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from sdrt import nn
 from sdrt.graph.tensor import Tensor
@@ -40,6 +43,9 @@ class StagedNetwork(nn.Module, ABC, Generic[State]):
 class StagedTransformer(StagedNetwork[State]):
     """A staged network whose first block can run apart, which is how a step cache judges a step."""
 
+    # Its lists of repeated blocks, each with how many of a block's first arguments are the streams that it returns.
+    block_lists: ClassVar[Mapping[str, int]] = {}
+
     @abstractmethod
     def run_first_block(self, state: State) -> State:
         """Run the first of the repeated blocks."""
@@ -50,3 +56,16 @@ class StagedTransformer(StagedNetwork[State]):
 
     def run_blocks(self, state: State) -> State:
         return self.run_other_blocks(self.run_first_block(state))
+
+    @property
+    def block_count(self) -> int:
+        return sum(len(getattr(self, name)) for name in self.block_lists)
+
+    def without_blocks(self, numbers: Collection[int]) -> Self:
+        """Make a view of the network in which these blocks, counted through all its lists, do nothing."""
+        view = copy.copy(self)
+        counter = itertools.count()
+        for name, streams in self.block_lists.items():
+            idle = (lambda x, *_: x) if streams == 1 else (lambda first, second, *_: (first, second))
+            vars(view)[name] = [idle if next(counter) in numbers else each for each in getattr(self, name)]
+        return view

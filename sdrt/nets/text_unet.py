@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdrt import nn, ops
 from sdrt.graph.blocks import block
@@ -26,6 +26,15 @@ class TextUNetConfig(UNetConfig):
     projection_class_embeddings_input_dim: int | None = None
 
 
+class ImagePrompt(NamedTuple):
+    """A prompt's states with an IP-Adapter's tokens, which each cross-attention layer attends to apart."""
+
+    text: Tensor
+    tokens: Tensor
+    strength: Tensor
+    projections: Mapping["Attention", Mapping[str, nn.Linear]]  # to the keys and values of each layer
+
+
 class Attention(nn.Module):
     """Attends from `x` to `context`. It is self-attention where the two are the same."""
 
@@ -36,11 +45,15 @@ class Attention(nn.Module):
         self.to_v = nn.Linear(context_width, width, bias=False)
         self.to_out = [nn.Linear(width, width)]
 
-    def __call__(self, x: Tensor, context: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, context: Tensor | ImagePrompt) -> Tensor:
         q = self.to_q(x)
-        k = self.to_k(context)
-        v = self.to_v(context)
-        return self.to_out[0](multi_head_attention(q, k, v, self.heads))
+        text = context.text if isinstance(context, ImagePrompt) else context
+        attended = multi_head_attention(q, self.to_k(text), self.to_v(text), self.heads)
+        if isinstance(context, ImagePrompt):
+            k = context.projections[self]["to_k_ip"](context.tokens)
+            v = context.projections[self]["to_v_ip"](context.tokens) * context.strength
+            attended = attended + multi_head_attention(q, k, v, self.heads)
+        return self.to_out[0](attended)
 
 
 class FeedForward(nn.Module):
@@ -101,21 +114,39 @@ class SpatialTransformer(nn.Module):
         return from_tokens(h, height, width)
 
 
+def added_embedding(values: Mapping[str, Any], config: TextUNetConfig) -> TimeEmbedding | None:
+    """Make the layers that embed SDXL's pooled text and sizes."""
+    if values.get("addition_embed_type") != "text_time":
+        return None
+    return TimeEmbedding(config.projection_class_embeddings_input_dim or 0, config.time_width)
+
+
+def embed_conditions(network: Any, timestep: Tensor, conditions: Mapping[str, Tensor]) -> Tensor:
+    """Embed the timestep and what joins it, with the layers of a `TextUNet` or a ControlNet."""
+    config = network.config
+    sinusoids = config.sinusoids(timestep, config.block_out_channels[0])
+    if network.time_embedding.cond_proj:
+        guidance = conditions["guidance"] * 1000
+        guidance = ops.timestep_embedding(guidance, config.time_cond_proj_dim, shift=1, cos_first=False)
+        sinusoids = sinusoids + network.time_embedding.cond_proj(guidance)
+    embedding = network.time_embedding(sinusoids)
+
+    if network.add_embedding and config.addition_time_embed_dim:
+        pooled = conditions["pooled"]
+        sizes = config.sinusoids(conditions["sizes"], config.addition_time_embed_dim)
+        added = ops.concat([pooled, sizes.reshape(len(pooled), -1)], axis=1)
+        embedding = embedding + network.add_embedding(added)
+    return embedding
+
+
 class TextUNet(UNet):
     """Denoises latents, with cross-attention to a prompt."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.config = config = from_json(TextUNetConfig, values)
         config.check_blocks("CrossAttn")
-        super().__init__(
-            config,
-            make_attention=lambda level: SpatialTransformer(config, level),
-            mid_attentions=[SpatialTransformer(config, -1)],
-        )
-        self.add_embedding = None
-        if values.get("addition_embed_type") == "text_time":  # SDXL
-            in_features = config.projection_class_embeddings_input_dim or 0
-            self.add_embedding = TimeEmbedding(in_features, config.time_width)
+        super().__init__(config, lambda level: SpatialTransformer(config, level), [SpatialTransformer(config, -1)])
+        self.add_embedding = added_embedding(values, config)
 
     def embed(self, sample: Tensor, timestep: Tensor, conditions: Mapping[str, Tensor]) -> UNetState:
         """Embed the sample, the timestep and the conditions, which are:
@@ -124,17 +155,10 @@ class TextUNet(UNet):
         pooled, sizes: for SDXL, the pooled text and six sizes for each sample.
         guidance: for a latent consistency model.
         """
-        config = self.config
-        sinusoids = config.sinusoids(timestep, config.block_out_channels[0])
-        if self.time_embedding.cond_proj and config.time_cond_proj_dim:
-            guidance = conditions["guidance"] * 1000
-            guidance = ops.timestep_embedding(guidance, config.time_cond_proj_dim, shift=1, cos_first=False)
-            sinusoids = sinusoids + self.time_embedding.cond_proj(guidance)
-        embedding = self.time_embedding(sinusoids)
+        return self.embed_sample(sample, embed_conditions(self, timestep, conditions), conditions["context"])
 
-        if self.add_embedding and config.addition_time_embed_dim:
-            sizes = config.sinusoids(conditions["sizes"], config.addition_time_embed_dim)
-            sizes = sizes.reshape(len(sample), -1)
-            added = ops.concat([conditions["pooled"], sizes], axis=1)
-            embedding = embedding + self.add_embedding(added)
-        return self.embed_sample(sample, embedding, conditions["context"])
+    def cross_attentions(self) -> list[Attention]:
+        """List the layers that attend to the prompt, in the order of IP-Adapters' files: down, up and middle."""
+        stacks = [*self.down_blocks, *self.up_blocks, self.mid_block]
+        transformers: list[Any] = [each for stack in stacks for each in stack.attentions]
+        return [each.attn2 for transformer in transformers for each in transformer.transformer_blocks]

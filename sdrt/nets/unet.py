@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sdrt import nn, ops
 from sdrt.errors import ModelError
@@ -39,6 +39,9 @@ class UNetConfig:
             if block_type.removeprefix(prefix) not in ("DownBlock2D", "UpBlock2D"):
                 raise ModelError(f"the UNet has a block of type {block_type}; sdrt runs plain and {prefix} blocks")
 
+    def resnet(self, in_channels: int, out_channels: int) -> Resnet:
+        return Resnet(in_channels, out_channels, self.time_width, self.norm_num_groups, self.norm_eps)
+
     def sinusoids(self, values: Tensor, size: int) -> Tensor:
         """Encode each value as `size` sines and cosines: diffusers' Timesteps."""
         return ops.timestep_embedding(values, size, shift=self.freq_shift, cos_first=self.flip_sin_to_cos)
@@ -47,15 +50,15 @@ class UNetConfig:
 class UNetState(NamedTuple):
     x: Tensor  # (batch, channels, height, width)
     time: Tensor  # the time embedding, after its SiLU
-    context: Tensor | None  # (batch, tokens, width), for cross-attention
+    context: Any  # what cross-attention reads, if there is any
     skips: tuple[Tensor, ...] = ()  # between `run_down` and `run_up`; the finest comes first
 
 
 MakeAttention = Callable[[int], AttentionLayer]  # for a level, the finest being 0
 
 
-class UNet(StagedNetwork[UNetState]):
-    """A subclass supplies the attention layers, and an `embed` that ends in `embed_sample`."""
+class UNetEncoder(nn.Module):
+    """The way down and the middle: the half of a UNet that a ControlNet repeats."""
 
     def __init__(
         self,
@@ -64,59 +67,33 @@ class UNet(StagedNetwork[UNetState]):
         mid_attentions: Sequence[AttentionLayer],
     ) -> None:
         widths = config.block_out_channels
-        levels = range(len(widths))
-
-        def resnet(in_channels: int, out_channels: int) -> Resnet:
-            return Resnet(in_channels, out_channels, config.time_width, config.norm_num_groups, config.norm_eps)
-
-        def stack(level: int, block_type: str, resnets: list[Resnet]) -> ResnetStack:
-            attentions = [make_attention(level) for _ in resnets] if "Attn" in block_type else []
-            return ResnetStack(resnets, attentions)
-
         self.center_input = config.center_input_sample
         self.time_embedding = TimeEmbedding(widths[0], config.time_width, config.time_cond_proj_dim)
         self.conv_in = nn.Conv2d(config.in_channels, widths[0], 3, padding=1)
 
         channels = widths[0]  # of the residual stream, at this point of the network
-        skip_channels = [channels]
+        self.skip_channels = [channels]
         self.down_blocks: list[ResnetStack] = []
-        for level, block_type in zip(levels, config.down_block_types, strict=True):
+        for level, (width, block_type) in enumerate(zip(widths, config.down_block_types, strict=True)):
             resnets = []
             for _ in range(config.layers_per_block):
-                resnets.append(resnet(channels, widths[level]))
-                channels = widths[level]
-                skip_channels.append(channels)
-            down_block = stack(level, block_type, resnets)
-            if level != levels[-1]:
+                resnets.append(config.resnet(channels, width))
+                channels = width
+                self.skip_channels.append(channels)
+            down_block = _stack(resnets, block_type, make_attention, level)
+            if level != len(widths) - 1:
                 down_block.downsamplers = [Downsample(channels, config.downsample_padding)]
-                skip_channels.append(channels)
+                self.skip_channels.append(channels)
             self.down_blocks.append(down_block)
 
-        self.mid_block = ResnetStack([resnet(channels, channels) for _ in range(2)], mid_attentions)
+        self.mid_block = ResnetStack([config.resnet(channels, channels) for _ in range(2)], mid_attentions)
 
-        self.up_blocks: list[ResnetStack] = []
-        for level, block_type in zip(reversed(levels), config.up_block_types, strict=True):
-            resnets = []
-            for _ in range(config.layers_per_block + 1):
-                resnets.append(resnet(channels + skip_channels.pop(), widths[level]))
-                channels = widths[level]
-            up_block = stack(level, block_type, resnets)
-            if level != 0:
-                up_block.upsamplers = [Upsample(channels)]
-            self.up_blocks.append(up_block)
-
-        self.conv_norm_out = nn.GroupNorm(config.norm_num_groups, channels, config.norm_eps)
-        self.conv_out = nn.Conv2d(channels, config.out_channels, 3, padding=1)
-
-    def embed_sample(self, sample: Tensor, time_embedding: Tensor, context: Tensor | None = None) -> UNetState:
+    def embed_sample(self, sample: Tensor, time_embedding: Tensor, context: Any = None) -> UNetState:
         """Run the first convolution, and gather what the blocks will read."""
         time = ops.silu(time_embedding)
         if self.center_input:
             sample = 2 * sample - 1
         return UNetState(self.conv_in(sample), time, context)
-
-    def run_blocks(self, state: UNetState) -> UNetState:
-        return self.run_up(self.run_down(state))
 
     def run_down(self, state: UNetState) -> UNetState:
         """Run the down blocks and the mid block, and keep the skip connections in the state."""
@@ -128,6 +105,41 @@ class UNet(StagedNetwork[UNetState]):
                 skips.append(x)
         x = self.mid_block(x, state.time, state.context)
         return state._replace(x=x, skips=tuple(skips))
+
+
+def _stack(resnets: list[Resnet], block_type: str, make_attention: MakeAttention, level: int) -> ResnetStack:
+    return ResnetStack(resnets, [make_attention(level) for _ in resnets] if "Attn" in block_type else [])
+
+
+class UNet(UNetEncoder, StagedNetwork[UNetState]):
+    """A subclass supplies the attention layers, and an `embed` that ends in `embed_sample`."""
+
+    def __init__(
+        self,
+        config: UNetConfig,
+        make_attention: MakeAttention,
+        mid_attentions: Sequence[AttentionLayer],
+    ) -> None:
+        super().__init__(config, make_attention, mid_attentions)
+        widths = config.block_out_channels
+        channels = widths[-1]
+        skip_channels = list(self.skip_channels)
+        self.up_blocks: list[ResnetStack] = []
+        for level, block_type in zip(reversed(range(len(widths))), config.up_block_types, strict=True):
+            resnets = []
+            for _ in range(config.layers_per_block + 1):
+                resnets.append(config.resnet(channels + skip_channels.pop(), widths[level]))
+                channels = widths[level]
+            up_block = _stack(resnets, block_type, make_attention, level)
+            if level != 0:
+                up_block.upsamplers = [Upsample(channels)]
+            self.up_blocks.append(up_block)
+
+        self.conv_norm_out = nn.GroupNorm(config.norm_num_groups, channels, config.norm_eps)
+        self.conv_out = nn.Conv2d(channels, config.out_channels, 3, padding=1)
+
+    def run_blocks(self, state: UNetState) -> UNetState:
+        return self.run_up(self.run_down(state))
 
     def run_up(self, state: UNetState) -> UNetState:
         """Run the up blocks, each of whose resnets takes one skip connection."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from sdrt.graph.dtypes import Shape
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.blocks import Attention, FeedForward, modulate, patch_grid, patchify, swiglu, unpatchify
 from sdrt.nets.config import from_json
+from sdrt.nets.control_net import Control
 from sdrt.nets.layers import TimeEmbedding
 from sdrt.nets.positions import Positions, Rope, grid
 from sdrt.nets.staged import StagedTransformer
@@ -41,6 +42,7 @@ class ZImageState(NamedTuple):
     time: Tensor
     text_tokens: int
     latent_shape: Shape
+    controls: Sequence[Control] = ()  # each with its own stream as its hint
 
 
 class Block(nn.Module):
@@ -98,6 +100,7 @@ class ZImage(StagedTransformer[ZImageState]):
     and `finish` negates the result.
     """
 
+    block_lists: ClassVar = {"layers": 1}
     patch = 2
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -124,29 +127,49 @@ class ZImage(StagedTransformer[ZImageState]):
             text = layer.unmodulated(text, rope)
         return text
 
-    def embed(self, latent: Tensor, sigma: Tensor, text: Tensor) -> ZImageState:
+    def embed(self, latent: Tensor, sigma: Tensor, text: Tensor, *controls: Control) -> ZImageState:
         """Embed the time, and embed and refine the latent. `text` is what `embed_text` returned."""
         time = self.time_in(ops.timestep_embedding(1000 - 1000 * sigma, _FREQUENCIES))
-        image = self.image_in(patchify(latent, self.patch, channels_first=False))
-        image = _pad_tokens(image, self.x_pad_token)
+        image = self._tokens(latent, self.image_in)
         rope = self._rope(self._image_positions(latent.shape, len(text)))
-        for layer in self.noise_refiner:
-            image = layer(image, rope, time)
-        return ZImageState(ops.concat([image, text]), time, len(text), latent.shape)
+
+        additions: list[list[Tensor]] = [[] for _ in self.noise_refiner]
+        refined = []
+        for control in controls:
+            stream = self._tokens(control.hint, control.network.image_in)
+            stream, found = control.network.refine(stream, image, rope, time)
+            refined.append(control._replace(hint=ops.concat([stream, text])))
+            for after_layer, addition in zip(additions, found, strict=False):
+                after_layer.append(addition * control.strength)
+
+        for layer, after_layer in zip(self.noise_refiner, additions, strict=True):
+            image = sum(after_layer, layer(image, rope, time))
+        return ZImageState(ops.concat([image, text]), time, len(text), latent.shape, refined)
+
+    def _tokens(self, latent: Tensor, project: nn.Linear) -> Tensor:
+        return _pad_tokens(project(patchify(latent, self.patch, channels_first=False)), self.x_pad_token)
 
     def run_first_block(self, state: ZImageState) -> ZImageState:
-        return self._run_layers(state, self.layers[:1])
+        return self._run_layers(state, range(1))
 
     def run_other_blocks(self, state: ZImageState) -> ZImageState:
-        return self._run_layers(state, self.layers[1:])
+        return self._run_layers(state, range(1, len(self.layers)))
 
-    def _run_layers(self, state: ZImageState, layers: Sequence[Block]) -> ZImageState:
+    def _run_layers(self, state: ZImageState, numbers: range) -> ZImageState:
         image_positions = self._image_positions(state.latent_shape, state.text_tokens)
         rope = self._rope(np.concatenate([image_positions, _text_positions(state.text_tokens)]))
         x = state.x
-        for layer in layers:
-            x = layer(x, rope, state.time)
-        return state._replace(x=x)
+        controls = list(state.controls)
+        for number in numbers:
+            additions = []
+            for i, (network, stream, strength) in enumerate(controls):
+                if number in network.sizes.places:
+                    layer = network.layers[network.sizes.places.index(number)]
+                    stream, addition = layer.advance(stream, x, rope, state.time)
+                    controls[i] = Control(network, stream, strength)
+                    additions.append(addition * strength)
+            x = sum(additions, self.layers[number](x, rope, state.time))
+        return state._replace(x=x, controls=controls)
 
     def finish(self, state: ZImageState) -> Tensor:
         rows, columns = patch_grid(state.latent_shape, self.patch)

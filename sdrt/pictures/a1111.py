@@ -1,27 +1,40 @@
-"""The "parameters" text that A1111 writes and many tools read."""
+"""The "parameters" text that A1111 writes and many tools read: its names for things, and writing it."""
 
-import contextlib
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from sdrt.declarations.parts import MODEL_OPTIONS
+from sdrt.declarations.parts import MODEL_OPTIONS, PARTS
 from sdrt.declarations.settings import SETTINGS
+from sdrt.declarations.table import as_text
+from sdrt.sampling import schedules
 from sdrt.sampling.solvers import SOLVERS
 
 SCHEDULES = {
+    "sgm_uniform": "SGM Uniform",
     "discrete": "Uniform",
     "karras": "Karras",
     "exponential": "Exponential",
     "simple": "Simple",
-    "sgm_uniform": "SGM Uniform",
+    "normal": "Uniform",
+    "beta": "Beta",
+    "kl_optimal": "KL Optimal",
+    "ays": "Align Your Steps",
+    "gits": "Align Your Steps GITS",
 }
-_GENERATORS = {"cuda": "NV", "cpu": "CPU"}
-_LABELS = {name: declared.a1111_label for name, declared in (SETTINGS | MODEL_OPTIONS).items() if declared.a1111_label}
-_PAIR = re.compile(r'\s*(\w[\w /-]*):\s*("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
-_NEGATIVE = "Negative prompt:"
-_HIRES_SIZE = "Hires resize"
+GENERATORS = {"cuda": "NV", "cpu": "CPU"}
+LABELS = {name: declared.a1111_label for name, declared in (SETTINGS | MODEL_OPTIONS).items() if declared.a1111_label}
+SWITCHES = {"invert_mask": ("Mask mode", "Inpaint not masked"), "only_masked": ("Inpaint area", "Only masked")}
+UPSCALER = "Postprocess upscaler"
+ADD_ON_LABELS = {
+    "control_net": "Control models",
+    "ip_adapter": "IP-Adapter",
+    "taesd": "VAE Decoder",
+    "upscale_model": UPSCALER,
+}
+NEGATIVE = "Negative prompt:"
+HIRES_SIZE = "Hires resize"
 
 
 def sampler_labels() -> dict[str, str]:
@@ -32,91 +45,55 @@ def sampler_labels() -> dict[str, str]:
 def parameters_text(settings: Mapping[str, Any], model: str, version: str) -> str:
     """Write a picture's recorded arguments as A1111 would."""
     labelled = dict(settings)
-    if "hires" in settings and "strength" not in settings:  # there, one label serves for both
+    if "hires_denoising_strength" in settings and "strength" not in settings:  # there, one label serves for both
         labelled["strength"] = labelled.pop("hires_denoising_strength")
+    schedule = settings.get("scheduler", "")
     pairs = {
         "Steps": settings["steps"],
         "Sampler": sampler_labels()[settings["sampling_method"]],
-        "Schedule type": SCHEDULES.get(settings["scheduler"], settings["scheduler"]),
-        **{label: labelled[name] for name, label in _LABELS.items() if name in labelled},
+        "Schedule type": SCHEDULES.get(schedule, schedule),
+        **{label: labelled[name] for name, label in LABELS.items() if name in labelled},
+        **dict(pair for name, pair in SWITCHES.items() if name in settings),
         "Size": f"{settings['width']}x{settings['height']}",
     }
     if "hires_width" in settings or "hires_height" in settings:
-        pairs[_HIRES_SIZE] = f"{settings.get('hires_width', 0)}x{settings.get('hires_height', 0)}"
-    pairs |= {"Model": model, "RNG": _GENERATORS.get(settings["rng"], settings["rng"]), "Version": f"sdrt {version}"}
+        pairs[HIRES_SIZE] = f"{settings.get('hires_width', 0)}x{settings.get('hires_height', 0)}"
+    parts = [settings[name] for name in PARTS if name in settings and name not in ("vae", "tokenizer")]
+    pairs |= {"Model": model, "VAE": settings.get("vae", "")}
+    pairs |= {f"Module {number}": part for number, part in enumerate(parts, 1)}  # as Forge lists them
+    pairs |= {label: settings.get(name, "") for name, label in ADD_ON_LABELS.items()}
+    pairs |= {"RNG": GENERATORS.get(settings["rng"], settings["rng"]), "Version": f"sdrt {version}"}
 
     lines = [settings["prompt"]]
     if settings["negative_prompt"]:
-        lines.append(f"{_NEGATIVE} {settings['negative_prompt']}")
-    lines.append(", ".join(f"{label}: {_quoted(value)}" for label, value in pairs.items()))
+        lines.append(f"{NEGATIVE} {settings['negative_prompt']}")
+    lines.append(", ".join(f"{label}: {quoted(value)}" for label, value in pairs.items() if value != ""))
     return "\n".join(lines)
 
 
-def _quoted(value: Any) -> str:
-    text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+def quoted(value: Any) -> str:
+    text = str(value).removesuffix(".0") if isinstance(value, float) else as_text(value)
     return json.dumps(text, ensure_ascii=False) if re.search(r'[,:\n"]', text) else text
-
-
-def parse_parameters(text: str) -> dict[str, Any]:
-    """Read our names and values, as far as the text has them. It may also be in stable-diffusion.cpp's form."""
-    *lines, last = text.strip().replace("\r\n", "\n").split("\n")
-    pairs = _pairs(last)
-    if len(pairs) < 3:  # the last line is part of a prompt
-        lines.append(last)
-        pairs = {}
-    prompt, _, negative = "\n".join(["", *lines]).partition(f"\n{_NEGATIVE}")
-    width, _, height = pairs.get("Size", "").partition("x")
-
-    found = {"model": pairs.get("Model"), "prompt": prompt.strip(), "negative_prompt": negative.strip()}
-    found |= {name: pairs.get(label) for name, label in _LABELS.items()}
-    found |= {"width": width, "height": height}
-    found |= sampling(pairs.get("Sampler"), pairs.get("Schedule type"))
-    found["rng"] = _ours(pairs.get("RNG", "").replace("GPU", "NV"), _GENERATORS)
-    if _HIRES_SIZE in pairs or found["hires_scale"]:
-        found |= _hires(found, pairs)
-    return {name: value for name, value in found.items() if value}
-
-
-def _pairs(line: str) -> dict[str, str]:
-    pairs = dict(_PAIR.findall(line.partition(", SDCPP:")[0]))
-    for label, value in pairs.items():
-        with contextlib.suppress(ValueError):
-            pairs[label] = json.loads(value) if value.startswith('"') else value.strip()
-    return pairs
-
-
-def _hires(found: Mapping[str, Any], pairs: Mapping[str, str]) -> dict[str, Any]:
-    """Read what the labels of hires fix mean together."""
-    width, _, height = pairs.get(_HIRES_SIZE, "").partition("x")
-    hires = {"hires": True, "hires_width": width.lstrip("0"), "hires_height": height.lstrip("0")}
-    if "Hires scale" in pairs:  # stable-diffusion.cpp has the upscaler's name under A1111's label for the scale
-        hires |= {
-            "hires_scale": pairs["Hires scale"],
-            "hires_upscaler": found["hires_upscaler"] or found["hires_scale"],
-        }
-    if not found["hires_denoising_strength"]:
-        hires |= {"hires_denoising_strength": found["strength"], "strength": None}
-    return hires
 
 
 def sampling(sampler: Any, schedule: Any) -> dict[str, str]:
     """Read our sampling_method and scheduler, where these say. Names that are not A1111's are passed on."""
     sampler = str(sampler or "")
     schedule = str(schedule or "")
-    start, _, last_word = sampler.rpartition(" ")
-    if last_word.lower() in (*SCHEDULES, "lcm") and start:  # as in "DPM++ 2M Karras"
-        sampler = start
-        schedule = last_word
-    method = _ours(sampler, sampler_labels())
+    for ending in (*SCHEDULES.values(), *schedules.SCHEDULES):  # as in "DPM++ 2M Karras"
+        if sampler.lower().endswith(f" {ending.lower()}") and sampler not in sampler_labels().values():
+            sampler = sampler[: -len(ending) - 1]
+            schedule = ending
+    method = ours(sampler, sampler_labels())
     if schedule.lower() == "automatic":
         schedule = SOLVERS[method].a1111_schedule if method in SOLVERS else ""
-    elif schedule.lower() in ("normal", "default"):
+    elif schedule.lower() in ("normal", "default"):  # SillyTavern sends the first unless it is told otherwise
         schedule = ""
-    found = {"sampling_method": method, "scheduler": _ours(schedule, SCHEDULES).lower()}
+    found = {"sampling_method": method, "scheduler": ours(schedule, SCHEDULES).lower()}
     return {name: value for name, value in found.items() if value}
 
 
-def _ours(label: str, labels: Mapping[str, str]) -> str:
+def ours(label: str, labels: Mapping[str, str]) -> str:
     """Find our name for a label, or else return it as it is."""
     if label in labels:
         return label

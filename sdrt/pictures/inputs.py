@@ -1,11 +1,10 @@
 """A request's picture and mask at the size of its result, and pasting the result back into the picture."""
 
-import functools
-import hashlib
+import math
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,55 +12,84 @@ from PIL import Image, ImageOps
 
 from sdrt.declarations.pictures import PictureSource
 from sdrt.errors import SettingError
-from sdrt.pictures.reading import fitted, read_mask, read_picture
+from sdrt.pictures import masks
+from sdrt.pictures.arrays import to_pixels
+from sdrt.pictures.masks import Box, MaskOptions
+from sdrt.pictures.reading import read_mask, read_picture
 
 Size: TypeAlias = tuple[int, int]  # width and height
 
 
+class Canvas(NamedTuple):
+    """What a result is pasted into."""
+
+    picture: Image.Image
+    mask: Image.Image
+    box: Box  # that the result covers
+
+
 @dataclass(frozen=True)
 class Inputs:
-    """The picture to start from and its mask. Both have the size of the result."""
+    """The picture to start from and its mask, at the size that is painted."""
 
     picture: Image.Image
     mask: Image.Image | None  # 255 where to paint, 0 where to keep, and greys to blend
-    own_size: Size  # the picture's, before it was fitted
+    own_size: Size | None  # the picture's before it was fitted, which is the default size; None if it is cropped
+    canvas: Canvas | None = None
+
+    @property
+    def result_size(self) -> Size:
+        return (self.canvas or self).picture.size
 
     def pixels(self, size: Size) -> NDArray[Any]:
         """The picture as (3, height, width), from -1 to 1, with its edges repeated to fill `size`."""
-        return _padded(fitted(self.picture, *self.picture.size), size)
+        return padded(to_pixels(self.picture), size)
 
     def painted(self, size: Size) -> NDArray[np.bool_] | None:
         """Where the mask is not black, as (height, width), with its edges repeated to fill `size`."""
-        return None if self.mask is None else _padded(np.asarray(self.mask) > 0, size)
+        return None if self.mask is None else padded(np.asarray(self.mask) > 0, size)
+
+    def aligned(self, other: Image.Image) -> Image.Image:
+        """Crop and resize another picture of the whole scene as this one was."""
+        whole = ImageOps.fit(other, self.result_size, Image.Resampling.LANCZOS)
+        return whole.crop(self.canvas.box).resize(self.picture.size, Image.Resampling.LANCZOS) if self.canvas else whole
 
     def paste_back(self, made: Image.Image) -> Image.Image:
         """Keep what was `made` inside the mask, and the input's own pixels outside it."""
-        if self.mask is None:
+        if self.canvas is None:
             return made
-        return Image.composite(made.crop((0, 0, *self.mask.size)), self.picture.convert(made.mode), self.mask)
-
-    @functools.cached_property
-    def digests(self) -> list[str]:
-        """The SHA-256 of the picture's pixels, and of the mask's if there is one."""
-        contents = [self.pixels(self.picture.size).tobytes()]
-        if self.mask:
-            contents.append(self.mask.tobytes())
-        return [hashlib.sha256(content).hexdigest() for content in contents]
+        mask = self.canvas.mask.crop(self.canvas.box)
+        result = self.canvas.picture.convert(made.mode)
+        made = made.crop((0, 0, *self.picture.size)).resize(mask.size, Image.Resampling.LANCZOS)
+        result.paste(made, self.canvas.box, mask)
+        result.info = {}  # the input's tags must not pass into the result
+        return result
 
 
-def read_inputs(init_img: PictureSource, mask: PictureSource | None, size_for: Callable[[Size], Size]) -> Inputs:
-    """Read a picture and its mask, and fit both to the size that `size_for` gives for the picture's own."""
+def read_inputs(
+    init_img: PictureSource, mask: PictureSource | None, options: MaskOptions, size_for: Callable[[Size | None], Size]
+) -> Inputs:
+    """Read a picture and its mask, and bring both to the size that `size_for` gives for the picture's own."""
     picture = read_picture(init_img, "white")
-    own_size = picture.size
+    if mask is None and not any(options.margins):
+        return Inputs(ImageOps.fit(picture, size_for(picture.size), Image.Resampling.LANCZOS), None, picture.size)
+    given = None if mask is None else read_mask(mask)
+    if given:
+        check_proportions(given.size, picture.size)
+    picture, grey = masks.prepared(picture, given, options)
+
+    # A box filter keeps a mask's thin strokes, and does not ring into what is to be kept.
+    own_size = picture.size if options.padding is None else None
     size = size_for(own_size)
-    picture = ImageOps.fit(picture, size, Image.Resampling.LANCZOS)
-    picture.info = {}  # the input's tags must not pass into the result
-    if mask is None:
-        return Inputs(picture, None, own_size)
-    grey = read_mask(mask)
-    check_proportions(grey.size, own_size)
-    # A box filter keeps thin strokes, and does not ring into what is to be kept.
-    return Inputs(picture, ImageOps.fit(grey, size, Image.Resampling.BOX), own_size)
+    if options.padding is None:
+        picture = ImageOps.fit(picture, size, Image.Resampling.LANCZOS)
+        grey = ImageOps.fit(grey, size, Image.Resampling.BOX)
+        canvas = Canvas(picture, grey, (0, 0, *size))
+    else:
+        canvas = Canvas(picture, grey, masks.box_around(grey, options.padding, size))
+        picture = picture.crop(canvas.box).resize(size, Image.Resampling.LANCZOS)
+        grey = grey.crop(canvas.box).resize(size, Image.Resampling.BOX)
+    return Inputs(masks.filled(picture, grey) if options.fill else picture, grey, own_size, canvas)
 
 
 class InputCache:
@@ -82,7 +110,7 @@ class InputCache:
             return inputs
         inputs = read()
         kept = {**self._kept, key: inputs}  # a copy, since threads may share the cache
-        while len(kept) > 1 and sum(x.picture.width * x.picture.height for x in kept.values()) > self._spare_pixels:
+        while len(kept) > 1 and sum(math.prod(x.result_size) for x in kept.values()) > self._spare_pixels:
             del kept[next(iter(kept))]
         self._kept = kept
         return inputs
@@ -107,7 +135,7 @@ def check_proportions(mask: Size, picture: Size) -> None:
         )
 
 
-def _padded(values: NDArray[Any], size: Size) -> NDArray[Any]:
+def padded(values: NDArray[Any], size: Size) -> NDArray[Any]:
     width, height = size
     leading = [(0, 0)] * (values.ndim - 2)
     return np.pad(values, [*leading, (0, height - values.shape[-2]), (0, width - values.shape[-1])], "edge")

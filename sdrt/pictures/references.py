@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from sdrt.declarations.pictures import PictureSource
 from sdrt.errors import SettingError
 from sdrt.pictures.inputs import Size
+from sdrt.pictures.masks import Box
 from sdrt.pictures.reading import read_picture
-
-Box: TypeAlias = tuple[int, int, int, int]  # left, top, right and bottom
 
 MAX_REFERENCES = 10
 USUAL_AREA = 1024 * 1024

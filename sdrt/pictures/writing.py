@@ -1,12 +1,10 @@
-"""Naming, arranging and saving pictures."""
+"""Naming and saving pictures."""
 
 import io
 import itertools
 import logging
-import math
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -18,24 +16,30 @@ from sdrt.pictures.reading import opaque
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _DEFAULT_NAME = "output.png"
+_QUALITY = 95
+_WEBP_SIDE = 16383
 _JPEG_EXIF_LIMIT = 65533
 _COUNTER = re.compile(r"%(0\d)?d")
 
 
-def picture_output(pattern: str | None, count: int) -> Output:
+def picture_output(pattern: str | None, count: int, first: int = 0) -> Output:
     """Where `-o pattern` puts `count` pictures. Only the plain name of a single picture replaces a file.
 
-    `%03d` in the pattern counts from 0. Without it, several pictures get `_0`, `_1` and so on.
+    `%03d` in the pattern counts from `first`. Without it, several pictures get `_0`, `_1` and so on.
     """
     if pattern is None:
-        return default_output(_DEFAULT_NAME) if count == 1 else Output(numbered(Path(_DEFAULT_NAME)))
+        return default_output(_DEFAULT_NAME) if count == 1 else Output(numbered(Path(_DEFAULT_NAME), first))
     path = Path(os.path.expanduser(pattern))
     _format_of(path)
     if counter := _COUNTER.search(pattern):
         before = os.path.expanduser(pattern[: counter.start()])
         after = pattern[counter.end() :]
-        return Output(Path(before + counter[0] % number + after) for number in itertools.count())
-    return Output(path if count == 1 else numbered(path))
+        return Output(Path(before + counter[0] % number + after) for number in itertools.count(first))
+    return Output(path if count == 1 else numbered(path, first))
+
+
+def has_counter(pattern: str) -> bool:
+    return bool(_COUNTER.search(pattern))
 
 
 def save(picture: Image.Image, path: str | os.PathLike[str], metadata: bool = True) -> None:
@@ -43,19 +47,23 @@ def save(picture: Image.Image, path: str | os.PathLike[str], metadata: bool = Tr
     save_to(picture, Output(Path(os.path.expanduser(path))), metadata)
 
 
-def save_to(picture: Image.Image, output: Output, metadata: bool = True) -> None:
+def save_to(picture: Image.Image, output: Output, metadata: bool = True, quality: int | None = None) -> None:
     """Write the next picture of an output."""
-    content = encoded(picture, _format_of(output.path), metadata)
+    content = encoded(picture, _format_of(output.path), metadata, quality)
     with output.written() as partial:
         partial.write_bytes(content)
 
 
-def encoded(picture: Image.Image, kind: str, metadata: bool = True) -> bytes:
+def encoded(picture: Image.Image, kind: str, metadata: bool = True, quality: int | None = None) -> bytes:
+    """`quality`, up to 100, is that of a JPEG or WebP file."""
     options = save_options(picture, kind) if metadata else {}
     if kind == "JPEG" and len(options.get("exif", "")) > _JPEG_EXIF_LIMIT:
         logging.getLogger("sdrt").warning("the prompt is too long to record in a JPEG; a PNG would keep it")
         options = {}
-    (opaque(picture, "white") if kind == "JPEG" else picture).save(file := io.BytesIO(), kind, quality=95, **options)
+    if kind == "WEBP" and max(picture.size) > _WEBP_SIDE:
+        raise SettingError(f"WebP holds up to {_WEBP_SIDE:,} pixels a side; save this picture as PNG")
+    options["quality"] = _QUALITY if quality is None else quality
+    (opaque(picture, "white") if kind == "JPEG" else picture).save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
 
@@ -63,13 +71,3 @@ def _format_of(path: Path) -> str:
     if path.suffix.lower() not in FORMATS:
         raise SettingError(f"the output {str(path)!r} must end in one of {', '.join(FORMATS)}")
     return FORMATS[path.suffix.lower()]
-
-
-def sheet(pictures: Sequence[Image.Image]) -> Image.Image:
-    """The pictures in rows, about twice as wide as high."""
-    rows = max(1, math.isqrt(len(pictures) // 2))
-    columns, (width, height) = math.ceil(len(pictures) / rows), pictures[0].size
-    result = Image.new(pictures[0].mode, (columns * width, rows * height))
-    for i, picture in enumerate(pictures):
-        result.paste(picture, (i % columns * width, i // columns * height))
-    return result

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from sdrt.declarations import checking
+from sdrt.declarations.limits import MAX_BATCH
 from sdrt.declarations.parts import PathLike
 from sdrt.declarations.pictures import InputPictures
-from sdrt.declarations.settings import MAX_BATCH, Settings
+from sdrt.declarations.settings import Settings
 from sdrt.declarations.table import declare, table_of
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.errors import ModelError, SettingError
@@ -29,6 +30,7 @@ Callback: TypeAlias = Callable[[int, float, Array], ArrayLike | None]
 Loras: TypeAlias = PathLike | Sequence[PathLike] | Mapping[Any, float]
 
 OUTPUT_TYPES = ("pil", "np", "latent")
+PREVIEW_METHODS = ("proj", "tae", "vae")
 _FOR_EACH_PROMPT = (
     "prompt",
     "negative_prompt",
@@ -58,7 +60,14 @@ class GenerateArguments(InputPictures, Settings):
         None, "called after each step with its number, the noise left and the latents; it may return others"
     )
     progress: Progress | None = declare(None, "called after each step with the steps done and those of all pictures")
-    preview: Preview | None = declare(None, "called with a small, rough picture of where sampling is heading")
+    preview: Preview | None = declare(None, "called with a picture of where sampling is heading")
+    preview_method: Literal["proj", "tae", "vae"] | None = declare(
+        None,
+        "how that is made: small and rough, by the tiny VAE, or by the VAE",
+        usual="tae if there is a tiny VAE, otherwise proj",
+        choices=PREVIEW_METHODS,
+    )
+    preview_interval: int = declare(1, "the steps from one preview to the next")
 
 
 ARGUMENTS = table_of(GenerateArguments)

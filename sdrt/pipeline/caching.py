@@ -5,7 +5,6 @@ from sdrt.errors import SettingError
 from sdrt.families.base import Family
 from sdrt.nets.staged import StagedTransformer
 from sdrt.sampling.caches import CACHES, FirstBlockCache, StepCache, TaylorSeer, cache_options
-from sdrt.sampling.solvers import SOLVERS
 
 
 def make_cache(settings: Settings, steps: range) -> StepCache:
@@ -21,7 +20,7 @@ def check_cache(model: Family, settings: Settings) -> None:
     has_transformer = any(isinstance(network, StagedTransformer) for network in model.networks.values())
     if isinstance(cache, FirstBlockCache) and not has_transformer:
         raise SettingError(f"firstblock is for transformers, and {model.name} has none; use the cache_mode easycache")
-    if isinstance(cache, TaylorSeer) and SOLVERS[settings.sampling_method].adds_noise:
+    if isinstance(cache, TaylorSeer) and settings.adds_noise:
         raise SettingError(
             f"taylorseer cannot foresee the fresh noise that {settings.sampling_method} adds at each step; "
             "use the sampling_method euler, or the cache_mode easycache"

@@ -10,6 +10,7 @@ from sdrt.declarations.settings import Settings
 from sdrt.encoders.base import PromptEmbeds, read_spans
 from sdrt.families.base import Family
 from sdrt.pictures.arrays import to_pixels
+from sdrt.pipeline import steering
 from sdrt.pipeline.passes import Pass
 from sdrt.pipeline.request import Request
 from sdrt.pipeline.run import Run
@@ -41,20 +42,21 @@ class Conditioned:
     of: Pass
     source: Source
     schedule: list[Step]  # which a refiner shares with the pass before it
-    denoisers: list[Denoiser]  # one for each step of the schedule, with that step's prompts
+    denoisers: list[Denoiser]  # one for each step of the schedule, with that step's prompts and controls
     steps: range  # the numbers of those that this pass takes
 
 
 def condition(request: Request, run: Run) -> list[Conditioned]:
     """Prepare each pass of a request."""
     references = [encode_picture(request.model, to_pixels(x.picture)[None], run).mean[0] for x in request.references]
+    image = steering.image_tokens(request, run)
     passes: list[Conditioned] = []
     for each in request.passes:
         source = _encode_source(request, each, run)
         variants = [_denoiser(request, each.model, settings, references) for settings in each.variants()]
         levels = variants[0].levels
         schedule = passes[-1].schedule if each.continues else each.schedule(levels)
-        denoisers = [variants[each.variant_at(number)] for number in range(len(schedule))]
+        denoisers = steering.denoiser_of_each_step(request, each, variants, len(schedule), image)
         steps = each.own_steps(schedule, passes[-1].denoisers[0].levels if each.continues else levels)
         if each.continues and not steps:
             logging.getLogger("sdrt").warning("no step is left for the refiner; lower refiner_switch_at, or add steps")
@@ -80,7 +82,7 @@ def _encode_prompts(request: Request, model: Family, settings: Settings) -> list
         return model.encode_prompt(spans, settings)
 
     positive = encode(settings.prompt, request.prompt_embeds)
-    if settings.cfg_scale == 1 or "negative_prompt" in model.idle_settings(settings):
+    if not settings.is_guided or "negative_prompt" in model.idle_settings(settings):
         return [positive]
 
     has_negative = settings.negative_prompt.strip() or request.negative_prompt_embeds

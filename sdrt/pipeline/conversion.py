@@ -128,7 +128,7 @@ def _what_to_write(opened: Checkpoint) -> Checkpoint:
         family, checkpoint = identify(opened)
     except ModelError:
         if len(weighted) == 1 and not opened.replacements and not opened.prediction:
-            with blaming(opened):
+            with blaming(opened.name):
                 if alone := _encoder_or_vae(weighted[0]):
                     return Checkpoint(opened.name, alone)
         raise
@@ -140,7 +140,7 @@ def _what_to_write(opened: Checkpoint) -> Checkpoint:
 
 def _whole_model(family: type[Family], checkpoint: Checkpoint) -> Checkpoint:
     """Load a model to check it, and keep only the tensors that it uses."""
-    with blaming(checkpoint):
+    with blaming(checkpoint.name):
         model = family(checkpoint, lambda role, network, function, *_, **__: function)
     kept = {}
     for name, config in model.configs.items():
@@ -154,7 +154,7 @@ def _denoiser_alone(family: type[Family], checkpoint: Checkpoint, stated: dict[s
     """Check a denoiser. It keeps only the configuration that its files `stated`: some sizes follow from other parts."""
     separate = part_flags(family)
     kept = {name: Part(part.config) for name, part in checkpoint.parts.items() if name == "scheduler"}
-    with blaming(checkpoint):
+    with blaming(checkpoint.name):
         networks = {name: network for name, network in family.build(checkpoint).items() if name not in separate}
         for name, part in checkpoint.parts.items():
             used = networks[name].load(part.tensors).named_weights() if name in networks else {}

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import pkgutil
-import re
 from collections.abc import Iterator
 
 from sdrt import families, plugins
@@ -13,22 +12,12 @@ from sdrt.families.base import FAMILIES, Family, part_flags
 from sdrt.graph.weight import at_most
 from sdrt.weights import catalogue, known_keys
 from sdrt.weights.checkpoint import Checkpoint
+from sdrt.weights.file_kinds import MODEL, kind_of
 from sdrt.weights.parts import replacing, with_scheduler_keys
 from sdrt.weights.vetting import check_config
 
 MAX_WEIGHTS = 50_000
 _FOLDERS_ABOVE = 2  # from a part's file, up to the model's folder
-
-# What a file that is no model may be instead, by the name of one of its tensors.
-_NOT_MODELS = {
-    r"lora|lokr_|hada_": "is a LoRA, not a model. Name it in the prompt as <lora:name:1>, with --lora-model-dir.",
-    r"^(emb_params|string_to_param\..*|clip_g)$": "is an embedding, not a model. Give its folder with --embd-dir.",
-    r"^decoder\.conv_in\.": "is a VAE, not a whole model. Give it with --vae.",
-    r"^(text_model\.)?(embeddings\.)?token_embedding\.": "is a text encoder. Give it with --clip_l or --clip_g.",
-    r"^(encoder\.block|enc\.blk)\.0\.": "is a T5 text encoder. Give it with --t5xxl.",
-    r"embed_tokens\.|^token_embd\.": "is a language model. Give it with --llm, as a text encoder.",
-    r"^mid_block\.attentions\.0\.group_norm\.": "is a UNet without its settings. Give its whole diffusers folder.",
-}
 
 # Importing a family's file registers it.
 for _module in pkgutil.iter_modules(families.__path__, "sdrt.families."):
@@ -45,37 +34,39 @@ def known_families() -> dict[str, type[Family]]:
 def identify(opened: Checkpoint) -> tuple[type[Family], Checkpoint]:
     """Return the checkpoint's family, and the checkpoint in the parts and names that the family uses."""
     for family in known_families().values():
-        with blaming(opened):
+        with blaming(opened.name):
             recognised = family.recognise(opened)
         if recognised:
             _refuse_unused_parts(family, opened)
-            with blaming(opened):
+            with blaming(opened.name):
                 _check_configs(family, opened, recognised)
             return family, _with_facts(family, opened, recognised)
     raise ModelError(f"{opened.name} {_what_it_is(opened)}")
 
 
 @contextlib.contextmanager
-def blaming(checkpoint: Checkpoint) -> Iterator[None]:
+def blaming(name: str) -> Iterator[None]:
     """Report whatever goes wrong while networks are sized from a file as a fault of that file."""
     try:
         with at_most(MAX_WEIGHTS):
             yield
     except ModelError as error:
-        raise ModelError(f"cannot load {checkpoint.name}: {error}") from None
+        raise ModelError(f"cannot load {name}: {error}") from None
     except KeyError as error:
-        raise ModelError(f"cannot load {checkpoint.name}: it lacks {error}. Download it again.") from error
+        raise ModelError(f"cannot load {name}: it lacks {error}. Download it again.") from error
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
-        message = f"the configuration of {checkpoint.name} is not valid ({error}). Download it again."
+        message = f"the configuration of {name} is not valid ({error}). Download it again."
         raise ModelError(message) from error
 
 
 def _what_it_is(checkpoint: Checkpoint) -> str:
     """Describe a checkpoint that no family knows."""
     names = [name for part in checkpoint.parts.values() if not part.config for name in part.tensors]
-    for pattern, verdict in _NOT_MODELS.items():
-        if any(re.search(pattern, name) for name in names):
-            return verdict
+    kind = kind_of(names)
+    if kind and kind is not MODEL:
+        return f"is {kind.description}, not a model. {kind.remedy}"
+    if any(name.startswith("mid_block.attentions.0.group_norm.") for name in names):
+        return "is a UNet without its settings. Give its whole diffusers folder."
     return f"is not of a family that sdrt runs ({', '.join(FAMILIES)}). See `sdrt inspect`."
 
 
@@ -111,7 +102,9 @@ def _with_facts(family: type[Family], opened: Checkpoint, recognised: Checkpoint
     """Note what the user and the index say of the whole model, and which card it matches."""
     facts = {key: opened.index[key] for key in known_keys.INDEX_FACTS if key in opened.index}
     facts |= {f"sdrt_{key}": opened.index[key] for key in family.index_keys if opened.index.get(key) is not None}
-    if opened.prediction and "scheduler" in recognised.parts:
+    if opened.prediction == "flow" and "transformer" not in recognised.parts:
+        raise SettingError(f"{opened.name} is no flow model; its --prediction may be eps or v")
+    if opened.prediction not in (None, "flow") and "scheduler" in recognised.parts:
         facts |= {"prediction_type": opened.prediction, PREDICTION_SOURCE: None}
     is_noted = catalogue.noted_match(recognised.part("scheduler").config)  # as in a converted file
     if not is_noted and (match := _match_by_name(family, opened) or family.likely_card(recognised)):

@@ -10,6 +10,7 @@ from sdrt.families.base import Family
 from sdrt.graph.dtypes import F32, DType
 from sdrt.graph.weight import alias
 from sdrt.lora.adapters import Adapters
+from sdrt.pipeline.add_ons import AddOns, AddOnSources
 from sdrt.pipeline.identify import blaming, identify
 from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.planner import Planner
@@ -35,6 +36,7 @@ class Blueprint:
     devices: Mapping[str, Sequence[Device]]  # by role
     budget: Budget
     options: KernelOptions
+    add_ons: AddOnSources
 
     @property
     def all_devices(self) -> list[Device]:
@@ -67,6 +69,7 @@ class LoadedModel:
         typed = blueprint.retyped(stored)
         self.model = _build(typed.base, self.compiler)
         self.refiner = typed.refiner and _build(typed.refiner, replace(self.compiler, owner="refiner's "))
+        self.add_ons = AddOns(blueprint.add_ons, self.compiler, self.model, stored)
         aliases = functools.partial(_lora_aliases, self.model)
         self.adapters = Adapters(self.model.networks, aliases, self.model.name, blueprint.quantises_on_device)
         # Other handles, because a device keeps its copy of a weight for as long as the handle lives.
@@ -74,7 +77,7 @@ class LoadedModel:
 
 
 def _build(identified: Identified, compiler: Compiler) -> Family:
-    with blaming(identified.checkpoint):
+    with blaming(identified.checkpoint.name):
         return identified.family(identified.checkpoint, compiler)
 
 

@@ -1,32 +1,40 @@
 """Loading a model by whatever names it."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sdrt.declarations.parts import PARTS, Folders, ModelOptions, ModelParts, PathLike
+from sdrt.declarations.parts import PARTS, AddOnFiles, Folders, ModelOptions, ModelParts, PathLike
 from sdrt.declarations.signatures import takes
 from sdrt.declarations.spellings import refuse_unknown_options
 from sdrt.declarations.table import declare, table_of
-from sdrt.pipeline import recording
+from sdrt.pipeline import finding, recording
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.pipeline.placement import Devices, devices_by_role
+from sdrt.weights import catalogue
+from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.locate import open_checkpoint
+from sdrt.weights.model_folders import ModelFolders, shelf_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadArguments(Folders, ModelOptions, ModelParts):
+class LoadArguments(Folders, AddOnFiles, ModelOptions, ModelParts):
     """It is never made. It is the signature of `load`."""
 
-    model: PathLike = field(kw_only=False, metadata={"help": "a path, a name from the catalogue, or owner/name"})
+    model: PathLike = field(
+        kw_only=False, metadata={"help": "a path, a name from the catalogue or the model folders, or owner/name"}
+    )
     device: Devices = field(
         default=None,
         kw_only=False,
         metadata={"help": 'one, or a dict with any of "diffusion", "te" and "vae"; a list shares the blocks'},
     )
     update: bool = declare(False, "ask the hub for a newer version than that in the cache")
-    max_vram: float | None = declare(None, "the GiB that the process may use on each GPU", usual="what is free")
+    max_vram: float | Mapping[str, float] | None = declare(
+        None, "the GiB that the process may use on each GPU, or by device; -1 spares 1 GiB", usual="what is free"
+    )
     max_ram: float | None = declare(None, "the same on the host", usual="what is free")
     stock: bool = declare(False, "turn sdrt's kernels off")
     disable: Sequence[str] = declare((), "the names of kernels to turn off")
@@ -40,16 +48,35 @@ def load(model: PathLike, device: Devices = None, **options: Any) -> Pipeline:
     devices = devices_by_role(device)
     given = {name: value for name, value in options.items() if value is not None}
 
+    folders = ModelFolders(given.pop("models_dir", None))
     update = given.pop("update", False)
     parts = {name: given.pop(name, None) for name in PARTS}
-    checkpoint = open_checkpoint(model, parts, given.pop("prediction", None), update=update)
+    checkpoint, paths = open_named(model, parts, given.pop("prediction", None), update, folders)
     refiner_name = given.pop("refiner", None)
     refiner = None
     if refiner_name:
+        refiner_name = _located(refiner_name, folders)
         refiner = open_checkpoint(refiner_name, update=update and not os.path.lexists(refiner_name))
 
-    pipeline = Pipeline(checkpoint, devices, refiner=refiner, **given)
-    pipeline.loaded_with = recording.load_arguments(model, checkpoint.repository, options)
+    pipeline = Pipeline(checkpoint, devices, refiner=refiner, folders=folders, **given)
+    pipeline.loaded_with = recording.load_arguments(paths["model"], checkpoint.repository, options | paths)
     if refiner:
         pipeline.loaded_with["refiner"] = recording.model_name(refiner_name, refiner.repository)
     return pipeline
+
+
+def open_named(
+    model: PathLike, parts: Mapping[str, Any], prediction: str | None, update: bool, folders: ModelFolders
+) -> tuple[Checkpoint, dict[str, PathLike]]:
+    """Open a model whose parts may be named in the folders, or found there. Also return where each is."""
+    paths = {name: folders.locate(shelf_of(name), given) for name, given in parts.items() if given}
+    model = _located(model, folders)
+    checkpoint, found = finding.completed(open_checkpoint(model, paths, prediction, update=update), folders)
+    for flag, path in found.items():
+        logging.getLogger("sdrt").info("taking --%s %s", flag, path)
+    return checkpoint, {"model": model, **paths, **found}
+
+
+def _located(model: PathLike, folders: ModelFolders) -> PathLike:
+    """Look a model up in the model folders, unless the catalogue has its name."""
+    return model if catalogue.find_card(os.fspath(model)) else folders.locate("model", model)

@@ -4,15 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from sdrt.declarations.checking import rounded_size
-from sdrt.declarations.settings import MAX_SIDE, MAX_STEPS, Settings
+from sdrt.declarations.limits import MAX_SIDE, MAX_STEPS
+from sdrt.declarations.settings import Settings
 from sdrt.errors import SettingError
 from sdrt.families.base import Family, can_encode
 from sdrt.pictures.inputs import Inputs
 from sdrt.pipeline.prompting import Prompts
 from sdrt.sampling.levels import Levels
-from sdrt.sampling.schedules import Step, plan_steps
+from sdrt.sampling.schedules import Step, given_steps, plan_steps
 from sdrt.sampling.strength import steps_for_strength
-from sdrt.sampling.upscalers import UPSCALERS
+from sdrt.sampling.upscalers import UPSCALERS, Upscaler
 from sdrt.text.scheduling import Schedule
 
 
@@ -42,10 +43,16 @@ class Pass:
     def schedule(self, levels: Levels) -> list[Step]:
         """Choose the steps from this pass's start to the clean picture."""
         settings = self.settings
+        levels = replace(levels, pixels=settings.width * settings.height)
         if self.start == "upscaled":
+            if settings.hires_sigmas:
+                return given_steps(settings.hires_sigmas, levels)
             count = min(settings.steps, len(levels.sigmas))
             return plan_steps(settings.scheduler, levels, count)[-settings.hires_steps :]
-        steps = plan_steps(settings.scheduler, levels, settings.steps)
+        if settings.sigmas:
+            steps = given_steps(settings.sigmas, levels)
+        else:
+            steps = plan_steps(settings.scheduler, levels, settings.steps)
         return steps_for_strength(steps, levels, settings.strength) if self.start == "picture" else steps
 
     def own_steps(self, schedule: list[Step], levels: Levels) -> range:
@@ -75,7 +82,7 @@ def plan_passes(
 def _check_hires(model: Family, settings: Settings, inputs: Inputs | None) -> None:
     if inputs and inputs.mask:
         raise SettingError("hires would redraw what the mask keeps. Inpaint first, and then enlarge that picture.")
-    if UPSCALERS[settings.hires_upscaler].of_pixels is not None and not can_encode(model):
+    if not UPSCALERS.get(settings.hires_upscaler, Upscaler()).of_latents and not can_encode(model):
         raise SettingError(f"{model.name} models take no input picture, so hires_upscaler must be Latent")
 
 

@@ -10,16 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from sdrt.declarations.parts import PathLike
+from sdrt.declarations.parts import ADD_ONS, FOLDERS, PathLike
 from sdrt.declarations.pictures import PictureSource
 from sdrt.declarations.signatures import method_takes
 from sdrt.encoders.base import PromptEmbeds, read_spans
 from sdrt.errors import NotFiniteError, OutOfMemoryError, SdrtError, SettingError
+from sdrt.graph.padding import circular
 from sdrt.lora.matching import Lora
 from sdrt.pictures.arrays import to_picture
 from sdrt.pictures.inputs import InputCache
 from sdrt.pipeline import recipe
-from sdrt.pipeline.arguments import GenerateArguments, Loras, Preview, float_array, for_each_prompt
+from sdrt.pipeline.add_ons import AddOnSources
+from sdrt.pipeline.arguments import GenerateArguments, Loras, float_array, for_each_prompt
 from sdrt.pipeline.conditioning import encode_picture
 from sdrt.pipeline.defaults import choose_defaults, default_settings, describe_defaults
 from sdrt.pipeline.fast import made_fast
@@ -28,14 +30,16 @@ from sdrt.pipeline.loaded import Blueprint, Identified, LoadedModel, identify_re
 from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.report import MemoryPlan, shortage
 from sdrt.pipeline.placement import Devices, KernelOptions, devices_by_role
-from sdrt.pipeline.previews import fitted_preview, sample_latents
+from sdrt.pipeline.previews import fitted_projection, sample_latents
+from sdrt.pipeline.reading import RequestReader
 from sdrt.pipeline.rehearsing import plan_request
-from sdrt.pipeline.request import Request, RequestReader
+from sdrt.pipeline.request import Request
 from sdrt.pipeline.run import Rehearsal, Run
 from sdrt.runtime.devices import forks
 from sdrt.sampling.noise import Array
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.embeddings import Embeddings
+from sdrt.weights.model_folders import ModelFolders
 from sdrt.weights.named_files import lora_folder
 from sdrt.weights.retype import storage_type
 
@@ -55,20 +59,27 @@ class Pipeline:
         refiner: Checkpoint | None = None,
         type: str | None = None,
         fast: bool = False,
+        folders: ModelFolders | None = None,
         lora_model_dir: PathLike | None = None,
         embd_dir: PathLike | None = None,
-        max_vram: float | None = None,
+        max_vram: float | Mapping[str, float] | None = None,
         max_ram: float | None = None,
-        **kernel_options: Any,
+        **options: Any,
     ) -> None:
+        """`options` are the add-ons and the kernels' options."""
         devices = devices_by_role(device)
         budget = Budget(max_vram, max_ram)
-        self._lora_folder = lora_folder(lora_model_dir)
-        self._embeddings = Embeddings(embd_dir)
+        folders = folders or ModelFolders(())
+        self._lora_folder = lora_folder(lora_model_dir, folders.shelves["lora"].folders)
+        self._embeddings = Embeddings(embd_dir, folders.shelves["embedding"].folders)
+        self._given_folders = {"lora_model_dir": lora_model_dir, "embd_dir": embd_dir}
+        self._given_folders["hires_upscalers_dir"] = options.get("hires_upscalers_dir")
+        add_ons = AddOnSources.of(options, folders)
+        kernel_options = {name: x for name, x in options.items() if name not in ADD_ONS | FOLDERS}
 
         base = Identified(*identify(checkpoint))
         second = identify_refiner(refiner, base) if refiner else None
-        blueprint = Blueprint(base, second, devices, budget, KernelOptions(**kernel_options))
+        blueprint = Blueprint(base, second, devices, budget, KernelOptions(**kernel_options), add_ons)
         if fast:
             blueprint = made_fast(blueprint, has_own_type=type is not None)
         self._loaded: LoadedModel | None = LoadedModel(blueprint, None if type is None else storage_type(type))
@@ -87,7 +98,7 @@ class Pipeline:
         self._is_sampling = False
         self._logged_defaults = ""
         self._last_inputs = InputCache(0)
-        self._previewer: Callable[[Array], Image.Image] | None = None
+        self._projection: Callable[[Array], Array] | None = None
 
     @method_takes(GenerateArguments)
     def generate(self, prompt: str | Sequence[str] = "", **arguments: Any) -> list[Image.Image | Any]:
@@ -144,14 +155,14 @@ class Pipeline:
 
     def decode(self, latents: ArrayLike) -> list[Image.Image]:
         """Turn a latent, or a list or batch of them, into pictures."""
-        model = self.loaded.model
         batch = float_array("latents", latents, 4)
-        channels = model.latent_shape(self.checked({})[0].settings)[0]
+        [request] = self.checked({"upscale_repeats": 0})
+        channels = request.passes[0].latent_shape[0]
         if batch.shape[1] != channels:
             raise SettingError(f"this model's latents have {channels} channels, and those given have {batch.shape[1]}")
 
         def decode_one(latent: Array, run: Run) -> Array:
-            return run.finite("vae", model.decode(latent[None]))[0]
+            return run.finite("vae", request.decode(latent[None]))[0]
 
         return [to_picture(self._run_alone(functools.partial(decode_one, latent))) for latent in batch]
 
@@ -211,13 +222,16 @@ class Pipeline:
             defaults=self.defaults,
             lora_folder=self._lora_folder,
             embeddings=self._embeddings,
+            given_folders=self._given_folders,
+            add_ons=self.loaded.add_ons,
             input_cache=input_cache,
         )
 
     def _stream(self, requests: list[Request], arguments: Mapping[str, Any]) -> Iterator[Any]:
-        preview = arguments.get("preview")
-        run = Run(arguments.get("progress"), arguments.get("callback"))
-        run.watch = self._watcher(requests[0], preview) if preview else None
+        run = Run(arguments.get("progress"), arguments.get("callback"), arguments.get("preview"))
+        run.preview_interval = arguments.get("preview_interval") or 1
+        if requests[0].preview_method == "proj":
+            run.project = self._fitted_projection(requests[0])
         run.pictures_in_all = sum(request.settings.batch_count for request in requests)
         for request in requests:
             yield from self._follow_recipe(request, run)
@@ -236,7 +250,8 @@ class Pipeline:
                     self._planned_for = token
                 try:
                     self._is_sampling = True
-                    pictures = next(batches)
+                    with circular(request.settings.circular_axes):
+                        pictures = next(batches)
                 except NotFiniteError as error:
                     self._widen(error)
                     batches = recipe.generate(request, run, first=done)
@@ -282,11 +297,9 @@ class Pipeline:
         for file in self.files:
             file.check_unchanged()
 
-    def _watcher(self, request: Request, preview: Preview) -> Callable[[Array], None]:
-        """Make a function that shows `preview` the first of a batch of latents."""
-        if not self._previewer:
+    def _fitted_projection(self, request: Request) -> Callable[[Array], Array]:
+        if not self._projection:
             latents = sample_latents(request.passes[0].latent_shape[0])
             pixels = self._run_alone(lambda run: np.nan_to_num(request.model.decode(latents)))
-            self._previewer = fitted_preview(latents[0], pixels[0])
-        previewer = self._previewer
-        return lambda clean: preview(previewer(clean[0]))
+            self._projection = fitted_projection(latents[0], pixels[0])
+        return self._projection

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image
 
-from sdrt.pictures.arrays import to_picture
 from sdrt.sampling.noise import Array
 
 
@@ -15,8 +13,8 @@ def sample_latents(channels: int) -> Array:
     return np.random.default_rng(0).standard_normal((1, channels, side, side), np.float32)
 
 
-def fitted_preview(latent: Array, pixels: Array) -> Callable[[Array], Image.Image]:
-    """Fit a preview to a square latent and the pixels that it decodes to. Its pictures have a pixel for each cell."""
+def fitted_projection(latent: Array, pixels: Array) -> Callable[[Array], Array]:
+    """Fit to a square latent and the pixels that it decodes to. The result maps a latent to a pixel for each cell."""
     side = latent.shape[-1]
     reduction = pixels.shape[-1] // side
     colours = pixels.reshape(len(pixels), side, reduction, side, reduction).mean((2, 4))
@@ -24,8 +22,4 @@ def fitted_preview(latent: Array, pixels: Array) -> Callable[[Array], Image.Imag
     solution = np.linalg.lstsq(terms.T, np.nan_to_num(colours.reshape(-1, side**2).T))[0].T
     weights = solution[:, :-1]
     bias = solution[:, -1:, None]
-
-    def preview(latent: Array) -> Image.Image:
-        return to_picture(np.nan_to_num(np.tensordot(weights, latent, 1) + bias))
-
-    return preview
+    return lambda latent: np.tensordot(weights, latent, 1) + bias

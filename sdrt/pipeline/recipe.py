@@ -3,10 +3,12 @@
 The memory planner rehearses this same function, with networks that answer zeros.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from sdrt.pictures import metadata
 from sdrt.pictures.arrays import to_picture
@@ -16,15 +18,16 @@ from sdrt.pipeline.request import Request
 from sdrt.pipeline.run import Noise, Run
 from sdrt.pipeline.starting import start_pass
 from sdrt.sampling.noise import Array
-from sdrt.sampling.solvers import SOLVERS, SolverState
+from sdrt.sampling.solvers import SOLVERS
+from sdrt.sampling.stepping import SolverState
 
 
 def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[Any]]:
     """Make a request's pictures from the `first` on. Yields a batch at a time, whose pictures need no more networks."""
     passes = condition(request, run)
     steps = sum(len(each.steps) for each in passes)
-    for pictures in run.batches(request, first, steps):
-        noise = Noise(request, pictures, run)
+    for numbers in run.batches(request, first, steps):
+        noise = Noise(request, numbers, run)
         latents = None
         for conditioned in passes:
             latents = sample(request, conditioned, latents, noise, run)
@@ -33,15 +36,15 @@ def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[An
         if request.output_type == "latent":
             yield iter(latents)
         else:
-            pixels = run.finite("vae", request.model.decode(latents))
-            yield finish(request, pixels, noise.seeds)
+            pictures = [finish(request, pixels) for pixels in run.finite("vae", request.decode(latents))]
+            yield map(recorded, itertools.repeat(request), pictures, noise.seeds_by_picture)
 
 
 def sample(request: Request, conditioned: Conditioned, earlier: Array | None, noise: Noise, run: Run) -> Array:
     """Run one pass over a batch, and return its latents. `earlier` are those of the pass before."""
     denoise, x = start_pass(request, conditioned, earlier, noise, run)
     solver = SOLVERS[request.settings.sampling_method]
-    state = SolverState(noise.draw_for_solver)
+    state = SolverState(noise.draw_for_solver, solver.eta_for(request.settings.eta))
     cache = make_cache(request.settings, conditioned.steps)
     for number in run.steps_to_take(conditioned.steps, conditioned.denoisers):
         step = conditioned.schedule[number]
@@ -49,18 +52,25 @@ def sample(request: Request, conditioned: Conditioned, earlier: Array | None, no
         denoise.next_sigma = step.next_sigma
         denoise.run = cache.at_step(number)
         x = solver.step(denoise, x, step, state)
+        run.show(request, denoise.estimate)
         x = run.after_step(x, step)
     cache.report()
     return x
 
 
-def finish(request: Request, pixels: Array, seeds: Sequence[int]) -> Iterator[Any]:
-    """Turn decoded pixels into pictures: paste back what a mask keeps, and record how each was made."""
-    for values, seed in zip(pixels, seeds, strict=True):
-        picture = to_picture(values)
-        if request.inputs:
-            picture = request.inputs.paste_back(picture)
-        elif request.crop:
-            picture = picture.crop(request.crop)
-        metadata.record(picture, request.model_name, {**request.recorded, "seed": seed})
-        yield np.asarray(picture, np.float32) / 255 if request.output_type == "np" else picture
+def finish(request: Request, pixels: Array) -> Image.Image:
+    """Turn decoded pixels into a picture: paste back what a mask keeps, and run the upscaler."""
+    picture = to_picture(pixels)
+    if request.inputs:
+        picture = request.inputs.paste_back(picture)
+    elif request.crop:
+        picture = picture.crop(request.crop)
+    if request.extras.upscale_model:
+        picture = request.add_ons.upscaler(request.extras.upscale_model)(picture, request.settings.upscale_repeats)
+    return picture
+
+
+def recorded(request: Request, picture: Image.Image, seeds: Mapping[str, int]) -> Any:
+    """Note in a picture how it was made, and give it the type that was asked for."""
+    metadata.record(picture, request.model_name, {**request.recorded, **seeds})
+    return np.asarray(picture, np.float32) / 255 if request.output_type == "np" else picture

@@ -29,12 +29,13 @@ def settings_arguments(
     settings: Settings, given: Mapping[str, Any], defaults: Mapping[str, Any], idle: Collection[str]
 ) -> dict[str, Any]:
     """Pick the settings that have a bearing on the picture. A record always has both prompts, if only empty ones."""
-    left_out = {"batch_count", *idle} - {"prompt", "negative_prompt"}
+    left_out = {"batch_count", "control_model", *idle} - {"prompt", "negative_prompt"}
     if settings.prompt_syntax == defaults.get("prompt_syntax", Settings.prompt_syntax):
         left_out.add("prompt_syntax")
     if "guidance" not in defaults and "guidance" not in given:
         left_out.add("guidance")
-    return {name: value for name, value in vars(settings).items() if name not in left_out and not is_off(name, value)}
+    kept = {name: value for name, value in vars(settings).items() if name not in left_out and not is_off(name, value)}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in kept.items()}
 
 
 def name_of(path: str | os.PathLike[str]) -> str:

@@ -1,8 +1,10 @@
 """Planning a request's memory by rehearsing the recipe, and saying what would fit if it does not."""
 
+import math
 from dataclasses import replace
 
 from sdrt.errors import OutOfMemoryError
+from sdrt.graph.padding import circular
 from sdrt.pipeline import recipe
 from sdrt.pipeline.loaded import LoadedModel
 from sdrt.pipeline.memory.report import MemoryPlan, shortage
@@ -18,7 +20,10 @@ def rehearse(loaded: LoadedModel, request: Request) -> MemoryPlan:
     """Place the networks for a request whose LoRAs are applied. The plan may not fit."""
     last = request.passes[-1].settings  # which is the largest
     host_bytes = _HOST_BYTES_PER_PIXEL * request.batch_size * last.width * last.height
-    return loaded.planner.plan(lambda: list(recipe.generate(request, Rehearsal())), host_bytes)
+    if request.inputs and request.inputs.canvas:  # that, and each result, in Pillow's four bytes
+        host_bytes += 4 * (1 + request.batch_size) * math.prod(request.inputs.result_size)
+    with circular(request.settings.circular_axes):
+        return loaded.planner.plan(lambda: list(recipe.generate(request, Rehearsal())), host_bytes)
 
 
 def plan_request(loaded: LoadedModel, request: Request) -> MemoryPlan:
@@ -41,4 +46,6 @@ def _fits_in_type(loaded: LoadedModel, request: Request, name: str) -> bool:
     for each in request.passes:
         model = smaller.refiner if each.continues and smaller.refiner else smaller.model
         passes.append(replace(each, model=model))
-    return not rehearse(smaller, replace(request, model=smaller.model, passes=passes)).too_large
+    return not rehearse(
+        smaller, replace(request, model=smaller.model, add_ons=smaller.add_ons, passes=passes)
+    ).too_large

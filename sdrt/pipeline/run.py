@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sdrt.errors import NotFiniteError, SettingError
-from sdrt.pipeline.arguments import Callback, Progress
+from sdrt.pictures.arrays import to_picture
+from sdrt.pipeline.arguments import Callback, Preview, Progress
 from sdrt.pipeline.placement import ROLES
 from sdrt.pipeline.request import Request
-from sdrt.sampling.noise import Array, noise_source
+from sdrt.sampling.noise import Array, noise_source, turned_towards
 from sdrt.sampling.schedules import Step
 
 
@@ -19,7 +20,9 @@ class Run:
 
     progress: Progress | None = None
     callback: Callback | None = None
-    watch: Callable[[Array], None] | None = None  # is shown each estimate of the clean latents
+    preview: Preview | None = None
+    preview_interval: int = 1
+    project: Callable[[Array], Array] = np.asarray  # from a latent to the pixels of a rough preview
     pictures_before: int = 0  # of the call's earlier prompts
     pictures_in_all: int = 1  # of all its prompts
 
@@ -45,6 +48,13 @@ class Run:
                 role,
             )
         return values
+
+    def show(self, request: Request, estimate: Array) -> None:
+        """Give a preview of a batch's first picture, if the step in hand is due one."""
+        if self.preview and (self._steps_done + 1) % self.preview_interval == 0:
+            is_rough = request.preview_method == "proj"
+            pixels = self.project(estimate[0]) if is_rough else request.decode_preview(estimate[:1])[0]
+            self.preview(to_picture(np.nan_to_num(pixels)))
 
     def after_step(self, latents: Array, step: Step) -> Array:
         """Check a step's result, report progress, and let the callback replace the latents."""
@@ -82,6 +92,10 @@ class Rehearsal(Run):
     def finite(self, role: str, values: Array, when: str = "") -> Array:
         return values
 
+    def show(self, request: Request, estimate: Array) -> None:
+        if request.preview_method in ("tae", "vae"):
+            request.decode_preview(estimate[:1])
+
     def after_step(self, latents: Array, step: Step) -> Array:
         return latents
 
@@ -98,22 +112,27 @@ class Noise:
     draw_for_solver: Callable[[], Array]
 
     def __init__(self, request: Request, pictures: range, run: Run) -> None:
-        self.seeds = request.settings.seeds[pictures.start : pictures.stop]
+        self.seeds_by_picture = [request.settings.seeds_of(picture) for picture in pictures]
+        self._seeds = [seeds["seed"] for seeds in self.seeds_by_picture]
         self._settings = request.settings
         self._run = run
         self._given = None if request.latents is None else request.latents[pictures.start : pictures.stop]
 
     def restart(self, shape: tuple[int, ...]) -> Array:
         """Seed the generators for a pass, and return the noise that it starts from."""
-        draw = self._run.noise_source(self._settings.rng, self.seeds, shape)
+        draw = self._run.noise_source(self._settings.rng, self._seeds, shape)
         if self._settings.sampler_rng == self._settings.rng:
             self.draw_for_solver = draw
         else:
-            self.draw_for_solver = self._run.noise_source(self._settings.sampler_rng, self.seeds, shape)
+            self.draw_for_solver = self._run.noise_source(self._settings.sampler_rng, self._seeds, shape)
         given = self._given
         self._given = None  # it is for the first pass
-        return draw() if given is None else given
+        noise = draw() if given is None else given
+        if share := self._settings.variation_strength:
+            seeds = [each["variation_seed"] for each in self.seeds_by_picture]
+            noise = turned_towards(noise, self._run.noise_source(self._settings.rng, seeds, shape)(), share)
+        return noise
 
     def source_for_encoder(self, shape: tuple[int, ...]) -> Callable[[], Array]:
         """As in stable-diffusion.cpp, the VAE's draws come from generators of their own with the same seeds."""
-        return self._run.noise_source(self._settings.rng, self.seeds, shape)
+        return self._run.noise_source(self._settings.rng, self._seeds, shape)

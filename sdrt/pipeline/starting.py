@@ -14,7 +14,7 @@ from sdrt.sampling.denoiser import GuidedDenoiser, Kept
 from sdrt.sampling.noise import Array
 from sdrt.sampling.schedules import UNIT_START
 from sdrt.sampling.solvers import SOLVERS
-from sdrt.sampling.upscalers import UPSCALERS
+from sdrt.sampling.upscalers import UPSCALERS, Upscaler
 
 
 def start_pass(
@@ -31,7 +31,7 @@ def start_pass(
     elif earlier is not None and not this.continues:
         clean = _upscaled(request, this, earlier, draw, run)
 
-    denoise = GuidedDenoiser(conditioned.denoisers[0], this.settings.cfg_scale, watch=run.watch)
+    denoise = GuidedDenoiser(conditioned.denoisers[0], this.settings.guidance_terms)
     if source.painted is not None and source.masked_picture:
         denoise.extra_channels = this.model.inpainting_channels(source.painted, _drawn(source.masked_picture, draw))
     elif source.painted is not None and clean is not None:
@@ -42,8 +42,13 @@ def start_pass(
     first_noise = noise.restart(this.latent_shape)
     sigma = conditioned.schedule[0].sigma
     if clean is not None:
+        if source.painted is not None and this.settings.masked_content in ("noise", "nothing"):
+            content = draw() if this.settings.masked_content == "noise" else np.float32(0)
+            clean = np.where(latent_mask(source.painted, *this.latent_shape[-2:]), content, clean)
         return denoise, clean * denoise.levels.signal(sigma) + first_noise * sigma
-    unit_start = SOLVERS[this.settings.sampling_method].unit_start or this.settings.scheduler in UNIT_START
+    unit_start = SOLVERS[this.settings.sampling_method].unit_start or (
+        this.settings.scheduler in UNIT_START and not this.settings.sigmas
+    )
     return denoise, first_noise * (denoise.levels.deviation(sigma) if unit_start else sigma)
 
 
@@ -54,7 +59,7 @@ def _drawn(posterior: Posterior, draw: Callable[[], Array]) -> Array:
 def _upscaled(request: Request, this: Pass, latents: Array, draw: Callable[[], Array], run: Run) -> Array:
     """Enlarge the latents of the pass before to this one's size, as they are or by way of their picture."""
     model = request.model
-    upscaler = UPSCALERS[this.settings.hires_upscaler]
+    upscaler = UPSCALERS.get(this.settings.hires_upscaler, Upscaler())
     if upscaler.of_latents:
         codec = model.codec
         height, width = this.latent_shape[-2:]
@@ -63,5 +68,7 @@ def _upscaled(request: Request, this: Pass, latents: Array, draw: Callable[[], A
 
     size = this.settings.width, this.settings.height
     pictures = [to_picture(values) for values in run.finite("vae", model.decode(latents))]
+    if path := request.extras.hires_upscaler:
+        pictures = [request.add_ons.upscaler(path).to_size(picture, size) for picture in pictures]
     pixels = np.stack([to_pixels(picture.resize(size, upscaler.of_pixels)) for picture in pictures])
     return _drawn(encode_picture(model, pixels, run), draw)

@@ -12,6 +12,7 @@ from sdrt.errors import GraphError, SettingError
 from sdrt.graph import module
 from sdrt.graph.dtypes import BF16, F16, F32, activation_type, as_dtype, as_host_array
 from sdrt.graph.ops import checks
+from sdrt.graph.padding import circular_axes
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight
 from sdrt.kernels import registry
@@ -143,7 +144,7 @@ class Jitted:
         signature = map_leaves(describe, call)
         self._drop_stale_traces(device)
         # The CPU's info is in the key because kernels are prepared for its number of threads.
-        key = (cache_key(signature), device, discovery.device("cpu").info)
+        key = (cache_key(signature), device, discovery.device("cpu").info, circular_axes.get())
         traced = self._traces.get(key)
         if traced is None:
             with gc_paused():

@@ -38,6 +38,7 @@ PLAIN_OPTIONS = {
     "original_inference_steps": 50,
     "timestep_scaling": 10,
     "stochastic_sampling": False,
+    "skip_prk_steps": True,
 }
 _SIGMAS = "use_karras_sigmas use_exponential_sigmas use_beta_sigmas"
 _EULER = f"{_SIGMAS} interpolation_type sigma_min sigma_max final_sigmas_type"
@@ -51,15 +52,15 @@ DIFFUSION_SCHEDULERS = {
     "DDIMScheduler": Scheduler("ddim", True, spacing="leading"),
     "LCMScheduler": Scheduler("lcm", True, "clip_sample original_inference_steps timestep_scaling"),
     "DDPMScheduler": Scheduler("euler_a", False, spacing="leading"),
-    "PNDMScheduler": Scheduler("dpm++2m", False, spacing="leading"),
-    "LMSDiscreteScheduler": Scheduler("dpm++2m", False, _SIGMAS),
-    "UniPCMultistepScheduler": Scheduler("dpm++2m", False, _SIGMAS, extra_step=True),
+    "PNDMScheduler": Scheduler("pndm", True, "skip_prk_steps", spacing="leading"),
+    "LMSDiscreteScheduler": Scheduler("lms", True, _SIGMAS),
+    "UniPCMultistepScheduler": Scheduler("unipc", True, f"{_SIGMAS} solver_order final_sigmas_type", extra_step=True),
     "DEISMultistepScheduler": Scheduler("dpm++2m", False, _SIGMAS, extra_step=True),
     "DPMSolverSinglestepScheduler": Scheduler("dpm++2m", False, f"{_SIGMAS} algorithm_type", extra_step=True),
     "SASolverScheduler": Scheduler("dpm++2m_sde", False, _SIGMAS, extra_step=True),
-    "DPMSolverSDEScheduler": Scheduler("dpm++2s_a", False, _SIGMAS),
+    "DPMSolverSDEScheduler": Scheduler("dpm++_sde", False, _SIGMAS),
     "KDPM2AncestralDiscreteScheduler": Scheduler("dpm++2s_a", False, _SIGMAS),
-    "TCDScheduler": Scheduler("lcm", False),
+    "TCDScheduler": Scheduler("tcd", True, "original_inference_steps"),
 }
 DIFFUSION_SCHEDULERS |= {f"Flax{name}": kind for name, kind in DIFFUSION_SCHEDULERS.items()}
 DIFFUSION_SCHEDULERS |= {f"{x}ParallelScheduler": DIFFUSION_SCHEDULERS[f"{x}Scheduler"] for x in ("DDIM", "DDPM")}
@@ -113,7 +114,7 @@ def _flow_schedule(options: Mapping[str, Any]) -> str | None:
 
 
 def _schedule(kind: Scheduler, config: Mapping[str, Any], options: dict[str, Any]) -> str | None:
-    if kind.method == "lcm":  # it brings its own
+    if kind.method in ("lcm", "tcd"):  # they bring their own
         return None
     spacing = config.get("timestep_spacing") or kind.spacing
     for key, schedule in _SCHEDULES_BY_OPTION.items():
@@ -125,6 +126,6 @@ def _schedule(kind: Scheduler, config: Mapping[str, Any], options: dict[str, Any
         return "trailing"
     if spacing == "leading":
         return "leading_dpm" if kind.extra_step else "leading"
-    if spacing != "linspace" or kind.method == "ddim":  # diffusers' DDIM strides past evenly spaced timesteps
+    if spacing != "linspace" or kind.method in ("ddim", "pndm"):  # diffusers' DDIM strides past evenly spaced timesteps
         options["timestep_spacing"] = spacing
     return "sgm_uniform" if kind.extra_step else "discrete"

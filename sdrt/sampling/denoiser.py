@@ -1,7 +1,7 @@
 """A family's denoiser, and guiding it: from a noisy sample to an estimate of the clean one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,6 +27,8 @@ class Denoiser:
     stages: CompiledStages | None = None  # the network in pieces, for the cache `firstblock`
     rescale: Callable[[Array, Array], Array] | None = None  # corrects the guided output, given the prompt's
     takes_next_sigma: bool = False  # its timestep is a pair: the sample's, and that which the step ends at
+    skipping: Callable[..., Any] | None = None  # the network, given first the numbers of blocks to leave out
+    skipped: frozenset[int] = frozenset()  # those blocks, in the steps that have skip-layer guidance
 
     def outputs(self, x: Array, timestep: Any, branches: Sequence[Branch]) -> list[Array]:
         """Run the network on each branch."""
@@ -67,17 +69,24 @@ class Kept(NamedTuple):
     mask: Array  # 1 where to paint, and 0 where to keep the latents
 
 
+class Guidance(NamedTuple):
+    reads_negative: bool = False
+    scale: float = 1
+    rescale: float = 0
+    skip_layer_scale: float = 0
+
+
 @dataclass
 class GuidedDenoiser:
     """A denoiser as solvers see it: a function of a noisy sample and its noise level, with guidance applied."""
 
-    denoiser: Denoiser  # a prompt that changes from step to step replaces it
-    cfg_scale: float = 1
+    denoiser: Denoiser  # a prompt or a control that changes from step to step replaces it
+    guidance: Guidance = field(default_factory=Guidance)
     extra_channels: Array | None = None  # which the network takes after the sample's, unscaled
     kept: Kept | None = None
-    watch: Callable[[Array], None] | None = None  # is shown each estimate
     run: Callable[[Call], list[Array]] = Call.run  # a step cache takes its place
     next_sigma: float = 0  # which the step in hand ends at
+    estimate: Array = field(init=False)  # the latest
 
     @property
     def levels(self) -> Levels:
@@ -90,27 +99,46 @@ class GuidedDenoiser:
         if self.extra_channels is not None:
             network_input = np.concatenate([network_input, self.extra_channels], 1)
 
-        output = self._guided_output(
-            Call(self.denoiser, x, sigma, network_input, self.denoiser.branches, self.next_sigma)
-        )
-        clean = PREDICTIONS[self.denoiser.prediction](x, output, sigma)
-        clean = self._with_kept(clean)
-        if self.watch:
-            self.watch(clean)
-        return clean
+        branches = self.denoiser.branches[: 2 if self.guidance.reads_negative else 1]
+        self._call = Call(self.denoiser, x, sigma, network_input, branches, self.next_sigma)
+        self._outputs = self.run(self._call)
+        self.estimate = self._clean(self._guided_output())
+        return self.estimate
+
+    def negative_estimate(self) -> Array:
+        """Return the latest call's estimate for the negative prompt, or if there is none, for the prompt."""
+        return self._clean(self._outputs[-1])
 
     def clipped(self, clean: Array) -> Array:
         """Bring an estimate within the model's limit, if it has one."""
         limit = self.denoiser.limit
         return clean if limit is None else self._with_kept(np.clip(clean, -limit, limit))
 
-    def _guided_output(self, call: Call) -> Array:
-        """Classifier-free guidance (Ho and Salimans, 2021)."""
-        if len(call.branches) == 1 or self.cfg_scale == 1:
-            return self.run(call._replace(branches=call.branches[:1]))[0]
-        positive, negative = self.run(call)
-        guided = negative + self.cfg_scale * (positive - negative)
-        return self.denoiser.rescale(guided, positive) if self.denoiser.rescale else guided
+    def _guided_output(self) -> Array:
+        """Classifier-free guidance (Ho and Salimans, 2021), rescaled (Lin and others, 2023), and skipped layers."""
+        denoiser = self.denoiser
+        guidance = self.guidance
+        guided = positive = self._outputs[0]
+        for negative in self._outputs[1:]:
+            guided = negative + guidance.scale * (positive - negative)
+            if denoiser.rescale:
+                guided = denoiser.rescale(guided, positive)
+            if guidance.rescale:
+                rescaled = guided * (_deviations(positive) / _deviations(guided))
+                guided = guided + (rescaled - guided) * np.float32(guidance.rescale)
+        if denoiser.skipping and denoiser.skipped:
+            call = self._call
+            worse = denoiser.skipping(denoiser.skipped, call.network_input, call.timestep, *call.branches[0])
+            guided = guided + guidance.skip_layer_scale * (positive - np.asarray(worse))
+        return guided
+
+    def _clean(self, output: Array) -> Array:
+        return self._with_kept(PREDICTIONS[self.denoiser.prediction](self._call.x, output, self._call.sigma))
 
     def _with_kept(self, clean: Array) -> Array:
         return clean if self.kept is None else np.where(self.kept.mask, clean, self.kept.latents)
+
+
+def _deviations(outputs: Array) -> Array:
+    """Return each picture's standard deviation, which is never 0."""
+    return np.maximum(outputs.std((-3, -2, -1), keepdims=True), 1e-20)

@@ -22,6 +22,8 @@ class Levels:
     sigmas: NDArray[np.float64]  # one for each timestep, rising
     ddim_end: float = 0  # the noise that DDIM leaves after its last step
     steps_offset: int = 0  # added to each timestep of a `leading` schedule
+    tuned_as: str = ""  # sd or sdxl, if the schedules that were optimised for that model suit this one
+    pixels: int = 1024**2  # of the picture, which a few schedules follow
 
     def sigma(self, timestep: Any) -> NDArray[np.float64]:
         """Between timesteps, log(sigma) is taken to be linear."""
@@ -37,6 +39,10 @@ class Levels:
     def signal(self, sigma: float) -> float:
         """A sample is signal * clean + sigma * noise."""
         return 1
+
+    def log_snr(self, sigma: float) -> float:
+        """The logarithm of signal / sigma. It is kept finite where a flow starts."""
+        return math.log(max(self.signal(sigma), 1e-4) / sigma)
 
     def deviation(self, sigma: float) -> float:
         """What a sample is divided by before the network sees it."""
@@ -56,13 +62,13 @@ class FlowLevels(Levels):
         sigmas = super().flow_sigmas(count)
         if self.times:
             places = np.linspace(0, len(self.times), count, endpoint=False)
-            sigmas = _shifted(np.interp(places, range(len(self.times) + 1), [*self.times, 0]), self.shift)
+            sigmas = shifted(np.interp(places, range(len(self.times) + 1), [*self.times, 0]), self.shift)
         if self.terminal and sigmas[-1] < 1:
             sigmas = 1 - (1 - sigmas) * (1 - self.terminal) / (1 - sigmas[-1])
         return sigmas
 
     def sigma(self, timestep: Any) -> NDArray[np.float64]:
-        return _shifted((np.asarray(timestep) + 1) / len(self.sigmas), self.shift)
+        return shifted((np.asarray(timestep) + 1) / len(self.sigmas), self.shift)
 
     def timestep(self, sigma: float) -> float:
         return sigma
@@ -74,13 +80,13 @@ class FlowLevels(Levels):
         return 1
 
 
-def _shifted(time: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
+def shifted(time: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
     return shift * time / (1 + (shift - 1) * time)
 
 
 def flow_levels(shift: float, terminal: float = 0, times: tuple[float, ...] = ()) -> FlowLevels:
     """A shift above 1 spends more of the steps at high noise (Esser and others, 2024)."""
-    return FlowLevels(_shifted(np.arange(1, 1001) / 1000, shift), shift=shift, terminal=terminal, times=times)
+    return FlowLevels(shifted(np.arange(1, 1001) / 1000, shift), shift=shift, terminal=terminal, times=times)
 
 
 def trained_levels(config: Mapping[str, Any]) -> Levels:

@@ -102,3 +102,10 @@ def noise_source(kind: str, seeds: Sequence[int], shape: tuple[int, ...]) -> Cal
     """Draws a batch with one generator a picture, so that a picture does not depend on those beside it."""
     generators = [GENERATORS[kind](seed) for seed in seeds]
     return lambda: np.stack([generator.normal(math.prod(shape)).reshape(shape) for generator in generators])
+
+
+def turned_towards(noise: Array, other: Array, share: float) -> Array:
+    """Interpolate on the sphere between two batches of noise. As in A1111, each column has its own angle."""
+    lengths = np.linalg.norm(noise, axis=2, keepdims=True) * np.linalg.norm(other, axis=2, keepdims=True)
+    angle = np.arccos(np.clip((noise * other).sum(2, keepdims=True) / np.maximum(lengths, 1e-20), -0.9999, 0.9999))
+    return (noise * np.sin((1 - share) * angle) + other * np.sin(share * angle)) / np.sin(angle)

@@ -11,7 +11,7 @@ from sdrt.weights.vetting import Keys
 
 _SCHEDULER_OBEYED = f"{' '.join(PLAIN_OPTIONS)} {' '.join(INDEX_FACTS)} sdrt_*"
 _SOLVER_DETAILS = (  # of solvers that sdrt lacks, or with no effect unless another option is on
-    "skip_prk_steps variance_type lower_order_final euler_at_final predict_x0 disable_corrector solver_p tau_func "
+    "variance_type lower_order_final euler_at_final predict_x0 disable_corrector solver_p tau_func "
     "predictor_order corrector_order noise_sampler_seed dynamic_thresholding_ratio sample_max_value tensor_format"
 )
 _SHIFTS = "shift base_shift max_shift base_image_seq_len max_image_seq_len"

@@ -49,7 +49,7 @@ def _cubic_weights(old_size: int, new_size: int) -> Array:
 
 
 class Upscaler(NamedTuple):
-    """It has one of these two."""
+    """It has one of these two, unless it is a network."""
 
     of_latents: Callable[[Array, int, int], Array] | None = None  # given the new height and width
     of_pixels: Image.Resampling | None = None

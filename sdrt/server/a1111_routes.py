@@ -1,5 +1,6 @@
 """The routes of AUTOMATIC1111's web UI that clients call."""
 
+import functools
 import json
 import time
 from collections.abc import Mapping
@@ -14,8 +15,8 @@ from sdrt.pictures.writing import encoded
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.upscalers import UPSCALERS
-from sdrt.server import a1111_fields, fields
-from sdrt.server.a1111_fields import CLIP_SKIP, MODEL, NOISE_SOURCE
+from sdrt.server import a1111_fields, control_fields, fields
+from sdrt.server.a1111_fields import CLIP_SKIP, MODEL, NOISE_SOURCE, VAE
 from sdrt.server.jobs import Job, Picture
 from sdrt.server.refusal import answer
 from sdrt.server.service import Service, base64_of, json_object, open_picture
@@ -29,9 +30,7 @@ _LISTS = {
     "schedulers": [
         {"name": name, "label": a1111.SCHEDULES.get(name, name.capitalize())} for name in ("automatic", *SCHEDULES)
     ],
-    "upscalers": [{"name": name, "scale": 4} for name, upscaler in UPSCALERS.items() if not upscaler.of_latents],
     "latent-upscale-modes": [{"name": name} for name, upscaler in UPSCALERS.items() if upscaler.of_latents],
-    "sd-vae": [],
 }
 
 
@@ -43,9 +42,12 @@ def router(service: Service) -> APIRouter:
 
     async def change_options(request: Request, changes: Mapping[str, Any], job_id: str) -> None:
         a1111_fields.option_settings(changes)
+        library.vae_named(changes.get(VAE))
         if changes.get(MODEL):
             await service.run(request, Job(None, library.model_named(changes[MODEL]), id=job_id))
-        options.update({name: changes[name] for name in (CLIP_SKIP, NOISE_SOURCE) if changes.get(name) is not None})
+        options.update(
+            {name: changes[name] for name in (CLIP_SKIP, NOISE_SOURCE, VAE) if changes.get(name) is not None}
+        )
 
     async def generate(request: Request, body: dict[str, Any], warnings: list[str], **pictures: Any) -> Response:
         overrides = body.get("override_settings") or {}
@@ -53,19 +55,27 @@ def router(service: Service) -> APIRouter:
             raise SettingError("override_settings must be an object")
         warnings += fields.OPTIONS.check(overrides, a1111_fields.OPTIONS)
         asked = a1111_fields.read_settings(body, overrides, options)
+        unit_settings, steering = control_fields.read_scripts(body, warnings)
+        steering |= control_fields.own_pictures(body)
         name = overrides.get(MODEL) or fields.one_of(body, MODEL, "model")
         job_id = _job_id(body.get("force_task_id"))
 
         def prepare(pipeline: Pipeline) -> dict[str, Any]:
-            a1111_fields.check_noise(body, asked["sampling_method"] or pipeline.defaults["sampling_method"])
-            return a1111_fields.read_inputs(body, **pictures) if pictures else {}
+            return steering | (a1111_fields.read_inputs(body, **pictures) if pictures else {})
 
-        job = Job(asked, library.model_named(name) if name else None, id=job_id, prepare=prepare)
+        job = Job(asked | unit_settings, library.model_named(name) if name else None, id=job_id, prepare=prepare)
+        job.vae = library.vae_named(overrides.get(VAE) or body.get(VAE) or options.get(VAE))
+        job.check = functools.partial(a1111_fields.check_noise, body)
         if body.get("override_settings_restore_afterwards") is False:
             await change_options(request, overrides, job_id)
-        made = await service.generate(request, job, pictures.get("picture"))
-        images = [base64_of(picture.content) for picture in made]
-        return answer({"images": images, "parameters": {}, "info": json.dumps(_info(made)), "warnings": warnings})
+        is_cropped = body.get("inpaint_full_res") or body.get("only_masked")  # so its size is not the one to paint at
+        made = await service.generate(request, job, None if is_cropped else pictures.get("picture"))
+        reply = {
+            "images": [base64_of(each.content) for each in made],
+            "parameters": {},
+            "info": json.dumps(_info(made)),
+        }
+        return answer(reply | job.remarks(body, warnings, a1111_fields.BY_ROUTE))
 
     @routes.post("/txt2img")
     async def txt2img(request: Request) -> Response:
@@ -85,8 +95,8 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/options")
     def get_options() -> Response:
-        defaults = {name: value for name, value in worker.defaults.items() if name in SETTINGS}
-        usual = {MODEL: worker.selected, CLIP_SKIP: 1, "sd_vae": "Automatic", "sdrt_defaults": defaults}
+        defaults = {name: value for name, value in (worker.defaults | service.defaults).items() if name in SETTINGS}
+        usual = {MODEL: worker.selected, CLIP_SKIP: 1, VAE: "Automatic", "sdrt_defaults": defaults}
         return answer(usual | options)
 
     @routes.post("/options")
@@ -101,6 +111,10 @@ def router(service: Service) -> APIRouter:
         return answer(
             [{"title": name, "model_name": name, "filename": name, "hash": None} for name in library.models()]
         )
+
+    @routes.get("/sd-vae")
+    def vaes() -> Response:
+        return answer([{"model_name": name, "filename": name} for name in library.names("vae")])
 
     @routes.get("/loras")
     def loras() -> Response:

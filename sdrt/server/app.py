@@ -16,7 +16,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from sdrt.errors import SdrtError
-from sdrt.server import a1111_routes, openai_routes
+from sdrt.server import a1111_routes, extras_routes, openai_routes
+from sdrt.server.connections import IdleClosing
 from sdrt.server.guard import PAGE, Guard
 from sdrt.server.refusal import RefusalError, failure
 from sdrt.server.service import Service
@@ -29,6 +30,7 @@ def make_app(service: Service, api_key: str | None, hosts: Collection[str], orig
     app = FastAPI(openapi_url=None)  # its pages of documentation load from elsewhere
     app.include_router(openai_routes.router(service))
     app.include_router(a1111_routes.router(service))
+    app.include_router(extras_routes.router(service))
     for path in PAGE:
         app.add_api_route(path, _page)
     for kind in (SdrtError, HTTPException, *_UNREADABLE, Exception):
@@ -61,7 +63,7 @@ def listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     def __init__(self, app: Any, service: Service) -> None:
         options: dict[str, Any] = {"log_level": "warning", "server_header": False, "timeout_graceful_shutdown": 3}
-        super().__init__(uvicorn.Config(app, interface="asgi3", limit_concurrency=256, ws="none", **options))
+        super().__init__(uvicorn.Config(app, interface="asgi3", http=IdleClosing, ws="none", **options))
         self._worker = service.worker
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

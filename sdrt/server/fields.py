@@ -14,30 +14,28 @@ from sdrt.pictures import a1111
 from sdrt.sampling.solvers import SOLVERS
 
 _OFF = (0,)
-_NO_FILE = ("Automatic", "automatic", "auto", "None", "none")
+NO_FILE = ("Automatic", "automatic", "auto", "None", "none")
 
 # Features that sdrt lacks, with the values that ask for none of each. An empty value never asks for anything.
 _LACKING: dict[str, tuple[Any, ...]] = {
     # A1111's and its forks'
-    **dict.fromkeys(["restore_faces", "tiling", "disable_extra_networks", "detailer_enabled"], _OFF),
-    **dict.fromkeys(["subseed_strength", "s_churn", "s_min_uncond", "token_merging_ratio"], _OFF),
-    **dict.fromkeys(["cfg_rescale", "diffusers_guidance_rescale", "pag_scale"], _OFF),
+    **dict.fromkeys(["restore_faces", "disable_extra_networks", "detailer_enabled"], _OFF),
+    **dict.fromkeys(["s_churn", "s_min_uncond", "token_merging_ratio"], _OFF),
+    **dict.fromkeys(["pag_scale"], _OFF),
     **dict.fromkeys(["seed_resize_from_w", "seed_resize_from_h"], (0, -1)),
-    **dict.fromkeys(["sd_vae", "refiner_checkpoint", "script_name"], _NO_FILE),
+    **dict.fromkeys(["refiner_checkpoint", "script_name"], NO_FILE),
     **dict.fromkeys(["styles", "controlnet_units", "firstpass_image", "latent_mask", "infotext", "extra_images"], ()),
     "ddim_discretize": ("uniform",),
     # Other servers'
-    **dict.fromkeys(["face_restoration", "seamless", "variation_strength"], _OFF),
-    **dict.fromkeys(["control_net", "ip_adapter", "custom_sigmas"], ()),
+    "face_restoration": _OFF,
     # OpenAI's
     "background": ("auto", "opaque"),
     "quality": ("auto", "standard"),
     "style": ("vivid",),
     "input_fidelity": ("low",),
-    "output_compression": (100,),
     "frame_count": (1,),
     **dict.fromkeys(["stream", "partial_images"], _OFF),
-    **dict.fromkeys(["svg", "markup", "previous_request_id", "encrypted_edit_state"], ()),
+    **dict.fromkeys(["svg", "markup", "complexity", "previous_request_id", "encrypted_edit_state"], ()),
 }
 # The same for hires fix. While that is off, all its fields are harmless.
 _HIRES_PREFIXES = ("hr_", "firstphase_")
@@ -51,15 +49,24 @@ _LACKING_FOR_HIRES: dict[str, tuple[Any, ...]] = {
 }
 # These change no picture, or do so only together with one of the above.
 _HARMLESS = """
-    subseed seed_enable_extras s_tmin s_tmax script_args
-    image_cfg_scale inpaint_full_res_padding mask_round include_init_images send_images save_images comments
+    seed_enable_extras s_tmin s_tmax script_args
+    image_cfg_scale mask_round include_init_images send_images save_images comments
     do_not_save_samples do_not_save_grid url auth user safety_identifier moderation store frame_duration_ms
 """
+# Those that stand for a setting, other than by its own name and its a1111_field.
+_FURTHER_FIELDS = {
+    "sampling_method": "sampler_name sampler_index",
+    "mask_blur": "mask_blur_x mask_blur_y",
+    "init_img": "resize_mode initial_noise_multiplier",
+    "mask": "inpainting_fill",
+    "hires": " ".join(["denoising_strength", *_LACKING_FOR_HIRES]),
+    "sampler_rng": "s_noise",
+}
 _PICTURES = ("init_images", "init_img", "image", "images", "mask", "ref_images")
 
 # The same for A1111's options.
 _LACKING_OPTIONS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["sd_vae", "sd_unet", "sd_lora", "sd_hypernetwork"], _NO_FILE),
+    **dict.fromkeys(["sd_unet", "sd_lora", "sd_hypernetwork"], NO_FILE),
     **dict.fromkeys(["face_restoration", "tiling", "img2img_color_correction", "img2img_fix_steps"], _OFF),
     **dict.fromkeys(["eta_noise_seed_delta", "eta_ddim", "s_churn", "s_min_uncond", "skip_early_cond"], _OFF),
     **dict.fromkeys(["sigma_min", "sigma_max", "rho", "always_discard_next_to_last_sigma"], _OFF),
@@ -102,6 +109,13 @@ class Fields:
                 checking.refuse_misspelt(name, [*honoured, *self.lacking])
                 warnings.append(f"the field {name!r:.80} is unknown, and was ignored")
         return warnings
+
+
+def ignored(body: Mapping[str, Any], used: Collection[str], by_route: Collection[str]) -> list[str]:
+    """Name the fields that had no effect. `used` are the settings that had one, and `by_route` other such fields."""
+    names = {*by_route, *_LACKING, *used, *(SETTINGS[name].a1111_field for name in used if name in SETTINGS)}
+    names |= {field for name in used for field in _FURTHER_FIELDS.get(name, "").split()}
+    return [name for name, value in body.items() if name not in names and not is_empty(value) and value != 0]
 
 
 REQUEST = Fields(

@@ -1,5 +1,6 @@
 """Who may talk to the server, and how much they may send."""
 
+import asyncio
 import base64
 import contextlib
 import hmac
@@ -15,6 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sdrt.server.refusal import RefusalError, failure
 
 MAX_BODY = 32 << 20
+MAX_REQUESTS = 256  # that are being answered at once
+_BODY_SECONDS = 30  # between two pieces of a body
 PAGE = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
 _ALWAYS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
@@ -29,23 +32,29 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Guard:
-    """Middleware that refuses a foreign host or origin, a wrong key, and a body that is too large."""
+    """Middleware that refuses a foreign host or origin, a wrong key, a body too large or too slow, and a crowd."""
 
     app: ASGIApp
     api_key: str | None
     hosts: Collection[str]  # names beside localhost and the address that was connected to
     origins: Collection[str]
+    _requests: int = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         received = 0
+        is_whole = False
 
         async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
+            nonlocal received, is_whole
+            try:
+                message = await asyncio.wait_for(receive(), None if is_whole else _BODY_SECONDS)
+            except TimeoutError:
+                raise RefusalError(408, "the request's body stopped coming; send it again") from None
+            is_whole = not message.get("more_body")
             received += len(message.get("body", b""))
             _check_size(received)
             return message
@@ -61,7 +70,11 @@ class Guard:
             return await failure(error)(scope, receive, send_with_headers)
         if scope["method"] == "OPTIONS":  # by which SillyTavern asks whether a server is there
             return await Response(status_code=204)(scope, receive, send_with_headers)
-        return await self.app(scope, receive_within_limit, send_with_headers)
+        self._requests += 1
+        try:
+            return await self.app(scope, receive_within_limit, send_with_headers)
+        finally:
+            self._requests -= 1
 
     def _check(self, scope: Scope, headers: Headers) -> None:
         """Raise for a request that may not be served. A web page may have pointed a foreign name at this machine."""
@@ -77,6 +90,8 @@ class Guard:
         is_public = scope["method"] == "OPTIONS" or scope["path"] in PAGE
         if self.api_key and not is_public and not self._is_known(headers.get("authorization", "")):
             raise RefusalError(401, "this server needs its API key, as a Bearer token or as the password of Basic")
+        if self._requests >= MAX_REQUESTS:
+            raise RefusalError(503, f"this server is answering {MAX_REQUESTS} requests already; try again later")
         length = headers.get("content-length", "")
         if length.isdecimal():
             _check_size(int(length))

@@ -4,19 +4,23 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from PIL import Image
 
+from sdrt.declarations.limits import MAX_SIDE
 from sdrt.declarations.pictures import PICTURES
-from sdrt.declarations.settings import MAX_SIDE
+from sdrt.declarations.settings import Settings
 from sdrt.errors import SdrtError, SettingError
+from sdrt.pictures.reading import opaque
 from sdrt.pictures.writing import encoded
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.runtime.devices.interrupts import checking
+from sdrt.server import fields
 from sdrt.server.library import Library
 from sdrt.server.refusal import RefusalError, status_of
 
@@ -42,12 +46,24 @@ class Job:
     format: str = "PNG"
     id: str | None = None  # by which its client watches and stops it: empty for A1111's without one, None for never
     prepare: Prepare | None = None
-    max_side: int = MAX_SIDE  # after hires fix, whose size may follow from the model's
+    check: Callable[[Settings], None] | None = None  # may refuse the settings, once they are complete
+    task: Callable[[], Image.Image] | None = None  # makes its picture, in the model's place
+    vae: Path | None = None  # in place of the model's own
+    quality: int | None = None
+    is_opaque: bool = False  # its pictures get white behind them
+    max_side: int = MAX_SIDE  # after hires fix and upscaling, whose size may follow from the model's
+    notices: Sequence[str] = ()
+    used: Collection[str] | None = None  # the arguments that had a bearing on its pictures, once that is known
     result: Future[list[Picture]] = field(default_factory=Future)
     stopped: bool = False
     started: float = 0
     steps: tuple[int, int] = (0, 0)  # done, and in all
     preview: Image.Image | None = None
+
+    def remarks(self, body: Mapping[str, Any], warnings: list[str], by_route: Collection[str]) -> dict[str, list[str]]:
+        """Say what was not done as a request asked, for its reply."""
+        ignored = [] if self.used is None else fields.ignored(body, self.used, by_route)
+        return {"warnings": [*warnings, *self.notices], "ignored": ignored}
 
 
 def too_large(max_side: int) -> SettingError:
@@ -62,8 +78,9 @@ class Worker:
         self.library = library
         self.selected = library.first
         self._limit = limit
-        self._pipeline = library.load(library.first, update)
-        self.defaults = self._pipeline.defaults  # of the selected model
+        self.pipeline = library.load(library.first, update=update)
+        self._vae: Path | None = None
+        self.defaults = self.pipeline.defaults  # of the selected model
         self._jobs = deque[Job]()  # the first is running
         self._changed = threading.Condition()
         self._closed = False
@@ -144,24 +161,42 @@ class Worker:
 
         check()
         job.started = time.monotonic()
+        if job.task:
+            with checking(check):
+                pictures.append(_encoded(job.task(), job))
+            return
         name = job.model or self.selected
-        self._switch_to(name)
+        self._switch_to(name, job.vae)
         if job.settings is None:
             self.selected = name
-            self.defaults = self._pipeline.defaults
+            self.defaults = self.pipeline.defaults
             return
 
-        arguments = (job.prepare(self._pipeline) if job.prepare else {}) | job.settings
-        if any(arguments.get(name) for name in ("hires", *PICTURES)):  # which the size may follow from
-            enlarged = self._pipeline.checker()(arguments).passes[-1].settings
-            if max(enlarged.width, enlarged.height) > job.max_side:
-                raise too_large(job.max_side)
+        arguments = (job.prepare(self.pipeline) if job.prepare else {}) | job.settings
+        request = self.pipeline.checker()(arguments)
+        last_pass = request.passes[-1].settings
+        is_models_size = not (request.settings.hires or arguments.keys() & PICTURES or request.extras.upscale_model)
+        if not is_models_size and max(*request.size, last_pass.width, last_pass.height) > job.max_side:
+            raise too_large(job.max_side)
+        if job.check:
+            job.check(request.settings)
+        job.notices = request.notices
+        job.used = {*request.recorded, *(name for name in PICTURES if arguments.get(name) is not None)}
         with checking(check):
-            for picture in self._pipeline.stream(**arguments, progress=progress, preview=preview):
-                pictures.append(Picture(encoded(picture, job.format), picture.info))  # type: ignore[arg-type]
+            for picture in self.pipeline.stream(**arguments, progress=progress, preview=preview):
+                pictures.append(_encoded(picture, job))
 
-    def _switch_to(self, name: str) -> None:
-        if name != self._pipeline.name:
-            pipeline = self.library.load(name)  # which only maps it, so the old one stays if this fails
-            self._pipeline.close()
-            self._pipeline = pipeline
+    def _switch_to(self, name: str, vae: Path | None) -> None:
+        if (name, vae) != (self.pipeline.name, self._vae):
+            pipeline = self.library.load(name, vae)  # which only maps it, so the old one stays if this fails
+            self.pipeline.close()
+            self.pipeline = pipeline
+            self._vae = vae
+
+
+def _encoded(picture: Image.Image, job: Job) -> Picture:
+    info: Any = picture.info
+    if job.is_opaque:
+        picture = opaque(picture, "white")
+        picture.info = info
+    return Picture(encoded(picture, job.format, quality=job.quality), info)

@@ -1,4 +1,4 @@
-"""The models and LoRAs that a request may name."""
+"""The models and other files that a request may name."""
 
 import os
 import re
@@ -7,36 +7,66 @@ from pathlib import Path
 from typing import Any
 
 import sdrt
+from sdrt.declarations.parts import ADD_ONS, FOLDERS
 from sdrt.errors import ModelError, SettingError
+from sdrt.pictures.references import listed
+from sdrt.pipeline.add_ons import AddOnSources
 from sdrt.pipeline.pipeline import Pipeline
+from sdrt.server.fields import NO_FILE
 from sdrt.server.refusal import RefusalError
 from sdrt.text.tags import split_lora_tags
-from sdrt.weights.folders import index_among
+from sdrt.weights.model_folders import ModelFolders, holds
 from sdrt.weights.named_files import lora_folder, without_suffix
 
 
 class Library:
     """A request names only what is inside the folders that the server was given."""
 
-    def __init__(self, model: str, parts: Mapping[str, Any], folder: Path | None, options: Mapping[str, Any]) -> None:
-        """`parts` belong to the first `model` alone. `options` are for `sdrt.load`."""
-        for each in (folder, options.get("lora_model_dir")):
-            if each and not os.path.isdir(each):
-                raise SettingError(f"there is no folder {each}. Check the path.")
+    def __init__(self, model: str, parts: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        """`parts` belong to the first `model` alone, but for an upscaler. `options` are for `sdrt.load`."""
+        if (lora_dir := options.get("lora_model_dir")) and not os.path.isdir(lora_dir):
+            raise SettingError(f"there is no folder {lora_dir}. Check the path.")
         self._model = model
         self._parts = parts
-        self._folder = folder
-        self._options = options
-        self._loras = lora_folder(options["lora_model_dir"]) if options.get("lora_model_dir") else None
+        self._options = {**options, "upscale_model": parts.get("upscale_model")}
+        self._folders = ModelFolders(options.get("models_dir"))
+        self._add_ons = AddOnSources.of({**options, **parts}, self._folders)
+        usual_loras = self._folders.shelves["lora"].folders
+        self._loras = lora_folder(lora_dir, usual_loras) if lora_dir or usual_loras else None
+        self._upscaler: sdrt.UpscalePipeline | None = None
         path = Path(os.path.abspath(os.path.expanduser(model)))
-        self.first = path.stem if path.is_file() else path.name
+        self.first = without_suffix(path.name)
 
     def models(self) -> dict[str, str | Path]:
-        found = _models_in(self._folder) if self._folder else {}
+        found = {file.name: file.path for file in self._folders.listed("model")}
         return {self.first: self._model} | {name: path for name, path in found.items() if name != self.first}
 
     def loras(self) -> list[str]:
         return list(self._loras.files()) if self._loras else []
+
+    def names(self, kind: str) -> list[str]:
+        """List the VAEs, ControlNets or upscalers."""
+        given = [without_suffix(path.name) for path in self._add_ons.given.get(kind, ())]
+        found = self._add_ons.folders[kind].files().values()
+        return list(dict.fromkeys([*given, *(file.name for file in found if holds(file, kind))]))
+
+    def vae_named(self, name: Any) -> Path | None:
+        """None stands for the model's own."""
+        if name in (None, "", *NO_FILE):
+            return None
+        if not (file := self._folders.shelves["vae"].look_up(str(name))):
+            raise SettingError(
+                f"there is no sd_vae {name!r:.80}; this server has {', '.join([NO_FILE[0], *self.names('vae')])}"
+            )
+        return file.path
+
+    def upscaler(self, name: str) -> "sdrt.UpscalePipeline":
+        if not (path := self._add_ons.named("upscale_model", name)):
+            raise RefusalError(404, f"there is no upscaler {name!r:.80}; see /sdapi/v1/upscalers")
+        if not self._upscaler or self._upscaler.path != path:
+            options = {key: x for key, x in self._options.items() if key not in (*FOLDERS, *ADD_ONS, "fast")}
+            self._upscaler = sdrt.load_upscaler(path, **options)
+        return self._upscaler
 
     def model_named(self, name: Any) -> str:
         """Find a model by a name that may have its file's suffix, and A1111's hash in brackets."""
@@ -55,17 +85,19 @@ class Library:
             except ModelError as error:
                 raise RefusalError(404, str(error)) from None
 
-    def load(self, name: str, update: bool = False) -> Pipeline:
+    def load(self, name: str, vae: Path | None = None, update: bool = False) -> Pipeline:
         model = self.models()[self.model_named(name)]
-        pipeline = sdrt.load(model, update=update, **(self._parts if name == self.first else {}), **self._options)
+        options = {**(self._parts if name == self.first else {}), **self._options, **({"vae": vae} if vae else {})}
+        pipeline = sdrt.load(model, update=update, **options)
         pipeline.name = name
         pipeline.loaded_with["model"] = name
         return pipeline
 
     def without_paths(self, message: str) -> str:
         """Cut the server's folders off the files that a message names, so that a client may read it."""
-        folders = [self._folder, self._options.get("lora_model_dir"), self._options.get("embd_dir")]
-        given = [self._model, *self._parts.values(), *folders]
+        folders = [folder for shelf in self._folders.shelves.values() for folder in shelf.folders]
+        values = [self._model, *self._parts.values(), *map(self._options.get, FOLDERS), *folders]
+        given = [path for value in values for path in listed(value) if isinstance(path, str | os.PathLike)]
         paths = [os.path.expanduser(path) for path in given if path and os.path.lexists(os.path.expanduser(path))]
         paths += [str(path) for path in self.models().values() if os.path.islink(path)]
         spellings = {spell(path) for path in paths for spell in (os.path.normpath, os.path.abspath, os.path.realpath)}
@@ -74,16 +106,3 @@ class Library:
         known = map(re.escape, sorted(prefixes, key=len, reverse=True))
         pattern = "|".join([*known, r"/(?:[^\s/'\"]+/)+"])
         return re.sub(rf"(?<![\w./:-])(?:{pattern})", "", message)
-
-
-def _models_in(folder: Path) -> dict[str, Path]:
-    found = {}
-    for root, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        if index_among(files) and Path(root) != folder:
-            folders.clear()
-            found[Path(root).relative_to(folder).as_posix()] = Path(root)
-            continue
-        for path in (Path(root, name) for name in sorted(files) if without_suffix(name) != name):
-            found[without_suffix(path.relative_to(folder).as_posix())] = path
-    return dict(sorted(found.items()))

@@ -1,7 +1,6 @@
 """OpenAI's image routes. Settings that they lack are taken at the top level, under sdrt's names."""
 
 import contextlib
-import functools
 import json
 import re
 import time
@@ -16,14 +15,17 @@ from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
 from sdrt.pictures.reading import transparent_area
 from sdrt.pictures.references import MAX_REFERENCES
+from sdrt.pipeline.controls import MAX_CONTROLS
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.server import fields
+from sdrt.server.control_fields import PICTURE_FIELDS, own_pictures
 from sdrt.server.jobs import Job
 from sdrt.server.refusal import RefusalError, answer
 from sdrt.server.service import Service, base64_of, json_object, open_picture
 
-_THEIR_MODELS = re.compile(r"dall-e-\d|gpt-image.*|default|")
-_HONOURED = (*SETTINGS, "model", "n", "size", "output_format", "response_format", "sampler_name")
+_THEIR_MODELS = re.compile(r"dall-e-\d|(chat)?gpt-image.*|default|")
+_BY_ROUTE = ("model", "n", "batch_count", "size", "output_format", "response_format", "control_model")
+_HONOURED = (*SETTINGS, *_BY_ROUTE, *PICTURE_FIELDS, "sampler_name", "output_compression")
 _IMAGE_FILES = ("image", "image[]")
 
 
@@ -38,18 +40,22 @@ def router(service: Service) -> APIRouter:
         if "prompt" not in body:
             raise SettingError("the request needs a prompt")
         kind = _choice(body, "output_format", "png", "jpeg", "webp")
-        as_url = _choice(body, "response_format", "b64_json", "url") == "url"
-        model = body.get("model") or ""
-        name = None if _THEIR_MODELS.fullmatch(str(model)) else library.model_named(model)
+        model = str(body.get("model") or "")
+        forms = [_choice(body, "response_format", "b64_json", "url")]
+        if model.startswith("dall-e") and not body.get("response_format"):  # whose default was a URL
+            forms.append("url")
+        name = None if _THEIR_MODELS.fullmatch(model) else library.model_named(body["model"])
         asked = _settings(body)
-        job = Job(asked, name, kind.upper(), prepare=functools.partial(_edit_inputs, pictures, mask, asked))
+        steering = own_pictures(body)
+        job = Job(asked, name, kind.upper(), quality=_quality(body), is_opaque=body.get("background") == "opaque")
+        job.prepare = lambda pipeline: steering | _edit_inputs(pictures, mask, asked, pipeline)
         made = await service.generate(request, job)
-        if len(made) < (asked["batch_count"] or 1):
+        if len(made) < (job.settings or {}).get("batch_count", 1):
             raise RefusalError(400, "the job was interrupted")
-        key = "url" if as_url else "b64_json"
-        start = f"data:image/{kind};base64," if as_url else ""
-        data = [{key: start + base64_of(each.content), "seed": each.info["seed"]} for each in made]
-        return answer({"created": int(time.time()), "output_format": kind, "data": data, "warnings": warnings})
+        starts = {"b64_json": "", "url": f"data:image/{kind};base64,"}
+        data = [{form: starts[form] + base64_of(x.content) for form in forms} | {"seed": x.info["seed"]} for x in made]
+        remarks = job.remarks(body, warnings, _BY_ROUTE if kind == "png" else (*_BY_ROUTE, "output_compression"))
+        return answer({"created": int(time.time()), "output_format": kind, "data": data, **remarks})
 
     @routes.get("/models")
     def models() -> Response:
@@ -62,15 +68,22 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("/images/edits")
     async def edits(request: Request) -> Response:
-        async with request.form(max_files=MAX_REFERENCES + 2, max_fields=64) as form:
+        async with request.form(max_files=MAX_REFERENCES + MAX_CONTROLS + 3, max_fields=64) as form:
             body = {name: _typed(name, value) for name, value in form.items() if isinstance(value, str)}
             files = [(name, await x.read()) for name, x in form.multi_items() if isinstance(x, UploadFile)]
         images = [content for name, content in files if name in _IMAGE_FILES]
         masks = [content for name, content in files if name == "mask"]
         if not images:
             raise SettingError("an edit takes one picture or more, as the files `image` of a form")
-        if len(masks) > 1 or len(images + masks) < len(files):
-            raise SettingError("an edit takes no files but `image` and one `mask`; leave the others out")
+        controls = [content for name, content in files if name == "control_image"]
+        prompts = [content for name, content in files if name == "ip_adapter_image"]
+        if masks[1:] or prompts[1:] or len(images + masks + controls + prompts) < len(files):
+            raise SettingError(
+                "an edit takes no files but `image`, `control_image`, one `mask` and one `ip_adapter_image`; "
+                "leave the others out"
+            )
+        body |= {"control_image": controls} if controls else {}
+        body |= {"ip_adapter_image": prompts[0]} if prompts else {}
         mask = open_picture(masks[0], "mask") if masks else None
         return await generate(request, body, [open_picture(image, "image") for image in images], mask)
 
@@ -83,6 +96,13 @@ def _choice(body: dict[str, Any], name: str, *choices: str) -> str:
     if value not in choices:
         raise SettingError(f"{name} must be one of {', '.join(choices)}; got {value!r:.80}")
     return value
+
+
+def _quality(body: dict[str, Any]) -> int | None:
+    quality = body.get("output_compression")
+    if quality is not None and (not isinstance(quality, int) or not 0 <= quality <= 100):
+        raise SettingError(f"output_compression must be a whole number from 0 to 100; got {quality!r:.80}")
+    return quality
 
 
 def _settings(body: dict[str, Any]) -> dict[str, Any]:
@@ -99,8 +119,8 @@ def _settings(body: dict[str, Any]) -> dict[str, Any]:
 
 def _typed(name: str, text: str) -> Any:
     """A form has only text. Read it as the number or switch that it would be in JSON."""
-    kind = SETTINGS[name].type if name in SETTINGS else None
-    if kind in (str, bool) or name == "model":  # a switch's word is read when it is checked
+    kind = SETTINGS[name].item_type if name in SETTINGS else None
+    if kind in (str, bool) or name == "model" or (kind and SETTINGS[name].is_list):  # these are read when checked
         return text
     with contextlib.suppress(ValueError, RecursionError):
         return kind(text) if kind else json.loads(text)

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import Request
@@ -22,13 +22,14 @@ class Service:
     worker: Worker
     max_side: int
     max_batch: int
+    defaults: dict[str, Any] = field(default_factory=dict)  # for what a request does not say
 
     async def generate(self, request: Request, job: Job, source: Image.Image | None = None) -> list[Picture]:
         """Check a job against the server's limits, and run it. Its seed is random unless it has one.
 
         `source` is the picture that it starts from, whose size is the default.
         """
-        asked = {"seed": -1, **checking.check(job.settings or {})}
+        asked = {"seed": -1, "variation_seed": -1, **self.defaults, **checking.check(job.settings or {})}
         own_size = source.size if source else (0, 0)
         if max(asked.get("width", own_size[0]), asked.get("height", own_size[1])) > self.max_side:
             raise too_large(self.max_side)

@@ -5,7 +5,8 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -102,10 +103,12 @@ class _Name(NamedTuple):
 class Embeddings:
     """A folder of textual inversions, each named by its file or by the token that it was trained as."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+    def __init__(self, folder: str | os.PathLike[str] | None, usual: Sequence[Path] = ()) -> None:
+        """The `usual` folders come after the one that was given."""
         if folder and not os.path.isdir(os.path.expanduser(folder)):
             raise ModelError(f"there is no folder {folder}. Give --embd-dir the folder that holds the embeddings.")
-        self.files = NamedFiles(folder, "embedding", "--embd-dir", watch_files=True) if folder else None
+        folders = [folder, *usual] if folder else usual
+        self.files = NamedFiles(folders, "embedding", "--embd-dir", watch_files=True) if folders else None
         self._indexed: dict[str, NamedFile] = {}
         self._names: dict[str, list[_Name]] = {}
 

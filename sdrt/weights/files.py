@@ -110,11 +110,6 @@ def read_tensors(file: MappedFile) -> TensorFile:
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`.")
     if text.startswith(b"<"):
         raise DamagedFileError(path, "is a web page, not a model. Download it again, logging in if the site asks.")
-    if start.startswith(b"\x80"):
-        raise ModelError(
-            f"{path} is pickled in PyTorch's format from before 1.6, which sdrt does not read. Get the "
-            ".safetensors version, or convert it with safetensors.torch.save_file(torch.load(path, weights_only=True))."
-        )
     raise DamagedFileError(
         path, "is neither GGUF nor safetensors. Check that it is a model file, or download it again."
     )

@@ -18,10 +18,10 @@ from sdrt.weights.opened import recording_opened_files
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_PREFIX = "hf://"
-_FILE_SUFFIXES = (*SUFFIXES, ".json", ".pth")
+_FILE_SUFFIXES = (*SUFFIXES, ".json")
 _IN_CACHE = re.compile(r"/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/(snapshots|blobs)/(?P<commit>[^/]+)")
 _GENERIC_NAME = re.compile(r"(diffusion_pytorch_model|pytorch_model|model)([.-].*)?")
-_PREDICTIONS = {"eps": "epsilon", "v": "v_prediction"}
+_PREDICTIONS = {"eps": "epsilon", "v": "v_prediction", **dict.fromkeys(["sd3_flow", "flux_flow", "flux2_flow"], "flow")}
 
 
 def open_checkpoint(
@@ -32,9 +32,11 @@ def open_checkpoint(
 ) -> Checkpoint:
     """`parts` are files or folders given apart, by their flag. `update` asks the hub for the model's newest version."""
     if prediction not in (None, *_PREDICTIONS):
-        raise SettingError(f"prediction must be {' or '.join(_PREDICTIONS)}; got {prediction!r}")
+        raise SettingError(
+            f"prediction must be eps or v, or for a flow model sd3_flow, flux_flow or flux2_flow; got {prediction!r}"
+        )
     with recording_opened_files() as files:
-        given = {flag: _read_replacement(flag, Path(os.path.expanduser(x))) for flag, x in (parts or {}).items() if x}
+        given = {flag: read_apart(flag, Path(os.path.expanduser(x))) for flag, x in (parts or {}).items() if x}
         checkpoint = _open_model(model, update)
     return replace(checkpoint, replacements=given, prediction=_PREDICTIONS.get(prediction or ""), files=tuple(files))
 
@@ -127,7 +129,8 @@ def _read_file(path: Path) -> Checkpoint:
     return Checkpoint(path.stem, parts, path=path)
 
 
-def _read_replacement(flag: str, path: Path) -> Part:
+def read_apart(flag: str, path: Path) -> Part:
+    """Read one network, or a vocabulary, from the file or the folder that a flag names."""
     if not os.path.exists(path):
         raise ModelError(f"there is no file {path} for --{flag}.{_suggestion(_nearest_path(path))} Check the path.")
     if flag == "tokenizer" or path.is_dir():

@@ -26,15 +26,15 @@ class OpenedFile:
         identity = (status.st_dev, status.st_ino)
         return cls(path.resolve(), status.st_size, status.st_mtime_ns, identity, mapped)
 
-    def check_unchanged(self) -> None:
-        """Raise ModelError if a mapped file has been rewritten, cut or replaced."""
-        if not self.mapped:
-            return
+    def has_changed(self) -> bool:
+        """Whether it is a mapped file that has been rewritten, cut or replaced."""
         try:
-            status = self.path.stat()
+            return self.mapped and OpenedFile.of(self.path, self.path.stat(), self.mapped) != self
         except OSError:  # a mapping outlives its file's name
-            return
-        if OpenedFile.of(self.path, status, self.mapped) != self:
+            return False
+
+    def check_unchanged(self) -> None:
+        if self.has_changed():
             raise ModelError(
                 f"{self.path.name} has changed since it was loaded. Wait until it is written, and load the model again."
             )

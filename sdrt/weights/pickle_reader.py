@@ -1,4 +1,4 @@
-"""Reading the tensors of a PyTorch zip file (.ckpt, .pt, .bin) without running anything that is in it.
+"""Reading the tensors of a PyTorch file (.ckpt, .pt, .pth, .bin) without running anything that is in it.
 
 Its pickle is decoded with every global replaced: those that describe tensors by functions of ours,
 and all others by an inert stand-in. Nothing is imported or called on the file's say.
@@ -21,7 +21,8 @@ from sdrt.graph.dtypes import DType, as_dtype
 from sdrt.graph.weight import Weight, derived_weight
 from sdrt.weights.mapped import DamagedFileError, Entry, MappedFile, TensorFile
 
-MAGIC = b"PK\x03\x04"
+_ZIP_MAGIC = b"PK\x03\x04"
+MAGIC = (_ZIP_MAGIC, b"\x80")  # before PyTorch 1.6, a file was a run of pickles and then the storages
 _STORAGES = {
     "Float": "f32",
     "Half": "f16",
@@ -55,7 +56,12 @@ class _Inert:
 
 class _Storage(NamedTuple):
     dtype: DType
-    key: str  # its bytes are the member data/<key>
+    key: str
+
+
+class _Extent(NamedTuple):
+    start: int
+    size: int  # in bytes
 
 
 class _View(NamedTuple):
@@ -68,6 +74,11 @@ class _View(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        _check_lengths(stream)
+        super().__init__(stream)
+        self.storages: dict[str, _Storage] = {}
+
     def find_class(self, module: str, name: str) -> Any:
         """Give a stand-in for a global. Each is made anew, since a pickle can set its attributes."""
         if (module, name) == ("collections", "OrderedDict"):
@@ -81,25 +92,22 @@ class _Unpickler(pickle.Unpickler):
         return type("Inert", (_Inert,), {})
 
     def persistent_load(self, record: Any) -> Any:
-        return _Storage(dtype=as_dtype(record[1]), key=str(record[2]))
+        if any(record[5:]):
+            raise ValueError("a storage is a view of another")
+        storage = _Storage(dtype=as_dtype(record[1]), key=str(record[2]))
+        return self.storages.setdefault(storage.key, storage)
 
 
 def read_pickled(file: MappedFile) -> TensorFile:
     """Read a PyTorch checkpoint's pickle, and make a weight of each tensor in it."""
     try:
-        with zipfile.ZipFile(file.path) as archive:
-            # All members are in one folder, whose name varies.
-            members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
-        start, size = _extent(file, members["data.pkl"])
-        pickled = file.data[start : start + min(size, _MAX_PICKLE_BYTES)]
-        _check_lengths(pickled)
-        root = _Unpickler(io.BytesIO(pickled)).load()
+        root, extents = _read_zip(file) if file.data[:4] == _ZIP_MAGIC else _read_unzipped(file)
         if isinstance(root, dict):
             root = root.get("state_dict", root)
 
         tensors = {}
         for name, view in dict(_find_tensors(root, "", set())).items():
-            tensors[name] = _weight(file, name, view, members[f"data/{view.storage.key}"])
+            tensors[name] = _weight(file, name, view, extents[view.storage.key])
     except ModelError:
         raise
     except Exception as error:  # unpickling can raise nearly anything
@@ -111,14 +119,47 @@ def read_pickled(file: MappedFile) -> TensorFile:
     return TensorFile(file.path, "PyTorch", {}, tensors)
 
 
-def _check_lengths(pickled: bytes) -> None:
-    """Refuse a length, or a place in the memo, that is out of bounds. The unpickler would allocate it."""
-    for opcode, argument, _ in pickletools.genops(pickled):
-        if opcode.name.endswith(("PUT", "FRAME")) and isinstance(argument, int) and argument > len(pickled):
+def _read_zip(file: MappedFile) -> tuple[Any, dict[str, _Extent]]:
+    """Return what was saved, and where each storage lies."""
+    with zipfile.ZipFile(file.path) as archive:
+        # All members are in one folder, whose name varies.
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+    start, size = _extent(file, members["data.pkl"])
+    unpickler = _Unpickler(io.BytesIO(file.data[start : start + min(size, _MAX_PICKLE_BYTES)]))
+    return unpickler.load(), {key: _extent(file, members[f"data/{key}"]) for key in unpickler.storages}
+
+
+def _read_unzipped(file: MappedFile) -> tuple[Any, dict[str, _Extent]]:
+    """Do the same for the older format. After its five pickles, each storage follows the count of its elements."""
+    stream = io.BytesIO(file.data[:_MAX_PICKLE_BYTES])
+    _magic, _version, system = (_Unpickler(stream).load() for _ in range(3))
+    if not system["little_endian"]:
+        raise ValueError("it is big-endian")
+    unpickler = _Unpickler(stream)
+    root = unpickler.load()
+    keys = _Unpickler(stream).load()
+    extents = {}
+    end = stream.tell()
+    for key in keys:
+        [elements] = struct.unpack_from("<Q", file.data, end)
+        extents[key] = _Extent(end + 8, elements * unpickler.storages[key].dtype.block_bytes)
+        end = sum(extents[key])
+    file.require(end)
+    return root, extents
+
+
+def _check_lengths(stream: io.BytesIO) -> None:
+    """Refuse a next pickle with a length, or a place in the memo, out of bounds. The unpickler would allocate it."""
+    start = stream.tell()
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(start)
+    for opcode, argument, _ in pickletools.genops(stream):
+        if opcode.name.endswith(("PUT", "FRAME")) and isinstance(argument, int) and argument > size:
             raise ValueError(f"{opcode.name} {argument} is out of bounds")
+    stream.seek(start)
 
 
-def _extent(file: MappedFile, member: zipfile.ZipInfo) -> tuple[int, int]:
+def _extent(file: MappedFile, member: zipfile.ZipInfo) -> _Extent:
     """Find the offset and the size of a zip member's bytes."""
     if member.compress_type != zipfile.ZIP_STORED:
         raise ValueError("it is compressed")
@@ -126,7 +167,7 @@ def _extent(file: MappedFile, member: zipfile.ZipInfo) -> tuple[int, int]:
     name_length, extra_length = struct.unpack_from("<HH", file.data, header_end - 4)
     start = header_end + name_length + extra_length
     file.require(start + member.file_size)
-    return start, member.file_size
+    return _Extent(start, member.file_size)
 
 
 def _find_tensors(value: Any, path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, _View]]:
@@ -144,9 +185,9 @@ def _find_tensors(value: Any, path: str, seen: set[int], depth: int = 0) -> Iter
             yield from _find_tensors(item, item_path, seen, depth + 1)
 
 
-def _weight(file: MappedFile, name: str, view: _View, member: zipfile.ZipInfo) -> Weight:
+def _weight(file: MappedFile, name: str, view: _View, extent: _Extent) -> Weight:
     """Check that a tensor lies within its storage, and make a weight of it."""
-    storage_start, storage_bytes = _extent(file, member)
+    storage_start, storage_bytes = extent
     dtype = view.storage.dtype
     item_bytes = dtype.block_bytes
     shape = tuple(view.shape)

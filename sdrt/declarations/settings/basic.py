@@ -1,28 +1,19 @@
-"""The table of settings. A field that is added here reaches the command line, Python, batches, routes and records."""
+"""The settings that every picture has."""
 
 from dataclasses import dataclass
 
-from sdrt.declarations.table import declare, table_of
-from sdrt.sampling.caches import CACHES
+from sdrt.declarations.limits import MAX_BATCH, MAX_SIDE, MAX_STEPS
+from sdrt.declarations.table import declare
 from sdrt.sampling.noise import GENERATORS
 from sdrt.sampling.schedules import SCHEDULES
 from sdrt.sampling.solvers import SOLVERS
-from sdrt.sampling.upscalers import UPSCALERS
 from sdrt.text.emphasis import SYNTAXES
-
-MAX_SIDE = 16384
-MAX_PIXELS = 8192 * 8192
-MAX_STEPS = 1000
-MAX_BATCH = 100_000
-MAX_PROMPT = 50_000  # characters
 
 _MODELS = "the model's"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What a generation is asked for. A family gets them complete: the model's defaults stand for those left out."""
-
+class BasicSettings:
     prompt: str = declare(
         "",
         "what to draw; it may hold (weights:1.3) and <lora:name:0.8>",
@@ -77,6 +68,7 @@ class Settings:
         3.5,
         "the guidance that FLUX.1 dev takes as an input",
         limits=(-1000, 1000),
+        a1111_label="Distilled CFG Scale",
         a1111_field="distilled_cfg_scale",
         other_names="distilled_guidance flux_guidance embedded_guidance",
     )
@@ -86,7 +78,8 @@ class Settings:
         usual=_MODELS,
         limits=(0, 100),
         optional=True,
-        other_names="shift timestep_shift",
+        a1111_label="Flow shift",
+        other_names="shift",
     )
     seed: int = declare(
         42,
@@ -148,92 +141,3 @@ class Settings:
         usual="as rng",
         choices=GENERATORS,
     )
-
-    hires: bool = declare(
-        False,
-        "hires fix: enlarge the picture, and redraw it in a second pass",
-        optional=True,
-        a1111_field="enable_hr",
-        other_names="hires_fix highres_fix",
-    )
-    hires_scale: float = declare(
-        2.0,
-        "how much to enlarge it, unless a size is given",
-        limits=(1, 16),
-        optional=True,
-        needs="hires",
-        a1111_label="Hires upscale",
-        a1111_field="hr_scale",
-    )
-    hires_width: int = declare(
-        0,
-        "the enlarged width; alone, it keeps the proportions",
-        limits=(0, MAX_SIDE),
-        optional=True,
-        needs="hires",
-        a1111_field="hr_resize_x",
-    )
-    hires_height: int = declare(
-        0,
-        "the enlarged height, likewise",
-        limits=(0, MAX_SIDE),
-        optional=True,
-        needs="hires",
-        a1111_field="hr_resize_y",
-    )
-    hires_upscaler: str = declare(
-        "Latent",
-        "how to enlarge it",
-        choices=UPSCALERS,
-        needs="hires",
-        a1111_label="Hires upscaler",
-        a1111_field="hr_upscaler",
-    )
-    hires_steps: int = declare(
-        0,
-        "the steps of the second pass",
-        usual="as steps",
-        limits=(0, MAX_STEPS),
-        optional=True,
-        needs="hires",
-        a1111_label="Hires steps",
-        a1111_field="hr_second_pass_steps",
-    )
-    hires_denoising_strength: float = declare(
-        0.7,
-        "how much of the enlarged picture to redo",
-        limits=(0.01, 1),
-        needs="hires",
-        a1111_label="Hires denoising strength",
-        other_names="hires_strength",
-    )
-    refiner_switch_at: float = declare(
-        0.8,
-        "the share of the timesteps after which the refiner takes over; 1 leaves it out",
-        limits=(0, 1),
-        optional=True,
-        needs="refiner",
-        a1111_label="Refiner switch at",
-        other_names="denoising_end denoising_start high_noise_frac",
-    )
-    cache_mode: str = declare(
-        "",
-        "skip steps by reusing earlier ones, which is faster and lossy",
-        choices=CACHES,
-        optional=True,
-        a1111_label="Cache mode",
-    )
-    cache_option: str = declare(
-        "",
-        "that cache's options, as in threshold=0.1,warmup=2",
-        optional=True,
-        needs="cache_mode",
-        a1111_label="Cache option",
-    )
-
-    @property
-    def seeds(self) -> range:
-        return range(self.seed, self.seed + self.batch_count)
-
-
-SETTINGS = table_of(Settings)
