@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 import types
 
 import control_miniatures as controls
@@ -14,6 +15,7 @@ import pytest
 import sd_miniatures as mini
 import torch
 import transformers
+import upscalers
 from helpers import psnr
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
@@ -21,7 +23,11 @@ from test_guidance import ours
 from test_memory import capped, least_room, watched
 
 import sdrt
+from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.kernels.match import DeviceInfo
 from sdrt.pictures.canny import canny
+from sdrt.runtime.jit import Jitted
+from sdrt.weights import catalogue
 
 HINT, OTHER = mini.photograph(1), mini.photograph(2)
 MASK = Image.new("L", HINT.size)
@@ -239,3 +245,46 @@ def test_on_a_card(sd, control, cuda):
     folder, load = sd("sdxl").folder, {"control_net": control("sdxl", types_=8).folder, "type": "f32"}
     settings = {"control_image": HINT, "control_type": "depth", "steps": 4, "circular": True}
     assert psnr(*(sdrt.load(folder, device, **load).generate(**settings)[0] for device in (cuda, "cpu"))) > 50
+
+
+def save_header(state, path):
+    """A sparse file with these names and shapes, in which each tensor starts with a one."""
+    header, end = {}, 0
+    for name, x in state.items():
+        header[name] = {"dtype": "F16", "shape": list(x.shape), "data_offsets": [end, end := end + 2 * x.numel()]}
+    text = json.dumps(header).encode().ljust(1 << 20)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for entry in header.values():
+            file.seek(8 + len(text) + entry["data_offsets"][0])
+            file.write(np.float16(1).tobytes())
+        file.truncate(8 + len(text) + end)
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["sdxl", "z-image-turbo"])
+def test_at_full_size_a_card_runs_them_in_one_split_and_under_a_cap(card, standin, monkeypatch, tmp_path):
+    monkeypatch.setattr(standin, "info", DeviceInfo("cuda", "sm_90", 132, 232448))
+    monkeypatch.setattr(standin.allocator, "free_and_total", lambda: (80 << 30, 80 << 30))
+    with torch.device("meta"):
+        networks = {"upscale_model": upscalers.esrgan.ESRGAN()}
+        if card == "sdxl":
+            config = catalogue.find_card(card).parts["unet"] | {"use_linear_projection": True}
+            networks["control_net"] = diffusers.ControlNetUnionModel.from_config(config)
+            networks["taesd"] = diffusers.AutoencoderTiny()
+        else:
+            places = list(range(0, 30, 2))
+            networks["control_net"] = diffusers.ZImageControlNetModel(places, [0, 1], 33, "control_noise_refiner")
+    load = {
+        name: save_header(x.state_dict(), tmp_path / f"{i}.safetensors") for i, (name, x) in enumerate(networks.items())
+    }
+    settings = {"control_image": HINT.resize((64, 64)), "control_type": "depth"}
+    checkpoint = random_checkpoint(catalogue.find_card(card))
+    assert sdrt.Pipeline(checkpoint, standin, max_vram=4, **load).plan(**settings).parts
+
+    traces, trace = [], Jitted._trace
+    monkeypatch.setattr(Jitted, "_trace", lambda *args: traces.append(trace(*args)) or traces[-1])
+    sdrt.Pipeline(checkpoint, standin, **load).plan(**settings)
+    assert len(traces) > 4 and all(each.report.splits == 1 and not each.report.fallbacks for each in traces)
+    assert not [step for each in traces for step in each.report.steps if re.search("ggml .*(conv2d|relu)", step.label)]

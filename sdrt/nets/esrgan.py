@@ -3,15 +3,20 @@
 from sdrt import nn, ops
 from sdrt.graph.blocks import block
 from sdrt.graph.tensor import Tensor
-from sdrt.nets.layers import apply_layers
+from sdrt.nets.layers import apply_layers, on_rows
 from sdrt.nets.vae import pixel_shuffle, pixel_unshuffle
-
-_SLOPE = 0.2  # of the leaky ReLUs
-_RESIDUAL_SCALE = 0.2
 
 
 def _conv(in_channels: int, out_channels: int) -> nn.Conv2d:
     return nn.Conv2d(in_channels, out_channels, 3, padding=1)
+
+
+def _leaky_relu(x: Tensor) -> Tensor:
+    return on_rows(lambda rows: ops.leaky_relu(rows, 0.2), x)
+
+
+def _add_residual(x: Tensor, residual: Tensor) -> Tensor:
+    return on_rows(lambda x, residual: x + 0.2 * residual, x, residual)
 
 
 class DenseBlock(nn.Module):
@@ -23,8 +28,8 @@ class DenseBlock(nn.Module):
     def __call__(self, x: Tensor) -> Tensor:
         seen = x
         for conv in self.convs[:-1]:
-            seen = ops.concat([seen, ops.leaky_relu(conv(seen), _SLOPE)], axis=1)
-        return self.convs[-1](seen) * _RESIDUAL_SCALE + x
+            seen = ops.concat([seen, _leaky_relu(conv(seen))], axis=1)
+        return _add_residual(x, self.convs[-1](seen))
 
 
 class RrdbNet(nn.Module):
@@ -46,11 +51,11 @@ class RrdbNet(nn.Module):
         x = first = self.conv_first(pixel_unshuffle(pixels, self.multiple))
         for dense_blocks in self.body:
             with block("rrdb"):
-                x = apply_layers(dense_blocks, x) * _RESIDUAL_SCALE + x
+                x = _add_residual(x, apply_layers(dense_blocks, x))
         x = self.conv_body(x) + first
         for conv in self.conv_up:
-            x = ops.leaky_relu(conv(ops.upsample(x, 2)), _SLOPE)
-        return self.conv_last(ops.leaky_relu(self.conv_hr(x), _SLOPE))
+            x = _leaky_relu(conv(ops.upsample(x, 2)))
+        return self.conv_last(_leaky_relu(self.conv_hr(x)))
 
 
 class PRelu(nn.Module):
@@ -58,8 +63,8 @@ class PRelu(nn.Module):
         self.weight = nn.placeholder(channels)
 
     def __call__(self, x: Tensor) -> Tensor:
-        positive = ops.relu(x)
-        return positive + (x - positive) * self.weight[:, None, None]
+        slopes = ops.broadcast_to(self.weight, (x.shape[-1], len(self.weight))).reshape(-1)
+        return on_rows(lambda rows: ops.relu(rows) - ops.relu(-rows) * slopes, x)
 
 
 class CompactNet(nn.Module):

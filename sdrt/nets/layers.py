@@ -30,6 +30,16 @@ def from_tokens(tokens: Tensor, height: int, width: int) -> Tensor:
     return tokens.reshape(len(tokens), height, width, -1).transpose(0, 3, 1, 2)
 
 
+def on_rows(function: Callable[..., Tensor], *pictures: Tensor) -> Tensor:
+    """Apply pointwise ops to pictures of one shape, as rows of (width * channels), where they fuse into one kernel.
+
+    That is how the pictures lie in memory, so nothing is copied.
+    """
+    batch, channels, height, width = pictures[0].shape
+    rows = function(*(x.transpose(0, 2, 3, 1).reshape(batch * height, -1) for x in pictures))
+    return rows.reshape(batch, height, width, channels).transpose(0, 3, 1, 2)
+
+
 def multi_head_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False) -> Tensor:
     """Compute attention on tensors of (batch, tokens, heads * head size)."""
 

@@ -4,8 +4,12 @@ from collections.abc import Collection, Sequence
 
 from sdrt import nn, ops
 from sdrt.graph.tensor import Tensor
-from sdrt.nets.layers import Layer, Upsample
+from sdrt.nets.layers import Layer, Upsample, on_rows
 from sdrt.nets.vae import pixel_shuffle
+
+
+def _relu(x: Tensor) -> Tensor:
+    return on_rows(ops.relu, x)
 
 
 class Block(nn.Module):
@@ -19,10 +23,10 @@ class Block(nn.Module):
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.pool:
-            x = x + self.pool["3"](ops.relu(self.pool["1"](self.pool["0"](x))))
-        h = ops.relu(self.conv["0"](x))
-        h = ops.relu(self.conv["2"](h))
-        return ops.relu(self.conv["4"](h) + x)
+            x = x + self.pool["3"](_relu(self.pool["1"](self.pool["0"](x))))
+        h = _relu(self.conv["0"](x))
+        h = _relu(self.conv["2"](h))
+        return _relu(self.conv["4"](h) + x)
 
 
 class TinyDecoder(nn.Module):
@@ -31,7 +35,7 @@ class TinyDecoder(nn.Module):
     def __init__(self, channels: int, width: int, depths: Sequence[int], pooled: Collection[int], packing: int) -> None:
         """`depths` are the blocks at each size, and `pooled` the numbers of those that have a `pool`."""
         self.packing = packing
-        self.layers: dict[int, Layer] = {1: nn.Conv2d(channels, width, 3, padding=1), 2: ops.relu}
+        self.layers: dict[int, Layer] = {1: nn.Conv2d(channels, width, 3, padding=1), 2: _relu}
         for level, depth in enumerate(depths):
             if level:
                 self.layers[max(self.layers) + 2] = upsample = Upsample(width)
