@@ -15,8 +15,9 @@ __version__ = "0.1.0"
 _MODULES = ("extend", "ggml", "nn", "ops")
 _NAMES_BY_MODULE = {
     "pipeline.conversion": "convert",
-    "errors": "DTypeError DeviceError GgmlError GraphError KernelError ModelError OutOfMemoryError SdrtError "
-    "SettingError ShapeError",
+    "cancelling": "cancel_on",
+    "errors": "CancelledError DTypeError DeviceError GgmlError GraphError KernelError ModelError OutOfMemoryError "
+    "SdrtError SettingError ShapeError",
     "graph.blocks": "block",
     "graph.ops.custom": "define_op",
     "graph.tensor": "Tensor",
@@ -27,7 +28,7 @@ _NAMES_BY_MODULE = {
     "kernels.pattern": "Pattern",
     "kernels.registry": "Kernel kernel numpy_kernel registered_kernels",
     "kernels.triton_launch": "TritonLaunch",
-    "pipeline.loading": "load",
+    "pipeline.loading": "download load",
     "pipeline.upscaling": "UpscalePipeline load_upscaler",
     "pictures.writing": "save",
     "pipeline.pipeline": "Pipeline",
@@ -45,7 +46,9 @@ __all__ = [*_MODULES, *_HOMES]  # noqa: PLE0604
 if TYPE_CHECKING:
     from sdrt import extend as extend, ggml as ggml, nn as nn, ops as ops
     from sdrt.pipeline.conversion import convert as convert
+    from sdrt.cancelling import cancel_on as cancel_on
     from sdrt.errors import (
+        CancelledError as CancelledError,
         DTypeError as DTypeError,
         DeviceError as DeviceError,
         GgmlError as GgmlError,
@@ -77,7 +80,7 @@ if TYPE_CHECKING:
         registered_kernels as registered_kernels,
     )
     from sdrt.kernels.triton_launch import TritonLaunch as TritonLaunch
-    from sdrt.pipeline.loading import load as load
+    from sdrt.pipeline.loading import download as download, load as load
     from sdrt.pipeline.upscaling import UpscalePipeline as UpscalePipeline, load_upscaler as load_upscaler
     from sdrt.pictures.writing import save as save
     from sdrt.pipeline.pipeline import Pipeline as Pipeline
@@ -99,13 +102,17 @@ def _is_kernel_sound(device: "Device", kernel: "Kernel") -> bool:
 _untried.set_kernel_check(_is_kernel_sound)
 
 
-def __getattr__(name: str) -> Any:
+def _import_on_first_use(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"sdrt.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'sdrt' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"sdrt.{_HOMES[name]}"), name)
     return globals()[name]
+
+
+if not TYPE_CHECKING:  # to which this would make any misspelt name valid
+    __getattr__ = _import_on_first_use
 
 
 def __dir__() -> list[str]:

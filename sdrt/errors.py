@@ -47,3 +47,7 @@ class NotFiniteError(ModelError):
 
 class SettingError(SdrtError, ValueError):
     """A setting has a value that cannot be used."""
+
+
+class CancelledError(SdrtError):
+    """The work was ended by `sdrt.cancel_on`, or by closing its pipeline."""

@@ -22,6 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}  # the files of each
         self.heads = {}  # each repository's newest commit
+        self.tags = {}  # the commit of each
         self.gated = set()
         self.refusals = {}  # for a file, the status that its download gets
         self.drops = {}  # for a file, the bytes after which each of its next connections is dropped
@@ -67,7 +68,9 @@ class Handler(BaseHTTPRequestHandler):
         if not route or route[1] not in hub.heads:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         repository, kind, revision, name = route.groups()
-        commit = revision if revision in hub.commits else hub.heads[repository]
+        commit = hub.heads[repository] if revision in (None, "main") else hub.tags.get(revision, revision)
+        if commit not in hub.commits:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         if kind == "tree":
             listing = [{"type": "file", "path": x, "size": len(files[x]), "oid": digest(files[x])} for x in files]

@@ -5,38 +5,72 @@ import contextlib
 import http.client
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
+import openai
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 
 @contextlib.contextmanager
-def server(*flags):
-    """Yields a client, with the server's `process`. It must then stop cleanly on Ctrl-C."""
-    child = subprocess.Popen(
-        [sys.executable, "-m", "sdrt", "serve", "--listen-port", "0", "--device", "cpu", *map(str, flags)],
-        stdout=subprocess.PIPE,
-        stderr=(log := tempfile.TemporaryFile()),  # noqa: SIM115
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
-    )
-    try:
-        with httpx.Client(
-            base_url=child.stdout.readline().split()[-1].decode(), timeout=100, trust_env=False
-        ) as client:
-            client.process = child
-            client.get("/")
-            yield client
-    finally:
-        child.send_signal(signal.SIGINT)
-        child.wait(30)
-        log.seek(0)
-        print(text := log.read().decode())
-    assert child.returncode == 130 and "Traceback" not in text
+def server(*flags, exits_with=(130,), **options):
+    """Yields a client, with the server's `process` and a function `log`. It must stop cleanly on Ctrl-C."""
+    with tempfile.NamedTemporaryFile() as log:
+        child = subprocess.Popen(
+            [sys.executable, "-m", "sdrt", "serve", "--listen-port", "0", *_on_cpu(flags), *map(str, flags)],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+            **options,
+        )
+        read_log = Path(log.name).read_text
+        try:
+            found = until(lambda: re.search(r"listening at (\S+)\n", read_log()) or child.poll() is not None)
+            assert child.stdout.readline().split()[-1].decode() == found[1]
+            with httpx.Client(base_url=found[1], timeout=100, trust_env=False) as client:
+                client.process, client.log = child, read_log
+                yield client
+        finally:
+            child.send_signal(signal.SIGINT)
+            child.wait(60)
+            child.stdout.close()
+            print((text := read_log())[-20_000:])
+    assert child.returncode in exits_with and "Traceback" not in text
+
+
+def _on_cpu(flags):
+    return [] if "--device" in flags else ["--device", "cpu"]
+
+
+def openai_client(client, key="none", **options):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{client.base_url}/v1", api_key=key, http_client=direct, **options)
+
+
+def submit(client, **body):
+    """Queue a job, and return its path."""
+    reply = client.post("/sdrt/v1/jobs", json=body)
+    assert reply.status_code == 202, reply.text
+    return reply.headers["Location"]
+
+
+def states(client, job):
+    """Follow a job's events to their end."""
+    with client.stream("GET", f"{job}/events?preview=true") as reply:
+        return [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: ")]
+
+
+def metrics(client):
+    """Each sample's value, by its name and the values of its labels."""
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {(x.name, *x.labels.values()): x.value for family in families for x in family.samples}
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ import sdrt
 from sdrt import ops
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+EXAMPLES = [path for path in EXAMPLES if path.stem != "asyncio_service"]  # which has its own test
 X = drawer(0)(4, 6)
 
 

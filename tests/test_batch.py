@@ -14,8 +14,9 @@ from PIL import Image
 from serving import until
 
 import sdrt
+from sdrt import cluster
 from sdrt.atomic import Inputs
-from sdrt.batch import cluster, manifest, tasks
+from sdrt.batch import manifest, tasks
 from sdrt.batch.prompts import read_rows
 
 WANTED = [{"prompt": 'a "red", café; kite', "seed": 7, "cfg_scale": 1.5}, {"prompt": "a boat"}]
@@ -193,9 +194,9 @@ def test_manifest_version_1_still_opens_and_a_later_one_is_refused(tmp_path):
 
 def test_workers_are_one_to_a_gpu_or_a_machine():
     nodes = [{"CPU": 8, "GPU": 2}, {"CPU": 4, "GPU": 1}, {}]
-    assert cluster._shares(nodes, None, True) == [{"num_gpus": 1, "num_cpus": 0}] * 3
-    assert [x["num_cpus"] for x in cluster._shares(nodes, None, False)] == [8, 4]
-    assert [x["num_cpus"] for x in cluster._shares(nodes, 3, False)] == [4, 2, 4]
+    assert cluster.shares_of(nodes, None, True) == [cluster.Share(gpus=1, cpus=0)] * 3
+    assert [x.cpus for x in cluster.shares_of(nodes, None, False)] == [8, 4]
+    assert [x.cpus for x in cluster.shares_of(nodes, 3, False)] == [4, 2, 4]
 
 
 def descendants(pid):
@@ -220,3 +221,8 @@ def test_on_ray_a_killed_worker_loses_and_doubles_nothing(sd, tmp_path):
         child.send_signal(signal.SIGINT)
     assert pictures(tmp_path / "ray") == pictures(tmp_path / "alone")
     assert sorted(entry["line"] for entry in entries(tmp_path / "ray")) == list(range(1, 25))
+
+
+def test_a_card_by_its_number_is_refused_on_ray(batch):
+    status, _, err = batch("prompt\na", "--ray", "--device", "te=cuda:1")
+    assert status == 2 and "CUDA_VISIBLE_DEVICES" in err

@@ -180,7 +180,7 @@ def cards(monkeypatch):
     monkeypatch.setattr(discovery, "lib", types.SimpleNamespace(ggml_backend_reg_dev_count=lambda _: len(present)))
     monkeypatch.setattr(gpu_backends, "is_built", lambda kind: kind == "rocm")
     monkeypatch.setattr(gpu_backends, "facts", lambda kind: BuildFacts(["gfx1100"]))
-    for name in ("_gpu_names", "_default_name"):
+    for name in ("gpu_names", "_default_name"):
         monkeypatch.setattr(discovery, name, functools.cache(getattr(discovery, name).__wrapped__))
     return present
 

@@ -12,6 +12,7 @@ from helpers import run_cli
 from safetensors.torch import load_file, save_file
 
 import sdrt
+from sdrt.weights.model_folders import ModelFolders
 
 
 def picture(model, **options):
@@ -101,3 +102,23 @@ def test_no_path_of_the_users_is_stored(tiny_ddpm, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"_name_or_path": "runs/secret/model"}))
     sdrt.convert(tmp_path / "secret/model", tmp_path / "m.gguf")
     assert b"secret" not in (tmp_path / "m.gguf").read_bytes()
+
+
+def test_a_smaller_type_gives_a_smaller_file_where_rows_are_no_whole_blocks(flow, tmp_path, caplog):
+    folder = flow("flux1").folder
+    sizes = [converted(folder, tmp_path, kind).stat().st_size for kind in ("q8_0", "q5_K", "q4_K", "q3_K")]
+    assert sizes == sorted(set(sizes), reverse=True)
+    errors = {line.split()[0]: float(line.split()[-1][:-1]) for line in caplog.text.splitlines() if line.endswith("%")}
+    assert errors["f32"] == 0 < errors["q8_0"] < 1 < errors["q5_1"] < errors["q4_1"] < errors["q4_0"] < 12
+    assert picture(tmp_path / f"{folder.stem}-q4_K.gguf") == picture(folder, type="q4_K")
+
+
+@pytest.mark.parametrize("family", ["flux1", "flux2-klein"])
+def test_converted_files_are_found_in_the_model_folders_as_what_they_are(family, flow, tmp_path):
+    folder = flow(family).folder
+    parts = [folder / name for name in ("transformer", "vae", "text_encoder", "text_encoder_2")]
+    for source in [folder, *filter(Path.exists, parts)]:
+        sdrt.convert(source, tmp_path / f"{source.name}.gguf")
+    found = lambda kind: {file.name for file in ModelFolders(tmp_path).listed(kind)}
+    assert found("model") == {folder.name, "transformer"} and found("vae") == {"vae"}
+    assert found("text_encoder") == {part.name for part in parts[2:] if part.exists()}

@@ -52,15 +52,16 @@ _USE_THEM = """
 import sys, sdrt
 from fastapi.testclient import TestClient
 from sdrt.cli import main
-from sdrt.server import app, jobs, library, service
+from sdrt.server import app, library, monitoring, orders, service
 
 model, small = sys.argv[1], ["--steps", "1", "-W", "16", "-H", "16", "--sampling-method", "mine"]
 main(["generate", "-m", model, *small, "--tint", "0.5", "-o", "a.png"])
 main(["inspect", "a.png"])
 open("p.csv", "w").write("prompt,tint\\na,0.25")
 main(["batch", "p.csv", "-m", model, "-o", "out", *small])
-worker = jobs.Worker(library.Library(model, {}, {}), 1)
-client = TestClient(app.make_app(service.Service(worker, 64, 1), None, ["testserver"], []))
+models, limits = library.Library(model, {}, {}), service.Limits(1, 64, 1, 1, 1)
+served = service.Service(models, [orders.Worker(models)], orders.Start(), limits, monitoring.Monitor())
+client = TestClient(app.make_app(served, None, ["testserver"], []))
 body = {"steps": 1, "width": 16, "height": 16, "tint": 0.75, "sampler_name": "mine"}
 print(client.post("/sdapi/v1/txt2img", json=body).json()["info"])
 """

@@ -355,3 +355,54 @@ def test_a_mistyped_path_never_reaches_the_hub(typed, hub, tiny, tmp_path):
 def test_a_repository_whose_owner_is_also_a_folder_here(hub, tiny, tmp_path):
     (tmp_path / "someone").mkdir()
     assert loaded_weights(f"hf://{TINY}") == loaded_weights(TINY) == tiny[UNET]
+
+
+def recorded(pipeline):
+    return json.loads(pipeline.generate(steps=1)[0].info["sdrt"])["arguments"]
+
+
+def test_a_revision_is_pinned_fetched_ahead_and_recorded(hub, tiny, tmp_path):
+    old = hub.tags["v1"] = hub.heads[TINY]
+    new = hub.publish(TINY, retrained(tiny))
+    shipped = tmp_path / "shipped"
+    status, out, _ = run_cli("download", TINY, "--revision", "v1", "--cache-dir", shipped)
+    assert (status, out) == (0, f"{shipped}/models--someone--tiny/snapshots/{old}\n")
+
+    moved = shipped.rename(tmp_path / "moved")
+    hub.requests.clear()
+    offline = {"cache_dir": moved, "local_files_only": True}
+    for revision in ("v1", old):
+        assert recorded(sdrt.load(TINY, "cpu", revision=revision, **offline))["revision"] == old
+    sdrt.convert(TINY, "old.gguf", revision="v1", **offline)
+    for revision in (None, new):
+        with pytest.raises(sdrt.ModelError, match="local_files_only is on. .* `sdrt download`"):
+            sdrt.load(TINY, "cpu", revision=revision, **offline)
+    assert not hub.requests and not (tmp_path / "home").exists()
+    assert recorded(sdrt.load(TINY, "cpu", cache_dir=moved))["revision"] == new
+
+    assert "no such branch, tag or commit" in failure(TINY, "--revision", "v2")
+    for model, revision in [(TINY, "../../x"), (TINY, 7), ("old.gguf", "v1")]:
+        with pytest.raises(sdrt.SettingError, match="revision"):
+            sdrt.load(model, revision=revision)
+
+
+def test_a_picture_is_repeated_with_its_own_revision_but_downloads_none(hub, tiny):
+    old = hub.heads[TINY]
+    flags = ["--steps", 1, "--device", "cpu", "-o"]
+    assert run_cli("generate", "-m", TINY, *flags, "first.png")[0] == 0
+    assert f"--revision {old}" in run_cli("inspect", "first.png")[1]
+    new = hub.publish(TINY, retrained(tiny))
+    sdrt.download(TINY, update=True)
+    for more, wanted in [([], old), (["--without", "revision"], new), (["-m", TINY], new)]:
+        assert run_cli("generate", "--from", "first.png", *more, *flags, "again.png")[0] == 0
+        assert wanted in Image.open("again.png").info["sdrt"]
+    shutil.rmtree(cache_folder(TINY) / "snapshots" / old)
+    status, _, err = run_cli("generate", "--from", "first.png")
+    assert status == 2 and f"--revision {old}" in err
+
+
+def test_a_download_is_cancelled_within_a_file(hub, tiny):
+    has_begun = types.SimpleNamespace(is_set=lambda: (UNET, 0) in hub.sent)
+    with pytest.raises(sdrt.CancelledError), sdrt.cancel_on(has_begun):
+        sdrt.download(TINY)
+    assert not list(cache_folder(TINY).glob(f"snapshots/*/{UNET}")) and loaded_weights(TINY) == tiny[UNET]

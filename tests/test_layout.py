@@ -9,10 +9,10 @@ import sdrt
 ROOT = Path(sdrt.__file__).parent
 # A module imports only from its own layer and from later ones. The longest name that fits is its layer.
 LAYERS = """
-    __main__ cli server batch diagnostics extend pipeline pipeline.memory families addons denoisers encoders codecs
-    pictures declarations sampling nets lora text weights
+    __main__ cli server batch cluster diagnostics extend pipeline pipeline.memory families addons denoisers
+    encoders codecs pictures declarations sampling nets lora text weights
     runtime runtime.compiler runtime.devices kernels nn ops graph ggml
-    atomic printing plugins host errors
+    atomic printing plugins cancelling host errors
 """.split()  # noqa: SIM905
 OTHERS_PRIVATE_NAMES = {"_replace", "_asdict", "_fields", "_exit", "_CFuncPtr"}  # Python's
 OTHERS_PRIVATE_NAMES |= {"_actions", "_group_actions", "_option_string_actions"}  # argparse's

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import json
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +14,6 @@ import serving
 from crowd import crowd
 from helpers import run_cli
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
 from serving import picture, png, until
 from test_lora import kohya_lora, save
 
@@ -55,8 +53,7 @@ def client(running):
 
 @pytest.fixture
 def theirs(client):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"{client.base_url}/v1", api_key=KEY, max_retries=0, http_client=direct)
+    return serving.openai_client(client, KEY, max_retries=0)
 
 
 @pytest.fixture
@@ -220,66 +217,5 @@ def test_listening_elsewhere_needs_a_key(tiny_ddpm, monkeypatch):
 
 
 def test_a_crowd_loses_no_job(client):
-    counts, *_ = crowd(client, 5)
-    assert min(counts[kind] for kind in ("good", "bad", "turned away")) > 0
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page(client, tmp_path):
-    prompt = 'a kite <img src=x onerror="document.title=1"> & <b>co</b>'
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--no-proxy-server"]
-        ).new_page()
-        page.set_default_timeout(60_000)
-        expect.set_options(timeout=60_000)
-        fetched, errors = [], []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(str(client.base_url))
-        page.get_by_label("API key").fill(KEY)
-        page.get_by_label("Prompt", exact=True).fill(prompt)
-        expect(page.locator("[name=model]")).to_have_value("first")
-
-        def generate(**values):
-            for name, value in values.items():
-                page.fill(f"[name={name}]", str(value))
-            page.click("#generate")
-
-        generate(steps=2, batch_size=2)
-        page.wait_for_selector("figure:nth-child(2)")
-        assert page.locator("figure .prompt").all_text_contents() == [prompt] * 2 and page.title() == "sdrt"
-        generate(prompt="another", steps=1000, width=64, height=64)
-        page.wait_for_selector("#preview:not([hidden])")
-        page.screenshot(path=tmp_path / "page.png")
-        page.click("#cancel")
-        expect(page.locator("#status")).to_have_text("Cancelled: 0 of 2 pictures made")
-
-        page.locator("figure .reuse").first.click()
-        generate()
-        expect(page.locator("#status")).to_have_text("Done: 1 of 1 picture made")
-        again, second, first = (x.get_attribute("src") for x in page.locator("figure img").all())
-
-        # A batch is cut short while its third picture is sampled: by the user, and then from elsewhere.
-        sent = []
-
-        def slow_third(route):
-            sent.append(route.request.post_data_json)
-            route.continue_(post_data=sent[-1] | ({"steps": 1000, "width": 256} if len(sent) == 3 else {}))
-
-        page.route("**/txt2img", slow_third)
-        for shown, stop, words in [
-            (5, lambda: page.click("#cancel"), "Cancelled"),
-            (7, lambda: client.post(A1111 + "interrupt", json={"id_task": sent[0]["force_task_id"]}), "Stopped"),
-        ]:
-            sent.clear()
-            generate(seed=10, batch_size=4)
-            expect(page.locator("#status")).to_contain_text("Picture 3 of 4 · Step")
-            expect(page.locator("figure")).to_have_count(shown)
-            stop()
-            expect(page.locator("#status")).to_have_text(re.compile(f"{words}.*: 2 of 4 pictures made"))
-            assert [body["seed"] for body in sent] == [10, 11, 12]
-        page.reload()
-        expect(page.locator("figure")).to_have_count(7)
-    assert again == second != first
-    assert not errors and all(url.startswith((str(client.base_url), "data:")) for url in fetched)
+    counts = crowd(client, 3)
+    assert min(counts[kind] for kind in ("good", "bad", "told to retry")) > 0

@@ -130,7 +130,7 @@ def test_a_field_that_would_change_the_picture_is_refused(client):
         ({"size": "64x32"}, "one setting"),
         ({"mask": "a.png"}, "files of a form"),
         ({"response_format": "file"}, "b64_json"),
-        ({"stream": True}, "stream"),
+        ({"partial_images": 2}, "needs stream"),
     ]:
         assert_refused(client.post("/v1/images/generations", json=SMALL | fields), words)
         assert_refused(edit(client, PHOTO, **fields), words)

@@ -119,7 +119,7 @@ class _TaskMaker:
         self._fingerprint = functools.cache(file_fingerprint)
         self._seen = Counter[str]()
         self._model_name = pipeline.name
-        self._options = {key: x for key, x in pipeline.loaded_with.items() if key not in MODEL_FILES}
+        self._options = {key: x for key, x in pipeline.loaded_with.items() if key not in (*MODEL_FILES, "revision")}
         self._weights = _hashed(sorted({file_fingerprint(file.path, file.mapped) for file in pipeline.files}))
 
     def tasks(self, row: Row, first_number: int) -> Iterator[Task]:

@@ -14,6 +14,7 @@ from sdrt.cli import (
     batch,
     bench,
     convert,
+    download,
     generate,
     inspect,
     listings,
@@ -21,17 +22,21 @@ from sdrt.cli import (
     selftest,
     serve,
     shell,
+    tune,
     upscale,
 )
 from sdrt.cli.parsing import Parser
 from sdrt.errors import SdrtError, SettingError
+
+_COMMANDS = [generate, upscale, batch, serve, models, download, convert, inspect]
+_COMMANDS += [listings, selftest, bench, tune, add_backend]
 
 
 def make_parser() -> Parser:
     parser = Parser(prog="sdrt", description="Diffusion inference on ggml.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"sdrt {sdrt.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (generate, upscale, batch, serve, models, convert, inspect, listings, selftest, bench, add_backend):
+    for module in _COMMANDS:
         module.add_to(commands)
     shell.add_to(commands, parser)
     return parser

@@ -9,9 +9,9 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sdrt.cli import common, flags, runtime_flags
+from sdrt.cli import common, flags, ray_flags
 from sdrt.declarations import checking
-from sdrt.errors import SdrtError, SettingError
+from sdrt.errors import SdrtError
 
 if TYPE_CHECKING:
     from sdrt.batch.manifest import Manifest
@@ -28,8 +28,7 @@ def add_to(commands: common.Commands) -> None:
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="for the pictures and their manifest")
     add("--format", choices=["png", "jpg", "webp"], default="png", help="(default: %(default)s)")
     add("--encoding", help="of that file, such as cp1251 or shift_jis (default: Unicode or Windows-1252)")
-    add("--ray", nargs="?", const="", metavar="ADDRESS", help="run on Ray (default: $RAY_ADDRESS, or a local cluster)")
-    add("--workers", type=int, help="on Ray (default: one for each GPU, or else for each machine)")
+    ray_flags.add_to(add)
     flags.add_model_flags(parser)
     flags.add_setting_flags(parser)
     flags.add_runtime_flags(parser)
@@ -40,10 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from sdrt.batch import manifest, migration, prompts, tasks
 
     shared = checking.check(flags.setting_values(arguments))
-    if arguments.workers is not None and (arguments.workers < 1 or arguments.ray is None):
-        raise SettingError("--workers must be at least 1, and needs --ray")
-    if arguments.ray is not None:
-        common.require_extra("ray", "ray")
+    ray_flags.check(arguments)
     source = Path(os.path.expanduser(arguments.prompts))
     folder = Path(os.path.expanduser(arguments.output))
     rows = prompts.read_rows(source, arguments.encoding)
@@ -103,17 +99,11 @@ def _each_notice_once() -> Iterator[None]:
 
 
 def _on_ray(arguments: argparse.Namespace, missing: list["Task"]) -> Generator[tuple["Task", Any], None, None]:
-    from sdrt.batch.cluster import on_ray
+    from sdrt.batch.on_ray import shared_out
 
-    address = arguments.ray or os.environ.get("RAY_ADDRESS") or "local"
-    load = functools.partial(_load_in_worker, arguments, os.getcwd())
-    yield from on_ray(address, arguments.workers, runtime_flags.device_text(arguments).lower() != "cpu", load, missing)
+    with ray_flags.joined(arguments) as cluster:
+        yield from shared_out(cluster, functools.partial(_load_in_worker, arguments, os.getcwd()), missing)
 
 
 def _load_in_worker(arguments: argparse.Namespace, folder: str, threads: int | None) -> "Pipeline":
-    from sdrt import host
-
-    with contextlib.suppress(OSError):  # where there is no such folder, only relative paths fail
-        os.chdir(folder)
-    threads = arguments.threads or min(threads or 512, host.cpu_count(physical=True))
-    return flags.load(common.changed(arguments, threads=threads, update=False))  # the command has updated the model
+    return flags.load(ray_flags.in_worker(arguments, folder, threads))

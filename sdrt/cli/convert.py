@@ -3,7 +3,7 @@
 import argparse
 
 from sdrt.cli import common, flags
-from sdrt.declarations.parts import MODEL_OPTIONS, PARTS
+from sdrt.declarations.parts import HUB_OPTIONS, MODEL_OPTIONS, PARTS
 from sdrt.printing import size_text
 
 
@@ -13,6 +13,7 @@ def add_to(commands: common.Commands) -> None:
     add("-o", "--output", required=True, help="the GGUF file to write")
     flags.add_declared(add, MODEL_OPTIONS, "type", "prediction")
     flags.add_declared(add, PARTS)
+    flags.add_declared(add, HUB_OPTIONS)
     add("--dry-run", action="store_true", help="print the file's name and size, and write nothing")
 
 
@@ -21,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     from sdrt.pipeline.conversion import convert_to, gguf_output
 
     output = default_output("output.gguf") if arguments.output is None else gguf_output(arguments.output)
-    given = flags.values_of(arguments, PARTS)
+    given = flags.values_of(arguments, PARTS | HUB_OPTIONS)
     prediction = arguments.prediction
     with common.progress_bar("converting") as progress:
         checkpoint = convert_to(output, arguments.model, given, prediction, arguments.type, progress, arguments.dry_run)

@@ -8,7 +8,7 @@ from typing import Any
 import sdrt
 from sdrt.cli import runtime_flags, sdcpp_flags
 from sdrt.cli.parsing import Parser
-from sdrt.declarations.parts import ADD_ONS, FOLDERS, MODEL_OPTIONS, PARTS
+from sdrt.declarations.parts import ADD_ONS, FOLDERS, HUB_OPTIONS, MODEL_OPTIONS, PARTS
 from sdrt.declarations.settings import GROUPS, SETTINGS
 from sdrt.declarations.table import Declaration
 from sdrt.errors import SettingError
@@ -16,6 +16,7 @@ from sdrt.errors import SettingError
 MODEL_HELP = "a name that `sdrt models` lists, a hub repository, a diffusers folder, or a GGUF or safetensors file"
 _TITLES = {
     "model": "the model's parts, and where files are found",
+    "hub": "revisions and downloads",
     "settings": "samplers, schedulers, seeds and prompts",
     "sampling": "eta, sigmas, more guidance, variations, tiling and step caches",
     "upscaling": "hires fix, the refiner and upscalers",
@@ -67,10 +68,10 @@ def add_model_flags(parser: Parser) -> None:
     parser.add_argument("-m", "--model", help=MODEL_HELP)
     add = page(parser, "model")
     add("--diffusion-model", metavar="X", help="the denoiser alone, in place of -m")
-    add("--update", action="store_true", help="download the model's newest version, even if one is in the cache")
     add_declared(add, PARTS)
     add_declared(add, MODEL_OPTIONS, "prediction", "refiner")
     add_declared(add, FOLDERS)
+    add_declared(page(parser, "hub"), HUB_OPTIONS)
 
 
 def add_setting_flags(parser: Parser) -> None:
@@ -89,6 +90,16 @@ def add_runtime_flags(parser: Parser) -> None:
     add_declared(add, MODEL_OPTIONS, "type", "attention", "fast")
 
 
+def add_warm_up_flag(add: Callable[..., Any]) -> None:
+    summary = "a size to prepare for; may be repeated (default: on a GPU, that of -W and -H or the model's)"
+    add("--warm-up", action="append", type=size, default=[], metavar="WxH", help=summary)
+
+
+def size(text: str) -> tuple[int, int]:
+    width, height = map(int, text.lower().split("x"))
+    return width, height
+
+
 def chosen_model(arguments: argparse.Namespace) -> str:
     if bool(arguments.model) == bool(arguments.diffusion_model):
         raise SettingError("give a model with either -m or --diffusion-model; `sdrt models` lists some")
@@ -97,12 +108,15 @@ def chosen_model(arguments: argparse.Namespace) -> str:
 
 def part_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the arguments of `sdrt.load` that belong to the model itself."""
-    return values_of(arguments, [*PARTS, "prediction", "refiner", *ADD_ONS])
+    return values_of(arguments, [*PARTS, "prediction", "refiner", "revision", "update", *ADD_ONS])
 
 
 def folder_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """A path for --hires-upscaler stands for its folder and its name."""
-    folders = values_of(arguments, FOLDERS)
+    """Return the arguments of `sdrt.load` that say where files are found.
+
+    A path for --hires-upscaler stands for its folder and its name.
+    """
+    folders = values_of(arguments, [*FOLDERS, "cache_dir", "local_files_only"])
     if _names_a_file(upscaler := getattr(arguments, "hires_upscaler", None)):
         folders["hires_upscalers_dir"] = os.path.dirname(str(upscaler)) or "."
     return {name: os.path.expanduser(folder) if isinstance(folder, str) else folder for name, folder in folders.items()}
@@ -128,7 +142,7 @@ class Loader:
 
     def __call__(self, arguments: argparse.Namespace) -> "sdrt.Pipeline":
         options = part_options(arguments) | folder_options(arguments) | runtime_flags.options(arguments)
-        options |= {"model": chosen_model(arguments), "update": arguments.update}
+        options |= {"model": chosen_model(arguments)}
         kept = self._pipeline
         if not kept or options != self._options or any(file.has_changed() for file in kept.files):
             self._pipeline = sdrt.load(**options)  # which only maps it, so the old one stays if this fails

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sdrt.cli import common, convert, flags, listings, records, sdcpp_flags, upscale
 from sdrt.cli.parsing import Parser
-from sdrt.declarations.parts import ADD_ONS, PARTS
+from sdrt.declarations.parts import ADD_ONS, HUB_OPTIONS, PARTS
 from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SettingError
@@ -19,7 +19,7 @@ _HARMLESS = {
 }
 _OUTPUT = ("output", "output_begin_idx", "compression_quality", "disable_image_metadata")
 _USED_BY_MODE = {
-    "convert": {"model", "diffusion_model", *PARTS, "prediction", "type", "output"},
+    "convert": {"model", "diffusion_model", *PARTS, *HUB_OPTIONS, "prediction", "type", "output"},
     "metadata": {"image", "init_img"},
     "upscale": {"init_img", "upscale_model", "upscale_repeats", "models_dir", "type", *_OUTPUT},
 }

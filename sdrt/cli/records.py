@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,10 @@ from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS
 from sdrt.declarations.table import as_text
 from sdrt.errors import SdrtError, SettingError
-from sdrt.weights import catalogue
+from sdrt.weights import catalogue, hub_cache
 
 _DECLARED = PARTS | MODEL_OPTIONS | ADD_ONS | FOLDERS | PICTURES | SETTINGS
-_FLAGS = {"model": "--model"} | {
+_FLAGS = {"model": "--model", "revision": "--revision"} | {
     name: x.flag for name, x in _DECLARED.items() if name not in ("batch_count", "models_dir")
 }
 _FILES = [name for name in (*MODEL_FILES, *FOLDERS, *PICTURES) if name in _FLAGS]
@@ -52,6 +52,10 @@ def with_recorded(parser: Parser, arguments: argparse.Namespace) -> argparse.Nam
     replaced = {name for name in _FILES if getattr(arguments, name)} | (
         {"model"} if arguments.diffusion_model else set()
     )
+    if "model" in replaced or arguments.revision or not _is_published(str(recorded.get("model"))):
+        recorded.pop("revision", None)
+    with hub_cache.using(arguments.cache_dir, True):
+        _check_downloaded(recorded, replaced)
     for name in _FILES:
         values = [] if name in replaced else _values_of(recorded, name)
         found = [path for value in values if (path := _file_named(name, value, picture))]
@@ -61,15 +65,26 @@ def with_recorded(parser: Parser, arguments: argparse.Namespace) -> argparse.Nam
     return common.with_others(parser, arguments, parser.parse_args(_words(recorded)))
 
 
-def _file_named(name: str, value: str, picture: Path) -> str:
-    """Find a file that a record names, here or beside the picture. A record may lead to no other folder or model."""
-    from sdrt.weights.hub_cache import cache_folder
-
-    if name in ("model", "refiner") and _is_published(value):
-        if not catalogue.find_card(value) and not cache_folder(value).is_dir():
+def _check_downloaded(recorded: Mapping[str, Any], replaced: Collection[str]) -> None:
+    """A record may start no download of a stranger's files: another repository, or another commit of one."""
+    for name in ("model", "refiner"):
+        for value in [] if name in replaced else filter(_is_published, _values_of(recorded, name)):
+            if not catalogue.find_card(value) and not hub_cache.cache_folder(value).is_dir():
+                raise SettingError(
+                    f"the picture was made with {value!r:.200}. To download that, give it with {_FLAGS[name]}."
+                )
+    if revision := recorded.get("revision"):
+        card = catalogue.find_card(model := str(recorded["model"]))
+        if not hub_cache.cached_snapshot(card.repository if card else model, hub_cache.checked_revision(revision)):
             raise SettingError(
-                f"the picture was made with {value!r:.200}. To download that, give it with {_FLAGS[name]}."
+                f"the picture was made with a revision of {model} that is not here. To download it, give "
+                f"--revision {revision}; for the usual one, give --without revision."
             )
+
+
+def _file_named(name: str, value: str, picture: Path) -> str:
+    """Find a file that a record names, here or beside the picture. A record may lead to no other folder."""
+    if name in ("model", "refiner") and _is_published(value):
         return value
     plain = re.split(r"[/\\]", value)[-1].lstrip("~")
     for path in (Path(plain), picture.parent / plain):

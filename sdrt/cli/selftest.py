@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import sdrt
 from sdrt.cli import common, flags, runtime_flags
-from sdrt.declarations.parts import PARTS
+from sdrt.declarations.parts import HUB_OPTIONS, PARTS, HubOptions
 from sdrt.errors import KernelError, SettingError
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _check_model(arguments: argparse.Namespace) -> None:
     from sdrt.diagnostics.diagnosis import diagnose
     from sdrt.pipeline.loading import open_named
+    from sdrt.weights import hub_cache
     from sdrt.weights.model_folders import ModelFolders
 
     if arguments.names or arguments.precision:
@@ -49,9 +50,11 @@ def _check_model(arguments: argparse.Namespace) -> None:
     options = runtime_flags.options(arguments)
     parts = flags.values_of(arguments, PARTS)
     folders = ModelFolders(arguments.models_dir)
-    checkpoint, _ = open_named(flags.chosen_model(arguments), parts, arguments.prediction, arguments.update, folders)
-    for line in diagnose(checkpoint, arguments.width, arguments.height, **options):
-        print(common.printable(line), flush=True)
+    hub = HubOptions(**flags.values_of(arguments, HUB_OPTIONS))
+    with hub_cache.using(hub.cache_dir, hub.local_files_only):
+        checkpoint, _ = open_named(flags.chosen_model(arguments), parts, arguments.prediction, hub, folders)
+        for line in diagnose(checkpoint, arguments.width, arguments.height, **options):
+            print(common.printable(line), flush=True)
 
 
 def _check_kernels(arguments: argparse.Namespace) -> None:

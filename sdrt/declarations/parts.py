@@ -101,6 +101,17 @@ class Folders:
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class HubOptions:
+    """For a model that comes from the hub. Names are huggingface_hub's."""
+
+    revision: str | None = declare(None, "the model's branch, tag or commit on the hub", usual="main")
+    update: bool = declare(False, "download the newest version of that, even if one is in the cache")
+    cache_dir: PathLike | None = declare(None, "where downloads are kept", usual="huggingface_hub's cache")
+    local_files_only: bool = declare(False, "download nothing, and fail if something is not in the cache")
+
+
+HUB_OPTIONS = table_of(HubOptions)
 PARTS = table_of(ModelParts)
 MODEL_OPTIONS = table_of(ModelOptions)
 ADD_ONS = table_of(AddOnFiles)

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from numpy.typing import NDArray
 from PIL import Image
 
 from sdrt.declarations.table import declare, table_of
 
-PictureSource: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[Any]
+PictureSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | NDArray[Any]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from sdrt.host import library_file
 CData: TypeAlias = Any  # a C value, as cffi holds it
 
 FOLDER = Path(__file__).resolve().parent.parent / "_native"
+_log = logging.getLogger("sdrt.ggml")
 
 
 def _load_declarations() -> Any:
@@ -75,11 +76,14 @@ class _Library:
         raise AttributeError(f"ggml has no function or constant named {name}")
 
     def _raising(self, name: str, guard: CData) -> Callable[..., Any]:
-        """Wrap a guard, so that an assertion which it caught is raised as a GgmlError."""
+        """Wrap a guard, to raise an assertion which it caught as a GgmlError, and to log ggml's messages."""
         take_error = self._bridge.sdrt_take_error
 
         def call(*arguments: Any) -> Any:
             result = guard(*arguments)
+            if _log.isEnabledFor(logging.DEBUG):
+                for line in text(self._bridge.sdrt_take_log()).splitlines():
+                    _log.debug("%s", line)
             if message := take_error():
                 raise GgmlError(f"{name}: {text(message)}")
             return result
@@ -104,5 +108,5 @@ lib = _Library(
     library_file("ggml"),
     _cpu_backend_file(CPU_VARIANT),
 )
-lib.sdrt_install_handlers(logging.getLogger("sdrt").isEnabledFor(logging.DEBUG))
+lib.sdrt_install_handlers()
 cpu_registry = lib.ggml_backend_load(bytes(FOLDER / _cpu_backend_file(CPU_VARIANT)))

@@ -8,14 +8,14 @@ import re
 import struct
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import ffi
 from sdrt.graph.dtypes import DType
-from sdrt.kernels import triton_start
+from sdrt.kernels import binaries, triton_start
+from sdrt.kernels.binaries import Binary
 from sdrt.kernels.call import Call
 from sdrt.kernels.formats import Layout
 from sdrt.kernels.match import DeviceInfo, Match, Pointer
@@ -53,19 +53,6 @@ class Parameter(NamedTuple):
     under_2_gib: bool = False  # AMD's buffer loads reach all that it points to
 
 
-@dataclass(frozen=True)
-class Binary:
-    """A compiled kernel, and what launching it takes."""
-
-    image: bytes  # a cubin, or AMD's code object
-    name: str
-    threads: int
-    shared_memory: int
-    scratch_per_program: int = 0
-    has_matrix_instructions: bool = False
-    spilled_registers: int = 0  # vector ones, on AMD's cards
-
-
 def pointer_type(dtype: DType) -> str:
     """Spell a pointer to such values as Triton does. Quantised blocks are bytes."""
     return "*" + _TRITON_TYPES.get(dtype.name, "u8")
@@ -80,9 +67,7 @@ def wave_size(architecture: str) -> int:
 def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: str, warps: int, stages: int) -> Binary:
     """Compile a `@triton.jit` function for an architecture. Triton keeps the result on disk too."""
     import triton
-    from triton.backends.compiler import GPUTarget
 
-    triton_start.hash_library()
     signature = {}
     constants = {}
     hints: dict[tuple[int], list[list[Any]]] = {}
@@ -95,7 +80,16 @@ def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: 
         if parameter.under_2_gib:
             hints.setdefault((position,), []).append(["tt.pointer_range", 32])
     source = triton.compiler.ASTSource(function, signature, constants, hints)
+    facts = (triton.__version__, source.hash(), architecture, warps, stages)
+    return binaries.kept(facts, lambda: _compiled(source, architecture, warps, stages))
 
+
+def _compiled(source: Any, architecture: str, warps: int, stages: int) -> Binary:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    triton_start.hash_library()
+    triton_start.make_cache_writable()
     if architecture.startswith("gfx"):
         target = GPUTarget("hip", architecture, wave_size(architecture))
     else:

@@ -1,13 +1,17 @@
-"""Importing Triton and hashing its library in a thread, while the caller waits for a card's driver."""
+"""Making Triton ready. It is imported and hashed in a thread, while the caller waits for a card's driver."""
 
+import atexit
 import importlib
+import os
+import shutil
+import tempfile
 import threading
 from concurrent import futures
 
 TRITON_KINDS = ("cuda", "rocm")  # the devices that it compiles for
 
 _imports: list[futures.Future[object]] = []
-_hashing = threading.Lock()
+_lock = threading.Lock()
 
 
 def begin() -> None:
@@ -29,5 +33,17 @@ def hash_library() -> None:
 
     Without the lock, threads that came together would each compute the hash.
     """
-    with _hashing:
+    with _lock:
         importlib.import_module("triton.runtime.cache").triton_key()
+
+
+def make_cache_writable() -> None:
+    """Give Triton a temporary folder if it cannot write its cache, without which it compiles nothing."""
+    cache = importlib.import_module("triton").knobs.cache
+    with _lock:
+        try:
+            os.makedirs(cache.dir, exist_ok=True)
+            tempfile.TemporaryFile(dir=cache.dir).close()
+        except OSError:
+            cache.dir = tempfile.mkdtemp(prefix="sdrt-triton-")
+            atexit.register(shutil.rmtree, cache.dir, ignore_errors=True)

@@ -22,8 +22,10 @@ from numpy.typing import NDArray
 
 import sdrt
 from sdrt import host
+from sdrt.cancelling import raise_if_cancelled, wait_for
 from sdrt.errors import KernelError
 from sdrt.graph.scaled import E4M3
+from sdrt.kernels import binaries
 from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
@@ -78,7 +80,7 @@ def size_class(count: int) -> int:
 
 def cache_folder() -> Path:
     """Return the folder of the winners. Each is a file that holds a variant's name."""
-    return host.cache_folder() / "tuning"
+    return (binaries.folder() or host.cache_folder()) / "tuning"
 
 
 @contextlib.contextmanager
@@ -204,6 +206,7 @@ class Autotuner:
         expected = None
         failure = KernelError("no variant can run")
         for candidate in self.candidates:
+            raise_if_cancelled()
             try:
                 launches = candidate.make()
                 result = _sample_result(launches, call)
@@ -248,7 +251,7 @@ def compiling_ahead(prepared: Iterable[object], every_variant: bool = False) -> 
         jobs = [pool.submit(candidate.make) for candidate in candidates]
         yield
         # Not a join: Python forgets a thread whose join was interrupted, and crashes at exit.
-        futures.wait(jobs)
+        wait_for(jobs)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

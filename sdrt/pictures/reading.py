@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -33,7 +34,7 @@ _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 
 def open_picture(source: PictureSource) -> Image.Image:
     """Decode a picture as it is stored. One over the limit is refused from its header."""
-    name = "given" if isinstance(source, Image.Image | np.ndarray) else f"{source!s:.500}"
+    name = f"{source!s:.500}" if isinstance(source, str | os.PathLike) else "given"
     too_large = f"the picture {name} has over {MAX_INPUT_PIXELS:,} pixels, which is the limit. Make it smaller."
     try:
         with _without_pillows_warnings(), _opened(source) as picture:
@@ -48,7 +49,7 @@ def open_picture(source: PictureSource) -> Image.Image:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
-        cause = getattr(error, "strerror", None) or error
+        cause = getattr(error, "strerror", None) or re.sub(r" <.*>$", "", str(error))  # a file object's address
         remedy = "" if isinstance(source, np.ndarray) else " Give a PNG, JPEG or WebP file."
         raise SdrtError(f"cannot read the picture {name}: {cause!s:.500}.{remedy}") from None
 
@@ -107,7 +108,9 @@ def _opened(source: PictureSource) -> contextlib.AbstractContextManager[Image.Im
         return contextlib.nullcontext(source)
     if isinstance(source, np.ndarray):
         return from_users_array(source)
-    return Image.open(os.path.expanduser(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Image.open(io.BytesIO(source))
+    return Image.open(os.path.expanduser(source) if isinstance(source, str | os.PathLike) else source)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from pathlib import Path
+from typing import IO
 
 from PIL import Image
 
@@ -42,9 +43,27 @@ def has_counter(pattern: str) -> bool:
     return bool(_COUNTER.search(pattern))
 
 
-def save(picture: Image.Image, path: str | os.PathLike[str], metadata: bool = True) -> None:
-    """Write a PNG, JPEG or WebP file atomically, with the settings of a generated picture inside it."""
-    save_to(picture, Output(Path(os.path.expanduser(path))), metadata)
+def save(
+    picture: Image.Image, path: str | os.PathLike[str] | IO[bytes], metadata: bool = True, *, format: str | None = None
+) -> None:
+    """Write a PNG, JPEG or WebP file, with the settings of a generated picture inside it.
+
+    A path is written atomically, in the format of its suffix. A binary file object gets `format`,
+    or else that of its name's suffix, or else PNG.
+    """
+    kind = format and FORMATS.get(f".{format}".lower())
+    if format and not kind:
+        raise SettingError(f"format must be png, jpeg or webp; got {format!r:.80}")
+    if isinstance(path, str | os.PathLike):
+        output = Output(Path(os.path.expanduser(path)))
+        if kind and kind != _format_of(output.path):
+            raise SettingError(f"{output.path.name} is no name for a {kind} file; change its suffix")
+        save_to(picture, output, metadata)
+    elif isinstance(path, io.TextIOBase) or not hasattr(path, "write"):
+        raise SettingError(f"a picture is saved to a path, or to a file that is open for bytes; got {path!r:.80}")
+    else:
+        suffix = os.path.splitext(str(getattr(path, "name", "")))[1]
+        path.write(encoded(picture, kind or FORMATS.get(suffix.lower(), "PNG"), metadata))
 
 
 def save_to(picture: Image.Image, output: Output, metadata: bool = True, quality: int | None = None) -> None:

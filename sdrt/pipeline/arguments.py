@@ -14,12 +14,13 @@ from PIL import Image
 from sdrt.declarations import checking
 from sdrt.declarations.limits import MAX_BATCH
 from sdrt.declarations.parts import PathLike
-from sdrt.declarations.pictures import InputPictures
+from sdrt.declarations.pictures import PICTURES, InputPictures
 from sdrt.declarations.settings import Settings
 from sdrt.declarations.table import declare, table_of
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.errors import ModelError, SettingError
 from sdrt.lora.matching import Lora
+from sdrt.pictures.reading import open_picture
 from sdrt.sampling.noise import Array
 from sdrt.text.tags import MAX_STRENGTH
 from sdrt.weights.named_files import NamedFile, without_suffix
@@ -49,6 +50,7 @@ class GenerateArguments(InputPictures, Settings):
         default="", kw_only=False, metadata={"help": "what to draw; each of a list gets batch_count pictures"}
     )
     negative_prompt: str | Sequence[str] = declare("", "what to steer away from; one, or one for each prompt")  # type: ignore[assignment]
+    seed: int | None = declare(Settings.seed, "that of the first picture; None or a negative one draws it at random")  # type: ignore[assignment]
     loras: Loras | None = declare(None, "a LoRA's path, a list of them, or a dict of paths and strengths")
     latents: ArrayLike | None = declare(None, "the noise to start from, as (pictures, channels, height, width)")
     prompt_embeds: PromptEmbeds | ArrayLike | None = declare(None, "from encode_prompt, in place of the prompt")
@@ -80,6 +82,9 @@ def for_each_prompt(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
     for name in ("callback", "progress", "preview"):
         if name in given and not callable(given[name]):
             raise SettingError(f"{name} must be a function; got {given[name]!r:.80}")
+    if "seed" in arguments:
+        given.setdefault("seed", -1)
+    given |= {name: _files_read(given[name]) for name in PICTURES if name in given}
     _unpack_embeds(given, "")
     _unpack_embeds(given, "negative_")
 
@@ -111,6 +116,13 @@ def for_each_prompt(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
             call["latents"] = latents[number * each : (number + 1) * each]
         calls.append(call)
     return calls
+
+
+def _files_read(value: Any) -> Any:
+    """Decode the pictures that are given as file objects, since some of those can be read only once."""
+    if isinstance(value, list | tuple):
+        return [_files_read(item) for item in value]
+    return open_picture(value) if hasattr(value, "read") else value
 
 
 def _unpack_embeds(given: dict[str, Any], prefix: str) -> None:

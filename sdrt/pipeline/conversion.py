@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from sdrt.atomic import Inputs, Output, check_writable
 from sdrt.codecs import qwen_vae, vae
-from sdrt.declarations.parts import MODEL_OPTIONS, ModelParts, PathLike
+from sdrt.declarations.parts import HUB_OPTIONS, MODEL_OPTIONS, PARTS, HubOptions, ModelParts, PathLike
 from sdrt.declarations.signatures import takes
 from sdrt.declarations.spellings import refuse_unknown_options
 from sdrt.declarations.table import declare, table_of
@@ -23,8 +24,8 @@ from sdrt.errors import ModelError, SettingError
 from sdrt.families.base import Family, harmless_tensors, part_flags
 from sdrt.graph.dtypes import DType
 from sdrt.graph.weight import Weight
-from sdrt.pipeline.identify import blaming, identify
-from sdrt.weights import names
+from sdrt.pipeline.identify import blaming, build_without_device, identify
+from sdrt.weights import hub_cache, names
 from sdrt.weights.bundle import write_bundle
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.folders import read_index
@@ -32,6 +33,7 @@ from sdrt.weights.locate import open_checkpoint, open_part
 from sdrt.weights.opened import recording_opened_files
 from sdrt.weights.parts import Component
 from sdrt.weights.retype import retyped, storage_type
+from sdrt.weights.type_summary import type_summary
 from sdrt.weights.vetting import check_config, check_tensors
 from sdrt.weights.vocabularies import header_of
 
@@ -40,7 +42,7 @@ _log = logging.getLogger("sdrt")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertArguments(ModelParts):
+class ConvertArguments(HubOptions, ModelParts):
     """It is never made. It is the signature of `convert`."""
 
     model: PathLike = field(kw_only=False, metadata={"help": "as for `sdrt.load`, or one part alone"})
@@ -60,11 +62,11 @@ def convert(
     progress: Callable[[int, int], None] | None = None,
     *,
     prediction: str | None = None,
-    **parts: PathLike | None,
+    **options: Any,
 ) -> None:
     """Write a model as one GGUF. A denoiser, a text encoder or a VAE alone gives a GGUF of that part."""
-    refuse_unknown_options(parts, table_of(ConvertArguments))
-    convert_to(gguf_output(output), model, parts, prediction, type, progress)
+    refuse_unknown_options(options, table_of(ConvertArguments))
+    convert_to(gguf_output(output), model, options, prediction, type, progress)
 
 
 def gguf_output(name: PathLike) -> Output:
@@ -78,19 +80,21 @@ def gguf_output(name: PathLike) -> Output:
 def convert_to(
     output: Output,
     model: PathLike,
-    given: Mapping[str, PathLike | None],
+    options: Mapping[str, Any],
     prediction: str | None,
     type: str | None,
     progress: Callable[[int, int], None] | None = None,
     dry_run: bool = False,
 ) -> Checkpoint:
-    """Do as `convert` does, and return what was written. `given` are the parts given apart, by their flag."""
+    """Do as `convert` does, and return what was written. `options` are the parts given apart, and the hub's."""
+    given = {name: options.get(name) for name in PARTS}
+    hub = HubOptions(**{name: options[name] for name in HUB_OPTIONS if name in options})
     stored = None if type is None else storage_type(type)
     Inputs([model, *given.values()]).protect(output.path)
     if not dry_run:
         check_writable(output.path)  # before any download
-    with recording_opened_files() as files:
-        checkpoint = _what_to_write(_opened(model, given, prediction))
+    with recording_opened_files() as files, hub_cache.using(hub.cache_dir, hub.local_files_only):
+        source = checkpoint = _what_to_write(_opened(model, given, prediction, hub))
     Inputs(file.path for file in files).protect(output.path)
     if stored:
         typed = {name: _retyped_part(name, part, stored) for name, part in checkpoint.parts.items()}
@@ -100,15 +104,19 @@ def convert_to(
             write_bundle(checkpoint, partial, progress)
             for file in files:
                 file.check_unchanged()
+    if stored and _log.isEnabledFor(logging.INFO):
+        _log.info("stored as:\n%s", "\n".join(type_summary(source, checkpoint, with_errors=not dry_run)))
     return checkpoint
 
 
-def _opened(model: PathLike, given: Mapping[str, PathLike | None], prediction: str | None) -> Checkpoint:
+def _opened(
+    model: PathLike, given: Mapping[str, PathLike | None], prediction: str | None, hub: HubOptions
+) -> Checkpoint:
     """Open what `sdrt.load` takes, or the folder of one part."""
     folder = Path(os.path.expanduser(model))
     is_part = os.path.exists(folder / "config.json") and read_index(folder) is None
-    if not is_part or any(given.values()):
-        return open_checkpoint(model, given, prediction)
+    if not is_part or any(given.values()) or hub.revision:
+        return open_checkpoint(model, given, prediction, hub.update, hub.revision)
     folder = Path(os.path.abspath(folder))
     if folder.name in ("unet", "transformer") and read_index(folder.parent) is not None:
         whole = open_checkpoint(folder.parent, None, prediction)  # for what its index and scheduler say
@@ -140,8 +148,7 @@ def _what_to_write(opened: Checkpoint) -> Checkpoint:
 
 def _whole_model(family: type[Family], checkpoint: Checkpoint) -> Checkpoint:
     """Load a model to check it, and keep only the tensors that it uses."""
-    with blaming(checkpoint.name):
-        model = family(checkpoint, lambda role, network, function, *_, **__: function)
+    model = build_without_device(family, checkpoint)
     kept = {}
     for name, config in model.configs.items():
         used = model.networks[name].named_weights() if name in model.networks else {}

@@ -132,3 +132,9 @@ def _names(checkpoint: Checkpoint) -> Iterator[str]:
     for part in checkpoint.parts.values():
         yield str(part.metadata.get("modelspec.title", ""))
     yield str(checkpoint.index.get("_name_or_path", "")).rpartition("/")[2]
+
+
+def build_without_device(family: type[Family], checkpoint: Checkpoint) -> Family:
+    """Load a model to check it. Its networks cannot be run."""
+    with blaming(checkpoint.name):
+        return family(checkpoint, lambda role, network, function, *_, **__: function)

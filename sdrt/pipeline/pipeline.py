@@ -1,8 +1,12 @@
 """A loaded model, and making pictures with it."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
+import gc
 import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -10,6 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from sdrt import host
+from sdrt.cancelling import cancel_on, raise_if_cancelled
 from sdrt.declarations.parts import ADD_ONS, FOLDERS, PathLike
 from sdrt.declarations.pictures import PictureSource
 from sdrt.declarations.signatures import method_takes
@@ -83,7 +89,7 @@ class Pipeline:
         if fast:
             blueprint = made_fast(blueprint, has_own_type=type is not None)
         self._loaded: LoadedModel | None = LoadedModel(blueprint, None if type is None else storage_type(type))
-        self._devices = blueprint.all_devices
+        self.devices = blueprint.all_devices
         self._chosen_defaults = choose_defaults(self.loaded.model, base.checkpoint)
 
         self.name = base.checkpoint.name
@@ -94,6 +100,7 @@ class Pipeline:
         self.files = checkpoint.files + (refiner.files if refiner else ())
 
         self._lock = forks.ForkAwareLock()  # a request's LoRAs and plan must hold while its networks run
+        self._closing = threading.Event()
         self._planned_for: object = None  # stands for the request whose LoRAs and plan are in place
         self._is_sampling = False
         self._logged_defaults = ""
@@ -112,13 +119,14 @@ class Pipeline:
     def stream(self, prompt: str | Sequence[str] = "", **arguments: Any) -> Iterator[Image.Image | Any]:
         """Do as `generate` does, but yield each picture as soon as it is finished."""
         requests = self.read({"prompt": prompt, **arguments})
-        return self._stream(requests, arguments)
+        run = Run(arguments.get("progress"), arguments.get("callback"), arguments.get("preview"))
+        run.preview_interval = arguments.get("preview_interval") or 1
+        return self.fulfil(requests, run)
 
     @method_takes(GenerateArguments)
     def plan(self, prompt: str | Sequence[str] = "", **arguments: Any) -> MemoryPlan:
         """Say how `generate` would use memory for its last prompt. Nothing is run; if nothing fits, this raises."""
-        with self._lock:
-            self._check_files()
+        with self._turn():
             return [self._plan(request) for request in self.read({"prompt": prompt, **arguments})][-1]
 
     def encode_prompt(
@@ -140,7 +148,7 @@ class Pipeline:
         if len(variants) > 1:
             raise SettingError("encode_prompt takes one prompt, which does not change from step to step")
         spans = read_spans(variants[0].prompt, variants[0], self._embeddings, model.encoders)
-        with self._lock:
+        with self._turn():
             self._apply_loras(requests[0].prompts.loras)
             states, pooled = self._run_alone(lambda run: model.encode_prompt(spans, variants[0]))
         return PromptEmbeds(states.copy(), None if pooled is None else pooled.copy())  # the encoders keep theirs
@@ -177,10 +185,9 @@ class Pipeline:
         return lambda arguments: [reader(call) for call in for_each_prompt(arguments)][0]  # noqa: RUF015
 
     def close(self) -> None:
-        """Free the weights and the workspace."""
-        self._loaded = None
-        for device in self._devices:
-            device.release()
+        """Give back the memory of the weights and the workspace. Other threads' calls end with `CancelledError`."""
+        self._closing.set()
+        contextvars.Context().run(self._free)  # where nothing can cancel it
 
     def __enter__(self) -> Self:
         return self
@@ -188,7 +195,7 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # For sdrt's own diagnostics and benchmarks
+    # For sdrt's own server, diagnostics and benchmarks
 
     @property
     def loaded(self) -> LoadedModel:
@@ -198,7 +205,7 @@ class Pipeline:
 
     def checked(self, arguments: Mapping[str, Any]) -> list[Request]:
         """Read the arguments of `generate` into a request for each prompt."""
-        forks.refuse_inherited(self._devices)
+        forks.refuse_inherited(self.devices)
         reader = self._reader(self._last_inputs)
         return [reader(call) for call in for_each_prompt(arguments)]
 
@@ -212,6 +219,15 @@ class Pipeline:
             _log.info("defaults: %s", described)
             self._logged_defaults = described
         return requests
+
+    def fulfil(self, requests: Sequence[Request], run: Run) -> Iterator[Any]:
+        """Yield the pictures of requests that have been read."""
+        if requests[0].preview_method == "proj":
+            run.project = self._fitted_projection(requests[0])
+        run.pictures_in_all = sum(request.settings.batch_count for request in requests)
+        for request in requests:
+            yield from self._follow_recipe(request, run)
+            run.pictures_before += request.settings.batch_count
 
     def _reader(self, input_cache: InputCache) -> RequestReader:
         return RequestReader(
@@ -227,24 +243,13 @@ class Pipeline:
             input_cache=input_cache,
         )
 
-    def _stream(self, requests: list[Request], arguments: Mapping[str, Any]) -> Iterator[Any]:
-        run = Run(arguments.get("progress"), arguments.get("callback"), arguments.get("preview"))
-        run.preview_interval = arguments.get("preview_interval") or 1
-        if requests[0].preview_method == "proj":
-            run.project = self._fitted_projection(requests[0])
-        run.pictures_in_all = sum(request.settings.batch_count for request in requests)
-        for request in requests:
-            yield from self._follow_recipe(request, run)
-            run.pictures_before += request.settings.batch_count
-
     def _follow_recipe(self, request: Request, run: Run) -> Iterator[Any]:
         """Make a batch at a time under the lock. Between batches, other requests may have their turn."""
         token = object()
         done = 0
         batches = recipe.generate(request, run)
         while done < request.settings.batch_count:
-            with self._lock:
-                self._check_files()
+            with self._turn():
                 if self._planned_for is not token:
                     self._plan(request)
                     self._planned_for = token
@@ -264,9 +269,8 @@ class Pipeline:
 
     def _run_alone(self, work: Callable[[Run], T]) -> T:
         """Plan the memory of some `work` outside the recipe, and do it."""
-        forks.refuse_inherited(self._devices)
-        with self._lock:
-            self._check_files()
+        forks.refuse_inherited(self.devices)
+        with self._turn():
             self._planned_for = None
             while True:
                 plan = self.loaded.planner.plan(lambda: work(Rehearsal()), 0)
@@ -293,9 +297,23 @@ class Pipeline:
         self._planned_for = None
         self.loaded.adapters.apply(loras)
 
-    def _check_files(self) -> None:
-        for file in self.files:
-            file.check_unchanged()
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Have the networks to this thread, until the pipeline is closed."""
+        with cancel_on(self._closing, f"the pipeline for {self.name} is closed; load the model again"), self._lock:
+            raise_if_cancelled()
+            for file in self.files:
+                file.check_unchanged()
+            yield
+
+    def _free(self) -> None:
+        with self._lock:
+            self._loaded = None
+            self._last_inputs = InputCache(0)
+            gc.collect()  # of the cycles that hold plans and weights
+            for device in self.devices:
+                device.release()
+        host.trim_heap()
 
     def _fitted_projection(self, request: Request) -> Callable[[Array], Array]:
         if not self._projection:

@@ -24,9 +24,11 @@ from sdrt.sampling.stepping import SolverState
 
 def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[Any]]:
     """Make a request's pictures from the `first` on. Yields a batch at a time, whose pictures need no more networks."""
+    run.begin_stage("condition")
     passes = condition(request, run)
     steps = sum(len(each.steps) for each in passes)
     for numbers in run.batches(request, first, steps):
+        run.begin_stage("sample")
         noise = Noise(request, numbers, run)
         latents = None
         for conditioned in passes:
@@ -36,7 +38,10 @@ def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[An
         if request.output_type == "latent":
             yield iter(latents)
         else:
-            pictures = [finish(request, pixels) for pixels in run.finite("vae", request.decode(latents))]
+            run.begin_stage("decode")
+            decoded = run.finite("vae", request.decode(latents))
+            run.begin_stage("finish")
+            pictures = [finish(request, pixels) for pixels in decoded]
             yield map(recorded, itertools.repeat(request), pictures, noise.seeds_by_picture)
 
 

@@ -8,17 +8,17 @@ from typing import Any
 from sdrt.declarations.checking import is_off
 from sdrt.declarations.parts import MODEL_FILES, MODEL_OPTIONS, PARTS
 from sdrt.declarations.settings import Settings
-from sdrt.weights import catalogue
+from sdrt.weights import catalogue, hub_cache
+from sdrt.weights.checkpoint import Checkpoint
 
 UNRECORDED = ("latents", "prompt_embeds", "negative_prompt_embeds", "callback")  # a record only says that it had these
 
 
-def load_arguments(model: str | os.PathLike[str], repository: str, given: Mapping[str, Any]) -> dict[str, str]:
-    """Pick the arguments of `sdrt.load` that have a bearing on the picture, with a name for each path.
-
-    `repository` is the hub's name for where the model came from, if it is known.
-    """
-    recorded = {"model": model_name(model, repository)}
+def load_arguments(model: str | os.PathLike[str], checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, str]:
+    """Pick the arguments of `sdrt.load` that have a bearing on the picture, with a name for each path."""
+    recorded = {"model": model_name(model, checkpoint.repository)}
+    if checkpoint.repository and (commit := hub_cache.commit_of(checkpoint.path)):
+        recorded["revision"] = commit
     for name in PARTS | MODEL_OPTIONS:
         if given.get(name):
             recorded[name] = name_of(given[name]) if name in MODEL_FILES else str(given[name])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import NotFiniteError, SettingError
 from sdrt.pictures.arrays import to_picture
 from sdrt.pipeline.arguments import Callback, Preview, Progress
@@ -23,6 +24,7 @@ class Run:
     preview: Preview | None = None
     preview_interval: int = 1
     project: Callable[[Array], Array] = np.asarray  # from a latent to the pixels of a rough preview
+    begin_stage: Callable[[str], None] = lambda _: None  # is told of "condition", "sample", "decode" and "finish"
     pictures_before: int = 0  # of the call's earlier prompts
     pictures_in_all: int = 1  # of all its prompts
 
@@ -58,6 +60,7 @@ class Run:
 
     def after_step(self, latents: Array, step: Step) -> Array:
         """Check a step's result, report progress, and let the callback replace the latents."""
+        raise_if_cancelled()
         self._steps_done += 1
         self.finite("diffusion", latents, f" at step {self._steps_done}")
         if self.progress:

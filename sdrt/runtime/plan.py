@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import GraphError
 from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.graph import Graph
@@ -106,6 +107,7 @@ class ExecutionPlan:
 
     def run(self, arguments: Sequence[Argument]) -> list[DeviceArray]:
         """Queue one run, and return its results, which are copied out of the shared workspace."""
+        raise_if_cancelled()
         schedule = self._load(arguments)
         captures = self._captures.handle if self._captures else ffi.NULL
         self._compute(schedule, captures, profiler=ffi.NULL)

@@ -12,6 +12,7 @@ from sdrt.errors import SettingError
 from sdrt.pictures import reading
 from sdrt.pictures.inputs import check_proportions
 from sdrt.server import fields
+from sdrt.server.uploads import Upload
 
 MODEL = "sd_model_checkpoint"
 CLIP_SKIP = "CLIP_stop_at_last_layers"
@@ -82,11 +83,10 @@ def check_input_fields(body: Mapping[str, Any]) -> None:
     fields.require("resize_mode", body.get("resize_mode"), (_CROP, _STRETCH, _FILL, _IN_LATENTS))
 
 
-def read_inputs(body: Mapping[str, Any], picture: Image.Image, mask: Image.Image | None) -> dict[str, Any]:
-    """Decode the picture and its mask, and resize them as the request says."""
-    picture = reading.read_picture(picture, "white")
-    if mask is not None:
-        mask = reading.read_mask(mask)
+def read_inputs(body: Mapping[str, Any], source: Upload, painted: Upload | None, _: object) -> dict[str, Any]:
+    """Decode the picture and its mask, and resize them as the request says. Any model gets the same."""
+    picture = reading.read_picture(source.open(), "white")
+    mask = reading.read_mask(painted.open()) if painted else None
     is_fitted_whole = not body.get("outpaint") and not (
         mask and (body.get("inpaint_full_res") or body.get("only_masked"))
     )

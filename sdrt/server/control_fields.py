@@ -7,7 +7,7 @@ from sdrt.errors import SettingError
 from sdrt.pictures.references import listed
 from sdrt.pipeline.controls import MAX_CONTROLS
 from sdrt.server import fields
-from sdrt.server.service import open_picture
+from sdrt.server.uploads import read_upload
 
 PICTURE_FIELDS = ("control_image", "ip_adapter_image")
 MODULES = ("none", "canny", "ip-adapter-auto")  # the preprocessors that sdrt has
@@ -31,12 +31,12 @@ _UNIT_SETTINGS = {
 
 
 def own_pictures(body: Mapping[str, Any]) -> dict[str, Any]:
-    """Open the pictures that a request has under sdrt's names."""
+    """Take the pictures that a request has under sdrt's names."""
     pictures: dict[str, Any] = {}
     if controls := listed(body.get("control_image") or None)[: MAX_CONTROLS + 1]:
-        pictures["control_image"] = [open_picture(each, "control_image") for each in controls]
+        pictures["control_image"] = [read_upload(each, "control_image") for each in controls]
     if body.get("ip_adapter_image"):
-        pictures["ip_adapter_image"] = open_picture(body["ip_adapter_image"], "ip_adapter_image")
+        pictures["ip_adapter_image"] = read_upload(body["ip_adapter_image"], "ip_adapter_image")
     return pictures
 
 
@@ -85,7 +85,7 @@ def _picture_of(unit: Mapping[str, Any], body: Mapping[str, Any]) -> Any:
     given = unit.get("image") or unit.get("input_image") or next(iter(listed(body.get("init_images"))), None)
     if not given:
         raise SettingError("a controlnet unit needs an image")
-    return open_picture(given, "a controlnet unit's image")
+    return read_upload(given, "a controlnet unit's image")
 
 
 def _read_control_net(unit: Mapping[str, Any], finds_edges: bool, settings: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "style": ("vivid",),
     "input_fidelity": ("low",),
     "frame_count": (1,),
-    **dict.fromkeys(["stream", "partial_images"], _OFF),
+    **dict.fromkeys(["stream", "partial_images"], _OFF),  # outside its routes
     **dict.fromkeys(["svg", "markup", "complexity", "previous_request_id", "encrypted_edit_state"], ()),
 }
 # The same for hires fix. While that is off, all its fields are harmless.
@@ -160,3 +160,18 @@ def sampling(body: Mapping[str, Any]) -> dict[str, str]:
     sampler = one_of(body, "sampler_name", "sampling_method") or body.get("sampler_index")
     usual = "" if str(sampler) in SOLVERS else "Automatic"
     return a1111.sampling(sampler, body.get("scheduler") or usual)
+
+
+def choice(body: Mapping[str, Any], name: str, *choices: str) -> str:
+    """The first of the `choices` is the default."""
+    value = str(body.get(name) or choices[0]).lower()
+    if value not in choices:
+        raise SettingError(f"{name} must be one of {', '.join(choices)}; got {value!r:.80}")
+    return value
+
+
+def whole_number(body: Mapping[str, Any], name: str, most: int) -> int | None:
+    value = body.get(name)
+    if value is not None and (not isinstance(value, int) or not 0 <= value <= most):
+        raise SettingError(f"{name} must be a whole number from 0 to {most}; got {value!r:.80}")
+    return value

@@ -6,7 +6,7 @@ import contextlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -18,7 +18,7 @@ from sdrt.server.refusal import RefusalError, failure
 MAX_BODY = 32 << 20
 MAX_REQUESTS = 256  # that are being answered at once
 _BODY_SECONDS = 30  # between two pieces of a body
-PAGE = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+_PROBES = ("/health", "/ready")  # which a crowd must not keep from being answered
 _ALWAYS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -40,6 +40,8 @@ class Guard:
     api_key: str | None
     hosts: Collection[str]  # names beside localhost and the address that was connected to
     origins: Collection[str]
+    public: Collection[str] = ()  # the paths that need no key, beside the probes'
+    is_stopping: Callable[[], bool] = lambda: False  # if so, no connection is kept for another request
     _requests: int = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,7 +63,7 @@ class Guard:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_ALWAYS)
+                MutableHeaders(scope=message).update(_ALWAYS | ({"Connection": "close"} if self.is_stopping() else {}))
             await send(message)
 
         try:
@@ -87,23 +89,26 @@ class Guard:
             )
         if origin and origin not in (*self.origins, f"http://{host}", f"https://{host}"):
             raise RefusalError(403, f"pages from {origin!r} may not call this server; start it with --allow-origin")
-        is_public = scope["method"] == "OPTIONS" or scope["path"] in PAGE
-        if self.api_key and not is_public and not self._is_known(headers.get("authorization", "")):
-            raise RefusalError(401, "this server needs its API key, as a Bearer token or as the password of Basic")
-        if self._requests >= MAX_REQUESTS:
+        is_public = scope["method"] == "OPTIONS" or scope["path"] in (*_PROBES, *self.public)
+        if self.api_key and not is_public:
+            self._check_key(headers.get("authorization", ""))
+        if self._requests >= MAX_REQUESTS and scope["path"] not in _PROBES:
             raise RefusalError(503, f"this server is answering {MAX_REQUESTS} requests already; try again later")
         length = headers.get("content-length", "")
-        if length.isdecimal():
+        if length.isdecimal() and len(length) < 100:
             _check_size(int(length))
 
-    def _is_known(self, authorization: str) -> bool:
+    def _check_key(self, authorization: str) -> None:
+        if not authorization:
+            raise RefusalError(401, "this server needs its API key, as a Bearer token or as the password of Basic")
         scheme, _, token = authorization.encode("latin-1").partition(b" ")
         offered = [token.strip()] if scheme.lower() == b"bearer" else []
         if scheme.lower() == b"basic":
             with contextlib.suppress(ValueError):
                 pair = base64.b64decode(token)
                 offered = [pair, pair.partition(b":")[2]]
-        return any(hmac.compare_digest(each, (self.api_key or "").encode(errors="replace")) for each in offered)
+        if not any(hmac.compare_digest(each, (self.api_key or "").encode(errors="replace")) for each in offered):
+            raise RefusalError(401, "that is not this server's API key")
 
 
 def _check_size(nbytes: int) -> None:

@@ -1,202 +1,140 @@
-"""The queue, and the one thread that holds the model and works through it."""
+"""A job: an order, and what has come of it so far. Its worker's thread writes to it, and requests read it."""
 
-import logging
+import asyncio
+import contextlib
+import functools
+import secrets
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from PIL import Image
 
-from sdrt.declarations.limits import MAX_SIDE
-from sdrt.declarations.pictures import PICTURES
-from sdrt.declarations.settings import Settings
-from sdrt.errors import SdrtError, SettingError
 from sdrt.pictures.reading import opaque
 from sdrt.pictures.writing import encoded
-from sdrt.pipeline.pipeline import Pipeline
-from sdrt.runtime.devices.interrupts import checking
-from sdrt.server import fields
-from sdrt.server.library import Library
-from sdrt.server.refusal import RefusalError, status_of
+from sdrt.server import events, fields
+from sdrt.server.orders import Order
+from sdrt.server.refusal import RefusalError
 
-# Given the pipeline, it returns more settings. It runs when its job does, so waiting jobs decode no pictures.
-Prepare: TypeAlias = Callable[[Pipeline], dict[str, Any]]
+Status: TypeAlias = Literal["queued", "running", "succeeded", "cancelled", "failed"]
 
 
 class Picture(NamedTuple):
     content: bytes
+    size: tuple[int, int]
     info: dict[str, Any]  # as `metadata.record` leaves it
 
 
-class _StoppedError(Exception):
-    pass
+@dataclass(frozen=True)
+class Encoding:
+    format: str = "png"
+    quality: int | None = None
+    is_opaque: bool = False  # pictures get white behind them
+
+    def __call__(self, picture: Image.Image) -> Picture:
+        info: Any = picture.info
+        if self.is_opaque:
+            picture = opaque(picture, "white")
+            picture.info = info
+        return Picture(encoded(picture, self.format.upper(), quality=self.quality), picture.size, info)
 
 
 @dataclass(eq=False)
 class Job:
-    """A request for pictures. Without `settings`, it selects its model for the jobs that name none."""
+    order: Order | None  # which is dropped at the end, with its input pictures
+    encoding: Encoding = field(default_factory=Encoding)
+    task_id: str | None = None  # by which A1111's routes reach it: empty if its client gave none, None for never
+    id: str = field(default_factory=lambda: secrets.token_hex(16))  # whoever knows it may fetch and cancel
+    request_id: str = ""
+    wanted: int = 1  # pictures
 
-    settings: dict[str, Any] | None
-    model: str | None = None
-    format: str = "PNG"
-    id: str | None = None  # by which its client watches and stops it: empty for A1111's without one, None for never
-    prepare: Prepare | None = None
-    check: Callable[[Settings], None] | None = None  # may refuse the settings, once they are complete
-    task: Callable[[], Image.Image] | None = None  # makes its picture, in the model's place
-    vae: Path | None = None  # in place of the model's own
-    quality: int | None = None
-    is_opaque: bool = False  # its pictures get white behind them
-    max_side: int = MAX_SIDE  # after hires fix and upscaling, whose size may follow from the model's
-    notices: Sequence[str] = ()
-    used: Collection[str] | None = None  # the arguments that had a bearing on its pictures, once that is known
-    result: Future[list[Picture]] = field(default_factory=Future)
-    stopped: bool = False
+    status: Status = "queued"
+    error: RefusalError | None = None
+    stop: threading.Event = field(default_factory=threading.Event)
+    attempts: int = 0
+    submitted: float = field(default_factory=time.monotonic)
     started: float = 0
-    steps: tuple[int, int] = (0, 0)  # done, and in all
+    stage: events.Stage | None = None
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
+    accepted: events.Accepted | None = None
+    progress: events.Progress = field(default_factory=lambda: events.Progress(0, 0))
     preview: Image.Image | None = None
+    pictures: list[Picture] = field(default_factory=list)
+    _listeners: set[Callable[[], Any]] = field(default_factory=set)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("queued", "running")
+
+    def begin(self) -> None:
+        self.started = time.monotonic()
+        self.seconds.setdefault("queue", self.started - self.submitted)
+        self.attempts += 1
+        self.stage = None
+        self.status = "running"
+        self._notify()
+
+    def note(self, event: events.Event) -> None:
+        match event:
+            case events.Stage():
+                if self.stage:
+                    self.seconds[self.stage.name] += event.clock - self.stage.clock
+                self.stage = event if event.name else None
+            case events.Accepted():
+                self.accepted = event
+            case events.Progress():
+                self.progress = event
+            case events.Preview():
+                self.preview = event.picture
+        self._notify()
+
+    def add_picture(self, picture: Image.Image) -> None:
+        start = time.monotonic()
+        self.pictures.append(self.encoding(picture))
+        self.seconds["encode"] += time.monotonic() - start
+        self._notify()
+
+    def end(self, status: Status) -> None:
+        self.order = self.preview = self.stage = None
+        self.status = status
+        self._notify()
+
+    def raise_unless_succeeded(self) -> None:
+        if self.error:
+            raise RefusalError(self.error.status, str(self.error))  # a new one, whose frames the job does not hold
+        if self.status != "succeeded":
+            raise RefusalError(499, "the client left")  # nginx's status for that, which only the log sees
 
     def remarks(self, body: Mapping[str, Any], warnings: list[str], by_route: Collection[str]) -> dict[str, list[str]]:
         """Say what was not done as a request asked, for its reply."""
-        ignored = [] if self.used is None else fields.ignored(body, self.used, by_route)
-        return {"warnings": [*warnings, *self.notices], "ignored": ignored}
+        if not self.accepted:
+            return {"warnings": warnings, "ignored": []}
+        ignored = fields.ignored(body, self.accepted.used, by_route)
+        return {"warnings": [*warnings, *self.accepted.notices], "ignored": ignored}
 
-
-def too_large(max_side: int) -> SettingError:
-    return SettingError(f"this server makes pictures of up to {max_side} pixels a side; ask for less")
-
-
-class Worker:
-    """Works through the queue on a thread of its own."""
-
-    def __init__(self, library: Library, limit: int, update: bool = False) -> None:
-        """`limit` jobs may wait. `update` asks the hub, once, for the first model's newest version."""
-        self.library = library
-        self.selected = library.first
-        self._limit = limit
-        self.pipeline = library.load(library.first, update=update)
-        self._vae: Path | None = None
-        self.defaults = self.pipeline.defaults  # of the selected model
-        self._jobs = deque[Job]()  # the first is running
-        self._changed = threading.Condition()
-        self._closed = False
-        self._thread = threading.Thread(target=self._work, name="sdrt worker", daemon=True)
-        self._thread.start()
-
-    def jobs(self) -> list[Job]:
-        with self._changed:
-            return list(self._jobs)
-
-    def submit(self, job: Job) -> None:
-        with self._changed:
-            if self._closed:
-                raise RefusalError(503, "the server is stopping")
-            if len(self._jobs) > self._limit:
-                raise RefusalError(429, f"{self._limit} jobs are waiting already; try again later")
-            self._jobs.append(job)
-            self._changed.notify()
-
-    def stop(self, job: Job) -> None:
-        """Stop a job. It ends with the pictures that it has finished."""
-        with self._changed:
-            job.stopped = True
-            if job in self._jobs and job is not self._jobs[0]:
-                self._jobs.remove(job)
-                job.result.set_result([])
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            for job in self.jobs():
-                self.stop(job)
-            self._changed.notify()
-        self._thread.join()
-
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._jobs or self._closed)
-                if not self._jobs:
-                    return
-            self._finish(self._jobs[0])
-
-    def _finish(self, job: Job) -> None:
-        pictures: list[Picture] = []
-        failure: BaseException | None = None
+    async def changes(self, at_least_every: float | None = None) -> AsyncGenerator[bool]:
+        """Yield at once, and then after each change. Each is whether the job has ended, which the last has."""
+        changed = asyncio.Event()
+        listener = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
+        self._listeners.add(listener)
         try:
-            self._run(job, pictures)
-        except _StoppedError:
+            while not self.has_ended:
+                yield False
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), at_least_every)
+                changed.clear()
+        finally:
+            self._listeners.discard(listener)
+        yield True
+
+    async def ended(self) -> None:
+        async for _ in self.changes():
             pass
-        except SdrtError as error:
-            message = self.library.without_paths(str(error))
-            if message != str(error):
-                logging.getLogger("sdrt").warning("%s", error)
-            failure = RefusalError(status_of(error), message)
-        except MemoryError as error:
-            failure = error.with_traceback(None)  # its frames hold the job's pictures
-        except BaseException as error:  # the queue must outlive any job
-            failure = error
-        with self._changed:
-            self._jobs.popleft()
-        if failure:
-            job.result.set_exception(failure)
-        else:
-            job.result.set_result(pictures)
 
-    def _run(self, job: Job, pictures: list[Picture]) -> None:
-        def check() -> None:
-            if job.stopped:
-                raise _StoppedError
-
-        def progress(done: int, total: int) -> None:
-            job.steps = done, total
-            check()
-
-        def preview(picture: Image.Image) -> None:
-            job.preview = picture
-
-        check()
-        job.started = time.monotonic()
-        if job.task:
-            with checking(check):
-                pictures.append(_encoded(job.task(), job))
-            return
-        name = job.model or self.selected
-        self._switch_to(name, job.vae)
-        if job.settings is None:
-            self.selected = name
-            self.defaults = self.pipeline.defaults
-            return
-
-        arguments = (job.prepare(self.pipeline) if job.prepare else {}) | job.settings
-        request = self.pipeline.checker()(arguments)
-        last_pass = request.passes[-1].settings
-        is_models_size = not (request.settings.hires or arguments.keys() & PICTURES or request.extras.upscale_model)
-        if not is_models_size and max(*request.size, last_pass.width, last_pass.height) > job.max_side:
-            raise too_large(job.max_side)
-        if job.check:
-            job.check(request.settings)
-        job.notices = request.notices
-        job.used = {*request.recorded, *(name for name in PICTURES if arguments.get(name) is not None)}
-        with checking(check):
-            for picture in self.pipeline.stream(**arguments, progress=progress, preview=preview):
-                pictures.append(_encoded(picture, job))
-
-    def _switch_to(self, name: str, vae: Path | None) -> None:
-        if (name, vae) != (self.pipeline.name, self._vae):
-            pipeline = self.library.load(name, vae)  # which only maps it, so the old one stays if this fails
-            self.pipeline.close()
-            self.pipeline = pipeline
-            self._vae = vae
-
-
-def _encoded(picture: Image.Image, job: Job) -> Picture:
-    info: Any = picture.info
-    if job.is_opaque:
-        picture = opaque(picture, "white")
-        picture.info = info
-    return Picture(encoded(picture, job.format, quality=job.quality), info)
+    def _notify(self) -> None:
+        for listener in list(self._listeners):
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                listener()

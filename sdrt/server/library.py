@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import sdrt
-from sdrt.declarations.parts import ADD_ONS, FOLDERS
+from sdrt.declarations.parts import ADD_ONS, FOLDERS, HUB_OPTIONS
 from sdrt.errors import ModelError, SettingError
 from sdrt.pictures.references import listed
 from sdrt.pipeline.add_ons import AddOnSources
 from sdrt.pipeline.pipeline import Pipeline
+from sdrt.sampling.upscalers import UPSCALERS
 from sdrt.server.fields import NO_FILE
 from sdrt.server.refusal import RefusalError
 from sdrt.text.tags import split_lora_tags
@@ -27,7 +28,7 @@ class Library:
         if (lora_dir := options.get("lora_model_dir")) and not os.path.isdir(lora_dir):
             raise SettingError(f"there is no folder {lora_dir}. Check the path.")
         self._model = model
-        self._parts = parts
+        self._parts = dict(parts)
         self._options = {**options, "upscale_model": parts.get("upscale_model")}
         self._folders = ModelFolders(options.get("models_dir"))
         self._add_ons = AddOnSources.of({**options, **parts}, self._folders)
@@ -50,6 +51,10 @@ class Library:
         found = self._add_ons.folders[kind].files().values()
         return list(dict.fromkeys([*given, *(file.name for file in found if holds(file, kind))]))
 
+    def upscalers(self) -> list[str]:
+        """List the ways to enlarge a picture: by a filter, and by a network."""
+        return [name for name, upscaler in UPSCALERS.items() if not upscaler.of_latents] + self.names("upscale_model")
+
     def vae_named(self, name: Any) -> Path | None:
         """None stands for the model's own."""
         if name in (None, "", *NO_FILE):
@@ -64,7 +69,9 @@ class Library:
         if not (path := self._add_ons.named("upscale_model", name)):
             raise RefusalError(404, f"there is no upscaler {name!r:.80}; see /sdapi/v1/upscalers")
         if not self._upscaler or self._upscaler.path != path:
-            options = {key: x for key, x in self._options.items() if key not in (*FOLDERS, *ADD_ONS, "fast")}
+            options = {
+                key: x for key, x in self._options.items() if key not in (*FOLDERS, *ADD_ONS, *HUB_OPTIONS, "fast")
+            }
             self._upscaler = sdrt.load_upscaler(path, **options)
         return self._upscaler
 
@@ -85,10 +92,11 @@ class Library:
             except ModelError as error:
                 raise RefusalError(404, str(error)) from None
 
-    def load(self, name: str, vae: Path | None = None, update: bool = False) -> Pipeline:
+    def load(self, name: str, vae: Path | None = None) -> Pipeline:
         model = self.models()[self.model_named(name)]
         options = {**(self._parts if name == self.first else {}), **self._options, **({"vae": vae} if vae else {})}
-        pipeline = sdrt.load(model, update=update, **options)
+        pipeline = sdrt.load(model, **options)
+        self._parts.pop("update", None)  # the hub is asked once
         pipeline.name = name
         pipeline.loaded_with["model"] = name
         return pipeline

@@ -1,17 +1,27 @@
-"""Answers in JSON, and errors in a form that the clients of both APIs can read."""
+"""Answers in JSON, and errors in a form that the clients of every API can read."""
 
 import json
 from typing import Any
 
 from fastapi import Response
 
-from sdrt.errors import DeviceError, GgmlError, KernelError, OutOfMemoryError, SdrtError
+from sdrt.errors import DeviceError, GgmlError, KernelError, SdrtError
+
+_RETRY = {"Retry-After": "5"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
 class RefusalError(SdrtError):
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+        super().__init__(status, message)
         self.status = status
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class WorkerLostError(DeviceError):
+    """A worker's process has ended, or its device has failed."""
 
 
 def answer(content: Any, status: int = 200) -> Response:
@@ -19,16 +29,27 @@ def answer(content: Any, status: int = 200) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")
 
 
-def status_of(error: Exception) -> int:
+def is_our_fault(error: BaseException) -> bool:
+    """Whether it comes of a device or a bug, and not of the request."""
+    if isinstance(error, MemoryError):
+        return False
+    return isinstance(error, DeviceError | GgmlError | KernelError) or not isinstance(error, SdrtError)
+
+
+def status_of(error: BaseException) -> int:
     if isinstance(error, RefusalError):
         return error.status
-    ours = isinstance(error, DeviceError | GgmlError | KernelError) and not isinstance(error, OutOfMemoryError)
-    return 500 if ours else 400
+    return 500 if is_our_fault(error) else 400
+
+
+def error_object(error: Exception) -> dict[str, Any]:
+    status = status_of(error)
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"message": str(error)[:2000], "type": kind, "status": status}
 
 
 def failure(error: Exception) -> Response:
-    status = status_of(error)
-    kind, message = "server_error" if status >= 500 else "invalid_request_error", str(error)[:2000]
-    response = answer({"error": {"message": message, "type": kind}, "detail": message}, status)
-    response.headers.update({429: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status, {}))
+    content = error_object(error)
+    response = answer({"error": content, "detail": content["message"]}, content["status"])
+    response.headers.update(_HEADERS.get(content["status"], {}))
     return response

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import I8, as_dtype
 from sdrt.graph.scaled import ScaledWeight, scaled_weight
@@ -125,6 +126,7 @@ def write_bundle(checkpoint: Checkpoint, path: Path, progress: Callable[[int, in
             writer.write_tensor_data(raw)
             release_pages(weight)
             written += raw.nbytes
+            raise_if_cancelled()
             if progress:
                 progress(written, total)
     finally:

@@ -30,6 +30,7 @@ _KINDS = {
         "embedding", "an embedding", "Give its folder with --embd-dir."
     ),
     r"^(model\.)?diffusion_model\.": MODEL,
+    r"(?s)\A(?=.*^(unet|transformer)\.)(?=.*^vae\.)": MODEL,  # as sdrt converts one, with all its parts
     r"^controlnet_(single_)?blocks\.": FileKind("", "a ControlNet for FLUX, SD 3 or Qwen-Image", _LACKING),
     r"(^|\.)(controlnet_mid_block|middle_block_out)\.|^control_layers\.": FileKind(
         "control_net", "a ControlNet", "Give it with --control-net."
@@ -42,14 +43,16 @@ _KINDS = {
         "", "a transformer upscaler, such as SwinIR, HAT or DAT", f"{_LACKING} Use an ESRGAN."
     ),
     r"^(\w*decoder\.)?(layers\.)?3\.conv\.4\.bias": FileKind("taesd", "a tiny VAE", "Give it with --taesd."),
-    r"^decoder\.(conv_in|conv1)\.": FileKind("vae", "a VAE", "Give it with --vae."),
-    r"^(text_model\.)?(embeddings\.)?token_embedding\.": FileKind(
+    r"^(vae\.)?decoder\.(conv_in|conv1)\.": FileKind("vae", "a VAE", "Give it with --vae."),
+    r"^(text_encoder\.)?(text_model\.)?(embeddings\.)?token_embedding\.": FileKind(
         "text_encoder", "a text encoder", "Give it with --clip_l or --clip_g."
     ),
     r"^(vision_model\.)?embeddings\.class_embedding": FileKind(
         "clip_vision", "CLIP's image encoder", "Give it with --clip_vision."
     ),
-    r"^(encoder\.block|enc\.blk)\.0\.": FileKind("text_encoder", "a T5 text encoder", "Give it with --t5xxl."),
+    r"^((text_encoder\.)?encoder\.block|enc\.blk)\.0\.": FileKind(
+        "text_encoder", "a T5 text encoder", "Give it with --t5xxl."
+    ),
     r"embed_tokens\.|^token_embd\.": FileKind(
         "text_encoder", "a language model", "Give it with --llm, as a text encoder."
     ),

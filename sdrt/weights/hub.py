@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import ModelError
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.files import files_of_weights
 from sdrt.weights.folders import INDEX, PARTS, index_among, read_folder, weights_among, whole_weights
-from sdrt.weights.hub_cache import cache_folder, cached_snapshot, make_current
+from sdrt.weights.hub_cache import MAIN, cache_folder, cache_root, cached_snapshot, make_current
 from sdrt.weights.hub_errors import MAKE_ROOM, explaining_download
 from sdrt.weights.mapped import DamagedFileError
 from sdrt.weights.opened import unrecorded
@@ -35,10 +36,12 @@ class _Version:
         return cache_folder(self.repository) / "snapshots" / self.commit
 
 
-def read_repository(repository: str, name: str, variant: str = "", update: bool = False) -> Checkpoint:
+def read_repository(
+    repository: str, name: str, variant: str = "", update: bool = False, revision: str = MAIN
+) -> Checkpoint:
     """Open a diffusers repository. Unless `update` is set, the hub is asked only for what the cache lacks."""
     find = download if update else fetch
-    checkpoint = _with_repairs(repository, lambda: read_folder(find(repository, variant), name))
+    checkpoint = _with_repairs(repository, lambda: read_folder(find(repository, variant, revision), name))
     return replace(checkpoint, repository=repository)
 
 
@@ -47,20 +50,20 @@ def read_tokenizer(repository: str, name: str) -> dict[str, Any]:
     return _with_repairs(repository, lambda: read_vocabulary(fetch_tokenizer(repository, name)))
 
 
-def fetch(repository: str, variant: str = "") -> Path:
+def fetch(repository: str, variant: str = "", revision: str = MAIN) -> Path:
     """Return the repository's folder in the cache, after downloading it if it is not whole."""
-    return cached_snapshot(repository) or download(repository, variant)
+    return cached_snapshot(repository, revision) or download(repository, variant, revision)
 
 
-def download(repository: str, variant: str = "") -> Path:
-    """Download the newest version's settings, and one set of weights for each part. Return its folder.
+def download(repository: str, variant: str = "", revision: str = MAIN) -> Path:
+    """Download a revision's settings, and one set of weights for each part. Return its folder.
 
     The version that the cache had stays the current one until every file has come.
     """
     import huggingface_hub
 
-    with explaining_download(repository), unrecorded():
-        info = huggingface_hub.HfApi().model_info(repository, timeout=_TIMEOUT)
+    with explaining_download(repository, revision), unrecorded():
+        info = huggingface_hub.HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT)
         published = [sibling.rfilename for sibling in info.siblings or ()]
         if not index_among(published):
             raise ModelError(
@@ -71,7 +74,7 @@ def download(repository: str, variant: str = "") -> Path:
         names = _files_to_download(version, published, variant)
         missing = [name for name in names if not (version.snapshot / name).exists()]
         _download_files(version, missing)
-        make_current(version.snapshot, names)
+        make_current(version.snapshot, names, revision)
     return version.snapshot
 
 
@@ -79,13 +82,13 @@ def fetch_tokenizer(repository: str, name: str) -> Path:
     """Return a file of the cache's current version, after downloading it if it is not there."""
     import huggingface_hub
 
-    cached = huggingface_hub.try_to_load_from_cache(repository, name)
+    cached = huggingface_hub.try_to_load_from_cache(repository, name, cache_dir=cache_root())
     if isinstance(cached, str):
         return Path(cached)
     try:
         with explaining_download(repository):
-            _file_metadata(_Version(repository, "main"), name)  # fails at once, where a download would keep retrying
-            return Path(huggingface_hub.hf_hub_download(repository, name))
+            _file_metadata(_Version(repository, MAIN), name)  # fails at once, where a download would keep retrying
+            return _download_file(_Version(repository, MAIN), name)
     except ModelError as error:
         raise ModelError(f"it has no vocabulary, and sdrt {error} Or give its {name} with --tokenizer.") from None
 
@@ -113,8 +116,6 @@ def _files_to_download(version: _Version, published: Sequence[str], variant: str
 
 def _weights_to_download(version: _Version, folder: str, names: Sequence[str], variant: str) -> list[str]:
     """Choose one part's weights: a cached set, or else `variant`, 16 bits or the full ones."""
-    import huggingface_hub
-
     place = version.snapshot / folder
     cached = whole_weights(place)
     candidates = [cached.name] if cached else weights_among(names, (variant or "fp16", "fp16", "bf16", ""))
@@ -123,7 +124,7 @@ def _weights_to_download(version: _Version, folder: str, names: Sequence[str], v
         if candidate.endswith(".json") and not (place / candidate).exists():
             # Only an index knows its shards' names.
             index = str(PurePosixPath(folder, candidate))
-            huggingface_hub.hf_hub_download(version.repository, index, revision=version.commit)
+            _download_file(version, index)
         needed = [candidate, *(file.name for file in files_of_weights(place / candidate))]
         if cached or set(needed) <= set(names):
             return needed
@@ -138,8 +139,6 @@ def _download_files(version: _Version, names: Sequence[str], force: bool = False
 
     Files come one at a time, so that a failure loses one.
     """
-    import huggingface_hub
-
     if not names:
         return
     sizes = {}
@@ -152,15 +151,30 @@ def _download_files(version: _Version, names: Sequence[str], force: bool = False
             sizes[name] = metadata.size or 0
     total = sum(sizes.values())
     _require_room(version.repository, total)
-    cache = cache_folder(version.repository).parent
-    _log.warning("downloading %s of %s into %s", _size_text(total), version.repository, cache)
+    _log.warning("downloading %s of %s into %s", _size_text(total), version.repository, cache_root())
 
     done = 0
     for name, size in sizes.items():
         if size and not name.endswith(_SETTINGS):
             _log.info("%d%% done; next is %s, %s", 100 * done // total, name, _size_text(size))
-        huggingface_hub.hf_hub_download(version.repository, name, revision=version.commit, force_download=force)
+        _download_file(version, name, force)
         done += size
+
+
+def _download_file(version: _Version, name: str, force: bool = False) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Cancellable(tqdm):
+        """The library's progress bar is all that hears of each piece of a file."""
+
+        def update(self, n: float | None = 1) -> Any:
+            raise_if_cancelled()
+            return super().update(n)
+
+    raise_if_cancelled()
+    options: dict[str, Any] = {"cache_dir": cache_root(), "force_download": force, "tqdm_class": Cancellable}
+    return Path(hf_hub_download(version.repository, name, revision=version.commit, **options))
 
 
 def _file_metadata(version: _Version, name: str) -> Any:
@@ -173,7 +187,7 @@ def _file_metadata(version: _Version, name: str) -> Any:
 
 def _require_room(repository: str, needed: int) -> None:
     """Refuse a download that the cache's disk has no room for."""
-    cache = cache_folder(repository).parent
+    cache = cache_root()
     cache.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(cache).free
     if needed > free:

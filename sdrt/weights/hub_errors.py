@@ -5,7 +5,7 @@ import errno
 from collections.abc import Iterator
 
 from sdrt.errors import ModelError, SdrtError
-from sdrt.weights.hub_cache import cache_folder
+from sdrt.weights.hub_cache import MAIN, cache_root, is_local_only
 
 MAKE_ROOM = "Make room, or set HF_HOME to a folder on another disk."
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -13,14 +13,20 @@ _RESUME = "run the command again, which keeps the files that are finished."
 
 
 @contextlib.contextmanager
-def explaining_download(repository: str) -> Iterator[None]:
-    """Turn any failure within the block into a ModelError that says what to do."""
+def explaining_download(repository: str, revision: str = MAIN) -> Iterator[None]:
+    """Turn any failure within the block into a ModelError that says what to do. Refuse if downloads are off."""
+    wanted = repository if revision == MAIN else f"{repository} at {revision}"
+    if is_local_only():
+        raise ModelError(
+            f"cannot download {wanted}: it is not whole in {cache_root()}, and local_files_only is on. "
+            "Fetch it beforehand with `sdrt download`."
+        )
     try:
         yield
     except SdrtError:
         raise
     except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
-        raise ModelError(f"cannot download {repository}: {_explanation(repository, error)}") from None
+        raise ModelError(f"cannot download {wanted}: {_explanation(repository, error)}") from None
 
 
 def _explanation(repository: str, error: BaseException) -> str:
@@ -30,7 +36,7 @@ def _explanation(repository: str, error: BaseException) -> str:
         # The library wraps the cause in "not in the cache" and "force download failed".
         error = error.__cause__
     page = f"{constants.ENDPOINT}/{repository}"
-    cache = cache_folder(repository).parent
+    cache = cache_root()
     status = getattr(getattr(error, "response", None), "status_code", None)
     error_number = getattr(error, "errno", None)
     lines = str(error).strip().splitlines()
@@ -38,10 +44,12 @@ def _explanation(repository: str, error: BaseException) -> str:
 
     if isinstance(error, errors.GatedRepoError):
         return f"it is gated. Accept its licence at {page}, and {_LOG_IN} for that account."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no such branch, tag or commit. See {page}/commits."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"it is no path here, and the hub shows no such model. Check the name; if it is private, {_LOG_IN}."
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return "it is not whole in the cache, and HF_HUB_OFFLINE is set. Unset that."
+        return "it is not whole in the cache, and HF_HUB_OFFLINE is set. Unset that, or run `sdrt download` first."
     if status in (401, 403):
         return (
             f"the hub refused access (HTTP {status}). Accept its licence at {page} if it has one, and {_LOG_IN}, "
@@ -53,5 +61,5 @@ def _explanation(repository: str, error: BaseException) -> str:
     if says_disk_full or error_number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"the disk is full at {cache}. {MAKE_ROOM} Then {_RESUME}"
     if error_number in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
-        return f"the cache at {cache} cannot be written ({summary}). Set HF_HOME to a folder that can."
+        return f"the cache at {cache} cannot be written ({summary}). Give one that can, as --cache-dir or HF_HOME."
     return f"the connection to {constants.ENDPOINT} failed ({summary}). Check the network and {_RESUME}"

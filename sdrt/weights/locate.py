@@ -12,7 +12,7 @@ from sdrt.weights import bundle, catalogue, hub
 from sdrt.weights.checkpoint import Checkpoint, Part
 from sdrt.weights.files import index_naming, open_tensors, read_json, read_yaml_beside
 from sdrt.weights.folders import read_folder, read_part
-from sdrt.weights.hub_cache import cache_folder
+from sdrt.weights.hub_cache import MAIN, cache_folder, checked_revision
 from sdrt.weights.named_files import SUFFIXES
 from sdrt.weights.opened import recording_opened_files
 
@@ -29,6 +29,7 @@ def open_checkpoint(
     parts: Mapping[str, str | os.PathLike[str] | None] | None = None,
     prediction: str | None = None,
     update: bool = False,
+    revision: str | None = None,
 ) -> Checkpoint:
     """`parts` are files or folders given apart, by their flag. `update` asks the hub for the model's newest version."""
     if prediction not in (None, *_PREDICTIONS):
@@ -37,7 +38,7 @@ def open_checkpoint(
         )
     with recording_opened_files() as files:
         given = {flag: read_apart(flag, Path(os.path.expanduser(x))) for flag, x in (parts or {}).items() if x}
-        checkpoint = _open_model(model, update)
+        checkpoint = _open_model(model, update, revision)
     return replace(checkpoint, replacements=given, prediction=_PREDICTIONS.get(prediction or ""), files=tuple(files))
 
 
@@ -50,18 +51,21 @@ def open_part(folder: Path) -> Checkpoint:
     return Checkpoint(folder.resolve().name, {"unet": part}, path=folder, files=tuple(files))
 
 
-def _open_model(model: str | os.PathLike[str], update: bool) -> Checkpoint:
+def _open_model(model: str | os.PathLike[str], update: bool, revision: str | None) -> Checkpoint:
     """A file, a diffusers folder, a name from the catalogue or a hub repository, tried in that order."""
     name = os.fspath(model)
     path = Path(os.path.expanduser(name))
     if name and os.path.lexists(path):
-        if update:
-            raise SettingError(f"{name} is a path here, and --update is for the hub's models. Give its owner/name.")
+        if update or revision:
+            flag = "--update" if update else "--revision"
+            raise SettingError(f"{name} is a path here, and {flag} is for the hub's models. Give its owner/name.")
         checkpoint = read_folder(path, path.resolve().name) if os.path.isdir(path) else _read_file(path)
         return _named_for_repository(checkpoint, path)
     repository = name.removeprefix(_HUB_PREFIX)
+    revision = MAIN if revision is None else checked_revision(revision)
     if card := catalogue.find_card(repository):
-        return replace(hub.read_repository(card.repository, card.name, card.variant, update), defaults=card.defaults)
+        checkpoint = hub.read_repository(card.repository, card.name, card.variant, update, revision)
+        return replace(checkpoint, defaults=card.defaults)
     nearest = _nearest_path(path)
     if not isinstance(model, str) or not _REPOSITORY.fullmatch(repository) or name.lower().endswith(_FILE_SUFFIXES):
         names = [card.name for card in catalogue.cards()]
@@ -77,7 +81,7 @@ def _open_model(model: str | os.PathLike[str], update: bool) -> Checkpoint:
             f"there is no file or folder {name!r}.{_suggestion(nearest)} "
             f"For the hub's repository of that name, give {_HUB_PREFIX}{name}."
         )
-    return hub.read_repository(repository, repository.rpartition("/")[2], update=update)
+    return hub.read_repository(repository, repository.rpartition("/")[2], update=update, revision=revision)
 
 
 def _nearest_path(path: Path) -> Path | None:

@@ -21,6 +21,8 @@ _LARGEST_CODE = {I8: 127, E4M3: 448}
 # and sensitive. So is a UNet's `proj_out`: it reads a stream that no norm has tamed, where a few huge
 # channels would round the others to zero. And so is Chroma's approximator, which modulates every block.
 _QUANTISABLE = re.compile(r"(?!approximator\.|.*attentions\.\d+\.proj_out\.).*\.\d+\..*|embed_tokens\.weight")
+# For rows that are no whole blocks of 256: the type with blocks of 32 that is nearest in size, and errs about as much.
+_WITH_SMALL_BLOCKS = {"q6_K": "q8_0", "q5_K": "q5_1", "q4_K": "q4_1", "q3_K": "q4_0", "q2_K": "q4_0"}
 
 
 def storage_type(name: Any) -> DType:
@@ -40,6 +42,8 @@ def retyped(name: str, weight: Weight, wanted: DType) -> Weight:
         return weight
     if weight.ndim < 2 or weight.shape[:-1] == (1,):  # a learned token is a vector too
         return _stored_as(weight, F32)
+    if wanted.name in _WITH_SMALL_BLOCKS and weight.shape[1] % wanted.block:
+        wanted = as_dtype(_WITH_SMALL_BLOCKS[wanted.name])
     if wanted.quantised and not is_quantisable(name, weight, wanted):
         return _stored_as(weight, BF16 if weight.dtype is BF16 else F16)
     return _stored_as(weight, wanted)

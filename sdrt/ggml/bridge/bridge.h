@@ -10,8 +10,11 @@ extern "C" {
 
 // guard.cpp: assertions as errors
 
-// Takes over ggml's abort callback and its log, which is printed only if `verbose`.
-void sdrt_install_handlers(bool verbose);
+// Takes over ggml's abort callback and its log.
+void sdrt_install_handlers(void);
+
+// Returns what ggml has logged since the last call. It is valid until this thread's next.
+const char * sdrt_take_log(void);
 
 // Returns the named function, made to return when ggml asserts; or null.
 void * sdrt_guarded(const char * name);

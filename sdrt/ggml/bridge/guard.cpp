@@ -2,6 +2,7 @@
 // leave a message.
 #include <cstdio>
 #include <cstring>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -21,10 +22,18 @@ void on_abort(const char * text) {
     fprintf(stderr, "%s%s\n", logged_errors.c_str(), text);
 }
 
-// Keeps errors for on_abort, and prints every message if `verbose` is not null.
-void on_log(ggml_log_level level, const char * text, void * verbose) {
+// Messages wait here for Python's logger. A callback would not do: ggml also logs while the process
+// exits, which is also why these are never destroyed.
+constexpr size_t max_log_bytes = 1 << 16;
+std::mutex &     log_mutex     = *new std::mutex;
+std::string &    unread_log    = *new std::string;
+
+// Keeps errors for on_abort, and every message for sdrt_take_log.
+void on_log(ggml_log_level level, const char * text, void *) {
     if (level == GGML_LOG_LEVEL_ERROR) logged_errors += text;
-    if (verbose) fputs(text, stderr);
+    std::lock_guard<std::mutex> lock(log_mutex);
+    if (unread_log.size() > max_log_bytes) unread_log.clear();
+    unread_log += text;
 }
 
 // guard<f>::call has f's signature. It calls f, and on an assertion keeps the message and returns 0.
@@ -66,9 +75,17 @@ sdrt::throwing_scope::~throwing_scope() {
     assertions_throw = previous;
 }
 
-void sdrt_install_handlers(bool verbose) {
+void sdrt_install_handlers(void) {
     ggml_set_abort_callback(on_abort);
-    ggml_log_set(on_log, verbose ? stderr : nullptr);
+    ggml_log_set(on_log, nullptr);
+}
+
+const char * sdrt_take_log(void) {
+    thread_local std::string    taken;
+    std::lock_guard<std::mutex> lock(log_mutex);
+    taken = unread_log;
+    unread_log.clear();
+    return taken.c_str();
 }
 
 void * sdrt_guarded(const char * name) {

@@ -6,6 +6,7 @@ Each value gets a format, and is converted where a reader wants another.
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.graph.dtypes import F32, I8, activation_type
 from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
@@ -61,6 +62,7 @@ class _Assembler:
 
     def add_unit(self, unit: Unit) -> None:
         """Append the steps of a kernel or a node. Views and in-place concatenations need none."""
+        raise_if_cancelled()
         if isinstance(unit, KernelChoice):
             if self._try_concat_in_place(unit):
                 return

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import KernelError
 from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Node, Tensor, outputs_of, producer
@@ -142,6 +143,7 @@ class _KernelSelector:
             operand_names = pattern.operand_names(kernel.patterns)
             for node in reversed(self.graph.nodes):
                 if node.op.name in last_ops and node in self.unmatched:
+                    raise_if_cancelled()
                     self._match_at(node, kernel, operand_names, device, last_resort)
 
     def _match_at(

@@ -63,6 +63,7 @@ class Device:
         self.backend = lib.sdrt_wrap(backend, ffi.cast("void *", stream), capture_calls, self.counters)
 
         self.allocator = Allocator(ggml_device, _GPU_ALLOCATION_GRANULARITY if driver else 0)
+        self.allocator.card = backend if driver else None
         self.arena = Arena(self.allocator)
         self.streamer = WeightStreamer(self.backend, self.allocator, has_streams=driver is not None)
         self.loader = WeightLoader(info, driver, self.allocator, self.streamer.staging)

@@ -37,7 +37,7 @@ def device(name: str | Device | None = None) -> Device:
 
 def devices() -> list[Device]:
     """List every device that works, the CPU first."""
-    return [device(name) for name in ("cpu", *_gpu_names())]
+    return [device(name) for name in ("cpu", *gpu_names())]
 
 
 def describe_card(kind: str, driver: Driver) -> DeviceInfo:
@@ -60,14 +60,14 @@ def _open_by_name(name: str | None) -> Device:
             return _open_cpu()
         if parts["kind"] in _LOCAL_GPU_KINDS:
             return _open_gpu(parts["kind"], int(parts["index"] or 0))
-    known = ", ".join(["cpu", *_gpu_names()])
+    known = ", ".join(["cpu", *gpu_names()])
     raise DeviceError(f"there is no device {name!r}; this machine has {known}")
 
 
 @functools.cache
 def _default_name() -> str:
     """Name the first GPU, or else the CPU. In that case, say how to use any GPU that is there."""
-    if gpus := _gpu_names():
+    if gpus := gpu_names():
         return gpus[0]
     for maker in host.gpu_makers()[:1]:
         remedy = (
@@ -85,7 +85,7 @@ def _gpu_registry(kind: str) -> CData:
 
 
 @functools.cache
-def _gpu_names() -> list[str]:
+def gpu_names() -> list[str]:
     """List the GPUs that can be opened. A card that the build has no code for is passed over."""
     names: list[str] = []
     for kind in filter(gpu_backends.is_built, _LOCAL_GPU_KINDS):

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sdrt import host
+from sdrt.cancelling import POLL_SECONDS, raise_if_cancelled
 from sdrt.errors import DeviceError
 from sdrt.ggml.library import FOLDER
 
@@ -31,11 +32,13 @@ class ForkAwareLock:
         _locks.add(self)
 
     def acquire(self, blocking: bool = True) -> bool:
-        if not self._orphaned:
-            return self._lock.acquire(blocking)
-        if blocking:
+        if not blocking:
+            return not self._orphaned and self._lock.acquire(blocking=False)
+        if self._orphaned:
             raise DeviceError(f"this process was forked while another thread was using sdrt. {_REMEDY}")
-        return False
+        while not self._lock.acquire(timeout=POLL_SECONDS):
+            raise_if_cancelled()
+        return True
 
     def release(self) -> None:
         self._lock.release()

@@ -1,27 +1,14 @@
 """Stopping a long run on the CPU.
 
-Between nodes the bridge enters Python, which then runs its signal handlers.
+Between nodes the bridge enters Python, which then runs its signal handlers and hears of cancelling.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.ggml.library import ffi, lib
 
-_check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
 _pending_error: list[BaseException] = []  # one at most; guarded by the device lock
-
-
-@contextlib.contextmanager
-def checking(check: Callable[[], None]) -> Iterator[None]:
-    """Make this thread's runs on the CPU call `check` now and then, and end with what it raises."""
-    token = _check.set(check)
-    try:
-        yield
-    finally:
-        _check.reset(token)
 
 
 def raise_if_interrupted() -> None:
@@ -38,8 +25,7 @@ def _keep_error(kind: Any, error: BaseException, traceback: Any) -> None:
 @ffi.callback("sdrt_poll_fn", error=1, onerror=_keep_error)  # type: ignore[untyped-decorator]
 def _poll() -> int:
     """Tell the bridge to go on (0). On an exception cffi returns 1, which stops the run."""
-    if check := _check.get():
-        check()
+    raise_if_cancelled()
     return 0
 
 

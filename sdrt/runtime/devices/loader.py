@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt import host
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import KernelError
 from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import ffi, lib
@@ -87,6 +88,7 @@ class WeightLoader:
         """Make these copies, and wait for them. `to_host` says that their places are in staging buffers."""
         if not self._driver or all(transfer.weight.size < _LARGE for transfer in transfers):
             for transfer in transfers:
+                raise_if_cancelled()
                 _write_from_host(transfer, None)
             return
 
@@ -111,6 +113,7 @@ class WeightLoader:
         try:
             jobs += (pool.submit(write_one, *pair) for pair in zip(transfers, derivations, strict=True))
             for job in jobs:
+                raise_if_cancelled()
                 job.result()
         finally:  # no thread may go on writing to memory that the caller then frees
             pool.shutdown(wait=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from sdrt.errors import OutOfMemoryError
+from sdrt.errors import GgmlError, OutOfMemoryError
 from sdrt.ggml.library import CData, address_of, ffi, lib, text
 from sdrt.runtime.devices.lock import LOCK
 
@@ -68,6 +68,7 @@ class Allocator:
         self._pooled_bytes = 0
         self.allocated = 0  # bytes, the pool's included
         self.peak = 0
+        self.card: CData = None  # a GPU's backend, which must be working for a buffer to be freed
         _, self.total = self.free_and_total()
 
     def rounded(self, nbytes: int) -> int:
@@ -133,6 +134,11 @@ class Allocator:
 
     def _free(self, buffer: CData, nbytes: int) -> None:
         self.allocated -= self.rounded(nbytes)
+        try:
+            if self.card:
+                lib.ggml_backend_synchronize(self.card)  # which freeing would do anyway
+        except GgmlError:
+            return  # on a card that has failed, ggml's free would end the process
         lib.ggml_backend_buffer_free(buffer)
 
     def _return_to_pool(self, span: Span) -> None:

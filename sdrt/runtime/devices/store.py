@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sdrt.cancelling import raise_if_cancelled
 from sdrt.ggml.library import ffi, lib
 from sdrt.graph.scaled import ScaledWeight
 from sdrt.graph.weight import Weight, release_pages
@@ -55,6 +56,7 @@ class WeightStore:
         for key, (weight, layout) in missing.items():
             if key in self._copies:
                 continue
+            raise_if_cancelled()
             if self._is_host or (isinstance(layout, Layout) and not layout.size):
                 self._add(weight, layout, self._made_and_measured(weight, layout))
             else:

@@ -1,141 +1,66 @@
-// Whatever a user or the server wrote reaches the page through textContent or value, never as markup.
-const byId = (id) => document.getElementById(id);
+// Starting the page, and what its buttons do.
+import { api, setKey } from "./api.js";
+import { byId, dataUrl, reporting, say } from "./common.js";
+import * as gallery from "./gallery.js";
+import * as inputs from "./inputs.js";
+import * as job from "./job.js";
+import * as settings from "./settings.js";
+
 const form = byId("form");
-const fields = form.elements;
-const REUSED = "model prompt negative_prompt width height steps cfg_scale sampling_method scheduler seed".split(" ");
-let running = null;
 
-async function api(route, body) {
-  const headers = byId("key").value ? { Authorization: `Bearer ${byId("key").value}` } : {};
-  const sent = body && { method: "POST", body: JSON.stringify(body) };
-  const response = await fetch(`sdapi/v1/${route}`, { headers, ...sent });
-  if (response.status === 401) byId("key-field").hidden = false;
-  const content = await response.json();
-  if (!response.ok) throw new Error(content.detail);
-  return content;
+async function connect(notices = []) {
+  say("", [...notices, ...(await settings.connect())]);
+  if (!byId("sign-in").hidden) form.elements.prompt.focus();
+  byId("sign-in").hidden = true;
+  await Promise.all([job.resume(), settings.describeModel()]);
 }
 
-function say(text, isError = false) {
-  byId("status").textContent = text;
-  byId("status").classList.toggle("error", isError);
+async function reuse(record) {
+  const lost = await settings.reuse(record);
+  form.elements.prompt.focus();
+  const notices = lost.map((what) => `Not restored: ${what}`);
+  say(lost.length ? "Some settings were restored, so the picture will differ." : "The settings were restored.", notices);
 }
 
-const reporting = (work) => (...given) => work(...given).catch((error) => say(error.message, true));
-
-async function showDefaults() {
-  const options = await api("options");
-  fields.model.value = options.sd_model_checkpoint;
-  for (const name of ["width", "height", "steps", "cfg_scale"]) fields[name].placeholder = options.sdrt_defaults[name] ?? "";
+async function reuseFile(file) {
+  const record = (await api("record", { image: await dataUrl(file) })).settings;
+  if (!Object.keys(record).length) throw new Error(`${file.name} does not record how it was made. Editors and many sites remove that.`);
+  await reuse(record);
 }
 
-async function connect() {
-  const [models, samplers, schedulers] = await Promise.all(["sd-models", "samplers", "schedulers"].map((x) => api(x)));
-  fields.model.replaceChildren(...models.map((x) => new Option(x.title, x.title)));
-  fields.sampling_method.length = fields.scheduler.length = 1;
-  fields.sampling_method.append(...samplers.flatMap((x) => x.aliases.map((name) => new Option(x.aliases[1] ? `${x.name} (${name})` : x.name, name))));
-  fields.scheduler.append(...schedulers.slice(1).map((x) => new Option(x.label, x.name)));
-  await showDefaults();
-  say("");
+function upscale(image, record) {
+  const body = { image, upscaler: byId("upscaler").value, scale: byId("upscale-by").valueAsNumber || 2 };
+  return job.submit("upscales", body, record);
 }
 
-// The gallery is kept by the browser. Where that is not allowed, it lasts as long as the page.
-const database = new Promise((resolve) => {
-  const opening = indexedDB.open("sdrt", 1);
-  opening.onupgradeneeded = () => opening.result.createObjectStore("pictures", { keyPath: "id" });
-  opening.onsuccess = () => resolve(opening.result);
-});
-const stored = (use) => database.then((db) => use(db.transaction("pictures", "readwrite").objectStore("pictures")));
-
-function show(picture) {
-  const card = byId("card").content.firstElementChild.cloneNode(true);
-  const part = (selector) => card.querySelector(selector);
-  const { settings } = picture;
-  part("img").src = part(".save").href = `data:image/png;base64,${picture.png}`;
-  part("img").alt = part(".prompt").textContent = settings.prompt;
-  part(".facts").textContent = `${settings.model} · ${settings.width}×${settings.height} · seed ${settings.seed}`;
-  part(".save").download = `sdrt-${settings.seed}.png`;
-  part(".reuse").onclick = () => {
-    for (const name of REUSED) fields[name].value = settings[name] ?? "";
-    fields.batch_size.value = "";
-    fields.prompt.focus();
-  };
-  part(".remove").onclick = () => {
-    card.remove();
-    stored((pictures) => pictures.delete(picture.id));
-  };
-  byId("gallery").prepend(card);
-}
-
-const interrupt = (job) => api(`interrupt?id_task=${job.id}`, {});
-
-async function follow(job) {
-  while (running === job) {
-    const made = job.made;
-    if (job.cancelled) await interrupt(job).catch(() => null); // the first may have overtaken the request itself
-    const now = await api(`progress?id_task=${job.id}`).catch(() => null);
-    if (now && running === job && made === job.made) {
-      const { sampling_step: done, sampling_steps: total } = now.state;
-      const stage = now.queue_position ? `Waiting behind ${now.queue_position}` : total ? `Step ${done} of ${total}` : "Starting";
-      byId("progress").value = (made + now.progress) / job.wanted;
-      say(job.wanted > 1 ? `Picture ${made + 1} of ${job.wanted} · ${stage}` : stage);
-      if (now.current_image) byId("preview").src = `data:image/png;base64,${now.current_image}`;
-      byId("preview").hidden = !now.current_image;
-    }
-    await new Promise((resolve) => setTimeout(resolve, 300));
-  }
-}
-
-function setRunning(job) {
-  running = job;
-  byId("generate").disabled = Boolean(job);
-  byId("cancel").disabled = !job;
-  byId("preview").hidden = true;
-  byId("progress").value = 0;
-}
-
-// Each picture is a request of its own, so it shows as soon as it is finished, and nothing that follows can lose it.
-async function makePictures(job, body) {
-  while (job.made < job.wanted && !job.cancelled) {
-    const { images, info } = await api("txt2img", { ...body, force_task_id: job.id });
-    if (!images.length) return;
-    const { all_seeds, infotexts, ...settings } = JSON.parse(info);
-    const picture = { id: [Date.now(), job.id, job.made], png: images[0], settings };
-    show(picture);
-    stored((pictures) => pictures.put(picture));
-    job.made += 1;
-    body.seed = settings.seed + 1;
-  }
-}
-
-async function generate(event) {
+form.onsubmit = reporting((event) => {
   event.preventDefault();
-  const given = [...fields].filter((field) => field.name && field.value !== "");
-  const values = Object.fromEntries(given.map((x) => [x.name, x.type === "number" ? x.valueAsNumber : x.value]));
-  const { batch_size: wanted = 1, ...body } = values;
-  // Whoever knows a job's id can watch and stop it, so it cannot be guessed.
-  const job = { id: crypto.getRandomValues(new Uint32Array(4)).join("-"), wanted, made: 0, cancelled: false };
-  const count = () => `${job.made} of ${wanted} picture${wanted > 1 ? "s" : ""} made`;
-  setRunning(job);
-  follow(job);
-  try {
-    await makePictures(job, body);
-    say(`${job.made === wanted ? "Done" : job.cancelled ? "Cancelled" : "Stopped by the server"}: ${count()}`);
-  } catch (error) {
-    throw job.made ? new Error(`${count()}, then: ${error.message}`) : error;
-  } finally {
-    setRunning(null);
-  }
-}
+  return job.submit("jobs", settings.values());
+});
+byId("cancel").onclick = job.cancel;
+byId("sign-in").onsubmit = reporting((event) => {
+  event.preventDefault();
+  setKey(byId("key").value.trim());
+  return connect();
+});
+form.elements.model.onchange = reporting(() => {
+  say("");
+  return settings.describeModel();
+});
+byId("reuse-file").onchange = reporting(async ({ target }) => {
+  if (target.files.length) await reuseFile(target.files[0]).finally(() => (target.value = ""));
+});
 
-form.onsubmit = reporting(generate);
-byId("cancel").onclick = reporting(async () => {
-  running.cancelled = true;
-  await interrupt(running);
+const hasFiles = (event) => event.dataTransfer.types.includes("Files");
+document.ondragover = (event) => void (hasFiles(event) && event.preventDefault());
+document.ondrop = reporting(async (event) => {
+  if (!hasFiles(event)) return;
+  event.preventDefault();
+  await reuseFile(event.dataTransfer.files[0]);
 });
-byId("key").onchange = reporting(connect);
-fields.model.onchange = reporting(async () => {
-  await api("options", { sd_model_checkpoint: fields.model.value });
-  await showDefaults();
-});
-stored((pictures) => (pictures.getAll().onsuccess = (event) => event.target.result.forEach(show)));
-reporting(connect)();
+
+reporting(async () => {
+  settings.restore();
+  await gallery.open({ reuse: (_, record) => reuse(record), edit: inputs.edit, upscale });
+  await connect(await inputs.restore());
+})();
