@@ -6,11 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # by the number of channels
+
 
 def to_picture(pixels: NDArray[Any]) -> Image.Image:
     """Make a picture of (channels, height, width), from -1 for black to 1 for white."""
-    levels = np.round(np.clip(pixels / 2 + 0.5, 0, 1) * 255).astype(np.uint8)
-    return Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
+    levels = pixels * 0.5  # and the rest in place, since a GPU waits for this
+    levels += 0.5
+    np.clip(levels, 0, 1, out=levels)
+    levels *= 255
+    planes = np.rint(levels, out=levels).astype(np.uint8, order="C")
+    return Image.merge(MODES[len(planes)], [Image.fromarray(plane) for plane in planes])
 
 
 def to_pixels(picture: Image.Image) -> NDArray[np.float32]:

@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 
 from sdrt.pictures import metadata
-from sdrt.pictures.arrays import to_picture
 from sdrt.pipeline.caching import make_cache
 from sdrt.pipeline.conditioning import Conditioned, condition
 from sdrt.pipeline.request import Request
@@ -41,7 +40,7 @@ def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[An
             run.begin_stage("decode")
             decoded = run.finite("vae", request.decode(latents))
             run.begin_stage("finish")
-            pictures = [finish(request, pixels) for pixels in decoded]
+            pictures = [finish(request, run.picture(pixels)) for pixels in decoded]
             yield map(recorded, itertools.repeat(request), pictures, noise.seeds_by_picture)
 
 
@@ -63,9 +62,8 @@ def sample(request: Request, conditioned: Conditioned, earlier: Array | None, no
     return x
 
 
-def finish(request: Request, pixels: Array) -> Image.Image:
-    """Turn decoded pixels into a picture: paste back what a mask keeps, and run the upscaler."""
-    picture = to_picture(pixels)
+def finish(request: Request, picture: Image.Image) -> Image.Image:
+    """Paste back what a mask keeps, and run the upscaler."""
     if request.inputs:
         picture = request.inputs.paste_back(picture)
     elif request.crop:

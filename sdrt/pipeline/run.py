@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import NotFiniteError, SettingError
-from sdrt.pictures.arrays import to_picture
+from sdrt.pictures.arrays import MODES, to_picture
 from sdrt.pipeline.arguments import Callback, Preview, Progress
 from sdrt.pipeline.placement import ROLES
 from sdrt.pipeline.request import Request
@@ -50,6 +51,9 @@ class Run:
                 role,
             )
         return values
+
+    def picture(self, pixels: Array) -> Image.Image:
+        return to_picture(pixels)
 
     def show(self, request: Request, estimate: Array) -> None:
         """Give a preview of a batch's first picture, if the step in hand is due one."""
@@ -94,6 +98,10 @@ class Rehearsal(Run):
 
     def finite(self, role: str, values: Array, when: str = "") -> Array:
         return values
+
+    def picture(self, pixels: Array) -> Image.Image:
+        channels, height, width = pixels.shape
+        return Image.new(MODES[channels], (width, height))
 
     def show(self, request: Request, estimate: Array) -> None:
         if request.preview_method in ("tae", "vae"):

@@ -67,7 +67,7 @@ class Library:
 
     def upscaler(self, name: str) -> "sdrt.UpscalePipeline":
         if not (path := self._add_ons.named("upscale_model", name)):
-            raise RefusalError(404, f"there is no upscaler {name!r:.80}; see /sdapi/v1/upscalers")
+            raise RefusalError(404, f"there is no upscaler {name!r:.80}; this server has {', '.join(self.upscalers())}")
         if not self._upscaler or self._upscaler.path != path:
             options = {
                 key: x for key, x in self._options.items() if key not in (*FOLDERS, *ADD_ONS, *HUB_OPTIONS, "fast")
