@@ -7,7 +7,7 @@ BUILD_FLAGS ?=
 # The cards that `make cuda-wheel` builds for.
 CUDA_ARCH ?= 80,86,89,90,120
 
-.PHONY: setup demo test test-slow test-oldest check-rocm cuda-wheel lint clean
+.PHONY: setup demo test test-slow test-exhaustive test-oldest check-rocm cuda-wheel lint clean
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdrt needs Python 3.11 or later: make PYTHON=...")'
@@ -39,9 +39,12 @@ demo: out/ddpm-cifar10-f16.gguf
 	$(BIN)/sdrt generate -m $< --batch-count 32 --sheet -o out/demo.png
 
 # The tests never start a GPU build. Those that need a card run if `make setup` has built for one.
-test test-slow: BUILD_FLAGS = --backend rpc
-test test-slow: setup $(VENV)/.oracles
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(if $(filter test,$@),not )slow'
+test: MARKERS = not slow and not exhaustive
+test-slow: MARKERS = slow and not exhaustive
+test-exhaustive: MARKERS = exhaustive
+test test-slow test-exhaustive: BUILD_FLAGS = --backend rpc
+test test-slow test-exhaustive: setup $(VENV)/.oracles
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(MARKERS)'
 
 # The lower bounds of pyproject.toml go before the environment's own packages, whose pytest plugins may not fit them.
 test-oldest: BUILD_FLAGS = --backend rpc

@@ -14,6 +14,10 @@ import sdrt
 from sdrt.kernels import registry, triton_launch
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all of PyTorch and diffusers
+
+
 @pytest.fixture(scope="session")
 def standin_device(tmp_path_factory):
     return standin_card.open_device(tmp_path_factory.mktemp("standin"))

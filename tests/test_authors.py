@@ -21,6 +21,7 @@ EXAMPLES = [path for path in EXAMPLES if path.stem != "asyncio_service"]  # whic
 X = drawer(0)(4, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.name)
 def test_examples_run(script):
     result = subprocess.run([sys.executable, script], capture_output=True, text=True)

@@ -119,6 +119,7 @@ def test_what_may_point_into_hips_pool_is_never_captured(hip):
         assert hip.stats().replays - before.replays == replays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["attention grouped", "attention, wide head", "INT8 and SiTU", "q8_0 pair", "conv 3x3"]
 )
@@ -151,7 +152,7 @@ def default_kernel(architecture, case, hip, monkeypatch):
 PRODUCTS = ["large GELU", "large SwiGLU", "large heads", "large INT8 and SiTU", "large INT8 and heads", "large conv"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", ["gfx1100", "gfx1201", "gfx942"])
 @pytest.mark.parametrize(
     "name", [*HEAD_SIZES, "large causal attention", *PRODUCTS, "q8_0", "q8_0 gate and up, raw", "modulation"]

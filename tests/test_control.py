@@ -193,6 +193,7 @@ def test_the_control_picture_gives_the_proportions_and_follows_each_pass(sd, con
     assert [make().size, make(width=64).size, make(width=32, hires=True).size] == [(128, 32), (64, 16), (64, 16)]
 
 
+@pytest.mark.slow
 def test_mistakes(sd, flow, control, tmp_path, caplog):
     model, folder = sd("sd1"), control("sd1").folder
     for load, settings, words in [
@@ -231,7 +232,7 @@ def test_it_holds_a_cap(sd, control, rpc):
     assert psnr(pipeline.generate(**settings)[0], want) > 50 and peak() <= room
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_on_the_gpus_kernels(sd, control, standin):
     load = {"control_net": control("sdxl", types_=8).folder, "type": "f16"}
     settings = {"control_image": HINT, "control_type": "depth", "width": 32, "height": 32, "steps": 1, "cfg_scale": 1}

@@ -41,7 +41,7 @@ def test_network(changes, stock):
     assert error(sdrt.jit(ours, "cpu", stock=stock)(x, timesteps), want) < 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_on_a_gpu_a_step_is_one_capture_and_agrees_with_the_cpu(gpu, tiny_ddpm):
     subject, before = bench.StepBench(open_checkpoint(tiny_ddpm), gpu), gpu.stats()
     step = subject.step({"batch_count": 1})

@@ -35,7 +35,7 @@ def test_help_shows_typed_keywords():
         parameters = inspect.signature(method).parameters
         assert parameters.keys() > {*SETTINGS, "init_img", "loras", "callback"}
         assert (parameters["steps"].annotation, parameters["steps"].default) == (int | None, None)
-        assert (parameters["seed"].annotation, parameters["seed"].default) == (int, 42)
+        assert (parameters["seed"].annotation, parameters["seed"].default) == (int | None, 42)
     text = pydoc.render_doc(sdrt.Pipeline.generate, renderer=pydoc.plaintext)
     assert "hires_scale: float = 2.0" in text and "steps: denoising steps" in text
     assert inspect.signature(sdrt.load).parameters.keys() > {*PARTS, "refiner", "max_vram"}

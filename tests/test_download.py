@@ -93,6 +93,7 @@ def miniature_of(card, request):
     return request.getfixturevalue("sd" if card.family in ("sd1", "sd2", "sdxl") else "flow")(card.family).folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", catalogue.cards(), ids=lambda card: card.name)
 def test_every_card(card, hub, request):
     miniature = miniature_of(card, request)

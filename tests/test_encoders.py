@@ -50,6 +50,7 @@ def published(repository):
     return folder, kind.from_pretrained(folder, dtype=torch.float32), transformers.AutoTokenizer.from_pretrained(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "repository"), [(T5, "google/flan-t5-small"), (Decoder, "HuggingFaceTB/SmolLM2-135M-Instruct")]
 )

@@ -57,6 +57,7 @@ def fullest(family):
     return {**SMALL, "init_img": PHOTO, "strength": 0.6, "ref_images": PHOTO if edits else None}
 
 
+@pytest.mark.slow
 @each_family
 def test_it_is_whole(family, model, tmp_path):
     settings, previews = fullest(family), []
@@ -74,13 +75,14 @@ def test_it_is_whole(family, model, tmp_path):
     assert 10 < psnr(skipping, want) < 60
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_family
 def test_the_self_test_passes(family, model):
     status, out, _ = run_cli("selftest", "--model", model.folder, "--device", "cpu", "-W", 64, "-H", 64)
     assert status == 0 and "denoiser" in out
 
 
+@pytest.mark.slow
 @each_further_family
 def test_single_files(family, model, tmp_path):
     denoiser, parts = FILES[family].single_files(family, model.pipeline, tmp_path)
@@ -97,6 +99,7 @@ def test_single_files(family, model, tmp_path):
         sdrt.load(denoiser, "cpu")
 
 
+@pytest.mark.slow
 @each_further_family
 def test_comfyuis_quantised_files(family, model, tmp_path):
     """Every second matrix of the blocks is scaled FP8, and the others are INT8 with ConvRot."""
@@ -136,6 +139,7 @@ def test_qwen3_and_qwen3_vl_are_not_taken_for_each_other(flow):
         sdrt.load(flow("z-image").folder, "cpu", llm=flow("krea2", attentive=True).folder / "text_encoder")
 
 
+@pytest.mark.slow
 @each_further_family
 @pytest.mark.parametrize("spelling", ["peft", "kohya"])
 def test_a_lora(family, spelling, model, tmp_path):
@@ -232,7 +236,7 @@ def test_the_published_names_and_shapes_load_and_are_the_cards(card, caplog):
     assert shapes_of(loaded) == shapes_of(sdrt.Pipeline(described, "cpu")) and not caplog.text
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("card", [*CARDS, "flux1-fill-dev", "qwen-image-edit-2511"])
 def test_at_full_size_a_card_runs_it_in_one_split_and_under_a_cap(card, standin, monkeypatch):
     monkeypatch.setattr(standin, "info", DeviceInfo("cuda", "sm_90", 132, 232448))
@@ -261,7 +265,7 @@ def test_the_bench_takes_a_step(card, flow):
     assert np.isfinite(stepper.step({"width": 32, "height": 32})()).all() and stepper.explain().splits == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_further_family
 def test_on_the_gpus_kernels(family, model, standin):
     """In Triton's interpreter, so as little as will run every layer of the text encoder and the denoiser."""

@@ -126,6 +126,7 @@ def test_ctrl_c_stops_a_run_on_the_cpu_between_kernels(cpu, interruptible):
     assert np.array_equal(long(x), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "call"),
     [
@@ -255,6 +256,7 @@ def test_a_damaged_compiled_kernel_is_compiled_again(name, tmp_path, monkeypatch
     assert triton_launch.compile_for.__wrapped__(*request) == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["folder", "gguf", "pickled"])
 def test_damaged_models_work_or_are_refused(form, tiny_ddpm, tmp_path):
     model = {"folder": tiny_ddpm, "gguf": tmp_path / "m.gguf", "pickled": tmp_path / "pickled"}[form]

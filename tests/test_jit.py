@@ -94,6 +94,7 @@ def test_jitted_functions_nest():
     assert np.array_equal(sdrt.jit(lambda x: inner(inner(x)))(np.zeros(2)), [2, 2])
 
 
+@pytest.mark.slow
 def test_ten_thousand_nodes(device):
     def chain(x, y):
         for _ in range(10_000):

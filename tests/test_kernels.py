@@ -77,12 +77,14 @@ def test_cpu_kernel(name, stored, cpu):
     assert all(np.array_equal(result, results[0]) for result in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases.GPU)
 def test_gpu_kernel(name, gpu):
     limit = 1 if gpu.name == "standin" and name not in ALL_VARIANTS else None
     passed(itertools.islice(selftest.check(cases.GPU[name], gpu, "bf16"), limit))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["f16", "f32"])
 @pytest.mark.parametrize("name", ["conv up", "linear and heads", "formulas", "attention capped", "INT8, few rows"])
 def test_gpu_kernel_in_other_types(name, precision, gpu):
@@ -145,6 +147,7 @@ def test_a_nan_survives_quantising(device):
     assert finite.tolist() == [row != 3 for row in range(20)]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("architecture", "shared_memory"), [("sm_80", 166912), ("sm_86", 101376), ("sm_89", 101376), ("sm_120", 101376)]
 )

@@ -179,6 +179,7 @@ def test_fast_picks_int8_for_the_denoiser_and_long_attention(card, flow, sd, cap
         assert ("sage" in kernels_of(attend.explain(np.ones((1, 1, tokens, 64), np.float32)))[-1]) == is_sage
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["q4_0", "int8"])
 def test_a_quantised_files_layer_and_its_lora_share_an_int8_input(kind, card, flow, tmp_path):
     draw, name = drawer(0), "transformer.transformer_blocks.0.ff.net.0.proj"

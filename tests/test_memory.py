@@ -55,6 +55,7 @@ def card(request, standin, rpc):
     return {"standin": standin, "rpc": rpc}[request.param]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "card"), [("sdxl", "rpc"), ("z-image", "rpc"), ("moss-image", "standin")], indirect=["card"]
 )
@@ -174,6 +175,7 @@ def test_guidance_passes_run_one_at_a_time_before_anything_is_streamed(sd, stand
     assert psnr(pipeline.generate(**settings)[0], free.generate(**settings)[0]) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd1", "flux2-klein"])
 @pytest.mark.parametrize("direction", ["encode", "decode"])
 def test_a_vae_in_strips_gives_the_whole_result(direction, family, sd, flow, cpu):

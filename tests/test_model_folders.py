@@ -151,6 +151,7 @@ def test_a_batch_steers_row_by_row_and_notices_another_control_net(comfy, config
     assert run_cli(*flags)[1].startswith("1 made")
 
 
+@pytest.mark.slow
 def test_the_server(comfy):
     local = lambda load={}, **settings: sdrt.load("dreamy", models_dir=comfy, **load).generate(**SMALL | settings)[0]
     with serving.server("-m", "dreamy", "--models-dir", comfy, *FLAGS[2:]) as client:

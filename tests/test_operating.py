@@ -148,21 +148,21 @@ def test_a_crowd_loses_nothing_through_a_restart():
 
 @pytest.mark.slow
 def test_on_ray_workers_share_the_queue_and_a_killed_one_loses_nothing():
-    settings = SMALL | {"steps": 60, "batch_count": 3, "seed": None, "cache_mode": "easycache"}
+    settings = SMALL | {"steps": 60, "batch_count": 16, "seed": None, "cache_mode": "easycache"}
     with serving.server("-m", model_file("sd1"), "--ray", "local", "--workers", 2) as client:
         until(lambda: metrics(client)["sdrt_workers", "ready"] == 2)
         actors = [x for x in psutil.Process(client.process.pid).children(True) if "ServingActor" in str(x.cmdline())]
         jobs = [submit(client, **settings) for _ in range(2)]
         until(lambda: all(client.get(job).json()["pictures"] for job in jobs))
-        assert len(actors) == metrics(client)["sdrt_jobs", "running"] == 2
         os.kill(actors[0].pid, signal.SIGKILL)
+        assert len(actors) == 2 and all(client.get(job).json()["status"] != "succeeded" for job in jobs)
 
         pipeline = sdrt.load(model_file("sd1"), "cpu")
         for last in [states(client, job)[-1] for job in jobs]:
             wanted = pipeline.generate(**settings | {"seed": last["pictures"][0]["settings"]["seed"]})
             made = [Image.open(io.BytesIO(client.get(each["url"]).content)) for each in last["pictures"]]
             assert [x.tobytes() for x in made] == [x.tobytes() for x in wanted]
-        assert "was lost" in client.log() and client.get("/ready").is_success
+        assert until(lambda: "was lost" in client.log()) and client.get("/ready").is_success
         until(lambda: metrics(client)["sdrt_workers", "ready"] == 2)
 
         edit = client.post("/v1/images/edits", data=SMALL, files={"image": serving.png(made[0])})

@@ -75,6 +75,7 @@ def test_in_16_and_32_bits(family, where, miniature, request):
             assert psnr(model.ours(device, type=kind, stock=stock), model.want) > least, (kind, stock)
 
 
+@pytest.mark.exhaustive
 @each_family
 @each_device
 @pytest.mark.parametrize("kind", ["q8_0", "q4_1", "int8", "fp8"])

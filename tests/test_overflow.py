@@ -61,6 +61,7 @@ PLACES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("stock", [True, False])
 @pytest.mark.parametrize("where", ["cpu", "cuda"])

@@ -154,7 +154,7 @@ def test_the_name_of_a_model_finds_that_model_and_no_other(tmp_path, monkeypatch
     for folder in folders:
         os.makedirs(folder)
     for model, name in {**folders, "sdxl": "sdxl", "owner/name": "owner/name"}.items():
-        assert recording.load_arguments(model, "some-one/a--b" * ("hub" in model), {}) == {"model": name}
+        assert recording.model_name(model, "some-one/a--b" * ("hub" in model)) == name
     assert recording.folder_name(tmp_path / "alice") == "~"
 
 

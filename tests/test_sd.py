@@ -212,7 +212,7 @@ def test_closing_frees_the_weights_without_waiting_for_the_collector(sd, cpu):
         gc.enable()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_two_hundred_generations_leak_nothing(kind, sd, tmp_path, request):
     from test_lora import kohya_lora, save

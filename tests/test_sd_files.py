@@ -60,6 +60,7 @@ def test_a_converted_folder_needs_nothing_beside_it(sd, tmp_path, monkeypatch):
     assert psnr(ours(tmp_path / "m.gguf"), sd("sdxl").reference()) > CLOSE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0", "q6_K", "q5_K", "q4_K", "q4_0"])
 def test_types(kind, sd, tmp_path):
     """Against diffusers with the same rounded weights. Stock ggml quantises the activations too."""
@@ -232,6 +233,7 @@ def test_sd2_files_that_predict_v_are_told_by_one_bias(tmp_path):
     assert (parts["scheduler"].config["prediction_type"], parts["unet"].config["sample_size"]) == ("v_prediction", 96)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", catalogue.cards(), ids=lambda card: card.name)
 def test_every_card_describes_a_model_that_loads(card):
     pipeline = bench.StepBench(random_checkpoint(card), "cpu")
@@ -243,5 +245,5 @@ def test_a_card_downloads_its_repository_and_brings_its_defaults(sd, tmp_path, m
     fetched = []
     monkeypatch.setattr("sdrt.weights.hub.fetch", lambda *wanted: fetched.append(wanted) or sd("sd2").folder)
     assert run_cli("generate", "-m", "sd-turbo", "-p", "a kite", "-o", tmp_path / "a.png")[0] == 0
-    assert fetched == [("stabilityai/sd-turbo", "fp16")]
+    assert fetched == [("stabilityai/sd-turbo", "fp16", "main")]
     assert "--width 512 --height 512 --steps 1 --cfg-scale 1.0" in run_cli("inspect", tmp_path / "a.png")[1]

@@ -51,6 +51,7 @@ NAMINGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("naming", "index"), NAMINGS)
 def test_shards_load_from_their_folder_or_from_any_one(tiny_ddpm, tmp_path, naming, index):
     paths = sharded(tiny_ddpm, tmp_path / "m", naming, index)

@@ -145,6 +145,7 @@ def test_the_commands(sd, twice, tmp_path, monkeypatch):
     assert run_cli("-m", sd("sd1").folder, *hires)[0] == 0 and Image.open("hires.png").size == (32, 32)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", [pytest.param("rrdb", marks=pytest.mark.slow), "compact"])
 def test_on_a_gpu(kind, gpu, tmp_path):
     save_file(

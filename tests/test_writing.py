@@ -124,6 +124,7 @@ def test_two_commands_at_once_take_two_names(hard_links, monkeypatch):
     assert (quick.path.name, slow.path.name) == ("a.txt", "a_1.txt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_killed_conversion_leaves_nothing_behind(number):
     script = f"import os, sys, sdrt; sdrt.convert(*sys.argv[1:], progress=lambda *_: os.kill(os.getpid(), {number:d}))"

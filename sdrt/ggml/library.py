@@ -78,11 +78,12 @@ class _Library:
     def _raising(self, name: str, guard: CData) -> Callable[..., Any]:
         """Wrap a guard, to raise an assertion which it caught as a GgmlError, and to log ggml's messages."""
         take_error = self._bridge.sdrt_take_error
+        take_log = self._bridge.sdrt_take_log
 
         def call(*arguments: Any) -> Any:
             result = guard(*arguments)
-            if _log.isEnabledFor(logging.DEBUG):
-                for line in text(self._bridge.sdrt_take_log()).splitlines():
+            if logged := take_log():
+                for line in text(logged).splitlines():
                     _log.debug("%s", line)
             if message := take_error():
                 raise GgmlError(f"{name}: {text(message)}")

@@ -13,7 +13,7 @@ extern "C" {
 // Takes over ggml's abort callback and its log.
 void sdrt_install_handlers(void);
 
-// Returns what ggml has logged since the last call. It is valid until this thread's next.
+// Returns what ggml has logged since the last call, or null. It is valid until this thread's next.
 const char * sdrt_take_log(void);
 
 // Returns the named function, made to return when ggml asserts; or null.

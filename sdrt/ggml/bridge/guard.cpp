@@ -83,6 +83,7 @@ void sdrt_install_handlers(void) {
 const char * sdrt_take_log(void) {
     thread_local std::string    taken;
     std::lock_guard<std::mutex> lock(log_mutex);
+    if (unread_log.empty()) return nullptr;
     taken = unread_log;
     unread_log.clear();
     return taken.c_str();
