@@ -118,6 +118,25 @@ def test_two_weights_in_either_order_and_too_far_apart(stored, reach, standin, m
         assert error(got, sdrt.jit(function, "cpu")(x.astype(np.float32))) < 2e-2
 
 
+@pytest.mark.parametrize(("gate", "up"), [("q4_K", "q6_K"), ("q8_0", "q5_1"), ("q5_K", "q4_0"), ("q4_1", "q5_0")])
+def test_gguf_weights_of_two_types_on_the_cpu(gate, up):
+    """These activations are whole numbers up to 127 in every group, so rounding them to 8 bits changes nothing."""
+    random = np.random.default_rng(0)
+    x = random.integers(-127, 128, (200, 768)).astype(np.float32)
+    x[:, ::32] = x[0] = 127
+    values = random.normal(0, 1e-3, (2, 140, 768))
+    values[:, 0] = np.where(np.arange(768) % 32, 1e-3, -1e-3)  # with x[0], the largest sums
+    a, b = (
+        retyped("layers.0.weight", sdrt.Weight(w), storage_type(k)) for w, k in zip(values, (gate, up), strict=True)
+    )
+    run = sdrt.jit(lambda x: ops.linear(x, a) * ops.linear(x, b), "cpu")
+    assert [step.kernel for step in run.explain(x).steps] == ["cpu.linear.v1"]
+    assert error(run(x), (x @ a.numpy().astype(float).T) * (x @ b.numpy().astype(float).T)) < 1e-5
+    assert np.array_equal(run(x[197:198]), np.asarray(run(x))[197:198])
+    x[5, 700] = np.nan
+    assert np.isnan(np.asarray(run(x))).all(1).tolist() == [row == 5 for row in range(200)]
+
+
 def test_a_crowded_tile_ends_in_halves(standin):
     case = builders.in_8_bits(builders.linear_residual(250, 250, 256))
     outcome = next(selftest.check(case, standin, "bf16"))

@@ -28,7 +28,15 @@ def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path, flow):
     )
     [wheel] = tmp_path.glob("sdrt-*-py3-none-*.whl")
     names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
-    assert {"LICENSE", "NOTICE", "clip-merges.LICENSE", "index.html", "py.typed", "sdrt_kernel.h", "sd-1.5.toml"} <= names
+    assert {
+        "LICENSE",
+        "NOTICE",
+        "clip-merges.LICENSE",
+        "index.html",
+        "py.typed",
+        "sdrt_kernel.h",
+        "sd-1.5.toml",
+    } <= names
     assert wheel.stat().st_size < 30e6
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)

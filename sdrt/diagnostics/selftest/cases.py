@@ -81,7 +81,12 @@ _WINOGRAD = {
     "winograd deep": build.convolution((1, 304, 5, 4), (40, 304, 3, 3), (1, 40, 1, 1), upsample=True),
     "winograd in chunks": build.convolution((2, 32, 70, 61), (32, 32, 3, 3), padding=((0, 2), (0, 0))),
 }
-CPU = SHARED | {name: replace(case, kernels="group_norm conv2d_winograd") for name, case in _WINOGRAD.items()}
+CPU = SHARED | {
+    **{name: replace(case, kernels="group_norm conv2d_winograd") for name, case in _WINOGRAD.items()},
+    **{f"{name} and residual": build.in_8_bits(build.linear_residual(203, 150, 768), name) for name in _BLOCK_TYPES},
+    "q8_0 and GEGLU": build.in_8_bits(build.linear_geglu(40, 200, 96), "q8_0"),
+    "q4_K and SwiGLU": build.in_8_bits(build.linear_gated(37, 72, 1280, swiglu), "q4_K"),
+}
 GPU = SHARED | {
     "conv wide": build.convolution((1, 64, 19, 21), (136, 64, 3, 3), (1, 136, 19, 21)),
     "conv up, past F16": build.stream_convolution((1, 32, 9, 15), (24, 32, 3, 3), upsample=True, padding=1),

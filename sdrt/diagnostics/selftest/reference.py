@@ -70,6 +70,7 @@ def _quantised(x: Any, codes: str) -> Any:
     return (x / scale).astype(E4M3.numpy).astype(float) * scale
 
 
+_GROUP = 32  # activations that share a scale, where the CPU multiplies them by ggml's blocks
 _SAME_NAME = "add subtract multiply divide abs exp log sqrt square sin cos tanh matmul"
 _OPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
@@ -137,6 +138,8 @@ def _compute(node: Node, output: Tensor, operands: list[Any], quantises: bool) -
         return _quantised(result, attrs["codes"]) if quantises else result
     if op == "requantise":
         return _quantised(rotated(x, attrs["group"]), "i8")
+    if op == "linear" and quantises and node.present_inputs[1].dtype.block >= _GROUP:
+        operands[0] = _quantised(x.reshape(-1, _GROUP), "i8").reshape(x.shape)
     if op == "slice":
         indices = attrs["start"] + attrs["step"] * np.arange(output.shape[attrs["axis"]])
         return x.take(indices, attrs["axis"])

@@ -19,18 +19,25 @@ constexpr int activation_offset = 0;
 #endif
 constexpr int64_t codes_per_word = 4 / sizeof(word_part);
 
-// Adds to each lane of `sum` the dot product of that lane's words of x and w.
+// Multiplies 16-bit values, and adds neighbours into 32 bits.
+SDRT_INLINE ints dot_shorts(ints x, ints w) {
+#if defined(__AVX512BW__)
+    return ints(_mm512_madd_epi16(__m512i(x), __m512i(w)));
+#elif defined(__AVX2__)
+    return ints(_mm256_madd_epi16(__m256i(x), __m256i(w)));
+#elif defined(__SSE2__)
+    return ints(_mm_madd_epi16(__m128i(x), __m128i(w)));
+#else
+    return (x << 16 >> 16) * (w << 16 >> 16) + (x >> 16) * (w >> 16);
+#endif
+}
+
+// Adds to each lane of `sum` the dot product of that lane's words. With VNNI, the first is unsigned.
 SDRT_INLINE ints dot_accumulate(ints sum, ints x, ints w) {
 #if defined(__AVX512VNNI__)
     return ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(x), __m512i(w)));
-#elif defined(__AVX512BW__)
-    return sum + ints(_mm512_madd_epi16(__m512i(x), __m512i(w)));
-#elif defined(__AVX2__)
-    return sum + ints(_mm256_madd_epi16(__m256i(x), __m256i(w)));
-#elif defined(__SSE2__)
-    return sum + ints(_mm_madd_epi16(__m128i(x), __m128i(w)));
 #else
-    return sum + (x << 16 >> 16) * (w << 16 >> 16) + (x >> 16) * (w >> 16);
+    return sum + dot_shorts(x, w);
 #endif
 }
 

@@ -1,6 +1,6 @@
 // One or two linear layers of one input, and their fused epilogue. A task is a block of the output of
 // up to block_rows by block_columns, which is summed block_depth at a time.
-#include "gemm_int8.h"
+#include "gemm_gguf.h"
 #include "interpreter.h"
 
 namespace {
@@ -11,7 +11,10 @@ constexpr int64_t block_panels  = block_columns / panel_width;
 constexpr int64_t block_depth   = 256;  // in floats or words: one panel of this depth stays in L1
 constexpr int64_t panel_sums    = (block_rows + 1) * panel_width;
 
-enum weight_type : int64_t { panels_f32, panels_f16, panels_bf16, int8_rows };
+enum weight_type : int64_t {
+    panels_f32, panels_f16, panels_bf16, int8_rows,
+    gguf_q8_0, gguf_q4_0, gguf_q4_1, gguf_q5_0, gguf_q5_1, gguf_q4_K, gguf_q5_K, gguf_q6_K,
+};
 
 struct weight_params {
     weight_type type;
@@ -30,7 +33,7 @@ struct linear_params {
     program       epilogue;
 };
 
-// One thread's memory. Each union has a member for F32 products, and one for INT8 products.
+// One thread's memory. Each union has a member for each kind of product that needs it.
 struct alignas(64) thread_scratch {
     union {
         float   f32_sums[2][block_panels][panel_sums];
@@ -39,14 +42,23 @@ struct alignas(64) thread_scratch {
     union {
         float   f32_panel[block_depth * panel_width];
         int32_t word_panel[block_depth * panel_width];
+
+        weight_piece gguf_panel;
     };
     union {
         float   f32_x[block_rows * block_depth];
         int32_t word_x[(block_rows + 1) * block_depth];
+
+        activation_row gguf_x[block_rows];
     };
     float totals[2][block_columns];  // one row of each layer's sums, for the epilogue
     float interpreter[max_instructions * block_columns];
 };
+
+// Where x is quantised to, for GGUF weights: after every thread's scratch memory.
+quantised_rows quantised_x(const sdrt_call * call, const linear_params & params) {
+    return { after_counter<thread_scratch>(call->workspace) + call->threads, params.rows, params.depth };
+}
 
 // One task. The call's inputs are x, each layer's weight, and then those of the epilogue.
 struct output_block {
@@ -134,6 +146,58 @@ struct output_block {
         }
     }
 
+    // Fills one layer's f32_sums, from quantised activations and from a weight in ggml's blocks.
+    template <typename Block> void multiply_gguf(int layer) const {
+        using packed = packing<Block>;
+
+        const quantised_rows x      = quantised_x(call, params);
+        const auto *         blocks = static_cast<const Block *>(call->inputs[1 + layer]);
+        weight_piece &       piece  = scratch.gguf_panel;
+        memset(scratch.f32_sums[layer], 0, sizeof scratch.f32_sums[layer]);
+
+        // Columns past the last repeat it.
+        const auto blocks_at = [&](int64_t column, int64_t group) {
+            const int64_t row = params.weights[layer].first_row + std::min(first_column + column, params.width - 1);
+            return blocks + (row * x.groups + group) / Block::groups;
+        };
+
+        for (int64_t group = 0; group < x.groups; group += piece_groups) {
+            const int64_t groups = std::min(piece_groups, x.groups - group);
+            for (int64_t row = 0; row < rows; row++) {
+                scratch.gguf_x[row].pack<typename packed::part>(x, (first_row + row) * x.groups + group, groups);
+            }
+            for (int64_t panel = 0; panel < panels(); panel++) {
+                for (int lane = 0; lane < panel_width; lane++) {
+                    const int64_t column = panel * panel_width + lane;
+                    piece.unpack(blocks_at(column, group), groups, lane);
+                    const bool is_last = panel + 1 == panels();
+                    prefetch(is_last ? blocks_at(lane, group + groups) : blocks_at(column + panel_width, group),
+                             piece_groups / Block::groups * sizeof(Block));
+                }
+                float * sums = scratch.f32_sums[layer][panel];
+                gemm_groups<packed>(scratch.gguf_x, rows, piece, groups, sums);
+                if constexpr (packed::in_bytes) {  // 16-bit codes are signed, and have no minimum
+                    const strided_rows x_sums = { scratch.gguf_x[0].sums, sizeof(activation_row) / sizeof(float) };
+                    gemm(x_sums, rows, piece.offsets[0], groups, sums, /*accumulate=*/true);
+                }
+            }
+        }
+    }
+
+    void multiply_gguf() const {
+        for (int layer = 0; layer < params.layers; layer++) {
+            const weight_type type = params.weights[layer].type;
+            if (type == gguf_q8_0) multiply_gguf<q8_0>(layer);
+            if (type == gguf_q4_0) multiply_gguf<q4_0>(layer);
+            if (type == gguf_q4_1) multiply_gguf<q4_1>(layer);
+            if (type == gguf_q5_0) multiply_gguf<q5_0>(layer);
+            if (type == gguf_q5_1) multiply_gguf<q5_1>(layer);
+            if (type == gguf_q4_K) multiply_gguf<q4_K>(layer);
+            if (type == gguf_q5_K) multiply_gguf<q5_K>(layer);
+            if (type == gguf_q6_K) multiply_gguf<q6_K>(layer);
+        }
+    }
+
     // Gathers one row of a layer's sums from its panels into `totals`, dequantising those of INT8.
     void gather_row(int layer, int64_t row) const {
         const weight_params & weight = params.weights[layer];
@@ -158,7 +222,9 @@ struct output_block {
 
     // Multiplies, and then runs the epilogue on each row and stores it.
     void run() const {
-        if (params.weights[0].type == int8_rows) {
+        if (params.weights[0].type > int8_rows) {
+            multiply_gguf();
+        } else if (params.weights[0].type == int8_rows) {
             multiply_int8();
         } else {
             multiply_f32();
@@ -177,15 +243,22 @@ struct output_block {
 
 }  // namespace
 
-// The workspace is a counter, and each thread's scratch memory.
-SDRT_EXPORT int64_t sdrt_linear_workspace(int threads) {
-    return counter_bytes + threads * sizeof(thread_scratch);
+// The workspace is a counter, each thread's scratch memory, and the rows of x that are quantised, if any.
+SDRT_EXPORT int64_t sdrt_linear_workspace(int threads, int quantised, int depth) {
+    return counter_bytes + threads * sizeof(thread_scratch) + quantised_rows::bytes(quantised, depth);
 }
 
 SDRT_EXPORT int sdrt_linear(const sdrt_call * call) {
     const auto & params    = *static_cast<const linear_params *>(call->state);
     auto *       counter   = static_cast<int64_t *>(call->workspace);
     auto *       scratches = after_counter<thread_scratch>(call->workspace);
+
+    if (params.weights[0].type > int8_rows) {  // parallel_for waits for every thread's share
+        const thread_range mine(call, params.rows);
+        for (int64_t row = mine.begin; row < mine.end; row++) {
+            quantised_x(call, params).quantise(static_cast<const float *>(call->inputs[0]), row);
+        }
+    }
 
     // The rows are divided evenly among the blocks, in whole register tiles.
     const int64_t column_blocks = ceil_div(params.width, block_columns);

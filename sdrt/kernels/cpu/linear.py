@@ -1,7 +1,8 @@
-"""Linear layers on packed F32, F16 or BF16 weights or on INT8 codes, with a pointwise epilogue."""
+"""Linear layers on packed F32, F16 or BF16 weights, on INT8 codes or on ggml's blocks, with a pointwise epilogue."""
 
 import struct
 
+from sdrt.graph.dtypes import as_dtype
 from sdrt.graph.scaled import INT8
 from sdrt.kernels import fusion
 from sdrt.kernels.call import CFunction
@@ -14,11 +15,18 @@ from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats, kernel
 from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH, is_packed
 
-_TYPES = (*WEIGHT_TYPES, INT8)  # `enum weight_type` in linear.cpp
+_GGUF_TYPES = tuple(map(as_dtype, ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_K", "q5_K", "q6_K"]))
+_TYPES = (*WEIGHT_TYPES, INT8, *_GGUF_TYPES)  # `enum weight_type` in linear.cpp
+_LEAST_GGUF_ROWS = 32  # that repay unpacking a weight
+_SMALL_WEIGHT = 1 << 20  # is unpacked for any number of rows, so that a picture does not depend on its batch's size
 
 
 def _is_int8(match: Match) -> bool:
     return all(match[name].dtype is INT8 for name in fusion.names(match, "w"))
+
+
+def _is_gguf(match: Match) -> bool:
+    return all(match[name].dtype in _GGUF_TYPES for name in fusion.names(match, "w"))
 
 
 def _supports(match: Match) -> bool:
@@ -26,11 +34,13 @@ def _supports(match: Match) -> bool:
         return False
     if _is_int8(match):
         return match["w0"].shape[1] <= MAX_INT8_DEPTH
-    return all(total.first_column % PANEL_WIDTH == 0 for total in match.detail.totals)
+    return _is_gguf(match) or all(total.first_column % PANEL_WIDTH == 0 for total in match.detail.totals)
 
 
 def _preferred(match: Match) -> bool:
-    """Leave other quantised weights to stock ggml, which keeps them as they are and is fast on them."""
+    """Leave other quantised weights, and a few rows of a large one, to stock ggml."""
+    if _is_gguf(match):
+        return bool(match.detail.region.rows >= _LEAST_GGUF_ROWS or match["w0"].size <= _SMALL_WEIGHT)
     return _is_int8(match) or not any(is_packed(match[name]) for name in fusion.names(match, "w"))
 
 
@@ -38,6 +48,8 @@ def _formats(match: Match) -> Formats:
     weights = fusion.names(match, "w")
     if _is_int8(match):
         return {"x0": INT8_ROWS, **dict.fromkeys(weights, Format(INT8))}
+    if _is_gguf(match):
+        return {name: Format(match[name].dtype) for name in weights}
     return {name: panels(match[name]) for name in weights}
 
 
@@ -63,5 +75,5 @@ def linear(match: Match) -> CFunction:
     x_scales_offset = aligned(match["x0"].size)
     sizes = struct.pack("5q", region.rows, region.width, depth, x_scales_offset, len(weights))
     state = sizes + weights[0] + weights[-1] + interpreter.program(match)
-    match.scratch(library.sdrt_linear_workspace(match.device.processors))
+    match.scratch(library.sdrt_linear_workspace(match.device.processors, region.rows * _is_gguf(match), depth))
     return CFunction(library.sdrt_linear, state)
