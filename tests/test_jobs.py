@@ -1,5 +1,6 @@
 """Jobs that outlive a connection, OpenAI's streaming, and the schema that describes them."""
 
+import base64
 import io
 import itertools
 import subprocess
@@ -10,7 +11,7 @@ import jsonschema_rs
 import openai
 import pytest
 import serving
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from release_pictures import FOLDER, model_file
 from serving import base64_of, picture, states, submit, until
 
@@ -59,8 +60,18 @@ def test_input_pictures_upscales_and_records(client, local):
     body = {"image": base64_of(PHOTO), "upscaler": "Lanczos", "scale": 3, "output_format": "webp"}
     [large] = fetched(client, states(client, client.post("/sdrt/v1/upscales", json=body).headers["Location"])[-1])
     assert (large.size, large.format) == ((144, 96), "WEBP")
-    file = serving.base64.b64encode(client.get(last["pictures"][0]["url"]).content).decode()
+    file = base64.b64encode(client.get(last["pictures"][0]["url"]).content).decode()
     assert client.post("/sdrt/v1/record", json={"image": file}).json()["settings"] == last["pictures"][0]["settings"]
+
+
+def test_a_strangers_record_breaks_no_reply(client):
+    for text in ("not JSON", '{"version": 1, "arguments": {"steps": NaN}}'):
+        (chunks := PngImagePlugin.PngInfo()).add_text("sdrt", text)
+        Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "PNG", pnginfo=chunks)
+        image = {"image": base64.b64encode(file.getvalue()).decode()}
+        job = client.post("/sdrt/v1/upscales", json=image | {"upscaler": "Lanczos"}).headers["Location"]
+        assert states(client, job)[-1]["pictures"][0]["settings"] == {}
+        assert client.post("/sdrt/v1/record", json=image).json()["settings"] in ({}, {"steps": "NaN"})
 
 
 def test_cancelling_keeps_what_is_finished(client):

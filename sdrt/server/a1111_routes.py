@@ -175,7 +175,7 @@ def _task_id(given: Any) -> str:
 
 
 def _info(made: list[Picture]) -> dict[str, Any]:
-    records = [json.loads(picture.info["sdrt"])["arguments"] for picture in made]
+    records = [picture.settings for picture in made]
     return {
         **(records[0] if records else {}),
         "all_seeds": [record["seed"] for record in records],

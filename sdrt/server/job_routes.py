@@ -141,9 +141,12 @@ def _encoding(body: Mapping[str, Any]) -> Encoding:
 
 
 def _recorded(picture: Upload) -> dict[str, Any]:
-    """A number that is not finite, which a stranger's record may hold, is no JSON."""
-    recorded = recorded_arguments(open_picture(picture.open()))
-    return dict(json.loads(json.dumps(recorded), parse_constant=str))
+    return _strict_json(recorded_arguments(open_picture(picture.open())))
+
+
+def _strict_json(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn into text any number that is not finite, which a stranger's record may hold and JSON may not."""
+    return dict(json.loads(json.dumps(record), parse_constant=str))
 
 
 def _state(job: Job, position: int, with_preview: bool) -> dict[str, Any]:
@@ -155,7 +158,7 @@ def _state(job: Job, position: int, with_preview: bool) -> dict[str, Any]:
             "url": f"/sdrt/v1/jobs/{job.id}/pictures/{number}",
             "width": picture.size[0],
             "height": picture.size[1],
-            "settings": json.loads(picture.info["sdrt"])["arguments"] if "sdrt" in picture.info else {},
+            "settings": _strict_json(picture.settings),
         }
         for number, picture in enumerate(job.pictures[:])
     ]

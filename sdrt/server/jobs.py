@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 import secrets
 import threading
 import time
@@ -26,6 +27,10 @@ class Picture(NamedTuple):
     content: bytes
     size: tuple[int, int]
     info: dict[str, Any]  # as `metadata.record` leaves it
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(json.loads(self.info["sdrt"])["arguments"]) if "sdrt" in self.info else {}
 
 
 @dataclass(frozen=True)

@@ -155,6 +155,7 @@ class Enlarge:
         plain = UPSCALERS[self.upscaler].of_pixels if self.upscaler in UPSCALERS else None
         if plain is not None:
             made = read_picture(self.picture.open(), "white").resize(self.size, plain)
+            made.info.pop("sdrt", None)  # the source's record would not make this picture
         else:
             made = worker.library.upscaler(self.upscaler).upscale(self.picture.open())
             made = made.resize(self.size, Image.Resampling.LANCZOS)

@@ -78,6 +78,7 @@ class Pool:
                 if self._closing.is_set():
                     return
                 if not self._was_ready:
+                    self._queue.refuse(STOPPING)
                     self.start_error = error
                     return
                 could_start = self.states[number] == "ready"

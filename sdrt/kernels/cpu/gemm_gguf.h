@@ -46,6 +46,15 @@ template <typename Block> struct packing {
     using part = std::conditional_t<in_bytes, int8_t, int16_t>;
 };
 
+// Rounds a scale as ggml does, so that both give one picture, but keeps F32's range.
+inline float to_f16_precision(float scale) {
+    uint32_t bits;
+    memcpy(&bits, &scale, 4);
+    if (bits < 0x7f800000) bits = (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;  // unless it is not finite
+    memcpy(&scale, &bits, 4);
+    return scale;
+}
+
 // Activations, each group of which is scale * codes.
 struct quantised_rows {
     int8_t * codes;   // [rows][depth]
@@ -64,7 +73,7 @@ struct quantised_rows {
     void quantise(const float * x, int64_t row) const {
         for (int64_t group = row * groups; group < (row + 1) * groups; group++) {
             int8_t * own  = codes + group * group_size;
-            scales[group] = quantise_row(x + group * group_size, group_size, own);
+            scales[group] = to_f16_precision(quantise_row(x + group * group_size, group_size, own));
             sums[group]   = scales[group] * std::accumulate(own, own + group_size, 0);
         }
     }
