@@ -124,7 +124,7 @@ def test_gguf_weights_of_two_types_on_the_cpu(gate, up):
     random = np.random.default_rng(0)
     x = random.integers(-127, 128, (200, 768)).astype(np.float32)
     x[:, ::32] = x[0] = 127
-    values = random.normal(0, 1e-3, (2, 140, 768))
+    values = random.normal(0, 1e-3, (2, 350, 768))
     values[:, 0] = np.where(np.arange(768) % 32, 1e-3, -1e-3)  # with x[0], the largest sums
     a, b = (
         retyped("layers.0.weight", sdrt.Weight(w), storage_type(k)) for w, k in zip(values, (gate, up), strict=True)
@@ -132,7 +132,7 @@ def test_gguf_weights_of_two_types_on_the_cpu(gate, up):
     run = sdrt.jit(lambda x: ops.linear(x, a) * ops.linear(x, b), "cpu")
     assert [step.kernel for step in run.explain(x).steps] == ["cpu.linear.v1"]
     assert error(run(x), (x @ a.numpy().astype(float).T) * (x @ b.numpy().astype(float).T)) < 1e-5
-    assert np.array_equal(run(x[197:198]), np.asarray(run(x))[197:198])
+    assert np.array_equal(run(x[165:]), np.asarray(run(x))[165:])
     x[5, 700] = np.nan
     assert np.isnan(np.asarray(run(x))).all(1).tolist() == [row == 5 for row in range(200)]
 

@@ -18,7 +18,9 @@ from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH, is_packed
 _GGUF_TYPES = tuple(map(as_dtype, ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_K", "q5_K", "q6_K"]))
 _TYPES = (*WEIGHT_TYPES, INT8, *_GGUF_TYPES)  # `enum weight_type` in linear.cpp
 _LEAST_GGUF_ROWS = 32  # that repay unpacking a weight
-_SMALL_WEIGHT = 1 << 20  # is unpacked for any number of rows, so that a picture does not depend on its batch's size
+# Weights up to this size stay with stock ggml for any number of rows. A DDPM's are among them, so its
+# picture does not depend on its batch's size.
+_SMALL_WEIGHT = 512 * 512
 
 
 def _is_int8(match: Match) -> bool:
@@ -38,9 +40,9 @@ def _supports(match: Match) -> bool:
 
 
 def _preferred(match: Match) -> bool:
-    """Leave other quantised weights, and a few rows of a large one, to stock ggml."""
+    """Leave other quantised weights, and small products, to stock ggml."""
     if _is_gguf(match):
-        return bool(match.detail.region.rows >= _LEAST_GGUF_ROWS or match["w0"].size <= _SMALL_WEIGHT)
+        return bool(match.detail.region.rows >= _LEAST_GGUF_ROWS and match["w0"].size > _SMALL_WEIGHT)
     return _is_int8(match) or not any(is_packed(match[name]) for name in fusion.names(match, "w"))
 
 
