@@ -41,8 +41,12 @@ def server(*flags, exits_with=(130,), **options):
             child.send_signal(signal.SIGINT)
             child.wait(60)
             child.stdout.close()
-            print((text := read_log())[-20_000:])
-    assert child.returncode in exits_with and "Traceback" not in text
+            text = read_log()
+            print(re.sub(r".* event=request .*\n", "", text)[-20_000:])
+    assert child.returncode in exits_with and "Traceback" not in text, (
+        child.returncode,
+        text.partition("Traceback")[2][:5000],
+    )
 
 
 def _on_cpu(flags):

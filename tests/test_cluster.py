@@ -29,7 +29,8 @@ with cluster.joined(nodes.address, None, True) as joined:
     actors = [joined.start(Card, share) for share in joined.shares]
     ray.get([actor.settle.remote() for actor in actors])
     assert sorted(ray.get([actor.visible.remote() for actor in actors])) == ["0", "1"]
-    ray.get(ray.remote(Card).options(num_cpus=1, name="other", lifetime="detached").remote().settle.remote())
+    other = ray.remote(Card).options(num_cpus=1, name="other", lifetime="detached").remote()
+    ray.get(other.settle.remote())
     while ray.available_resources().get("CPU") != 1:
         time.sleep(0.1)
 

@@ -140,7 +140,7 @@ def router(service: Service) -> APIRouter:
                 "eta_relative": (time.monotonic() - job.started) * (total - done) / done if done else 0.0,
                 "state": state,
                 "queue_position": queue.position(job) if own else None,
-                "current_image": preview and base64_of(encoded(preview, "PNG")),
+                "current_image": preview and base64_of(encoded(preview.copy(), "PNG")),
             }
         )
 

@@ -178,5 +178,5 @@ def _state(job: Job, position: int, with_preview: bool) -> dict[str, Any]:
 
 
 def _small_jpeg(picture: Image.Image) -> str:
-    small = ImageOps.contain(picture, _PREVIEW_SIZE) if max(picture.size) > max(_PREVIEW_SIZE) else picture
+    small = ImageOps.contain(picture, _PREVIEW_SIZE) if max(picture.size) > max(_PREVIEW_SIZE) else picture.copy()
     return f"data:image/jpeg;base64,{base64_of(encoded(small, 'JPEG', metadata=False, quality=80))}"

@@ -66,7 +66,7 @@ class Job:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
     accepted: events.Accepted | None = None
     progress: events.Progress = field(default_factory=lambda: events.Progress(0, 0))
-    preview: Image.Image | None = None
+    preview: Image.Image | None = None  # save only a copy: Pillow cannot save one picture on two threads
     pictures: list[Picture] = field(default_factory=list)
     _listeners: set[Callable[[], Any]] = field(default_factory=set)
 

@@ -65,8 +65,9 @@ class Server(uvicorn.Server):
             self._on_ready()
             self._on_ready = None
         if self._deadline < math.inf and self._drain():
-            for server in self.servers:
-                server.close()
+            # Closing them at once would drop the connections that asyncio has accepted and not yet set up.
+            for listener in (each for server in self.servers for each in server.sockets):
+                asyncio.get_running_loop().remove_reader(listener.fileno())
             await asyncio.sleep(_LAST_REQUEST_SECONDS)
             return True
         return await super().on_tick(counter) or service.pool.start_error is not None
