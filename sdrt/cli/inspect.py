@@ -22,13 +22,13 @@ def run(arguments: argparse.Namespace) -> None:
     from sdrt.pipeline.identify import identify
     from sdrt.weights.file_kinds import MODEL, kind_of
     from sdrt.weights.files import open_tensors
-    from sdrt.weights.folders import read_index
+    from sdrt.weights.folders import is_part_folder
     from sdrt.weights.locate import open_checkpoint, open_part
 
     if arguments.model.lower().endswith((".png", ".jpg", ".jpeg", ".webp")):
         return records.print_command(Path(arguments.model))
-    is_part = os.path.isfile(os.path.join(arguments.model, "config.json")) and not read_index(Path(arguments.model))
-    checkpoint = open_part(Path(arguments.model)) if is_part else open_checkpoint(arguments.model)
+    path = Path(arguments.model)
+    checkpoint = open_part(path) if is_part_folder(path) else open_checkpoint(arguments.model)
     try:
         family, checkpoint = identify(checkpoint)
         facts = [("name", checkpoint.name), ("family", family.name)]

@@ -28,7 +28,7 @@ from sdrt.pipeline.identify import blaming, build_without_device, identify
 from sdrt.weights import hub_cache, names
 from sdrt.weights.bundle import write_bundle
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.folders import read_index
+from sdrt.weights.folders import is_part_folder, read_index
 from sdrt.weights.locate import open_checkpoint, open_part
 from sdrt.weights.opened import recording_opened_files
 from sdrt.weights.parts import Component
@@ -114,8 +114,7 @@ def _opened(
 ) -> Checkpoint:
     """Open what `sdrt.load` takes, or the folder of one part."""
     folder = Path(os.path.expanduser(model))
-    is_part = os.path.exists(folder / "config.json") and read_index(folder) is None
-    if not is_part or any(given.values()) or hub.revision:
+    if not is_part_folder(folder) or any(given.values()) or hub.revision:
         return open_checkpoint(model, given, prediction, hub.update, hub.revision)
     folder = Path(os.path.abspath(folder))
     if folder.name in ("unet", "transformer") and read_index(folder.parent) is not None:

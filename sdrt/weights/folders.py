@@ -1,6 +1,7 @@
 """Reading the folders that diffusers saves."""
 
 import itertools
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -40,6 +41,11 @@ def index_among(names: Collection[str]) -> str | None:
 def read_index(folder: Path) -> dict[str, Any] | None:
     name = index_among(_names_in(folder))
     return read_json(folder / name) if name else None
+
+
+def is_part_folder(folder: Path) -> bool:
+    """Whether it holds one network, as model/text_encoder does, and not a whole model."""
+    return os.path.exists(folder / "config.json") and read_index(folder) is None
 
 
 def weights_among(names: Collection[str], variants: Sequence[str] = ("", "fp16", "bf16")) -> list[str]:
