@@ -10,6 +10,7 @@ from release_pictures import model_file
 
 import sdrt
 from sdrt.cli import make_parser, runtime_flags, sdcpp_flags
+from sdrt.families.chroma import ChromaFamily
 from sdrt.pipeline.memory.budget import GIB, Budget
 
 DATA = Path(__file__).parent / "data"
@@ -89,3 +90,20 @@ def test_what_it_asks_of_a_model_is_not_ignored(tmp_path):
         (["-M", "vid_gen"], "makes no video"),
     ]:
         assert words in run_cli(*SMALL, *flags, "-o", tmp_path / "a.png")[2]
+
+
+def test_chromas_masks_cannot_be_changed():
+    arguments = make_parser().parse_args(["generate", "--chroma-disable-dit-mask"])
+    with pytest.raises(sdrt.SettingError, match="cannot follow chroma_use_dit_mask"):
+        sdcpp_flags.check_model_args(arguments, ChromaFamily)
+
+
+def test_a_picture_that_cannot_be_repeated_is_refused_until_that_is_dropped(tmp_path):
+    pipeline = sdrt.load(model_file("sd1"), "cpu")
+    small = {"width": 16, "height": 16, "steps": 1}
+    [plain] = pipeline.generate(**small)
+    flags = ["generate", "--from", tmp_path / "a.png", "-m", model_file("sd1"), "-o", tmp_path / "b.png"]
+    for name, given in {"strength": {"init_img": plain}, "unrecorded": {"callback": lambda *_: None}}.items():
+        sdrt.save(pipeline.generate(**small, **given)[0], tmp_path / "a.png")
+        status, _, err = run_cli(*flags)
+        assert status == 2 and f"--without {name}" in err and run_cli(*flags, "--without", name)[0] == 0

@@ -1,7 +1,6 @@
 """From a picture's record to flags: printing its command, and starting from it with --from."""
 
 import argparse
-import logging
 import os
 import re
 import shlex
@@ -24,6 +23,7 @@ _DECLARED = PARTS | MODEL_OPTIONS | ADD_ONS | FOLDERS | PICTURES | SETTINGS
 _FLAGS = {"model": "--model", "revision": "--revision"} | {
     name: x.flag for name, x in _DECLARED.items() if name not in ("batch_count", "models_dir")
 }
+_DROPPABLE = _FLAGS | {"left_out": "--left-out", "unrecorded": "--unrecorded"}  # by --without
 _FILES = [name for name in (*MODEL_FILES, *FOLDERS, *PICTURES) if name in _FLAGS]
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.gguf)")
 
@@ -32,7 +32,7 @@ def print_command(path: Path) -> None:
     """Print the command that makes a picture again."""
     recorded = _read_record(path)
     print(" ".join(map(_shell_word, ["sdrt", "generate", *_words(recorded)])))
-    for note in (*_files_to_give(recorded, path), *_gaps(recorded)):
+    for note in (*_files_to_give(recorded, path), *(note for _, note in _gaps(recorded))):
         print(f"sdrt: {common.printable(note)}", file=sys.stderr)
 
 
@@ -45,7 +45,7 @@ def with_recorded(parser: Parser, arguments: argparse.Namespace) -> argparse.Nam
     picture = Path(arguments.source).expanduser()
     recorded = _read_record(picture)
     for given in arguments.without or ():
-        name = next((name for name, flag in _FLAGS.items() if given.lstrip("-") in (name, flag[2:])), None)
+        name = next((name for name, flag in _DROPPABLE.items() if given.lstrip("-") in (name, flag[2:])), None)
         if not name:
             raise SettingError(f"a picture records no {given!r:.80}. {spellings.advice(given, _FLAGS) or ''}")
         recorded.pop(name, None)
@@ -60,8 +60,9 @@ def with_recorded(parser: Parser, arguments: argparse.Namespace) -> argparse.Nam
         values = [] if name in replaced else _values_of(recorded, name)
         found = [path for value in values if (path := _file_named(name, value, picture))]
         recorded[name] = found if _is_repeated(name) else "".join(found)
-    for note in _gaps({name: value for name, value in recorded.items() if value} | dict.fromkeys(replaced)):
-        logging.getLogger("sdrt").warning("%s", common.printable(note))
+    for name, note in _gaps({name: value for name, value in recorded.items() if value} | dict.fromkeys(replaced)):
+        if name not in replaced:
+            raise SettingError(f"{common.printable(note)}. For a picture that differs in this, give --without {name}.")
     return common.with_others(parser, arguments, parser.parse_args(_words(recorded)))
 
 
@@ -146,18 +147,21 @@ def _files_to_give(recorded: Mapping[str, Any], picture: Path) -> Iterator[str]:
                 yield f"{name!r} is not in this folder; give its path with {_FLAGS[key]}"
 
 
-def _gaps(recorded: Mapping[str, Any]) -> Iterator[str]:
-    """Say what made the picture, and is not among its flags."""
+def _gaps(recorded: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Say what made the picture, and is not among its flags. Each comes with the key of the record that shows it."""
     from sdrt.pictures.a1111_reading import grouped
 
     if "strength" in recorded and "init_img" not in recorded:
-        yield "it started from a picture that has no name; give that with --init-img, and any mask with --mask"
+        yield (
+            "strength",
+            "it started from a picture that has no name; give that with --init-img, and any mask with --mask",
+        )
     if "control_net" in recorded and "control_image" not in recorded:
-        yield "its control picture has no name; give that with --control-image"
+        yield "control_net", "its control picture has no name; give that with --control-image"
     if recorded.get("unrecorded"):
-        yield f"it was made in Python with {recorded['unrecorded']!s:.200}, which a command cannot repeat"
+        yield "unrecorded", f"it was made in Python with {recorded['unrecorded']!s:.200}, which a command cannot repeat"
     if isinstance(recorded.get("left_out"), list):
-        yield f"left out, since sdrt has nothing like it: {grouped(map(str, recorded['left_out']))}"
+        yield "left_out", f"left out, since sdrt has nothing like it: {grouped(map(str, recorded['left_out']))}"
 
 
 def _is_published(model: str) -> bool:

@@ -59,7 +59,7 @@ def add_idle_flags(add: Callable[..., Any]) -> None:
     text = "accepted, with no effect"
     add(*IDLE_SWITCHES, dest="idle_switch", action="store_true", help=text)
     add(*IDLE_VALUES, dest="idle_value", nargs="?", metavar="", help=text)
-    add("--model-args", action="append", help="those for Chroma's masks and Qwen-Image-Edit 2511 are accepted")
+    add("--model-args", action="append", help="that for Qwen-Image-Edit 2511 is accepted")
     older = {"--chroma-disable-dit-mask": _CHROMA_MASKS[0], "--qwen-image-zero-cond-t": f"{_TIME_ZERO}=true"}
     for flag, meaning in older.items():
         add(flag, dest="model_args", action="append_const", const=meaning, help="likewise")
@@ -69,8 +69,10 @@ def check_model_args(arguments: argparse.Namespace, model: Any) -> None:
     """Refuse any of --model-args that the loaded `model` would not follow."""
     for entry in filter(None, ",".join(getattr(arguments, "model_args", None) or ()).split(",")):
         key, _, value = entry.strip().partition("=")
+        if key in _CHROMA_MASKS and model.name == "chroma":
+            raise SettingError(f"sdrt masks Chroma's text as its makers do, and cannot follow {key}; leave it out")
         if key in _CHROMA_MASKS:
-            logging.getLogger("sdrt").warning("%s has no effect; sdrt masks Chroma's text as its makers do", key)
+            logging.getLogger("sdrt").warning("%s has no effect on this model", key)
         elif key != _TIME_ZERO:
             raise SettingError(f"sdrt lacks stable-diffusion.cpp's --model-args {key!r:.80}; leave it out")
         elif getattr(model, "references_at_time_zero", False) != (value.lower() in ("true", "1", "on")):
