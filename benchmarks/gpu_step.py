@@ -1,10 +1,10 @@
 """One denoising step, or one decoding, on a CUDA card: sdrt, stock ggml, diffusers eager and compiled, and the floor.
 
-    python benchmarks/gpu_step.py flux1-dev:bf16,int8,q4_K sdxl vae [--stock] [--fast] [--no-peers] [--fp8-peer]
+    python benchmarks/gpu_step.py flux1-dev:bf16,int8,q4_K+fast sdxl vae [--stock] [--no-peers] [--fp8-peer]
 
 Models have their published sizes and random weights. sdrt's step is the one that `sdrt generate` runs, from host
 arrays to host arrays; the peer's tensors are on the card already. MOSS-Image is one pass, and its peer is DiffSynth.
-flux1-kontext-dev and flux2-klein-4b-edit have one reference.
+flux1-kontext-dev and flux2-klein-4b-edit have one reference. A type with "+fast" is a file of that type under --fast.
 "Compiled" has its repeated blocks under torch.compile, and the whole call in a CUDA graph where that works. The floor
 is the peer's multiplications at the rate of a large BF16 product that runs as long. The FP8 peer is compiled too, and
 has torchao's FP8 products, with a scale for each row, in its blocks.
@@ -111,7 +111,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", metavar="MODEL[:TYPE,...]")
     parser.add_argument("--stock", action="store_true", help="also time stock ggml, in the first type")
-    parser.add_argument("--fast", action="store_true", help="as for sdrt generate; the types are those of the file")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--fp8-peer", action="store_true", help="it needs `pip install torchao`")
     parser.add_argument("--lora-rank", type=int, default=0, help="a low-rank term beside every layer of FLUX's blocks")
@@ -123,14 +122,14 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, diffusers {diffusers.__version__}", flush=True)
     for name, _, kinds in (spec.partition(":") for spec in arguments.models):
-        runs = [(kind or None, False) for kind in kinds.split(",")]
+        runs = [(kind, False) for kind in kinds.split(",")]
         for kind, stock in runs + [(runs[0][0], True)] * arguments.stock:
-            options = {"stock": stock, "fast": arguments.fast, "attention": arguments.attention}
-            result = time_ours(name, kind, arguments.lora_rank, **options)
-            print(f"{name:<16}{' '.join(['sdrt', *['--stock'] * stock, kind or '']):<20}{result}", flush=True)
+            options = {"stock": stock, "fast": kind.endswith("+fast"), "attention": arguments.attention}
+            result = time_ours(name, kind.removesuffix("+fast") or None, arguments.lora_rank, **options)
+            print(f"{name:<20}{' '.join(['sdrt', *['--stock'] * stock, kind]):<20}{result}", flush=True)
             gc.collect()
         for label, taken in {} if arguments.no_peers else time_peer(name, arguments.fp8_peer).items():
-            print(f"{name:<16}{label:<20}{taken:8.1f} ms", flush=True)
+            print(f"{name:<20}{label:<20}{taken:8.1f} ms", flush=True)
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()

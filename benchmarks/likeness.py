@@ -28,10 +28,10 @@ from helpers import psnr
 from published_widths import CFG, SEED, STEPS, prompt_of, their_picture
 
 
-def our_picture(family: str, folder: Path, side: int, device: str, flags: str) -> Image.Image | None:
-    command = [sys.executable, "-m", "sdrt", "generate", "-m", folder, "-p", prompt_of(family, 0), "--device", device]
+def our_picture(family: str, model: Path, side: int, device: str, flags: str) -> Image.Image | None:
+    command = [sys.executable, "-m", "sdrt", "generate", "-m", model, "-p", prompt_of(family, 0), "--device", device]
     command += ["-W", side, "-H", side, "--steps", STEPS, "--cfg-scale", CFG[family], "-s", SEED, "--rng", "cpu"]
-    command += ["-o", output := folder / "ours.png", *shlex.split(flags)]
+    command += ["-o", output := model.with_suffix(".png"), *shlex.split(flags)]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     for line in done.stderr.splitlines():
         if done.returncode or not re.match(r"sdrt: defaults|sampling on", line):
@@ -54,12 +54,19 @@ def measure(family: str, folder: Path, arguments: argparse.Namespace) -> dict[st
     flow_miniatures.cast_weights(pipeline, stored)
     pipeline.save_pretrained(folder)
     want.save(folder / "oracle.png")
-    figures["oracle in 16 bits"] = psnr(picture(), want)
+    figures["oracle in 16 bits"] = in_16_bits = psnr(picture(), want)
     pipeline = None
     torch.cuda.empty_cache()
-    for flags in ["", *arguments.flags]:
-        got = our_picture(family, folder, arguments.side, arguments.device, flags)
-        figures[flags or "sdrt"] = psnr(got, want) if got else float("nan")
+    runs = {flags or "sdrt": (folder, flags) for flags in ["", *arguments.flags]}
+    if arguments.gguf:
+        file = folder / f"{arguments.gguf}.gguf"
+        command = [sys.executable, "-m", "sdrt", "convert", folder, "--type", arguments.gguf, "-o", file]
+        subprocess.run(command, check=True, capture_output=True)
+        runs |= {file.name: (file, ""), f"{file.name} --fast": (file, "--fast")}
+    for label, (model, flags) in runs.items():
+        got = our_picture(family, model, arguments.side, arguments.device, flags)
+        figures[label] = psnr(got, want) if got else float("nan")
+        print(f"  {family} {label}: {figures[label]:.1f}, where the oracle in 16 bits has {in_16_bits:.1f}", flush=True)
     return figures
 
 
@@ -67,6 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="+", choices=list(CFG))
     parser.add_argument("--flags", action="append", default=[], help="also run sdrt with these; may be repeated")
+    parser.add_argument("--gguf", metavar="TYPE", help="also run a file of this type, without and with --fast")
     parser.add_argument("--outliers", nargs="+", default=[], choices=outliers.KINDS, help="see tests/outliers.py")
     parser.add_argument("--side", type=int, default=1024)
     parser.add_argument("--depth", type=float, default=1 / 3, help="the share of the transformer's blocks")

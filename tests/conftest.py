@@ -29,7 +29,7 @@ def standin(standin_device, monkeypatch):
 
     monkeypatch.setattr(triton_launch, "compile_for", compile_for_interpreter)
     monkeypatch.setenv("SDRT_TUNE", "0")
-    for library in ("blaslt", "cudnn"):
+    for library in ("blaslt", "cudnn", "hopper"):
         monkeypatch.setattr(f"sdrt.kernels.gpu.{library}.available", lambda _: False)
     yield standin_device
     standin_device.library.standin_refuse(-1)

@@ -61,8 +61,8 @@ def test_musas_names_are_those_of_ggmls_header():
     header = (standin_card.ROOT / "vendor/ggml/src/ggml-cuda/vendors/musa.h").read_text()
     renamed = dict(re.findall(r"#define (cu\w+) (mu\w+)", header))
     in_the_header = set()
-    for role, name in vendors.CUDA.functions.items():
-        ours = vendors.MUSA.functions[role]
+    for role, ours in vendors.MUSA.functions.items():
+        name = vendors.CUDA.functions[role]
         twin = "cuda" + re.sub("^cu|_v2|WithFlags|DtoD|DtoH|D8", "", name)
         if name in renamed:
             assert ours == renamed[name]

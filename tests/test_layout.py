@@ -16,6 +16,7 @@ LAYERS = """
 """.split()  # noqa: SIM905
 OTHERS_PRIVATE_NAMES = {"_replace", "_asdict", "_fields", "_exit", "_CFuncPtr"}  # Python's
 OTHERS_PRIVATE_NAMES |= {"_actions", "_group_actions", "_option_string_actions"}  # argparse's
+OTHERS_PRIVATE_NAMES |= {"_reinterpret", "_runtime"}  # Gluon's
 
 
 def module_name(path):

@@ -167,15 +167,15 @@ def test_fast_picks_int8_for_the_denoiser_and_long_attention(card, flow, sd, cap
         assert types(sdrt.load(folder, "cpu", fast=True), "transformer") == {"f32"}
         assert types(sdrt.load(sd("sd1").folder, card, fast=True), "unet") == {"f32"}
     assert [line.removeprefix("fast: ") for line in caplog.messages if "fast: " in line] == [
-        "INT8 products in the denoiser; 8-bit attention from 8,192 tokens on",
-        "INT8 products in the denoiser; 8-bit attention from 8,192 tokens on",
+        "INT8 products in the denoiser; 8-bit attention from 4,096 tokens on",
+        "INT8 products in the denoiser; 8-bit attention from 4,096 tokens on",
         "weights in their own type",
         "nothing changes, since it needs sdrt's kernels on a CUDA or ROCm card",
         "nothing changes, since 8 bits would cost a UNet more than they save",
     ]
 
     attend = sdrt.jit(lambda x: ops.attention(x, x, x), card, precision="bf16", attention="auto")
-    for tokens, is_sage in [(8191, False), (8192, True)]:
+    for tokens, is_sage in [(4095, False), (4096, True)]:
         assert ("sage" in kernels_of(attend.explain(np.ones((1, 1, tokens, 64), np.float32)))[-1]) == is_sage
 
 

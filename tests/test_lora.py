@@ -219,10 +219,12 @@ def test_a_change_below_half_a_quantisation_step_takes_effect(kind, device, tmp_
     strength = 0.05 / change.abs().max().item()  # a step is about 0.25
     run, adapters = sdrt.jit(net.dense, device, stock=True), adapters_of(net)
     plain = np.asarray(run(x))
+    # A card may round a quantised weight to BF16 as it multiplies, but not the F16 one that a merge leaves.
+    unchanged = plain if kind == "lora" else net.dense.weight.numpy().T + net.dense.bias.numpy()
     adapters.apply(
         [lora(save(tmp_path / "a", {f"dense.{key}": x for key, x in {**tensors, "alpha": 2.0}.items()}), strength)]
     )
-    assert error(run(x) - plain, strength * change.T) < (1e-2 if kind == "lora" else 0.1)
+    assert error(run(x) - unchanged, strength * change.T) < (1e-2 if kind == "lora" else 0.1)
     assert net.dense.weight.dtype.quantised == (kind == "lora")
     adapters.apply([])
     assert np.array_equal(run(x), plain)

@@ -1,6 +1,7 @@
 """sdrt selftest"""
 
 import argparse
+import contextlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -58,23 +59,23 @@ def _check_model(arguments: argparse.Namespace) -> None:
 
 
 def _check_kernels(arguments: argparse.Namespace) -> None:
-    from sdrt.diagnostics.selftest import cases, check, compiling
+    from sdrt.diagnostics.selftest import cases, check_all
     from sdrt.diagnostics.selftest.deriving import check_deriving
+    from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 
     device = sdrt.device(runtime_flags.device_text(arguments) or None)
     every = cases.CPU if device.kind == "cpu" else cases.GPU | cases.LARGE
     precision = "f32" if device.kind == "cpu" else arguments.precision or "bf16"
-    checks = {name: check(case, device, precision) for name, case in every.items()}  # each runs as it is read
-    if device.loader.can_derive:
-        checks["derive_weight"] = check_deriving(device)
-    chosen = [name for name in checks if any(word in name for word in arguments.names or [""])]
+    names = [*every, *[DERIVE_WEIGHT] * device.loader.can_derive]
+    chosen = [name for name in names if any(word in name for word in arguments.names or [""])]
     if not chosen:
-        raise SettingError(f"no case has such a name; there are: {', '.join(checks)}")
+        raise SettingError(f"no case has such a name; there are: {', '.join(names)}")
 
     failed = []
-    with compiling([every[name] for name in chosen if name in every], device, precision):
+    with contextlib.closing(check_all([every[name] for name in chosen if name in every], device, precision)) as checks:
         for number, name in enumerate(chosen, 1):
-            if not _report(f"{number:>3}/{len(chosen)} {name:<26}", checks[name]):
+            outcomes = next(checks) if name in every else check_deriving(device)
+            if not _report(f"{number:>3}/{len(chosen)} {name:<28}", outcomes):
                 failed.append(name)
     if failed:
         raise KernelError(

@@ -25,6 +25,10 @@ SIGNATURES = {
     "set_function_attribute": "void *, int, int",
     # launch: function, grid, block, shared bytes, stream, arguments, extra
     "launch": "void *, " + "unsigned, " * 7 + "void *, void **, void **",
+    # describe a matrix to TMA: the descriptor, its type, rank, address, sizes, strides, the tile, its steps,
+    # interleaving, swizzle, L2 promotion, fill
+    "encode_tensor_map": "void *, int, unsigned, uintptr_t, uint64_t *, uint64_t *, unsigned *, unsigned *"
+    + ", int" * 4,
     # capture
     "begin_capture": "void *, int",
     "end_capture": "void *, void **",
@@ -42,6 +46,11 @@ SIGNATURES = {
 RELAXED_CAPTURE = 2
 DYNAMIC_SHARED_MEMORY = 8
 THREADS_OWN_STREAM = 2  # cudaStreamPerThread and hipStreamPerThread
+
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP_TYPES = {1: 0, 2: 1}  # by the bytes of a value: unsigned integers, as TMA only copies them
+TENSOR_MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}  # by the bytes of a tile's row
+L2_PROMOTION_128_BYTES = 2
 
 HIP_PROPERTIES_BYTES = 1472  # the size of hipDeviceProp_tR0600
 HIP_ARCHITECTURE_OFFSET = 1160  # of its gcnArchName
@@ -94,7 +103,10 @@ _HIP_NAMES = {
 
 CUDA = DriverNames(
     libraries=("libcuda.so.1",),
-    functions={role: f"cu{name}" for role, name in _CUDA_NAMES.items()},
+    functions={
+        **{role: f"cu{name}" for role, name in _CUDA_NAMES.items()},
+        "encode_tensor_map": "cuTensorMapEncodeTiled",
+    },
     attributes={**_CUDA_ATTRIBUTES, "virtual_memory": 102},
     architecture="sm_",
 )

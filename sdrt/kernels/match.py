@@ -12,7 +12,7 @@ from sdrt.kernels.formats import Format, Layout, aligned
 from sdrt.kernels.pattern import Binding, unrequested_attributes
 
 # With fewer keys, the attention "auto" is exact: on an H100, quantising them costs more than it saves.
-SAGE_PAYS_FROM = 8192
+SAGE_PAYS_FROM = 4096
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from sdrt.kernels.binaries import Binary
 from sdrt.kernels.call import Call
 from sdrt.kernels.formats import Layout
 from sdrt.kernels.match import DeviceInfo, Match, Pointer
+from sdrt.kernels.tensor_maps import TensorMap
 
 _TRITON_TYPES = {
     "f32": "fp32",
@@ -67,6 +68,7 @@ def wave_size(architecture: str) -> int:
 def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: str, warps: int, stages: int) -> Binary:
     """Compile a `@triton.jit` function for an architecture. Triton keeps the result on disk too."""
     import triton
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     signature = {}
     constants = {}
@@ -79,7 +81,8 @@ def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: 
             hints.setdefault((position,), []).append(["tt.divisibility", 16])
         if parameter.under_2_gib:
             hints.setdefault((position,), []).append(["tt.pointer_range", 32])
-    source = triton.compiler.ASTSource(function, signature, constants, hints)
+    source_type = GluonASTSource if function.is_gluon() else triton.compiler.ASTSource
+    source = source_type(function, signature, constants, hints)
     facts = (triton.__version__, source.hash(), architecture, warps, stages)
     return binaries.kept(facts, lambda: _compiled(source, architecture, warps, stages))
 
@@ -175,7 +178,7 @@ class TritonLaunch:
             )
 
         self._arguments = [
-            value if isinstance(value, Pointer) else ffi.new(_C_TYPES[parameter.type], value)
+            value if isinstance(value, Pointer | TensorMap) else ffi.new(_C_TYPES[parameter.type], value)
             for parameter, value in zip(parameters, values, strict=True)
             if parameter.type != "constexpr"
         ]
@@ -190,10 +193,12 @@ class TritonLaunch:
     def __call__(self, call: Call) -> None:
         assert call.driver
         binary = self.binary
-        values = [
-            ffi.new("uintptr_t *", call.address(value)) if isinstance(value, Pointer) else value
-            for value in self._arguments
-        ]
+        values = []
+        for value in self._arguments:
+            if isinstance(value, TensorMap):
+                values += value.arguments(call)
+            else:
+                values.append(ffi.new("uintptr_t *", call.address(value)) if isinstance(value, Pointer) else value)
         function = call.driver.load(binary.image, binary.name, binary.shared_memory)
         call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
 
@@ -230,6 +235,8 @@ def _specialise(match: Match, declared: Any, value: Any) -> Parameter:
     if declared.is_constexpr or value is None or isinstance(value, bool):
         return Parameter(name, "constexpr", value)
     may_specialise = not declared.do_not_specialize
+    if isinstance(value, TensorMap):
+        return Parameter(name, value.triton_type(pointer_type(value.pointer.dtype).removeprefix("*")))
     if isinstance(value, Pointer):
         under_2_gib = match.device.kind == "rocm" and may_specialise and _largest_bytes(match, value) < 2**31
         return Parameter(

@@ -125,6 +125,7 @@ int cuModuleLoadData(module ** loaded, const module * image) { return *loaded = 
 int cuModuleGetFunction(module ** function, module * loaded, const char *) { return *function = loaded, 0; }
 int cuFuncSetAttribute(module *, int attribute, int) { return attribute != 8; }
 int cuGraphInstantiateWithFlags(tasks ** executable, tasks * graph, unsigned long long) { return *executable = new tasks(*graph), 0; }
+int cuTensorMapEncodeTiled() { return 0; }  // no kernel that takes one can be interpreted
 int cuGraphDestroy(tasks * graph) { return delete graph, 0; }
 int cuGraphExecDestroy(tasks * executable) { return delete executable, 0; }
 

@@ -1,14 +1,15 @@
 """Checking each variant of each kernel against NumPy, for `sdrt selftest` and the tests."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sdrt import host
 from sdrt.diagnostics.selftest.case import Case
 from sdrt.diagnostics.selftest.reference import evaluate
 from sdrt.errors import KernelError
@@ -26,6 +27,7 @@ _LIMITS = {"f32": 1e-5, "f16": 2e-3, "bf16": 1e-2}
 # Rounding to 16 bits first moves some values across an 8-bit step, which NumPy's F64 does not.
 _QUANTISED_LIMIT = 2e-2
 _SAGE_LIMIT = 1e-3  # 1 - cosine, and the square of the error in length
+_NUMPY_THREADS = 3
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,17 @@ def _jitted(case: Case, function: Callable[..., Tensor], device: Device, precisi
     return jit(function, device, precision=precision, precise=case.precise, attention=case.attention, capture=False)
 
 
-def compiling(cases: Iterable[Case], device: Device, precision: str) -> AbstractContextManager[None]:
-    """Compile every variant of these cases on all cores, while the caller checks them in turn."""
+def _quantises(case: Case, device: Device, precision: str) -> bool:
+    return case.quantises and (precision != "f32" or device.kind == "cpu")
+
+
+def _expected(case: Case, device: Device, precision: str, stored: str | None = None) -> NDArray[Any]:
+    precision = _precision_of(case, precision)
+    return evaluate(*prepared(case, stored or precision), _quantises(case, device, precision)).ravel()
+
+
+def check_all(cases: Sequence[Case], device: Device, precision: str) -> Generator[Iterator[Outcome], None, None]:
+    """Yield each case's outcomes. Meanwhile other threads compile every variant, and compute what is expected."""
     kernels = []
     for case in cases:
         case_precision = _precision_of(case, precision)
@@ -92,11 +103,24 @@ def compiling(cases: Iterable[Case], device: Device, precision: str) -> Abstract
         with LOCK:
             traced = _jitted(case, function, device, case_precision).traced_for(tuple(inputs))
         kernels += [kernel for plan in traced.plans for kernel in plan.kernels]
-    return tuner.compiling_ahead(kernels, every_variant=True)
+
+    pool = futures.ThreadPoolExecutor(_NUMPY_THREADS, "sdrt-selftest", host.block_ctrl_c)
+    try:
+        results = pool.map(lambda case: _expected(case, device, precision), cases)
+        with tuner.compiling_ahead(kernels, every_variant=True):
+            for case, expected in zip(cases, results, strict=True):
+                yield check(case, device, precision, expected=expected)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def check(
-    case: Case, device: Device, precision: str, stored: str | None = None, alone: bool = False
+    case: Case,
+    device: Device,
+    precision: str,
+    stored: str | None = None,
+    alone: bool = False,
+    expected: NDArray[Any] | None = None,
 ) -> Iterator[Outcome]:
     """Run a case in each variant that its kernels have, and yield the outcomes.
 
@@ -105,11 +129,11 @@ def check(
     """
     precision = _precision_of(case, precision)
     function, inputs = prepared(case, stored or precision)
-    quantises = case.quantises and (precision != "f32" or device.kind == "cpu")
-    expected = evaluate(function, inputs, quantises).ravel()
+    if expected is None:
+        expected = _expected(case, device, precision, stored)
     if case.attention != "exact":
         limit = _SAGE_LIMIT
-    elif quantises:
+    elif _quantises(case, device, precision):
         limit = _QUANTISED_LIMIT
     else:
         limit = _LIMITS[precision]

@@ -152,13 +152,12 @@ def linear_of_concat(rows: int, width: int, first_depth: int, second_depth: int)
     return Case("rows rows linear", function, inputs, [(width, first_depth + second_depth)])
 
 
-def linear_lora(rows: int, width: int, depth: int, stored: str) -> Case:
+def linear_lora(rows: int, width: int, depth: int, stored: str, rank: int = 20) -> Case:
     """Build a quantised linear layer with an unquantised low-rank term."""
 
     def layer(x: Tensor, weight: Tensor, bias: Tensor, down: Tensor, up: Tensor) -> Tensor:
         return ops.silu(ops.linear(x, weight, bias, (down, up)))
 
-    rank = 20
     case = _after_norm(rows, depth, layer, [(width, depth), (width,), (rank, depth), (width, rank)])
     kernels = "rows rows linear linear" if stored == "int8" else "rows linear linear"
     return replace(case, kernels=kernels, stored=stored, stored_count=1, quantises=stored == "int8")
@@ -178,15 +177,26 @@ def requantised(case: Case, stored: str) -> Case:
     return replace(in_8_bits(case, stored, "rows requantise linear"), function=function, partner="requantise")
 
 
-def int8_lora(rows: int, width: int, depth: int) -> Case:
+def int8_lora(rows: int, width: int, depth: int, rank: int = 20) -> Case:
     """Build an INT8 layer with a low-rank term whose first factor is INT8 too, and so shares its input."""
 
     def layer(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
         return ops.linear(x, weight, None, (down, up))
 
-    rank = 20
     case = _after_norm(rows, depth, layer, [(width, depth), (rank, depth), (width, rank)])
     return replace(in_8_bits(case, kernels="rows linear linear"), stored_count=2)
+
+
+def gated_int8_loras(rows: int, width: int, depth: int, ranks: tuple[int, int]) -> Case:
+    """Build SwiGLU of two such layers."""
+
+    def layer(x: Tensor, up: Tensor, gate: Tensor, *factors: Tensor) -> Tensor:
+        return ops.linear(x, up, None, factors[0::2]) * ops.silu(ops.linear(x, gate, None, factors[1::2]))
+
+    weights: list[Shape] = [(width, depth), (width, depth)]
+    weights += [(rank, depth) for rank in ranks] + [(width, rank) for rank in ranks]
+    case = _after_norm(rows, depth, layer, weights)
+    return replace(in_8_bits(case, kernels="rows linear linear linear"), stored_count=4)
 
 
 def through_int8_rows(x: Tensor) -> Tensor:

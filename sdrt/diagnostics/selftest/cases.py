@@ -98,6 +98,7 @@ GPU = SHARED | {
         lambda a, b: ops.concat([a, b]).astype("f16") * 2,
         inputs=[(3, 2, 20), (4, 2, 20)],
     ),
+    "join of channels": Case("join_channels", lambda a, b: ops.concat([a, b], 1), [(2, 700, 3, 2), (2, 421, 3, 2)]),
     "linear and heads": build.linear_heads(45, 3, 32, 64, interleaved=True),
     "linear of a join": build.linear_of_concat(33, 40, 256, 512),
     "linear of some rows": Case(
@@ -107,6 +108,7 @@ GPU = SHARED | {
         weights=[(24, 256)],
     ),
     "INT8 and heads": build.in_8_bits(build.linear_heads(33, 2, 64, 48, interleaved=False)),
+    "INT8 of a wide join": build.in_8_bits(build.linear_of_concat(20, 24, 512, 1792), kernels="rows rows rows linear"),
     "INT8 with a LoRA": build.linear_lora(40, 48, 256, "int8"),
     "INT8 with an INT8 LoRA": build.int8_lora(40, 48, 256),
     "INT8 from q4_K": build.requantised(build.linear_gelu(512, 24, 768), "q4_K"),
@@ -135,16 +137,21 @@ LARGE = {
     "large GELU": build.linear_gelu(2100, 2056, 1040),
     "large SwiGLU": build.linear_gated(2100, 1032, 1024, swiglu),
     "large heads": build.linear_heads(2100, 17, 128, 512, interleaved=True),
+    "large, deep heads": build.linear_heads(2040, 16, 128, 2048, interleaved=True),
+    "large, deep SwiGLU": build.linear_gated(2040, 1000, 2064, swiglu),
     "large join": build.linear_of_concat(2100, 2056, 512, 1024),
     "large INT8 and SiTU": build.in_8_bits(build.linear_gated(2100, 1032, 3072, situ)),
     "large INT8 and heads": build.in_8_bits(build.linear_heads(2100, 17, 128, 768, interleaved=False)),
+    "large INT8 with a LoRA": build.int8_lora(2100, 2056, 512, rank=32),
+    "large INT8 with two LoRAs": build.gated_int8_loras(2100, 1032, 256, ranks=(16, 72)),
     "large FP8": build.in_8_bits(build.linear_residual(2100, 2056, 1024), "fp8"),
     "large INT8 from q6_K": build.requantised(build.linear_gelu(2100, 2056, 3072), "q6_K"),
-    "large q4_K with a LoRA": build.linear_lora(2100, 2056, 1024, "q4_K"),
+    "large q4_K with a LoRA": build.linear_lora(2040, 2040, 2048, "q4_K", rank=24),
     "large causal attention": build.attention((2, 1100, 8, 128), 1100, kv_heads=4, causal=True),
     **{
         f"attention by {size}": build.attention((1, 1100, 8, size), 530)
         for size in (40, 80, 96, 112, 120, 160, 192, 256, 320, 512)
     },
     **{f"large {mode}": build.sage(mode, (1, 300, 4, 128), 4100) for mode in _SAGE_MODES},
+    "sage2, many heads": build.sage("sage2", (2, 600, 36, 64), 300, kv_heads=12),
 }

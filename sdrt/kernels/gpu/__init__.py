@@ -8,13 +8,26 @@ A "program" is Triton's word for a thread block, and an SM is one of the card's 
 a product, the result is (M, N) and the sum runs over K.
 """
 
-from sdrt.kernels.gpu import attention, convolution, group_norm, int8_rows, linear, matmul, q8, requantise, rows, sage
+from sdrt.kernels.gpu import (
+    attention,
+    convolution,
+    group_norm,
+    int8_rows,
+    join_channels,
+    linear,
+    matmul,
+    q8,
+    requantise,
+    rows,
+    sage,
+)
 
 __all__ = [
     "attention",
     "convolution",
     "group_norm",
     "int8_rows",
+    "join_channels",
     "linear",
     "matmul",
     "q8",

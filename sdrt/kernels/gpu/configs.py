@@ -10,6 +10,7 @@ from sdrt.kernels.triton_launch import wave_size
 
 # Up to this many rows, a product is bound by reading its weight, and 8-bit activations gain nothing.
 FEW_ROWS = 16
+BUSY_SHARE = 0.6  # of the SMs, that a config must give a tile each
 
 
 class ProductShape(NamedTuple):
@@ -105,7 +106,7 @@ def product_configs(
 
     def fills_card(config: Config) -> bool:
         tiles = _fitted(config, device, shape, min_block_n).tile_count(shape.m, shape.n)
-        return shape.batch * tiles >= 0.6 * device.processors
+        return shape.batch * tiles >= BUSY_SHARE * device.processors
 
     is_f32 = shape.value_bytes == 4
     if is_f32:

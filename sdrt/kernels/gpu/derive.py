@@ -87,8 +87,8 @@ def derive_weight(
     for start in range(0, N, _BLOCK_N):
         x = _tile(source, down, up, rows, start, N, rank, KIND, GROUP, LOW_RANK)
         columns = start + tl.arange(0, _BLOCK_N)[None, :]
-        if GROUP:  # the rotation leaves each group's runs of 16 in reverse order
-            columns = tl.max_contiguous(tl.multiple_of(columns ^ (GROUP - 16), (1, 16)), (1, 16))
+        if GROUP:
+            columns = tile_ops.rotated_columns(columns, GROUP)
         if MAX_CODE:
             x = tl.div_rn(x, scale)
         if out.dtype.element_ty == tl.int8:

@@ -11,10 +11,12 @@ import linecache
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import triton
 import triton.language as tl
+from triton.experimental import gluon
 
 from sdrt.graph.dtypes import BF16, F16
 from sdrt.kernels.expression import Expression, Instruction, Load
@@ -55,11 +57,10 @@ _FORMULAS = {
 _CASTS = {F16: "{0}.to(tl.float16).to(tl.float32)", BF16: "{0}.to(tl.bfloat16).to(tl.float32)"}
 _COLUMN_OFFSETS = {
     "tile": "columns",
-    "none": "tl.zeros((1, 1), tl.int32)",
+    "none": "0 * rows",
     "head": "columns % {head_size}",
-    "pairs": "tl.arange(0, {pairs})[None, :]",
 }
-_MODULES = {"tl": tl, "common": common, "mainloop": mainloop, "q8_vector": q8_vector, "tile_ops": tile_ops}
+_MODULES = (common, mainloop, q8_vector, tile_ops)
 _generating = threading.Lock()
 
 # Lines that give each program one tile, in row-major order.
@@ -75,6 +76,7 @@ class Source:
     """An expression's code: `lines` leave the tile in `result`, and need `sizes` as further kernel arguments."""
 
     def __init__(self, expression: Expression) -> None:
+        self.expression = expression
         self._head_size = expression.region.head_size
         self.sizes: dict[str, int] = {}
         self.lines: list[str] = []
@@ -95,10 +97,7 @@ class Source:
         if instruction.op == "load":
             return self._load(**attrs)
         if instruction.op == "low_rank":
-            acc = _broadcast(operands[0])
-            up_offset = self._add_size(attrs["offset"])
-            factors = f"{attrs['x']}, {attrs['up']} + {up_offset}"
-            return f"tile_ops.add_low_rank({acc}, {factors}, rows, columns, M, N, {attrs['rank']}, COMPUTE)"
+            return self.low_rank(*operands, **attrs)
         if instruction.op == "cast":
             return _CASTS.get(attrs["dtype"], "{0}").format(*operands)
         if instruction.op in ("norm", "head_norm", "rope"):
@@ -106,10 +105,25 @@ class Source:
         literals = {name: _literal(value) for name, value in attrs.items()}
         return _FORMULAS[instruction.op].format(*operands, head_size=self._head_size, **literals)
 
+    def low_rank(self, value: str, x: str, up: str, offset: int, rank: int) -> str:
+        """Return the code for a value with a low-rank term added."""
+        factors = f"{x}, {up} + {self._add_size(offset)}"
+        return f"tile_ops.add_low_rank({_broadcast(value)}, {factors}, rows, columns, M, N, {rank}, COMPUTE)"
+
+    def table_offsets(self, pairs: int) -> tuple[str, str]:
+        """Return the code for the rows and the columns of a table of RoPE."""
+        return "rows", f"tl.arange(0, {pairs})[None, :]"
+
     def _load(self, load: Load, pairs: int = 0) -> str:
+        if load.columns == "pairs":
+            rows, columns = self.table_offsets(pairs)
+        else:
+            rows = "rows"
+            columns = _COLUMN_OFFSETS[load.columns].format(head_size=self._head_size)
+
         addends = [load.name]
         for divisor, modulus, stride in load.terms:
-            index = "rows"
+            index = rows
             if divisor > 1:
                 index += f" // {self._add_size(divisor)}"
             if modulus:
@@ -117,12 +131,11 @@ class Source:
             addends.append(f"{index} * {self._add_size(stride)}")
         if load.offset:
             addends.append(self._add_size(load.offset))
-        addends.append(_COLUMN_OFFSETS[load.columns].format(head_size=self._head_size, pairs=pairs))
-        address = " + ".join(addends)
+        address = " + ".join([*addends, columns])
 
         masks = []
         if load.terms:
-            masks.append("(rows < M)")
+            masks.append(f"({rows} < M)")
         if load.columns == "tile":
             masks.append("(columns < N)")
         if load.window:
@@ -142,26 +155,32 @@ def _broadcast(value: str) -> str:
     return f"tl.broadcast_to({value}, (BLOCK_M, BLOCK_N))"
 
 
-@functools.cache
-def _generate(
+def generate(
     name: str,
     parameters: tuple[str, ...],
     constants: tuple[str, ...],
     body: tuple[str, ...],
+    modules: tuple[ModuleType, ...] = _MODULES,
+    is_gluon: bool = False,
 ) -> Any:
-    """Make a Triton function of these lines."""
+    """Make a Triton or Gluon function of these lines, which may use `tl` and the modules by their last names."""
     signature = ", ".join([*parameters, *(f"{constant}: tl.constexpr" for constant in constants)])
-    lines = [f"def {name}({signature}):\n", *(f"    {line}\n" for line in body)]
-    source = "".join(lines)
+    source = "".join([f"def {name}({signature}):\n", *(f"    {line}\n" for line in body)])
+    with _generating:  # so that threads get the same function
+        return _function_of(name, source, modules, gluon.jit if is_gluon else triton.jit)
 
+
+@functools.cache
+def _function_of(name: str, source: str, modules: tuple[ModuleType, ...], jit: Any) -> Any:
     # Triton reads a function's source, so it is filed where Python keeps that of modules.
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     path = f"<sdrt {name} {digest}>"
-    linecache.cache[path] = (len(source), None, lines, path)
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
 
-    scope: dict[str, Any] = {"__name__": __name__, **_MODULES}
+    scope: dict[str, Any] = {module.__name__.rpartition(".")[2]: module for module in modules}
+    scope |= {"__name__": __name__, "tl": tl}
     exec(compile(source, path, "exec"), scope)
-    return triton.jit(scope[name], do_not_specialize=["M"])
+    return jit(scope[name], do_not_specialize=["M"])
 
 
 def launch(
@@ -177,6 +196,5 @@ def launch(
     Options in capitals are the kernel's constants, and the others go to `TritonLaunch`.
     """
     constants = tuple(key for key in options if key.isupper())
-    with _generating:  # so that threads get the same function
-        function = _generate(name, tuple(arguments), constants, tuple(body))
+    function = generate(name, tuple(arguments), constants, tuple(body))
     return TritonLaunch(match, function, grid, *arguments.values(), **options)

@@ -15,9 +15,10 @@ from sdrt.graph.scaled import INT8, ScaledWeight
 from sdrt.kernels import fusion
 from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format
-from sdrt.kernels.gpu import blaslt, common, expressions, product_loops, q8_vector, rows
+from sdrt.kernels.gpu import blaslt, common, expressions, hopper, product_loops, q8_vector, rows
 from sdrt.kernels.gpu.common import formats_of, lossless_types
 from sdrt.kernels.gpu.configs import FEW_ROWS, Config, ProductShape, one_row_configs, product_configs
+from sdrt.kernels.gpu.hopper import product as hopper_product
 from sdrt.kernels.gpu.linear_problem import (
     LinearProblem,
     advanced,
@@ -33,6 +34,7 @@ from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 _LARGE_K = 8192  # from here on, a launch of its own for the epilogue costs little
+_LARGE_WEIGHT = 2**20  # values; from here on, converting the input first costs less than reading it in F32
 
 
 class _LibraryEpilogue(NamedTuple):
@@ -61,8 +63,9 @@ def _formats(match: Match) -> Formats:
     for name, weight in weights.items():
         dtype = weight.dtype if stays_quantised(weight) else common.weight_type(weight, compute)
         formats[name] = Format(dtype)
+    is_large = region.rows > FEW_ROWS and match["w0"].size >= _LARGE_WEIGHT
     for name in fusion.names(match, "x"):
-        formats[name] = formats_of([compute, *lossless_types(match[name])])
+        formats[name] = formats_of([compute] if is_large else [compute, *lossless_types(match[name])])
 
     x_is_slice_or_join = region.inner(region.products[0].present_inputs[0])
     all_8_bit = all(isinstance(weight, ScaledWeight) and stays_quantised(weight) for weight in weights.values())
@@ -245,6 +248,9 @@ def _candidates(problem: LinearProblem) -> list[Candidate]:
         configs = one_row_configs(problem.k, dequantises_in_tile)
     launches = functools.partial(_triton_launches, problem)
     ours = [Candidate(str(config), functools.partial(launches, config)) for config in configs]
+    suits_hopper = is_regular and problem.m > FEW_ROWS and hopper.available(match.device)
+    if suits_hopper and (specialised := hopper_product.candidate(problem)):
+        ours = [specialised]
 
     suits_library = is_regular and not problem.x_scales and problem.m > FEW_ROWS and problem.n % 8 == 0
     if not (suits_library and blaslt.available(match.device)):

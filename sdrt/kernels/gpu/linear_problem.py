@@ -146,24 +146,24 @@ class LinearProblem:
 
         Returns their arguments too.
         """
-        match = self.match
-        source = expressions.Source(self.expression)
-        arguments: dict[str, Any] = {name: match.pointer(name) for name in self.expression.inputs}
-        arguments |= {"out": match.pointer(0), "M": self.m, "N": self.n, **source.sizes}
-        if self.x_scales:
-            arguments["x_scales"] = self.x_scales
-
-        lines = []
+        scales = {"x_scales": self.x_scales} if self.x_scales else {}
+        scaling = []
         for i, weight in enumerate(self.weights):
-            lines.append(f"acc{i} = acc{i}.to(tl.float32)")
+            scaling.append(f"acc{i} = acc{i}.to(tl.float32)")
             if weight.scales:
-                arguments[f"scales{i}"] = weight.scales
-                lines.append(f"acc{i} *= tl.load(scales{i} + columns, columns < N, 0.0)")
+                scales[f"scales{i}"] = weight.scales
+                scaling.append(f"acc{i} *= tl.load(scales{i} + columns, columns < N, 0.0)")
             if self.x_scales:
-                lines.append(f"acc{i} *= tl.load(x_scales + rows, rows < M, 0.0)")
-        lines += source.lines
-        lines.append("tl.store(out + rows * N + columns, result.to(out.dtype.element_ty), (rows < M) & (columns < N))")
-        return lines, arguments
+                scaling.append(f"acc{i} *= tl.load(x_scales + rows, rows < M, 0.0)")
+        lines, arguments = self.epilogue_after_scaling(expressions.Source(self.expression))
+        return scaling + lines, arguments | scales
+
+    def epilogue_after_scaling(self, source: expressions.Source) -> tuple[list[str], dict[str, Any]]:
+        """As `epilogue`, for accumulators that are in F32 and have been scaled."""
+        arguments: dict[str, Any] = {name: self.match.pointer(name) for name in self.expression.inputs}
+        arguments |= {"out": self.match.pointer(0), "M": self.m, "N": self.n, **source.sizes}
+        store = "tl.store(out + rows * N + columns, result.to(out.dtype.element_ty), (rows < M) & (columns < N))"
+        return [*source.lines, store], arguments
 
     def constants(self) -> dict[str, Any]:
         """Return the constants that the epilogue takes.

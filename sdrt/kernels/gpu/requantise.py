@@ -36,8 +36,7 @@ def requantise_row(
 
     rows = row + tl.zeros((1, 1), tl.int32)
     columns = tl.arange(0, BLOCK_N)[None, :]
-    # The rotation leaves each group's runs of 16 in reverse order.
-    out_columns = tl.max_contiguous(tl.multiple_of(columns ^ (GROUP - 16), (1, 16)), (1, 16))
+    out_columns = tile_ops.rotated_columns(columns, GROUP)
     tile_ops.store_quantised(x, out + rows * N + out_columns, scales + rows, columns < N, rows >= 0)
 
 

@@ -40,7 +40,7 @@ def input_formats(match: Match, expression: Expression, compute: DType) -> dict[
         is_residual = name in expression.summed or (is_normed and not norms_may_read_narrow)
         is_small = tensor.size < region.rows * region.width and not is_normed
         if name in expression.factors:
-            formats[name] = formats_of([compute, *lossless_types(tensor)])
+            formats[name] = formats_of([compute] if region.rows > FEW_ROWS else [compute, *lossless_types(tensor)])
         elif is_residual or is_small or isinstance(tensor, Weight):
             formats[name] = formats_of(lossless_types(tensor))
         else:
@@ -70,10 +70,24 @@ def _formats(match: Match) -> Formats:
     return {**input_formats(match, expression, compute), 0: written}
 
 
+def _spread_run(match: Match) -> int:
+    """Choose the RUN of `tile_ops.spread_columns`, or 0 for columns in order.
+
+    A thread reads 4 values in a row from F32, and 16 from a narrower type.
+    """
+    expression: Expression = match.detail
+    has_rope = any(instruction.op == "rope" for instruction in expression.instructions)
+    if expression.group != 256 or expression.region.width <= 1024 or has_rope or match.device.kind != "cuda":
+        return 0
+    return 16 if all(match.format(name).dtype is F32 for name in match.inputs) else 64
+
+
 def _launch_options(match: Match) -> dict[str, int]:
     """Choose the tile, aiming at two programs for each SM, and a warp for each 1,024 of its values."""
     region = match.detail.region
     block_n = triton.next_power_of_2(region.width if region.whole_rows else min(region.width, 1024))
+    if _spread_run(match):
+        return {"BLOCK_M": 1, "BLOCK_N": block_n, "num_warps": block_n // 2048}
     rows_per_program = triton.next_power_of_2(triton.cdiv(region.rows, 2 * match.device.processors))
     block_m = max(min(_TILE_VALUES // block_n, rows_per_program), 1)
     max_warps = 8 if region.root.op.name == "rotate" else 16
@@ -88,14 +102,15 @@ def _launches(match: Match) -> list[TritonLaunch]:
     source = expressions.Source(expression)
     arguments: dict[str, Any] = {name: match.pointer(name) for name in match.inputs}
     arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **source.sizes}
-    body = [*expressions.ROW_MAJOR_TILE, *source.lines, "mask = (rows < M) & (columns < N)"]
+    body = list(expressions.ROW_MAJOR_TILE)
+    if run := _spread_run(match):
+        body.append(f"columns = tile_ops.spread_columns(BLOCK_N, {run})")
+    body += [*source.lines, "mask = (rows < M) & (columns < N)"]
 
-    out_columns = "columns"
     if expression.group:
-        body.append(f"result = tile_ops.hadamard_rotate(result, {expression.group})")
-        reversed_runs = f"columns ^ {expression.group - 16}"
-        out_columns = f"tl.max_contiguous(tl.multiple_of({reversed_runs}, (1, 16)), (1, 16))"
-    body.append(f"out_ptrs = out + rows * N + {out_columns}")
+        body.append(f"result = tile_ops.hadamard_rotate(result, {expression.group}, {run})")
+        body.append(f"columns = tile_ops.rotated_columns(columns, {expression.group}, {run})")
+    body.append("out_ptrs = out + rows * N + columns")
     if match.format(0).has_scales:
         arguments["scales"] = match.pointer(0, aligned(match.outputs[0].size), F32)
         body.append("tile_ops.store_quantised(result, out_ptrs, scales + rows, mask, rows < M)")

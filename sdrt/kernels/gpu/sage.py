@@ -6,19 +6,21 @@ cost more than INT8 saves.
 """
 
 import functools
+from typing import Any
 
 import triton
 
 from sdrt.graph.dtypes import F16, F32
-from sdrt.kernels.gpu import attention, common
+from sdrt.kernels.gpu import attention, common, hopper
 from sdrt.kernels.gpu.attention import AttentionConfig, stride_arguments
-from sdrt.kernels.gpu.sage_kernels import attend, kv_statistics, quantise_kv
+from sdrt.kernels.gpu.hopper import sage_kernels as hopper_kernels
+from sdrt.kernels.gpu.sage_kernels import V_CHANNELS, attend, quantise_kv
 from sdrt.kernels.match import SAGE_PAYS_FROM, Match
+from sdrt.kernels.tensor_maps import TensorMap
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 _BLOCK = 128  # tokens that are quantised together; the copies are padded to a multiple
-_CHUNKS = 16  # of the tokens, for statistics
 _MAX_V_CODE = {"sage1": 1024.0, "sage2": 448.0, "sage2++": 2.25}  # 448 * 2.25 * 64 keys fits in F16
 _CONFIGS = {
     "sage1": [AttentionConfig(64, 64, 4, 3), AttentionConfig(128, 128, 8, 3)],
@@ -62,9 +64,9 @@ class _Sage:
         self.padded_keys = triton.cdiv(self.keys, _BLOCK) * _BLOCK
 
         tokens = self.batch * self.kv_heads * self.padded_keys
-        self.stats = match.scratch(4 * self.batch * self.kv_heads * _CHUNKS * 2 * self.head_size)
         self.k_codes = match.scratch(tokens * self.head_size, "i8")
         self.k_scales = match.scratch(4 * tokens, F32)
+        self.v_scales = match.scratch(4 * self.batch * self.kv_heads * self.head_size)
         if self.mode == "sage1":
             self.v_codes = match.scratch(2 * tokens * self.head_size, F16)
         else:
@@ -72,60 +74,78 @@ class _Sage:
         max_programs = self.batch * self.heads * triton.cdiv(self.queries, _MIN_BLOCK_M)
         self.descriptors = match.scratch(2 * common.TMA_DESCRIPTOR_BYTES * max_programs)
 
-    def launches(self, config: AttentionConfig) -> list[TritonLaunch]:
-        """Compile one config: measure k and v, quantise them, and attend."""
+    def _quantising(self, keys_per_scale: int) -> TritonLaunch:
         match = self.match
-        kv_arguments = {
-            "k": match.pointer("k"),
-            "v": match.pointer("v"),
-            "stats": self.stats,
-            "heads": self.kv_heads,
-            "keys": self.keys,
-            "D": self.head_size,
-            **stride_arguments(match, "k", "v"),
-        }
-        measuring = TritonLaunch(match, kv_statistics, (self.batch * self.kv_heads, _CHUNKS), **kv_arguments)
-        quantising = TritonLaunch(
+        programs_per_head = self.head_size // V_CHANNELS.value + self.padded_keys // _BLOCK
+        return TritonLaunch(
             match,
             quantise_kv,
-            (self.batch * self.kv_heads, self.padded_keys // _BLOCK),
-            **kv_arguments,
+            [self.batch * self.kv_heads * programs_per_head],
+            k=match.pointer("k"),
+            v=match.pointer("v"),
             k_codes=self.k_codes,
             k_scales=self.k_scales,
             v_codes=self.v_codes,
+            v_scales=self.v_scales,
+            batch=self.batch,
+            heads=self.kv_heads,
+            keys=self.keys,
             padded_keys=self.padded_keys,
+            **stride_arguments(match, "k", "v"),
+            D=self.head_size,
             MAX_V_CODE=_MAX_V_CODE[self.mode],
-            CHUNKS=_CHUNKS,
-            KEYS_PER_SCALE=_BLOCK if self.mode == "sage1" else config.block_n,
+            KEYS_PER_SCALE=keys_per_scale,
             BLOCK=_BLOCK,
             num_warps=8,
         )
+
+    def _attending_arguments(self) -> dict[str, Any]:
+        match = self.match
+        return {
+            "q": match.pointer("q"),
+            "k_scales": self.k_scales,
+            "v_scales": self.v_scales,
+            "out": match.pointer(0),
+            "scale": match.attrs()["scale"],
+            "heads": self.heads,
+            "queries": self.queries,
+            "keys": self.keys,
+            **stride_arguments(match, "q", 0),
+            "HEADS_PER_KV": self.heads // self.kv_heads,
+        }
+
+    def launches(self, config: AttentionConfig) -> list[TritonLaunch]:
+        """Compile one config of the portable kernel."""
         attending = TritonLaunch(
-            match,
+            self.match,
             attend,
             [self.batch * self.heads * triton.cdiv(self.queries, config.block_m)],
-            q=match.pointer("q"),
-            stats=self.stats,
+            **self._attending_arguments(),
             k_codes=self.k_codes,
-            k_scales=self.k_scales,
             v_codes=self.v_codes,
-            out=match.pointer(0),
-            scale=match.attrs()["scale"],
-            heads=self.heads,
-            queries=self.queries,
-            keys=self.keys,
             padded_keys=self.padded_keys,
-            **stride_arguments(match, "q", 0),
-            HEADS_PER_KV=self.heads // self.kv_heads,
             F16_SUMS=self.mode == "sage2++",
             D=self.head_size,
-            MAX_V_CODE=_MAX_V_CODE[self.mode],
-            CHUNKS=_CHUNKS,
-            TMA=common.capability(match.device) == 90,
+            TMA=common.capability(self.match.device) == 90,
             scratch=self.descriptors,
             **config.launch_options(),
         )
-        return [measuring, quantising, attending]
+        return [self._quantising(_BLOCK if self.mode == "sage1" else config.block_n), attending]
+
+    def hopper_launches(self) -> list[TritonLaunch]:
+        """Compile the kernel for sm_90."""
+        kv_heads = self.batch * self.kv_heads
+        tasks = self.batch * self.heads * triton.cdiv(self.queries, hopper_kernels.QUERIES_PER_TASK)
+        attending = TritonLaunch(
+            self.match,
+            hopper_kernels.attend,
+            [min(tasks, self.match.device.processors)],
+            **self._attending_arguments(),
+            k_codes=TensorMap(self.k_codes, (kv_heads * self.padded_keys, self.head_size), (_BLOCK, self.head_size)),
+            v_codes=TensorMap(self.v_codes, (kv_heads * self.head_size, self.padded_keys), (self.head_size, _BLOCK)),
+            batch=self.batch,
+        )
+        return [self._quantising(_BLOCK), attending]
 
 
 @common.gpu_kernel(
@@ -136,5 +156,7 @@ def sage(match: Match) -> Autotuner:
     problem = _Sage(match)
     configs = _CONFIGS[problem.mode]
     candidates = [Candidate(str(config), functools.partial(problem.launches, config)) for config in configs]
+    if problem.mode == "sage2" and match.format("q").dtype is not F32 and hopper.available(match.device):
+        candidates = [Candidate("Hopper", problem.hopper_launches), candidates[0]]
     counts = map(size_class, (problem.batch * problem.heads, problem.queries, problem.keys))
     return Autotuner(match, (problem.mode, *counts, problem.head_size), candidates, tolerance=0.1)

@@ -1,4 +1,4 @@
-"""The Triton kernels of SageAttention, in the order that they run: `kv_statistics`, `quantise_kv` and `attend`.
+"""The Triton kernels of SageAttention: `quantise_kv`, and then `attend`.
 
 D is the head size. The quantised copies of k and v are padded to `padded_keys` tokens.
 """
@@ -11,55 +11,11 @@ import triton.language as tl
 from sdrt.kernels.gpu import mainloop
 from sdrt.kernels.gpu.common import LOG2_E, ROUNDING_OFFSET
 
-
-@triton.jit(do_not_specialize=["heads", "keys"])
-def kv_statistics(
-    k: tl.tensor,
-    v: tl.tensor,
-    stats: tl.tensor,
-    heads: tl.tensor,
-    keys: tl.tensor,
-    k_batch_stride: tl.tensor,
-    k_head_stride: tl.tensor,
-    k_token_stride: tl.tensor,
-    v_batch_stride: tl.tensor,
-    v_head_stride: tl.tensor,
-    v_token_stride: tl.tensor,
-    D: tl.constexpr,
-) -> None:
-    """Write each channel's sum of k and largest |v|, over one chunk of one head's tokens.
-
-    The grid is (samples * heads, chunks), and the chunks take 32 tokens each in turn. `stats` is
-    (*grid, 2, D).
-    """
-    batch_head = tl.program_id(0)
-    d = tl.arange(0, D)
-    k += batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride + d[None, :]
-    v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride + d[None, :]
-    k_sum = tl.zeros((32, D), tl.float32)
-    v_max = tl.zeros((32, D), tl.float32)
-    for start in range(tl.program_id(1) * 32, keys, 32 * tl.num_programs(1)):
-        tokens = (start + tl.arange(0, 32))[:, None]
-        k_sum += tl.load(k + tokens * k_token_stride, tokens < keys, 0.0).to(tl.float32)
-        value = tl.load(v + tokens * v_token_stride, tokens < keys, 0.0).to(tl.float32)
-        v_max = tl.maximum(v_max, tl.abs(value))
-    stats += (batch_head * tl.num_programs(1) + tl.program_id(1)) * 2 * D + d
-    tl.store(stats, tl.sum(k_sum, 0))
-    tl.store(stats + D, tl.max(v_max, 0))
-
-
-@triton.jit
-def _load_statistics(
-    stats: tl.tensor,
-    batch_head: tl.tensor,
-    D: tl.constexpr,
-    CHUNKS: tl.constexpr,
-) -> Any:
-    """Merge a head's chunks into each channel's sum of k and largest |v|."""
-    ptrs = stats + (batch_head * CHUNKS + tl.arange(0, CHUNKS))[:, None] * 2 * D + tl.arange(0, D)[None, :]
-    k_sum = tl.sum(tl.load(ptrs), 0)
-    v_max = tl.max(tl.load(ptrs + D), 0) + 1e-30
-    return k_sum, v_max
+HIDDEN = tl.constexpr(-(2**31))  # the score of a key past the end
+V_CHANNELS = tl.constexpr(32)  # that one program quantises
+_V_TOKENS = tl.constexpr(512)  # that it takes at a time
+_LEAST_SCALE = tl.constexpr(2e-8)  # of scores, so that a hidden key gets no weight even where q or k is zero
+_SAMPLED_KEYS = tl.constexpr(32)
 
 
 @triton.jit
@@ -72,13 +28,17 @@ def _to_int8(x: tl.tensor, GROUP: tl.constexpr) -> Any:
     row_max = tl.reshape(tl.max(tl.abs(x), 1), (ROWS // GROUP, GROUP))
     group_max = tl.broadcast_to(tl.max(row_max, 1, keep_dims=True), row_max.shape)
     scales = tl.reshape(group_max, (ROWS,)) / 127 + 1e-30
-    scaled = x * (1 / scales)[:, None]
-    codes = (scaled + ROUNDING_OFFSET).to(tl.int32, bitcast=True).to(tl.int8)
-    return codes, scales
+    return int8_codes(x, scales), scales
 
 
 @triton.jit
-def _to_operand_order(x: tl.tensor) -> Any:
+def int8_codes(x: tl.tensor, row_scales: tl.tensor) -> Any:
+    scaled = x * (1 / row_scales)[:, None]
+    return (scaled + ROUNDING_OFFSET).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def to_operand_order(x: tl.tensor) -> Any:
     """Reorder each 16 columns: a thread gets two pairs of them from a product, and gives a run of four to an 8-bit one.
 
     With the keys stored in the inverse order, each thread's weights stay in its registers between
@@ -90,18 +50,19 @@ def _to_operand_order(x: tl.tensor) -> Any:
 
 @triton.jit
 def _stored_position(token: tl.tensor) -> Any:
-    """Say where to store a key, so that `_to_operand_order` brings its score back to the token's own column."""
+    """Say where to store a key, so that `to_operand_order` brings its score back to the token's own column."""
     return (token & -15) | ((token & 2) << 2) | ((token & 12) >> 1)
 
 
-@triton.jit(do_not_specialize=["heads", "keys"])
+@triton.jit(do_not_specialize=["batch", "heads", "keys"])
 def quantise_kv(
     k: tl.tensor,
     v: tl.tensor,
-    stats: tl.tensor,
     k_codes: tl.tensor,
     k_scales: tl.tensor,
     v_codes: tl.tensor,
+    v_scales: tl.tensor,
+    batch: tl.tensor,
     heads: tl.tensor,
     keys: tl.tensor,
     padded_keys: tl.tensor,
@@ -113,39 +74,87 @@ def quantise_kv(
     v_token_stride: tl.tensor,
     D: tl.constexpr,
     MAX_V_CODE: tl.constexpr,
-    CHUNKS: tl.constexpr,
     KEYS_PER_SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write k less its mean in INT8, and v in F16 or FP8 with each channel scaled to reach MAX_V_CODE.
-
-    The grid is (samples * heads, blocks of tokens). v is written with tokens innermost, which is
-    how FP8 instructions read it.
-    """
-    batch_head = tl.program_id(0)
-    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    d = tl.arange(0, D)[None, :]
-    k_sum, v_max = _load_statistics(stats, batch_head, D, CHUNKS)
-    rows = tokens[:, None]
-    mask = (tokens < keys)[:, None]
-
-    k_head = k + batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride
-    key = tl.load(k_head + rows * k_token_stride + d, mask).to(tl.float32)
-    centred = tl.where(mask, key - (k_sum / keys)[None, :], 0.0)
-    codes, scales = _to_int8(centred, KEYS_PER_SCALE)
-    positions = rows if v_codes.dtype.element_ty == tl.float16 else _stored_position(rows)
-    tl.store(k_codes + (batch_head * padded_keys + positions) * D + d, codes)
-    tl.store(k_scales + batch_head * padded_keys + tokens, scales)
-
-    v_head = v + batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
-    value = tl.load(v_head + rows * v_token_stride + d, mask, 0.0).to(tl.float32)
-    v_ptrs = v_codes + (batch_head * D + d) * padded_keys + rows
-    scaled = value * (MAX_V_CODE / v_max)[None, :]
-    tl.store(v_ptrs, scaled.to(v_codes.dtype.element_ty))
+    """Quantise k and v. The first programs have some channels of v each, and the others a BLOCK of keys."""
+    v_programs = batch * heads * (D // V_CHANNELS)
+    if tl.program_id(0) < v_programs:
+        batch_head = tl.program_id(0) // (D // V_CHANNELS)
+        v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
+        channels = tl.program_id(0) % (D // V_CHANNELS) * V_CHANNELS + tl.arange(0, V_CHANNELS)[None, :]
+        out_rows = batch_head * D + channels
+        _quantise_values(
+            v + channels, v_codes + out_rows * padded_keys, v_scales + out_rows, keys, padded_keys, v_token_stride,
+            MAX_V_CODE,
+        )  # fmt: skip
+    else:
+        batch_head = (tl.program_id(0) - v_programs) % (batch * heads)
+        k += batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride
+        tokens = (tl.program_id(0) - v_programs) // (batch * heads) * BLOCK + tl.arange(0, BLOCK)
+        d = tl.arange(0, D)[None, :]
+        codes, scales = _quantised_keys(k + d, tokens[:, None], keys, k_token_stride, KEYS_PER_SCALE)
+        positions = tokens if v_codes.dtype.element_ty == tl.float16 else _stored_position(tokens)
+        tl.store(k_codes + (batch_head * padded_keys + positions[:, None]) * D + d, codes)
+        tl.store(k_scales + batch_head * padded_keys + tokens, scales)
 
 
 @triton.jit
-def _softmax_step(
+def _quantised_keys(
+    k: tl.tensor, tokens: tl.tensor, keys: tl.tensor, token_stride: tl.tensor, KEYS_PER_SCALE: tl.constexpr
+) -> Any:
+    """Return the INT8 codes and the scales of some keys, less the mean of their head's.
+
+    Softmax ignores any vector that is taken from all keys, so the mean of an even sample will do.
+    """
+    key = tl.load(k + tokens * token_stride, tokens < keys).to(tl.float32)
+    sampled = (2 * tl.arange(0, _SAMPLED_KEYS)[:, None] + 1) * keys // (2 * _SAMPLED_KEYS)
+    mean = tl.sum(tl.load(k + sampled * token_stride).to(tl.float32), 0, keep_dims=True) / _SAMPLED_KEYS
+    return _to_int8(tl.where(tokens < keys, key - mean, 0.0), KEYS_PER_SCALE)
+
+
+@triton.jit
+def _quantise_values(
+    v: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    keys: tl.tensor,
+    padded_keys: tl.tensor,
+    token_stride: tl.tensor,
+    MAX_CODE: tl.constexpr,
+) -> None:
+    """Write some channels of v in F16 or FP8, each scaled to reach MAX_CODE.
+
+    They are written with tokens innermost, which is how FP8 instructions read them.
+    """
+    offsets = tl.arange(0, _V_TOKENS)[:, None]
+    largest = tl.zeros((_V_TOKENS, V_CHANNELS), v.dtype.element_ty)
+    for start in range(0, keys, _V_TOKENS):
+        value = tl.load(v + (start + offsets) * token_stride, start + offsets < keys, 0.0)
+        largest = tl.maximum(largest, tl.abs(value)).to(largest.dtype)
+    scale = (tl.max(largest.to(tl.float32), 0, keep_dims=True) + 1e-30) / MAX_CODE
+    tl.store(scales, scale)
+    for start in range(0, padded_keys, _V_TOKENS):
+        value = tl.load(v + (start + offsets) * token_stride, start + offsets < keys, 0.0)
+        scaled = value.to(tl.float32) * (1 / scale)
+        tl.store(codes + start + offsets, scaled.to(codes.dtype.element_ty), start + offsets < padded_keys)
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, highest: tl.tensor, scales: tl.tensor, row_max: tl.tensor) -> Any:
+    """Turn a block's integer scores into weights of up to 446, for FP8's range. Scaled scores are in base 2.
+
+    `highest` is each query's in this block. Returns the weights, each query's new maximum, and the
+    factor for what was summed before.
+    """
+    scales = tl.maximum(scales, _LEAST_SCALE)
+    new_max = tl.maximum(row_max, highest.to(tl.float32) * scales)
+    p = tl.exp2(scores.to(tl.float32) * scales[:, None] - (new_max - 8.8)[:, None])
+    return p, new_max, tl.exp2(row_max - new_max)
+
+
+@triton.jit
+def _take_block(
     state: tl.tuple,
     query: tl.tensor,
     q_scales: tl.tensor,
@@ -162,7 +171,7 @@ def _softmax_step(
 ) -> Any:
     """Take the BLOCK_N keys from `start` into the running maximum, sum and result of each query.
 
-    At the EDGE some keys are past the end. Scores are in base 2, for exp2.
+    At the EDGE some keys are past the end.
     """
     D: tl.constexpr = query.shape[1]
     row_max, row_sum, acc = state
@@ -171,31 +180,26 @@ def _softmax_step(
     scores = tl.dot(query, key.T, out_dtype=tl.int32)
     scales = q_scales * tl.load(k_scales + start)
     if value.dtype != tl.float16:
-        scores = _to_operand_order(scores)
+        scores = to_operand_order(scores)
     if EDGE:
-        visible = (start + tl.arange(0, BLOCK_N) < keys)[None, :]
-        scores = tl.where(visible, scores, -(2**30))
+        scores = tl.where((start + tl.arange(0, BLOCK_N) < keys)[None, :], scores, HIDDEN)
 
-    new_max = tl.maximum(row_max, tl.max(scores, 1).to(tl.float32) * scales)
-    p = tl.exp2(scores.to(tl.float32) * scales[:, None] - (new_max - 8.8)[:, None])  # up to 446, for FP8's range
-    if EDGE:
-        p = tl.where(visible, p, 0.0)
-    rescale = tl.exp2(row_max - new_max)
+    p, row_max, rescale = softmax_step(scores, tl.max(scores, 1), scales, row_max)
+    row_sum = row_sum * rescale + tl.sum(p, 1)
     if F16_SUMS:
         acc = acc * rescale[:, None] + tl.dot(p.to(value.dtype), value, out_dtype=tl.float16).to(tl.float32)
     else:
         acc = tl.dot(p.to(value.dtype), value, acc * rescale[:, None])
-    row_sum = row_sum * rescale + tl.sum(p, 1)
-    return new_max, row_sum, acc
+    return row_max, row_sum, acc
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "keys"])
 def attend(
     q: tl.tensor,
-    stats: tl.tensor,
     k_codes: tl.tensor,
     k_scales: tl.tensor,
     v_codes: tl.tensor,
+    v_scales: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     heads: tl.tensor,
@@ -211,8 +215,6 @@ def attend(
     HEADS_PER_KV: tl.constexpr,
     F16_SUMS: tl.constexpr,
     D: tl.constexpr,
-    MAX_V_CODE: tl.constexpr,
-    CHUNKS: tl.constexpr,
     TMA: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -244,18 +246,17 @@ def attend(
     state = (row_max, row_sum, tl.zeros((BLOCK_M, D), tl.float32))
     edge = keys // BLOCK_N * BLOCK_N
     for start in range(0, edge, BLOCK_N):
-        state = _softmax_step(
+        state = _take_block(
             state, query, q_scales, k, k_scales, v, start, keys, padded_keys,
             F16_SUMS, EDGE=False, TMA=TMA, BLOCK_N=BLOCK_N,
         )  # fmt: skip
     if keys % BLOCK_N:
-        state = _softmax_step(
+        state = _take_block(
             state, query, q_scales, k, k_scales, v, edge, keys, padded_keys,
             F16_SUMS, EDGE=True, TMA=TMA, BLOCK_N=BLOCK_N,
         )  # fmt: skip
 
     _, row_sum, acc = state
-    _, v_max = _load_statistics(stats, batch_kv_head, D, CHUNKS)
-    result = acc * (v_max / MAX_V_CODE)[None, :] / row_sum[:, None]
+    result = acc * tl.load(v_scales + batch_kv_head * D + d)[None, :] / row_sum[:, None]
     out += batch * out_batch_stride + head * out_head_stride + rows[:, None] * out_token_stride + d[None, :]
     tl.store(out, result.to(out.dtype.element_ty), mask)

@@ -70,19 +70,30 @@ def rope(
     INTERLEAVED: tl.constexpr,
 ) -> Any:
     """Apply RoPE to each head, of D columns. The tables are (rows, D / 2)."""
+    a, b = split_pairs(x, D, INTERLEAVED)
+    return rotate_pairs(a, b, cos, sin, INTERLEAVED)
+
+
+@triton.jit
+def split_pairs(x: tl.tensor, D: tl.constexpr, INTERLEAVED: tl.constexpr) -> Any:
+    """Return the first and the second of each pair that RoPE rotates, as (rows, heads, D / 2)."""
     ROWS: tl.constexpr = x.shape[0]
     HEADS: tl.constexpr = x.shape[1] // D
     if INTERLEAVED:
-        pairs = tl.reshape(x, (ROWS, HEADS, D // 2, 2))
+        return tl.split(tl.reshape(x, (ROWS, HEADS, D // 2, 2)))
     else:
-        pairs = tl.permute(tl.reshape(x, (ROWS, HEADS, 2, D // 2)), (0, 1, 3, 2))
-    a, b = tl.split(pairs)
+        return tl.split(tl.permute(tl.reshape(x, (ROWS, HEADS, 2, D // 2)), (0, 1, 3, 2)))
+
+
+@triton.jit
+def rotate_pairs(a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, INTERLEAVED: tl.constexpr) -> Any:
+    """Rotate what `split_pairs` gave, and make a tile of it again."""
     cos = cos[:, None, :]
     sin = sin[:, None, :]
     rotated = tl.join(a * cos - b * sin, a * sin + b * cos)
     if not INTERLEAVED:
         rotated = tl.permute(rotated, (0, 1, 3, 2))
-    return tl.reshape(rotated, x.shape)
+    return tl.reshape(rotated, (a.shape[0], rotated.numel // a.shape[0]))
 
 
 @triton.jit
@@ -98,21 +109,47 @@ def _hadamard_4(x: tl.tensor) -> Any:
 
 
 @triton.jit
-def hadamard_rotate(x: tl.tensor, GROUP: tl.constexpr) -> Any:
-    """Apply ConvRot's rotation to each GROUP of columns.
+def _mix(x: tl.tensor, STRIDE: tl.constexpr) -> Any:
+    """Apply the same matrix to values that lie STRIDE apart, in any threads. Each four come out in reverse order."""
+    fours = tl.reshape(x, (x.numel // (4 * STRIDE), 4, STRIDE))
+    return 0.5 * tl.sum(fours, 1, keep_dims=True) - fours
 
-    The runs of 16 in each group come out in reverse order, which the store undoes.
+
+@triton.jit
+def spread_columns(WIDTH: tl.constexpr, RUN: tl.constexpr) -> Any:
+    """Order a row's columns so that the first RUN of every 256 come first, then the second RUN, and so on.
+
+    A thread with 64 values then holds those of three of the rotation's four stages.
+    """
+    PART: tl.constexpr = WIDTH * RUN // 256
+    place = tl.arange(0, WIDTH)
+    columns = place % PART // RUN * 256 + place // PART * RUN + place % RUN
+    return tl.max_contiguous(tl.multiple_of(columns, RUN), RUN)[None, :]
+
+
+@triton.jit
+def hadamard_rotate(x: tl.tensor, GROUP: tl.constexpr, RUN: tl.constexpr = 0) -> Any:
+    """Apply ConvRot's rotation to each GROUP of columns. With a RUN, they are in the order of `spread_columns`.
+
+    The results are out of order within each group: see `rotated_columns`.
     """
     y = _hadamard_4(tl.reshape(x, (x.numel // 16, 4, 4)))
-    y = _hadamard_4(tl.permute(y, (0, 2, 1)))
-    y = tl.permute(y, (0, 2, 1))
-    if GROUP >= 64:
-        fours = tl.reshape(y, (x.numel // 64, 4, 16))
-        y = 0.5 * tl.sum(fours, 1, keep_dims=True) - fours
+    if RUN == 16:
+        y = _mix(_mix(y, 4), x.shape[1] // 16)
+    else:
+        y = tl.permute(_hadamard_4(tl.permute(y, (0, 2, 1))), (0, 2, 1))
+        if GROUP >= 64:
+            y = _mix(y, 16)
     if GROUP == 256:
-        fours = tl.reshape(y, (x.numel // 256, 4, 64))
-        y = 0.5 * tl.sum(fours, 1, keep_dims=True) - fours
+        y = _mix(y, x.shape[1] // 4 if RUN else 64)
     return tl.reshape(y, x.shape)
+
+
+@triton.jit
+def rotated_columns(columns: tl.tensor, GROUP: tl.constexpr, RUN: tl.constexpr = 0) -> Any:
+    """Say where the results of `hadamard_rotate` belong. What a thread holds in a row stays together."""
+    TOGETHER: tl.constexpr = 4 if RUN == 16 else 16
+    return tl.max_contiguous(tl.multiple_of(columns ^ (GROUP - TOGETHER), (1, TOGETHER)), (1, TOGETHER))
 
 
 @triton.jit

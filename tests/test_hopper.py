@@ -1,0 +1,95 @@
+"""The kernels for sm_90. Gluon has no interpreter, so without a card they are only compiled."""
+
+import re
+import subprocess
+from unittest import mock
+
+import numpy as np
+import pytest
+import triton
+from helpers import error
+
+import sdrt
+from sdrt import ops
+from sdrt.diagnostics import selftest
+from sdrt.diagnostics.selftest import builders, cases
+from sdrt.graph.dtypes import I8
+from sdrt.graph.scaled import scaled_weight
+from sdrt.graph.weight import lazy_weight
+from sdrt.kernels import tuner
+from sdrt.kernels.match import DeviceInfo
+
+
+@pytest.fixture
+def variants_of(standin_device, monkeypatch):
+    """Give a function that plans a case for an H100, and returns the variants of its last kernel."""
+    monkeypatch.setattr(standin_device, "info", DeviceInfo("cuda", "sm_90", 132, 232448))
+    monkeypatch.setattr("sdrt.kernels.gpu.blaslt.available", lambda _: False)
+
+    def plan(case, stored="bf16"):
+        function, inputs = selftest.prepared(case, stored)
+        with mock.patch.object(
+            tuner.Autotuner, "__init__", autospec=True, side_effect=tuner.Autotuner.__init__
+        ) as made:
+            sdrt.jit(function, standin_device, precision="bf16", attention=case.attention).explain(*inputs)
+        return made.call_args.args[0].candidates
+
+    return plan
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [
+        ("large INT8 with two LoRAs", "Hopper 128x128"),
+        ("large, deep heads", "Hopper 128x256"),
+        ("large sage2", "Hopper"),
+    ],
+)
+def test_the_compiled_code(name, variant, variants_of, tmp_path):
+    default = variants_of(cases.LARGE[name])[0]
+    assert default.name == variant
+    binary = default.make()[-1].binary
+    (tmp_path / "kernel").write_bytes(binary.image)
+    code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel"], text=True)
+
+    # Short of registers, the assembler would wait for each wgmma instruction before it issued the next.
+    assert 0 < code.count("WARPGROUP.DEPBAR") <= code.count("GMMA.") / 2
+    # Barriers lie after all tiles. One among them shares its memory, and spoils results on a busy card.
+    barriers = [int(offset, 16) for offset in re.findall(r"SYNCS\.EXCH.*\+(0x\w+)\]", code)]
+    assert min(barriers) >= binary.shared_memory // 1024 * 1024
+
+
+def test_a_lora_in_f32_passes_through_the_ring(variants_of):
+    assert variants_of(builders.int8_lora(2100, 2056, 64, rank=32), stored="f32")[0].name == "Hopper 128x128"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        builders.linear_gelu(300, 256, 64),  # few tiles
+        builders.linear_gelu(2100, 2056, 72),  # rows that TMA cannot read
+        builders.int8_lora(2100, 2056, 64, rank=20),
+        builders.gated_int8_loras(2100, 1032, 64, ranks=(192, 192)),  # which would fill the ring
+    ],
+)
+def test_other_products_are_left_to_the_portable_kernel(case, variants_of):
+    assert not any("Hopper" in variant.name for variant in variants_of(case))
+
+
+def test_int8_sums_are_exact_over_many_tiles(cuda):
+    random = np.random.default_rng(0)
+    x = random.integers(-127, 128, (4100, 1008)).astype(np.float32)
+    x[:, 0] = 127  # which makes each row's scale 1
+    codes = random.integers(-128, 128, (2072, 1008), np.int8)
+    stored = lazy_weight("w", codes.shape, I8, lambda: codes.ravel().view(np.uint8))
+    weight = scaled_weight(stored, sdrt.Weight(np.ones(len(codes))), I8, 0)
+    got = sdrt.jit(lambda x: ops.linear(x, weight), cuda, precision="bf16")(x)
+    assert np.array_equal(got, x @ codes.T.astype(np.float32))
+
+
+def test_sage_gives_padding_no_weight_where_all_scores_are_zero(gpu):
+    v = np.random.default_rng(0).normal(1, 0.1, (1, 130, 64)).astype(np.float32)
+    with tuner.forcing(0):
+        got = sdrt.jit(ops.attention, gpu, precision="bf16", attention="sage2")(np.zeros((1, 8, 64), np.float32), v, v)
+    assert error(got, v.mean(1, keepdims=True).repeat(8, 1)) < 2e-2
