@@ -91,11 +91,13 @@ class Traced:
             values = {key: value for key, value in values.items() if self._last_reader.get(key, plan) is not plan}
         return _replace_tensors(self.results, returned)
 
+    @functools.cached_property
+    def _kernels_by_device(self) -> set[tuple[str, str | None]]:
+        return {(step.device, step.kernel) for plan in self.plans for step in plan.placements()}
+
     def labels(self, device: Device) -> list[str]:
         """List the kernels that run on a device, and then "ggml" if it runs stock ops too."""
-        kernels: set[str | None] = set()
-        for plan in self.plans:
-            kernels.update(step.kernel for step in plan.placements() if step.device == device.name)
+        kernels = {kernel for name, kernel in self._kernels_by_device if name == device.name}
         labels = sorted(kernel for kernel in kernels if kernel)
         if None in kernels:
             labels.append("ggml")

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[np.float32]
 
+_RUN = 8192  # values that are drawn together, and so stay in the processor's cache
+
 
 class Generator(Protocol):
     def normal(self, count: int) -> Array: ...
@@ -69,9 +71,14 @@ class Philox:
         self._key, self._draws = (seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF), 0
 
     def normal(self, count: int) -> Array:
-        zero = np.zeros(count, np.uint64)
-        words = philox([zero + self._draws, zero, np.arange(count, dtype=np.uint64), zero], self._key)
+        runs = [np.arange(start, min(start + _RUN, count), dtype=np.uint64) for start in range(0, count, _RUN)]
+        values = np.concatenate([self._normal_at(places) for places in runs], dtype=np.float32)
         self._draws += 1
+        return values
+
+    def _normal_at(self, places: NDArray[np.uint64]) -> Array:
+        zero = np.zeros(1, np.uint64)
+        words = philox([zero + self._draws, zero, places, zero], self._key)
         size, turn = ((word.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32) for word in words[:2])
         return np.sqrt(-2 * np.log(size)) * np.sin(np.float32(math.tau) * turn)
 

@@ -191,7 +191,8 @@ def gated_int8_loras(rows: int, width: int, depth: int, ranks: tuple[int, int]) 
     """Build SwiGLU of two such layers."""
 
     def layer(x: Tensor, up: Tensor, gate: Tensor, *factors: Tensor) -> Tensor:
-        return ops.linear(x, up, None, factors[0::2]) * ops.silu(ops.linear(x, gate, None, factors[1::2]))
+        first, second = zip(factors[:2], factors[2:], strict=True)
+        return ops.linear(x, up, None, first) * ops.silu(ops.linear(x, gate, None, second))
 
     weights: list[Shape] = [(width, depth), (width, depth)]
     weights += [(rank, depth) for rank in ranks] + [(width, rank) for rank in ranks]

@@ -97,7 +97,7 @@ class Source:
         if instruction.op == "load":
             return self._load(**attrs)
         if instruction.op == "low_rank":
-            return self.low_rank(*operands, **attrs)
+            return self.low_rank(operands[0], **attrs)
         if instruction.op == "cast":
             return _CASTS.get(attrs["dtype"], "{0}").format(*operands)
         if instruction.op in ("norm", "head_norm", "rope"):

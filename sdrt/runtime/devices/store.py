@@ -40,6 +40,8 @@ class WeightStore:
 
     def borrowed_bytes(self, mapped: bool) -> int:
         """Count the bytes that are used in place: in a file's pages if `mapped`, or else in arrays."""
+        if not self._is_host:
+            return 0
         spans = (copy.span for copy in list(self._copies.values()))
         return sum(span.nbytes for span in spans if span.owner is not None and _is_mapped(span.owner) == mapped)
 

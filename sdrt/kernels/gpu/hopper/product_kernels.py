@@ -196,7 +196,7 @@ def _consume(
                 if terms[t][0] == i:
                     scaled = _add_low_rank(scaled, x_tiles, w_tiles, ring, count, *terms[t][1:])
                     count += terms[t][1]
-            sums += (scaled,)
+            sums += (scaled,)  # type: ignore[assignment]
         _finish(sums, m, n, EPILOGUE, operands)
 
 
