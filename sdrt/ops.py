@@ -45,7 +45,7 @@ from sdrt.graph.ops.shapes import (
     swapaxes,
     transpose,
 )
-from sdrt.graph.ops.spatial import avg_pool2d, conv2d, upsample
+from sdrt.graph.ops.spatial import avg_pool2d, conv2d, max_pool2d, upsample
 
 __all__ = [
     "abs",
@@ -70,6 +70,7 @@ __all__ = [
     "linear",
     "log",
     "matmul",
+    "max_pool2d",
     "mean",
     "multiply",
     "pad",

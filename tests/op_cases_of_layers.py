@@ -124,6 +124,13 @@ def avg_pool2d(draw):
 
 
 @case
+def max_pool2d(draw):
+    size, stride = (draw.size(2, 3), draw.size(2, 3)), (draw.size(1, 3), draw.size(1, 2))
+    options = size, stride, (draw.size(0, 1), draw.size(0, 1))
+    return Case(lambda x: ops.max_pool2d(x, *options), lambda x: F.max_pool2d(x, *options), [draw(*draw.sizes(4, 3))])
+
+
+@case
 def glu(draw):
     def oracle(x):
         a, b = x.chunk(2, -1)

@@ -8,6 +8,7 @@ import json
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import tokenizers
 
@@ -78,3 +79,13 @@ def tekken(size):
         "vocab": whole["vocab"][:size],
         "special_tokens": [{"rank": i, "token_str": token} for i, token in enumerate(special)],
     }
+
+
+@functools.cache
+def ultralytics(path):
+    """Its own `utils` would look for a network, and write settings."""
+    for name in ("torch_utils", "metrics", "ops"):
+        sys.modules[f"ultralytics.utils.{name}"] = mock.MagicMock(smart_inference_mode=lambda *_: lambda method: method)
+    module_of("ultralytics", "utils.ops")
+    sys.modules["ultralytics.utils"].LOGGER = None
+    return module_of("ultralytics", path)

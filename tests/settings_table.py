@@ -13,6 +13,7 @@ PAGES = {  # by group, with the pictures that each page's table also has
     "upscaling": ("upscaling.md", []),
     "inpainting": ("input-pictures.md", []),
     "control": ("control.md", ["control_image", "ip_adapter_image"]),
+    "faces": ("faces.md", ["pm_id_images"]),
 }
 HEADER = "| Flag | In Python | Default | Meaning |\n|---|---|---|---|\n"
 

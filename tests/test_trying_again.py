@@ -148,9 +148,9 @@ SHARED = "Steps: 20, Sampler: Euler a, CFG scale: 7, Seed: 5, Size: 512x768, Mod
         ),
         ("Refiner: r [7440042bbd], Refiner switch at: 0.7", "--refiner r |--refiner-switch-at 0.7", ""),
         (
-            "ADetailer model: face.pt, ADetailer confidence: 0.3, Face restoration: CodeFormer",
+            "ADetailer model: face.pt, ADetailer model 2nd: hand.pt, Face restoration: CodeFormer",
             "",
-            "ADetailer model: face.pt; Face restoration: CodeFormer",
+            "ADetailer model 2nd: hand.pt; Face restoration: CodeFormer",
         ),
         (
             "Distilled CFG Scale: 2.5, Schedule type: Beta, Module 1: ae, Module 2: clip_l, Module 3: t5xxl_fp16",

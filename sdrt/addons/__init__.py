@@ -1,1 +1,1 @@
-"""Networks that are used with a model, and are no part of it: ControlNets, IP-Adapters, tiny VAEs and upscalers."""
+"""Networks that are used with a model, and are no part of it: adapters, detectors, tiny VAEs and upscalers."""

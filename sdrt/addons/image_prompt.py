@@ -1,6 +1,8 @@
 """An IP-Adapter and the CLIP image encoder that it reads: finding them in files, and encoding a picture."""
 
 import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,15 @@ from PIL import Image
 
 from sdrt.errors import ModelError
 from sdrt.graph.tensor import Tensor
+from sdrt.graph.weight import Weight
 from sdrt.nets.clip import ClipVision
 from sdrt.nets.ip_adapter import IpAdapter, Projection, Resampler
 from sdrt.nets.running import Runnable
 from sdrt.nets.text_unet import TextUNet
 from sdrt.pictures.arrays import to_pixels
+from sdrt.sampling.noise import Array
 from sdrt.weights.checkpoint import Part
-from sdrt.weights.names import count, under
+from sdrt.weights.names import Tensors, count, under
 from sdrt.weights.parts import HEAD_SIZE
 
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)[:, None, None]  # of CLIP's training pictures
@@ -41,21 +45,25 @@ def ip_adapter(part: Part, unet: Any) -> IpAdapter:
     else:
         rows, image_width = own["proj.weight"].shape
         projection = Projection(image_width, width, rows // width)
-    tensors = dict(part.tensors)
-    for layer in (f"image_proj.layers.{i}" for i in range(count(own, "layers"))):
-        for old, new in ((f"{layer}.0.", f"{layer}.attn."), (f"{layer}.1.", f"{layer}.ff.")):
-            tensors = {name.replace(old, new): weight for name, weight in tensors.items()}
-    return IpAdapter(projection, width, layer_widths).load(tensors, strict=True)
+    return IpAdapter(projection, width, layer_widths).load(with_perceiver_names(part.tensors), strict=True)
 
 
-def clip_vision(part: Part, adapter: IpAdapter) -> ClipVision:
-    """Build and load the image encoder that this IP-Adapter reads."""
-    tensors = {name.removeprefix("vision_model."): weight for name, weight in part.tensors.items()}
+def with_perceiver_names(tensors: Mapping[str, Weight]) -> Tensors:
+    """Name the two halves of each layer, which files number."""
+
+    def named(match: re.Match[str]) -> str:
+        return f"{match[1]}.{('attn', 'ff')[int(match[2])]}."
+
+    return {re.sub(r"(\.layers\.\d+)\.([01])\.", named, name): weight for name, weight in tensors.items()}
+
+
+def vision_config(tensors: Tensors, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete an image encoder's configuration from its tensors."""
     width, _, patch, _ = tensors["embeddings.patch_embedding.weight"].shape
-    config = {
+    return {
         "num_attention_heads": _OPEN_CLIP_HEADS.get(width, max(width // HEAD_SIZE, 1)),
         "hidden_act": "quick_gelu" if width in (768, 1024) else "gelu",  # those are OpenAI's
-        **part.config.get("vision_config", part.config),
+        **stated,
         "hidden_size": width,
         "intermediate_size": len(tensors["encoder.layers.0.mlp.fc1.weight"]),
         "num_hidden_layers": count(tensors, "encoder.layers"),
@@ -63,8 +71,14 @@ def clip_vision(part: Part, adapter: IpAdapter) -> ClipVision:
         "patch_size": patch,
         "image_size": patch * math.isqrt(len(tensors["embeddings.position_embedding.weight"])),
     }
+
+
+def clip_vision(part: Part, adapter: IpAdapter) -> ClipVision:
+    """Build and load the image encoder that this IP-Adapter reads."""
+    tensors = {name.removeprefix("vision_model."): weight for name, weight in part.tensors.items()}
+    config = vision_config(tensors, part.config.get("vision_config", part.config))
     projection = adapter.image_proj
-    given = config["projection_dim"] if projection.reads_pooled else width
+    given = config["projection_dim" if projection.reads_pooled else "hidden_size"]
     if given != projection.image_width:
         raise ModelError(
             f"it encodes a picture {given} wide, and the IP-Adapter needs {projection.image_width}. "
@@ -80,12 +94,16 @@ def image_tokens(encoder: ClipVision, adapter: IpAdapter, pixels: Tensor, is_neg
     return projection(encoded * 0 if is_negative and projection.reads_pooled else encoded)
 
 
-def encode_picture(run: Runnable, encoder: ClipVision, adapter: IpAdapter, picture: Image.Image) -> list[Any]:
-    """Return the tokens for the prompt and for the negative prompt. `run` is `image_tokens`, compiled."""
-    side = encoder.config.image_size
+def clip_pixels(picture: Image.Image, side: int) -> Array:
+    """Take a picture's middle square, as a batch of one for CLIP."""
     width, height = (length * side // min(picture.size) for length in picture.size)
     left = (width - side) // 2
     top = (height - side) // 2
     square = picture.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + side, top + side))
-    pixels = ((to_pixels(square) / 2 + 0.5 - _MEAN) / _DEVIATION)[None]
+    return ((to_pixels(square) / 2 + 0.5 - _MEAN) / _DEVIATION)[None].astype(np.float32)
+
+
+def encode_picture(run: Runnable, encoder: ClipVision, adapter: IpAdapter, picture: Image.Image) -> list[Any]:
+    """Return the tokens for the prompt and for the negative prompt. `run` is `image_tokens`, compiled."""
+    pixels = clip_pixels(picture, encoder.config.image_size)
     return [np.asarray(run(encoder, adapter, *arguments)) for arguments in ((pixels, False), (0 * pixels, True))]

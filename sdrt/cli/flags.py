@@ -22,12 +22,16 @@ _TITLES = {
     "upscaling": "hires fix, the refiner and upscalers",
     "inpainting": "masks and outpainting",
     "control": "ControlNet and IP-Adapter",
+    "faces": "ADetailer, PhotoMaker and PuLID",
     "output": "files, sheets and previews",
     "runtime": "devices, memory and precision",
     "sdcpp": "from stable-diffusion.cpp",
 }
 _FIRST_PAGE = ("negative_prompt", "width", "height", "steps", "cfg_scale", "seed", "batch_count")
 _ADD_ON_PAGES = {"upscale_model": "upscaling", "taesd": "model", "taesd_preview_only": "model"}
+_ADD_ON_PAGES |= dict.fromkeys(
+    ["ad_model", "photo_maker", "pm_id_embed_path", "pulid_weights", "pulid_id_embedding"], "faces"
+)
 
 
 def page(parser: Parser, name: str) -> Callable[..., Any]:
@@ -78,7 +82,7 @@ def add_setting_flags(parser: Parser) -> None:
     """Add a flag for every setting but the prompt, and for the add-ons."""
     add_declared(parser.add_argument, SETTINGS, *_FIRST_PAGE)
     add_declared(page(parser, "settings"), SETTINGS, *(x for x in GROUPS["basic"] if x not in ("prompt", *_FIRST_PAGE)))
-    for name in ("sampling", "upscaling", "inpainting", "control"):
+    for name in ("sampling", "upscaling", "inpainting", "control", "faces"):
         add_declared(page(parser, name), GROUPS[name])
     for name in ADD_ONS:
         add_declared(page(parser, _ADD_ON_PAGES.get(name, "control")), ADD_ONS, name)

@@ -23,7 +23,7 @@ _USED_BY_MODE = {
     "metadata": {"image", "init_img"},
     "upscale": {"init_img", "upscale_model", "upscale_repeats", "models_dir", "type", *_OUTPUT},
 }
-_LACKING_MODES = {"vid_gen": "It makes no video", "adetailer": sdcpp_flags.MISSING["--ad-model"]}
+_LACKING_MODES = {"vid_gen": "It makes no video"}
 
 
 def add_to(commands: common.Commands) -> None:
@@ -46,6 +46,10 @@ def add_flags(parser: Parser) -> None:
     add("--from", dest="source", metavar="PICTURE", help="take the flags that are not given from this picture's record")
     add("--compare", action="append", metavar="NAME=A,B", help="try these values side by side; twice makes a grid")
 
+    add = flags.page(parser, "faces")
+    flags.add_declared(add, PICTURES, "pm_id_images")
+    add("--pm-id-images-dir", metavar="FOLDER", help="take all the pictures in a folder, in the order of their names")
+
     add = flags.page(parser, "settings")
     add("--without", action="append", metavar="NAME", help="leave one of the flags of --from out; may be repeated")
     add("--prompt-file", metavar="FILE", help="read the prompt from a file")
@@ -61,8 +65,8 @@ def add_flags(parser: Parser) -> None:
     flags.add_runtime_flags(parser)
 
     add = flags.page(parser, "sdcpp")
-    modes = "img_gen (the default), upscale, convert or metadata, which are also commands here"
-    add("-M", "--mode", choices=["img_gen", *_USED_BY_MODE, *_LACKING_MODES], metavar="X", help=modes)
+    modes = "img_gen (the default), adetailer (as --ad-only), or upscale, convert or metadata, which are commands here"
+    add("-M", "--mode", choices=["img_gen", "adetailer", *_USED_BY_MODE, *_LACKING_MODES], metavar="X", help=modes)
     add("--image", help="the picture for --mode metadata")
     add("--list-devices", action="store_true", help="as `sdrt devices`")
     sdcpp_flags.add_idle_flags(add)
@@ -85,7 +89,9 @@ def run(parser: Parser, arguments: argparse.Namespace, load: flags.Loader | None
     else:
         from sdrt.cli import comparing, drawing
 
-        arguments = records.with_recorded(parser, _with_prompt_files(arguments))
+        if arguments.mode == "adetailer":
+            arguments = common.changed(arguments, ad_only=True)
+        arguments = records.with_recorded(parser, _with_portraits(_with_prompt_files(arguments)))
         (comparing.compare if arguments.compare else drawing.draw)(arguments, load or flags.Loader())
 
 
@@ -115,6 +121,18 @@ def _with_prompt_files(arguments: argparse.Namespace) -> argparse.Namespace:
                 raise SettingError(f"give either {SETTINGS[name].flag} or {SETTINGS[name].flag}-file, and not both")
             prompts[name] = read_text(Path(path).expanduser(), None).strip()
     return common.changed(arguments, **prompts)
+
+
+def _with_portraits(arguments: argparse.Namespace) -> argparse.Namespace:
+    from PIL import Image
+
+    if not arguments.pm_id_images_dir:
+        return arguments
+    folder = Path(arguments.pm_id_images_dir).expanduser()
+    files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in Image.registered_extensions()]
+    if not files:
+        raise SettingError(f"there are no pictures in {folder}. Check the folder for --pm-id-images-dir.")
+    return common.changed(arguments, pm_id_images=[*(arguments.pm_id_images or ()), *map(str, files)])
 
 
 def _convert(arguments: argparse.Namespace) -> None:

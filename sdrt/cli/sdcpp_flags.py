@@ -28,13 +28,6 @@ _MISSING = {
         --high-noise-guidance --high-noise-slg-scale --high-noise-skip-layer-start --high-noise-skip-layer-end
         --high-noise-eta --high-noise-sampling-method --high-noise-skip-layers
     """,
-    "It runs neither PhotoMaker nor PuLID; --ip-adapter is the nearest": """
-        --photo-maker --pm-id-images-dir --pm-id-embed-path --pm-style-strength --pulid-weights --pulid-id-embedding
-        --pulid-id-weight
-    """,
-    "It detects no faces; inpaint one with --mask and --only-masked": """
-        --ad-model --ad-prompt --ad-negative-prompt --extra-ad-args
-    """,
     "It does not run the models that need it": """
         --uncond-diffusion-model --qwen-image-layers --timestep-shift --img-cfg-scale
     """,

@@ -55,6 +55,12 @@ def _checked(setting: Declaration, value: Any) -> Any:
     return _checked_list(setting, value) if setting.is_list else _checked_item(setting, value)
 
 
+def from_text(declared: Declaration, text: str) -> Any:
+    """Check one value that is spelt as text."""
+    items = _items_of(text, declared.item_type)
+    return _checked_item(declared, items[0] if len(items) == 1 else text)
+
+
 def _checked_list(setting: Declaration, value: Any) -> list[Any]:
     """Take one value, a list, or text such as "7,8,9" or "[7, 8, 9]"."""
     if isinstance(value, str):

@@ -60,6 +60,11 @@ class AddOnFiles:
     )
     ip_adapter: PathLike | None = declare(None, "an IP-Adapter for SD 1.5 or SDXL")
     clip_vision: PathLike | None = declare(None, "its CLIP image encoder", long_flag="--clip_vision")
+    ad_model: PathLike | None = declare(None, "a YOLOv8 detector, whose finds in each picture ADetailer redraws")
+    photo_maker: PathLike | None = declare(None, "PhotoMaker, version 1 or 2, for SDXL")
+    pm_id_embed_path: PathLike | None = declare(None, "for version 2, the id_embeds.bin of its pictures' faces")
+    pulid_weights: PathLike | None = declare(None, "PuLID, for FLUX.1")
+    pulid_id_embedding: PathLike | None = declare(None, "the embedding of the face that it draws")
     upscale_model: PathLike | None = declare(
         None,
         "an ESRGAN upscaler, which enlarges each finished picture",

@@ -45,6 +45,13 @@ class InputPictures:
         "a picture that the IP-Adapter reads as a prompt",
         other_names="ip_image image_prompt",
     )
+    pm_id_images: PictureSource | Sequence[PictureSource] | None = declare(
+        None,
+        "a photograph of the person for PhotoMaker to draw; there may be 16",
+        long_flag="--pm-id-image",
+        repeated=True,
+        other_names="input_id_images id_images",
+    )
 
 
 PICTURES = table_of(InputPictures)

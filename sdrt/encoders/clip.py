@@ -22,6 +22,7 @@ class ClipEncoder(Encoder):
         """`name` is clip_l or clip_g."""
         super().__init__(name, clip.config.hidden_size, compile("te", clip, clip, label=name))
         self.tokenizer = ClipTokenizer(vocabulary)
+        self.row_length = clip.config.max_position_embeddings
         self._config = clip.config
         self._layers = clip.config.num_hidden_layers + clip.config.pruned_layers
         self.check_vocabulary(self.tokenizer.size, clip.config.vocab_size)
@@ -43,7 +44,7 @@ class ClipEncoder(Encoder):
         return self.cached(plain, "pooled", lambda: self._pooled(self._rows(plain).first()))
 
     def _rows(self, spans: Sequence[Span]) -> Rows:
-        return self.tokenizer.rows(spans, self._config.max_position_embeddings, self.name)
+        return self.tokenizer.rows(spans, self.row_length, self.name)
 
     def _weighted(self, rows: Rows, skip: int) -> PromptEmbeds:
         states, pooled = self._run_rows(rows, skip)

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from sdrt.lora.dialects import Factors, config_beside, is_text_layer, read_facto
 from sdrt.lora.origins import Origin, origin_of
 from sdrt.weights.files import open_tensors
 from sdrt.weights.named_files import NamedFile
+from sdrt.weights.names import under
 
 Aliases = Callable[[str, Collection[str]], Mapping[str, Sequence[str]]]  # as `Family.aliases`
 
@@ -34,6 +36,7 @@ class Lora(NamedTuple):
     file: NamedFile
     strength: float  # on the denoiser
     text_strength: float  # on the text encoders
+    prefix: str = ""  # of its tensors' names, in a file that has others too
 
     @property
     def paths(self) -> list[Path]:
@@ -83,7 +86,8 @@ class Matcher:
     def changes(self, lora: Lora) -> list[tuple[Slot, Change]]:
         """Read a LoRA, and say what it adds to each weight."""
         with lora.file.hiding_path():
-            lora_layers, strays = read_factors(open_tensors(lora.file.path))
+            file = open_tensors(lora.file.path)
+            lora_layers, strays = read_factors(replace(file, tensors=under(file.tensors, lora.prefix)))
         title = f"the LoRA {lora.file.name!r}"
         result: list[tuple[Slot, Change]] = []
         for name, factors in lora_layers.items():

@@ -131,11 +131,17 @@ class ClipVision(nn.Module):
         self.post_layernorm = nn.LayerNorm(width, config.layer_norm_eps)
         self.visual_projection = nn.Linear(width, config.projection_dim, bias=False)
 
-    def __call__(self, pixels: Tensor, pooled: bool) -> Tensor:
-        """Return one picture's `pooled` vector, or else its states before the last layer."""
+    def states(self, pixels: Tensor, depth: int | None = None) -> Tensor:
+        """Return one picture's states after the layers up to `depth`."""
         patches = to_tokens(self.embeddings["patch_embedding"](pixels))
         x = ops.concat([self.embeddings["class_embedding"].reshape(1, 1, -1), patches], axis=1)
         x = self.pre_layrnorm(x + self.embeddings["position_embedding"].weight)
-        for layer in self.encoder["layers"][: None if pooled else -1]:
+        for layer in self.encoder["layers"][:depth]:
             x = layer(x, causal=False)
-        return self.visual_projection(self.post_layernorm(x[:, 0])) if pooled else x
+        return x
+
+    def __call__(self, pixels: Tensor, pooled: bool) -> Tensor:
+        """Return one picture's `pooled` vector, or else its states before the last layer."""
+        if pooled:
+            return self.visual_projection(self.post_layernorm(self.states(pixels)[:, 0]))
+        return self.states(pixels, -1)

@@ -31,6 +31,7 @@ from sdrt.nets.blocks import (
 from sdrt.nets.config import from_json
 from sdrt.nets.layers import TimeEmbedding
 from sdrt.nets.positions import Positions, Rope, grid
+from sdrt.nets.pulid import Face
 from sdrt.nets.staged import StagedTransformer
 
 _EPS = 1e-6
@@ -81,6 +82,7 @@ class FluxState(NamedTuple):
     shared: SharedModulation | None  # None in FLUX.1, whose blocks each project the condition
     latent_shape: Shape
     reference_grids: tuple[Shape, ...]  # the rows and columns of each
+    face: Face | None  # PuLID's
 
 
 class Ropes(NamedTuple):
@@ -199,20 +201,23 @@ class Flux(StagedTransformer[FluxState]):
         tokens = self.img_in(patchify(latent, self.patch))
         return tokens.reshape(*patch_grid(latent.shape, self.patch), -1)
 
-    def embed(self, latent: Tensor, sigma: Tensor, embedded: Sequence[Tensor], *references: Tensor) -> FluxState:
-        """Embed the latent and the time. The others are what `embed_text` and `embed_reference` returned."""
+    def embed(self, latent: Tensor, sigma: Tensor, embedded: Sequence[Tensor], *others: Tensor | Face) -> FluxState:
+        """Embed the latent and the time. The rest is from `embed_text` and `embed_reference`, and perhaps a face."""
         text, *vectors = embedded
+        references = [each for each in others if not isinstance(each, Face)]
+        face = next((each for each in others if isinstance(each, Face)), None)
         condition, shared = self.condition(sigma, vectors)
         image = self.img_in(patchify(latent, self.patch))
         if references:
             image = ops.concat([image, *(each.reshape(-1, self.config.width) for each in references)])
         latent_shape = (self.config.channels // self.patch**2, *latent.shape[1:])
-        return FluxState(image, text, condition, shared, latent_shape, tuple(each.shape[:2] for each in references))
+        reference_grids = tuple(each.shape[:2] for each in references)
+        return FluxState(image, text, condition, shared, latent_shape, reference_grids, face)
 
     def run_first_block(self, state: FluxState) -> FluxState:
         given = self.double_modulation(state, 0)
         text, image = self.double_blocks[0](state.text, state.x, self._ropes(state), state.condition, given)
-        return state._replace(x=image, text=text)
+        return state._replace(x=state.face.after_double(0, image) if state.face else image, text=text)
 
     def run_other_blocks(self, state: FluxState) -> FluxState:
         text = state.text
@@ -220,10 +225,14 @@ class Flux(StagedTransformer[FluxState]):
         ropes = self._ropes(state)
         for number, double_block in enumerate(self.double_blocks[1:], 1):
             text, image = double_block(text, image, ropes, state.condition, self.double_modulation(state, number))
+            if state.face:
+                image = state.face.after_double(number, image)
 
         x = ops.concat([text, image])
         for number, single_block in enumerate(self.single_blocks):
             x = single_block(x, ropes.joint, state.condition, self.single_modulation(state, number))
+            if state.face:
+                x = state.face.after_single(number, x, len(text))
         return state._replace(x=x[len(text) :])
 
     def finish(self, state: FluxState) -> Tensor:

@@ -25,8 +25,8 @@ class Projection(nn.Module):
 
 
 class ResamplerLayer(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
-        self.heads = inner // _HEAD_SIZE
+    def __init__(self, width: int, inner: int, head_size: int) -> None:
+        self.heads = inner // head_size
         self.attn: dict[str, Any] = {
             "norm1": nn.LayerNorm(width),
             "norm2": nn.LayerNorm(width),
@@ -48,25 +48,34 @@ class ResamplerLayer(nn.Module):
         return tokens + self.ff["3"](ops.gelu(self.ff["1"](self.ff["0"](tokens))))
 
 
-class Resampler(nn.Module):
-    """That of the Plus versions: learned tokens attend to CLIP's states."""
+class Perceiver(nn.Module):
+    """A few tokens attend to CLIP's states."""
+
+    def __init__(self, image_width: int, width: int, hidden: int, inner: int, depth: int, head_size: int) -> None:
+        self.image_width = image_width
+        self.proj_in = nn.Linear(image_width, hidden)
+        self.layers = [ResamplerLayer(hidden, inner, head_size) for _ in range(depth)]
+        self.proj_out = nn.Linear(hidden, width)
+        self.norm_out = nn.LayerNorm(width)
+
+    def resample(self, tokens: Tensor, states: Tensor) -> Tensor:
+        states = self.proj_in(states)
+        for layer in self.layers:
+            tokens = layer(tokens, states)
+        return self.norm_out(self.proj_out(tokens))
+
+
+class Resampler(Perceiver):
+    """That of the Plus versions, whose tokens are learned."""
 
     reads_pooled = False
 
     def __init__(self, image_width: int, width: int, tokens: int, hidden: int, inner: int, depth: int) -> None:
-        self.image_width = image_width
+        super().__init__(image_width, width, hidden, inner, depth, _HEAD_SIZE)
         self.latents = nn.placeholder(1, tokens, hidden)
-        self.proj_in = nn.Linear(image_width, hidden)
-        self.layers = [ResamplerLayer(hidden, inner) for _ in range(depth)]
-        self.proj_out = nn.Linear(hidden, width)
-        self.norm_out = nn.LayerNorm(width)
 
     def __call__(self, states: Tensor) -> Tensor:
-        states = self.proj_in(states)
-        tokens: Tensor = self.latents
-        for layer in self.layers:
-            tokens = layer(tokens, states)
-        return self.norm_out(self.proj_out(tokens))
+        return self.resample(self.latents, states)
 
 
 class IpAdapter(nn.Module):

@@ -30,6 +30,9 @@ UPSCALER = "Postprocess upscaler"
 ADD_ON_LABELS = {
     "control_net": "Control models",
     "ip_adapter": "IP-Adapter",
+    "ad_model": "ADetailer model",
+    "photo_maker": "PhotoMaker",
+    "pulid_weights": "PuLID",
     "taesd": "VAE Decoder",
     "upscale_model": UPSCALER,
 }

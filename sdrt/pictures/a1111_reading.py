@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sdrt.declarations import checking
+from sdrt.declarations.detail_options import DETAIL_KEYS
 from sdrt.declarations.settings import SETTINGS, Settings
 from sdrt.errors import SettingError
 from sdrt.pictures import a1111
@@ -67,6 +68,7 @@ def parse_parameters(text: str) -> dict[str, Any]:
     found["refiner"] = found.get("refiner", "").partition(" [")[0]
     _read_hires(pairs, found)
     _read_control_nets(pairs, found)
+    _read_adetailer(pairs, found)
 
     left_out = [f"{label}: {value}" for label, value in pairs.items() if not _is_plain(label, value)]
     found = {name: value for name, value in found.items() if value}
@@ -135,6 +137,17 @@ def _read_control_nets(pairs: dict[str, str], found: dict[str, Any]) -> None:
         pairs[f"{label} mode"] = (
             "" if "balanced" in unit.get("Control Mode", "balanced").lower() else unit["Control Mode"]
         )
+
+
+def _read_adetailer(pairs: dict[str, str], found: dict[str, Any]) -> None:
+    """Read the options of the extension's first unit."""
+    labels = {f"ADetailer {key.replace('_', ' ')}": key for key in DETAIL_KEYS}
+    options = [f"{key}={pairs.pop(label)}" for label, key in labels.items() if label in pairs]
+    found.setdefault("extra_ad_args", ",".join(options))
+    pairs.pop("ADetailer version", None)
+    for label in ("inpaint only masked", "use inpaint width height", "use separate steps"):
+        if pairs.get(f"ADetailer {label}") == "True":
+            del pairs[f"ADetailer {label}"]
 
 
 def _is_plain(label: str, value: str) -> bool:

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from sdrt.addons import image_prompt
+from sdrt.addons.detector import Detector, detector_network
+from sdrt.addons.photo_maker import PhotoMakerFile, face_embeddings, photo_maker_file
+from sdrt.addons.pulid import face_tokens, pulid_network
 from sdrt.addons.tiny_vae import tiny_decoder
 from sdrt.addons.upscaler import Upscaler, upscaler_network
 from sdrt.codecs.strips import StripRunner
@@ -18,10 +21,14 @@ from sdrt.errors import ModelError, SettingError
 from sdrt.families.base import Family, latent_space_of
 from sdrt.graph.dtypes import DType
 from sdrt.graph.module import Module
+from sdrt.nets.photo_maker import PhotoMaker
+from sdrt.nets.pulid import Pulid
 from sdrt.nets.running import Compile, Runnable
+from sdrt.nets.yolo import Yolo
 from sdrt.pictures.references import listed
 from sdrt.pipeline.identify import blaming
 from sdrt.pipeline.recording import name_of
+from sdrt.sampling.noise import Array
 from sdrt.weights.checkpoint import Part
 from sdrt.weights.file_kinds import kind_of
 from sdrt.weights.locate import read_apart
@@ -30,7 +37,7 @@ from sdrt.weights.named_files import NamedFiles, folded, without_suffix
 from sdrt.weights.opened import OpenedFile, recording_opened_files
 from sdrt.weights.retype import retyped
 
-_KEPT = 8  # networks that stay loaded
+_KEPT = 16  # networks that stay loaded
 _A1111_UPSCALERS = {"R-ESRGAN 4x+": "RealESRGAN_x4plus", "R-ESRGAN 4x+ Anime6B": "RealESRGAN_x4plus_anime_6B"}
 
 
@@ -53,6 +60,12 @@ class AddOnSources:
             given[kind] = paths
         if bool(given["ip_adapter"]) != bool(given["clip_vision"]):
             raise SettingError("an IP-Adapter reads CLIP's image encoder, so give both --ip-adapter and --clip_vision")
+        if bool(given["pulid_weights"]) != bool(given["pulid_id_embedding"]):
+            raise SettingError(
+                "PuLID draws a face from its embedding; give both --pulid-weights and --pulid-id-embedding"
+            )
+        if given["pm_id_embed_path"] and not given["photo_maker"]:
+            raise SettingError("pm_id_embed_path is for PhotoMaker; give that with --photo-maker")
         if options.get("taesd_preview_only") and not given["taesd"]:
             raise SettingError("taesd_preview_only needs a tiny VAE; give one with --taesd")
         upscalers = [*listed(options.get("hires_upscalers_dir")), *folders.shelves["upscale_model"].folders]
@@ -91,10 +104,16 @@ class AddOns:
         for kind, load in (("control_net", self.control_net), ("upscale_model", self.upscaler)):
             for path in sources.given.get(kind, ()):
                 load(path)
-        if sources.one("taesd"):
-            self.tiny_decoder()
-        if sources.one("ip_adapter"):
-            self.ip_adapter()
+        single = {
+            "taesd": self.tiny_decoder,
+            "ip_adapter": self.ip_adapter,
+            "ad_model": self.detector,
+            "photo_maker": self.photo_maker,
+            "pm_id_embed_path": self.face_embeddings,
+            "pulid_weights": self.pulid,
+        }
+        for kind in filter(sources.one, single):
+            single[kind]()
 
     def control_net(self, path: Path) -> Any:
         def build(part: Part) -> Module:
@@ -116,6 +135,33 @@ class AddOns:
     @functools.cached_property
     def run_image_encoder(self) -> Runnable:
         return self._compile("te", self.ip_adapter()[0], image_prompt.image_tokens, label="image encoder")
+
+    def photo_maker(self) -> PhotoMakerFile:
+        return self._load("photo_maker", None, lambda part: photo_maker_file(self._retyped(part), self._model))
+
+    def face_embeddings(self) -> Array:
+        return self._load("pm_id_embed_path", None, lambda part: face_embeddings(part, self.photo_maker().network))
+
+    @functools.cached_property
+    def run_photo_maker(self) -> Runnable:
+        return self._compile("te", self.photo_maker().network, PhotoMaker.__call__, label="PhotoMaker's encoder")
+
+    def pulid(self) -> tuple[Pulid, Array]:
+        """Return PuLID's layers, and the tokens of its face."""
+        transformer = self._model.networks.get("transformer")
+        network = self._load("pulid_weights", None, lambda part: pulid_network(self._retyped(part), transformer))
+        return network, self._load("pulid_id_embedding", None, lambda part: face_tokens(part, network))
+
+    @functools.cached_property
+    def run_pulid(self) -> Runnable:
+        return self._compile("diffusion", self.pulid()[0], Pulid.embed_face, wide=True, label="PuLID's keys and values")
+
+    def detector(self) -> Detector:
+        return Detector(self._load("ad_model", None, detector_network), self._run_detector)
+
+    @functools.cached_property
+    def _run_detector(self) -> Runnable:
+        return self._compile("vae", Module(), Yolo.__call__, label="detector")
 
     def tiny_decoder(self) -> StripRunner:
         def build(part: Part) -> StripRunner:

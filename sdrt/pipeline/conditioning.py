@@ -10,13 +10,14 @@ from sdrt.declarations.settings import Settings
 from sdrt.encoders.base import PromptEmbeds, read_spans
 from sdrt.families.base import Family
 from sdrt.pictures.arrays import to_pixels
-from sdrt.pipeline import steering
+from sdrt.pipeline import identity, steering
 from sdrt.pipeline.passes import Pass
 from sdrt.pipeline.request import Request
 from sdrt.pipeline.run import Run
 from sdrt.sampling.denoiser import Denoiser
 from sdrt.sampling.noise import Array
 from sdrt.sampling.schedules import Step
+from sdrt.text.trigger import has_trigger, split_at_trigger
 
 
 class Posterior(NamedTuple):
@@ -50,13 +51,20 @@ def condition(request: Request, run: Run) -> list[Conditioned]:
     """Prepare each pass of a request."""
     references = [encode_picture(request.model, to_pixels(x.picture)[None], run).mean[0] for x in request.references]
     image = steering.image_tokens(request, run)
+    face = identity.pulid_face(request)
     passes: list[Conditioned] = []
     for each in request.passes:
         source = _encode_source(request, each, run)
         variants = [_denoiser(request, each.model, settings, references) for settings in each.variants()]
+        variants = [identity.with_face(denoiser, face) for denoiser in variants]
         levels = variants[0].levels
         schedule = passes[-1].schedule if each.continues else each.schedule(levels)
-        denoisers = steering.denoiser_of_each_step(request, each, variants, len(schedule), image)
+        by_step = [variants[each.variant_at(step)] for step in range(len(schedule))]
+        if request.portraits and not each.continues:
+            variants = [_denoiser_with_person(request, settings, run) for settings in each.variants()]
+            first = identity.first_step_with_person(each, len(schedule))
+            by_step[first:] = [variants[each.variant_at(step)] for step in range(first, len(schedule))]
+        denoisers = steering.steered(request, each, by_step, image)
         steps = each.own_steps(schedule, passes[-1].denoisers[0].levels if each.continues else levels)
         if each.continues and not steps:
             logging.getLogger("sdrt").warning("no step is left for the refiner; lower refiner_switch_at, or add steps")
@@ -69,6 +77,15 @@ def _denoiser(request: Request, model: Family, settings: Settings, references: l
     return model.editor(settings, embeddings, references) if references else model.denoiser(settings, embeddings)
 
 
+def _denoiser_with_person(request: Request, settings: Settings, run: Run) -> Denoiser:
+    model = request.model
+    embeddings = _encode_prompts(request, model, settings)
+    spans = read_spans(settings.prompt, settings, request.embeddings, model.encoders)
+    if has_trigger(spans):  # which ADetailer's prompts may lack
+        embeddings[0] = identity.encode_with_person(request, spans, settings, run)
+    return model.denoiser(settings, embeddings)
+
+
 def _encode_prompts(request: Request, model: Family, settings: Settings) -> list[PromptEmbeds]:
     """Encode the prompt, and for guidance the negative prompt."""
 
@@ -77,6 +94,8 @@ def _encode_prompts(request: Request, model: Family, settings: Settings) -> list
             width = model.prompt_widths[0]  # SDXL's refiner reads only CLIP-G's columns, which come last
             return given._replace(states=given.states[..., -width:])
         spans = read_spans(prompt, settings, request.embeddings, model.encoders)
+        if request.portraits and prompt == settings.prompt and has_trigger(spans):
+            spans = split_at_trigger(spans).plain
         if request.references:
             return model.encode_edit(spans, settings, request.references)
         return model.encode_prompt(spans, settings)

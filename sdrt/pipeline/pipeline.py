@@ -288,7 +288,7 @@ class Pipeline:
         self._planned_for = None
 
     def _plan(self, request: Request) -> MemoryPlan:
-        self._apply_loras(request.prompts.loras)
+        self._apply_loras(request.loras)
         return plan_request(self.loaded, request)
 
     def _apply_loras(self, loras: Sequence[Lora]) -> None:

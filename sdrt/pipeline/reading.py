@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image
 
 from sdrt.declarations import checking
+from sdrt.declarations.parts import ADD_ON_FILES
 from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS, Settings
 from sdrt.encoders.base import PromptEmbeds, read_spans
@@ -25,12 +26,14 @@ from sdrt.pipeline import arguments, idle, recording
 from sdrt.pipeline.add_ons import AddOns
 from sdrt.pipeline.caching import check_cache
 from sdrt.pipeline.controls import plan_controls, read_control_pictures
-from sdrt.pipeline.extras import Extras, choose_extras, preview_method
+from sdrt.pipeline.detailing import Detailing, plan_detailing
+from sdrt.pipeline.extras import Extras, choose_extras, preview_method, read_portraits
 from sdrt.pipeline.passes import Pass, plan_passes
 from sdrt.pipeline.prompting import Prompts, read_prompts
 from sdrt.pipeline.request import Request
 from sdrt.pipeline.suitability import check_suitable
 from sdrt.sampling.noise import Array
+from sdrt.text.trigger import split_at_trigger
 from sdrt.weights.embeddings import Embeddings
 from sdrt.weights.named_files import NamedFile, NamedFiles
 
@@ -62,21 +65,24 @@ class RequestReader:
         stated = self._resolve(given, own_size)
 
         has: dict[str, Any] = {"init_img": inputs, "mask": inputs and inputs.mask, "control_image": control_pictures}
-        has |= {"refiner": self.refiner, "upscale_model": self.add_ons.sources.one("upscale_model")}
-        reasons = idle.reasons(self.model, stated, has | {"ip_adapter_image": "ip_adapter_image" in call})
+        portraits = read_portraits(call, self.add_ons)
+        has |= {"refiner": self.refiner, "ip_adapter_image": "ip_adapter_image" in call, "pm_id_images": portraits}
+        has |= {kind: self.add_ons.sources.one(kind) for kind in ADD_ON_FILES}
+        reasons = idle.reasons(self.model, stated, has)
         settings = idle.cleared(stated, reasons)
         # Even an idle prompt may hold the tags of LoRAs.
         prompts = read_prompts(replace(settings, prompt=stated.prompt), self.lora_folder, self.embeddings)
         further_loras = arguments.given_loras(call.get("loras", []))
         prompts = replace(prompts, loras=prompts.loras + further_loras)
         passes = plan_passes(self.model, self.refiner, settings, prompts, inputs)
-        self._check_prompts(passes, prompts)
+        self._check_prompts(passes, prompts, bool(portraits))
         check_cache(self.model, settings)
         check_suitable(self.model, settings)
         controls = plan_controls(control_pictures, settings, self.add_ons)
         extras = choose_extras(call, settings, controls, self.add_ons)
+        detailing = self._plan_detailing(call, settings, prompts, extras)
 
-        width, height = inputs.picture.size if inputs else (settings.width, settings.height)
+        width, height = inputs.picture.size if inputs and not settings.ad_only else (settings.width, settings.height)
         crop = None
         if references and not inputs and not settings.hires:
             first = references[0]
@@ -85,6 +91,8 @@ class RequestReader:
                 width, height = first.size
         recorded = {**self.loaded_with, **recording.settings_arguments(settings, given, self.defaults, reasons)}
         recorded |= {"width": width, "height": height, **self._recorded_files(call, prompts, extras)}
+        if settings.ad_only and "strength" not in given:
+            del recorded["strength"]  # the model's usual one would replace ADetailer's
         if prompts.loras:
             recorded["prompt"] = stated.prompt + "".join(map(_tag, further_loras))
 
@@ -103,6 +111,8 @@ class RequestReader:
             crop=crop,
             controls=controls,
             image_prompt=read_picture(call["ip_adapter_image"], "white") if extras.ip_adapter else None,
+            portraits=portraits,
+            detailing=detailing,
             add_ons=self.add_ons,
             extras=extras,
             preview_method=preview_method(call, self.add_ons.sources),
@@ -143,6 +153,9 @@ class RequestReader:
             raise SettingError("a mask needs a picture to paint on; give one with init_img (-i)")
         if not can_encode(self.model):
             raise SettingError(f"{self.model.name} models take no input picture; leave out init_img (-i)")
+
+        if given.get("ad_only"):  # width and height are then those of each region
+            return Inputs(read_picture(init_img, "white"), None, None)
 
         options = _mask_options(given, has_mask=mask is not None)
         is_masked = mask is not None or any(options.margins)
@@ -188,12 +201,28 @@ class RequestReader:
         width, height = (max(round(side * scale / multiple), 1) * multiple for side in (width, height))
         return width, height
 
-    def _check_prompts(self, passes: list[Pass], prompts: Prompts) -> None:
-        """Raise for a prompt that an encoder cannot take, or a LoRA that does not fit."""
+    def _plan_detailing(
+        self, call: Mapping[str, Any], settings: Settings, prompts: Prompts, extras: Extras
+    ) -> Detailing | None:
+        if not extras.ad_model:
+            if settings.ad_only:
+                raise SettingError("ad_only (--mode adetailer) makes pictures with a detector; give --ad-model")
+            return None
+        detailing = plan_detailing(self.model, settings, call, prompts, self.lora_folder, self.embeddings)
+        for each in filter(None, detailing.passes):
+            check_cache(self.model, each.settings)
+            check_suitable(self.model, each.settings)
+            self._check_prompts([each], prompts, needs_trigger=False)
+        return detailing
+
+    def _check_prompts(self, passes: list[Pass], prompts: Prompts, needs_trigger: bool) -> None:
+        """Raise for a prompt that an encoder or PhotoMaker cannot take, or a LoRA that does not fit."""
         for each in passes:
             for variant in each.variants() if each.model.encoders else []:
-                read_spans(variant.prompt, variant, self.embeddings, each.model.encoders)
+                spans = read_spans(variant.prompt, variant, self.embeddings, each.model.encoders)
                 read_spans(variant.negative_prompt, variant, self.embeddings, each.model.encoders)
+                if needs_trigger:
+                    split_at_trigger(spans)
         if self.check_lora:
             for lora in prompts.loras:
                 self.check_lora(lora.file)

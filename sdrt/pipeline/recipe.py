@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from sdrt.graph.padding import Axes, circular
 from sdrt.pictures import metadata
+from sdrt.pipeline import regions
 from sdrt.pipeline.caching import make_cache
 from sdrt.pipeline.conditioning import Conditioned, condition
 from sdrt.pipeline.request import Request
@@ -24,7 +26,7 @@ from sdrt.sampling.stepping import SolverState
 def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[Any]]:
     """Make a request's pictures from the `first` on. Yields a batch at a time, whose pictures need no more networks."""
     run.begin_stage("condition")
-    passes = condition(request, run)
+    passes = [] if request.settings.ad_only else condition(request, run)
     steps = sum(len(each.steps) for each in passes)
     for numbers in run.batches(request, first, steps):
         run.begin_stage("sample")
@@ -32,16 +34,20 @@ def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[An
         latents = None
         for conditioned in passes:
             latents = sample(request, conditioned, latents, noise, run)
-        assert latents is not None
 
-        if request.output_type == "latent":
+        if latents is None:
+            assert request.inputs
+            pictures = [request.inputs.picture.copy() for _ in numbers]
+        elif request.output_type == "latent":
             yield iter(latents)
+            continue
         else:
             run.begin_stage("decode")
-            decoded = run.finite("vae", request.decode(latents))
-            run.begin_stage("finish")
-            pictures = [finish(request, run.picture(pixels)) for pixels in decoded]
-            yield map(recorded, itertools.repeat(request), pictures, noise.seeds_by_picture)
+            pictures = [run.picture(pixels) for pixels in run.finite("vae", request.decode(latents))]
+        run.begin_stage("finish")
+        seeds = noise.seeds_by_picture
+        pictures = [finish(request, picture, seeds[number], run) for number, picture in enumerate(pictures)]
+        yield map(recorded, itertools.repeat(request), pictures, seeds)
 
 
 def sample(request: Request, conditioned: Conditioned, earlier: Array | None, noise: Noise, run: Run) -> Array:
@@ -62,14 +68,25 @@ def sample(request: Request, conditioned: Conditioned, earlier: Array | None, no
     return x
 
 
-def finish(request: Request, picture: Image.Image) -> Image.Image:
-    """Paste back what a mask keeps, and run the upscaler."""
+def finish(request: Request, picture: Image.Image, seeds: Mapping[str, int], run: Run) -> Image.Image:
+    """Paste back what a mask keeps, and run ADetailer and the upscaler."""
     if request.inputs:
         picture = request.inputs.paste_back(picture)
     elif request.crop:
         picture = picture.crop(request.crop)
+    if request.detailing:
+        picture = detail(request, picture, seeds, run)
     if request.extras.upscale_model:
         picture = request.add_ons.upscaler(request.extras.upscale_model)(picture, request.settings.upscale_repeats)
+    return picture
+
+
+def detail(request: Request, picture: Image.Image, seeds: Mapping[str, int], run: Run) -> Image.Image:
+    """Redraw each region that the detector finds, by this same recipe."""
+    with circular(Axes()):
+        for number, (mask, of) in enumerate(regions.find_regions(request, picture)):
+            if of:
+                [[picture]] = generate(regions.redrawing(request, picture, mask, of, seeds, number), type(run)())
     return picture
 
 

@@ -22,6 +22,9 @@ def rehearse(loaded: LoadedModel, request: Request) -> MemoryPlan:
     host_bytes = _HOST_BYTES_PER_PIXEL * request.batch_size * last.width * last.height
     if request.inputs and request.inputs.canvas:  # that, and each result, in Pillow's four bytes
         host_bytes += 4 * (1 + request.batch_size) * math.prod(request.inputs.result_size)
+    if request.detailing:  # the picture, its mask and the result, and a region's arrays
+        region_pixels = [each.settings.width * each.settings.height for each in request.detailing.passes if each]
+        host_bytes += 16 * math.prod(request.size) + _HOST_BYTES_PER_PIXEL * max(region_pixels, default=0)
     with circular(request.settings.circular_axes):
         return loaded.planner.plan(lambda: list(recipe.generate(request, Rehearsal())), host_bytes)
 
@@ -41,11 +44,10 @@ def plan_request(loaded: LoadedModel, request: Request) -> MemoryPlan:
 
 def _fits_in_type(loaded: LoadedModel, request: Request, name: str) -> bool:
     smaller = LoadedModel(loaded.blueprint, storage_type(name))
-    smaller.adapters.apply(request.prompts.loras)
+    smaller.adapters.apply(request.loras)
     passes = []
     for each in request.passes:
         model = smaller.refiner if each.continues and smaller.refiner else smaller.model
         passes.append(replace(each, model=model))
-    return not rehearse(
-        smaller, replace(request, model=smaller.model, add_ons=smaller.add_ons, passes=passes)
-    ).too_large
+    request = replace(request, model=smaller.model, add_ons=smaller.add_ons, passes=passes)
+    return not rehearse(smaller, request).too_large

@@ -11,16 +11,19 @@ from PIL import Image
 from sdrt.declarations.settings import Settings
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.families.base import Family
+from sdrt.lora.matching import Lora
 from sdrt.pictures.inputs import Inputs, Size
 from sdrt.pictures.masks import Box
 from sdrt.pictures.references import Reference
 from sdrt.pipeline.add_ons import AddOns
 from sdrt.pipeline.controls import ControlPicture
+from sdrt.pipeline.detailing import Detailing
 from sdrt.pipeline.extras import Extras
 from sdrt.pipeline.passes import Pass
 from sdrt.pipeline.prompting import Prompts
 from sdrt.sampling.noise import Array
 from sdrt.weights.embeddings import Embeddings
+from sdrt.weights.named_files import NamedFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,8 @@ class Request:
     crop: Box | None  # takes off the padding that a reference was given, from a result of its size
     controls: list[ControlPicture]
     image_prompt: Image.Image | None  # for the IP-Adapter
+    portraits: list[Image.Image]  # for PhotoMaker
+    detailing: Detailing | None
     add_ons: AddOns
     extras: Extras  # those of the add-ons that it uses
     preview_method: str  # empty if there are no previews
@@ -50,7 +55,15 @@ class Request:
     def files(self) -> list[Path]:
         """The LoRAs, textual inversions and add-ons that it uses."""
         add_ons = [file for path in self.extras.paths for file in self.add_ons.files_of(path)]
-        return [file.path for file in self.prompts.files] + add_ons
+        prompts = [self.prompts, *(self.detailing.prompts if self.detailing else ())]
+        return [file.path for each in prompts for file in each.files] + add_ons
+
+    @property
+    def loras(self) -> list[Lora]:
+        """Those that the prompt names, and PhotoMaker's own."""
+        if not (path := self.extras.photo_maker):
+            return self.prompts.loras
+        return [*self.prompts.loras, Lora(NamedFile(path.name, path), 1, 1, self.add_ons.photo_maker().lora_prefix)]
 
     @functools.cached_property
     def batch_size(self) -> int:
@@ -63,7 +76,11 @@ class Request:
     def size(self) -> Size:
         """The size of its pictures, or a little more if they are cropped. It raises if that is over the limit."""
         last = self.passes[-1].settings
-        size = self.inputs.result_size if self.inputs and self.inputs.canvas else (last.width, last.height)
+        size = (
+            self.inputs.result_size
+            if self.inputs and (self.inputs.canvas or last.ad_only)
+            else (last.width, last.height)
+        )
         path = self.extras.upscale_model
         return self.add_ons.upscaler(path).size_after(size, self.settings.upscale_repeats) if path else size
 

@@ -24,20 +24,18 @@ def image_tokens(request: Request, run: Run) -> ImageTokens | None:
     return ImageTokens(adapter, [run.finite("te", each) for each in tokens], request.settings.ip_adapter_strength)
 
 
-def denoiser_of_each_step(
-    request: Request, of: Pass, variants: Sequence[Denoiser], steps: int, image: ImageTokens | None
-) -> list[Denoiser]:
-    """Steps that are alike share one. A refiner is not steered."""
+def steered(request: Request, of: Pass, by_step: Sequence[Denoiser], image: ImageTokens | None) -> list[Denoiser]:
+    """Add to each step's denoiser what is on. Steps that are alike share one. A refiner is not steered."""
+    steps = len(by_step)
     steering = None if of.continues else of.model.steering
     controls = _embedded_controls(request, of) if steering else []
     made: dict[object, Denoiser] = {}
     denoisers = []
-    for step in range(steps):
+    for step, denoiser in enumerate(by_step):
         active = tuple(i for i in range(len(controls)) if request.controls[i].is_on(step, steps))
         skips_layers = _skips_layers(of.settings, step, steps)
-        key = of.variant_at(step), active, skips_layers
+        key = id(denoiser), active, skips_layers
         if key not in made:
-            denoiser = variants[of.variant_at(step)]
             if steering and (active or image):
                 denoiser = steering.steered(denoiser, [controls[i] for i in active], image)
             made[key] = replace(denoiser, skipped=frozenset(of.settings.skip_layers)) if skips_layers else denoiser

@@ -24,6 +24,7 @@ OPTIONS = (MODEL, CLIP_SKIP, NOISE_SOURCE, VAE)
 BY_ROUTE = """
     batch_size n_iter batch_count alwayson_scripts override_settings override_settings_restore_afterwards
     force_task_id model sd_model_checkpoint sd_vae init_images mask control_image ip_adapter_image control_model
+    pm_id_images
 """.split()  # noqa: SIM905
 _THEIR_NAMES = """
     sampler_name sampler_index s_noise resize_mode initial_noise_multiplier mask_blur_x mask_blur_y inpainting_fill

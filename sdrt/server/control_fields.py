@@ -6,10 +6,12 @@ from typing import Any
 from sdrt.errors import SettingError
 from sdrt.pictures.references import listed
 from sdrt.pipeline.controls import MAX_CONTROLS
+from sdrt.pipeline.extras import MAX_PORTRAITS
 from sdrt.server import fields
 from sdrt.server.uploads import read_upload
 
-PICTURE_FIELDS = ("control_image", "ip_adapter_image")
+_UNIT_PICTURES = ("control_image", "ip_adapter_image")
+PICTURE_FIELDS = (*_UNIT_PICTURES, "pm_id_images")
 MODULES = ("none", "canny", "ip-adapter-auto")  # the preprocessors that sdrt has
 
 _UNIT = fields.Fields(
@@ -35,6 +37,8 @@ def own_pictures(body: Mapping[str, Any]) -> dict[str, Any]:
     pictures: dict[str, Any] = {}
     if controls := listed(body.get("control_image") or None)[: MAX_CONTROLS + 1]:
         pictures["control_image"] = [read_upload(each, "control_image") for each in controls]
+    if portraits := listed(body.get("pm_id_images") or None)[: MAX_PORTRAITS + 1]:
+        pictures["pm_id_images"] = [read_upload(each, "pm_id_images") for each in portraits]
     if body.get("ip_adapter_image"):
         pictures["ip_adapter_image"] = read_upload(body["ip_adapter_image"], "ip_adapter_image")
     return pictures
@@ -59,9 +63,9 @@ def read_scripts(body: Mapping[str, Any], warnings: list[str]) -> tuple[dict[str
                 f"sdrt has no alwayson_scripts but ControlNet, and this has {name!r:.80}. Turn it off in the client."
             )
         units += [unit for unit in arguments if unit.get("enabled") is not False]
-    if len(units) > MAX_CONTROLS or (units and any(map(body.get, PICTURE_FIELDS))):
+    if len(units) > MAX_CONTROLS or (units and any(map(body.get, _UNIT_PICTURES))):
         raise SettingError(
-            f"give up to {MAX_CONTROLS} ControlNet units, and no {' or '.join(PICTURE_FIELDS)} beside them"
+            f"give up to {MAX_CONTROLS} ControlNet units, and no {' or '.join(_UNIT_PICTURES)} beside them"
         )
 
     settings: dict[str, Any] = {}

@@ -17,6 +17,7 @@ from sdrt.errors import SettingError
 from sdrt.pictures.reading import transparent_area
 from sdrt.pictures.references import MAX_REFERENCES
 from sdrt.pipeline.controls import MAX_CONTROLS
+from sdrt.pipeline.extras import MAX_PORTRAITS
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.server import fields, openai_stream, orders, replies, schema
 from sdrt.server.control_fields import PICTURE_FIELDS, own_pictures
@@ -85,21 +86,22 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("/v1/images/edits", **schema.route(replies.OpenaiImages, schema.EDIT, media=streaming))
     async def edit_image(request: Request) -> Response:
-        async with request.form(max_files=MAX_REFERENCES + MAX_CONTROLS + 3, max_fields=256) as form:
+        async with request.form(max_files=MAX_REFERENCES + MAX_CONTROLS + MAX_PORTRAITS + 3, max_fields=256) as form:
             body = {name: _typed(name, value) for name, value in form.items() if isinstance(value, str)}
             files = [(name, await x.read()) for name, x in form.multi_items() if isinstance(x, UploadFile)]
         images = [content for name, content in files if name in _IMAGE_FILES]
         masks = [content for name, content in files if name == "mask"]
         if not images:
             raise SettingError("an edit takes one picture or more, as the files `image` of a form")
-        controls = [content for name, content in files if name == "control_image"]
         prompts = [content for name, content in files if name == "ip_adapter_image"]
-        if masks[1:] or prompts[1:] or len(images + masks + controls + prompts) < len(files):
+        if masks[1:] or prompts[1:] or {name for name, _ in files} - {*_IMAGE_FILES, "mask", *PICTURE_FIELDS}:
             raise SettingError(
-                "an edit takes no files but `image`, `control_image`, one `mask` and one `ip_adapter_image`; "
-                "leave the others out"
+                "an edit takes no files but `image`, `control_image`, `pm_id_images`, one `mask` and one "
+                "`ip_adapter_image`; leave the others out"
             )
-        body |= {"control_image": controls} if controls else {}
+        for field in ("control_image", "pm_id_images"):
+            if contents := [content for name, content in files if name == field]:
+                body[field] = contents
         body |= {"ip_adapter_image": prompts[0]} if prompts else {}
         mask = read_upload(masks[0], "mask") if masks else None
         return await generate(request, body, [read_upload(image, "image") for image in images], mask)

@@ -67,7 +67,7 @@ def _object(properties: Mapping[str, Any], required: Collection[str] = (), is_cl
 
 _SETTINGS = {name: _of_setting(setting) for name, setting in SETTINGS.items()}
 _PICTURES = {name: _list_of(_BASE_64) if declared.repeated else _BASE_64 for name, declared in PICTURES.items()}
-_STEERING = {name: _PICTURES[name] for name in ("control_image", "ip_adapter_image")}
+_STEERING = {name: _PICTURES[name] for name in ("control_image", "ip_adapter_image", "pm_id_images")}
 _OUTPUT = {
     "output_format": {"type": "string", "enum": list(FORMATS)},
     "output_compression": {"type": "integer", "minimum": 0, "maximum": 100},
@@ -92,7 +92,8 @@ _OPENAI: dict[str, Any] = {
 GENERATION = _object(_OPENAI | _STEERING, ["prompt"])
 EDIT = _object(
     {name: _TEXT if field["type"] == "array" else field for name, field in _OPENAI.items()}
-    | {"image": _list_of(_FILE), "mask": _FILE, "control_image": _list_of(_FILE), "ip_adapter_image": _FILE},
+    | {"image": _list_of(_FILE), "mask": _FILE, "ip_adapter_image": _FILE}
+    | dict.fromkeys(["control_image", "pm_id_images"], _list_of(_FILE)),
     ["prompt", "image"],
 )
 

@@ -101,6 +101,10 @@ class ClipTokenizer:
             ids += self._expansions.get(token_id, [token_id])
         return ids
 
+    def last_token(self, word: str) -> str:
+        """Spell the end of a word that is its last token."""
+        return str(self._tokenizer.id_to_token(self.encode(word)[-1])).removesuffix("</w>")
+
     def rows(self, spans: Sequence[Span], length: int, encoder: str = "clip_l") -> Rows:
         """Tokenize a prompt into padded rows of `length`. Embeddings give their vectors for `encoder`."""
         rows = self._fill_rows(spans, length - 2, encoder)

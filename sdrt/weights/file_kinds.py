@@ -25,6 +25,11 @@ _KINDS = {
         "", "an IP-Adapter for faces", f"{_LACKING} Use a plain or a Plus one."
     ),
     r"^ip_adapter\.\d+\.to_k_ip": FileKind("ip_adapter", "an IP-Adapter", "Give it with --ip-adapter."),
+    r"(^|\.)fuse_module\.mlp1\.": FileKind("photo_maker", "PhotoMaker", "Give it with --photo-maker."),
+    r"^id_embeds$": FileKind("pm_id_embed_path", "PhotoMaker's faces", "Give it with --pm-id-embed-path."),
+    r"^pulid_ca\.0\.": FileKind("pulid_weights", "PuLID", "Give it with --pulid-weights."),
+    r"^pulid_id$": FileKind("pulid_id_embedding", "a face for PuLID", "Give it with --pulid-id-embedding."),
+    r"^(model\.|ema\.)?model\.\d+\.cv2\.0\.2\.bias": FileKind("ad_model", "a detector", "Give it with --ad-model."),
     r"lora|lokr_|hada_": FileKind("lora", "a LoRA", "Name it in the prompt as <lora:name:1>, with --lora-model-dir."),
     r"^(emb_params|string_to_param\..*|clip_g)$": FileKind(
         "embedding", "an embedding", "Give its folder with --embd-dir."

@@ -10,7 +10,7 @@ from typing import Any
 
 from sdrt.errors import ModelError
 from sdrt.graph.weight import Weight
-from sdrt.weights import gguf_reader, pickle_reader, safetensors_reader, shards
+from sdrt.weights import embeds_reader, gguf_reader, pickle_reader, safetensors_reader, shards
 from sdrt.weights.comfy_quants import with_quantised_layers
 from sdrt.weights.mapped import DamagedFileError, MappedFile, TensorFile
 from sdrt.weights.opened import note_opened, unrecorded
@@ -105,6 +105,8 @@ def read_tensors(file: MappedFile) -> TensorFile:
         return safetensors_reader.read_safetensors(file)
     if start.startswith(pickle_reader.MAGIC):
         return pickle_reader.read_pickled(file)
+    if start.startswith(embeds_reader.MAGIC):
+        return embeds_reader.read_embeds(file)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`.")

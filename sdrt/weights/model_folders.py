@@ -35,6 +35,11 @@ SHELVES = {
     "ip_adapter": Shelf("IP-Adapter", "ipadapter controlnet"),
     "clip_vision": Shelf("image encoder", "clip_vision"),
     "upscale_model": Shelf("upscaler", "upscale_models esrgan realesrgan"),
+    "ad_model": Shelf("detector", "adetailer ultralytics"),
+    "photo_maker": Shelf("PhotoMaker", "photomaker"),
+    "pm_id_embed_path": Shelf("embedding of faces", "photomaker"),
+    "pulid_weights": Shelf("PuLID", "pulid"),
+    "pulid_id_embedding": Shelf("embedding of a face", "pulid"),
 }
 
 

@@ -32,7 +32,7 @@ _STORAGES = {
     "Int": "i32",
     "Bool": "bool",
 }
-_MAX_NESTING = 4
+_MAX_NESTING = 8
 _MAX_PICKLE_BYTES = 100_000_000
 _MAX_BROADCAST = 1 << 20  # values in a tensor that repeats those of a smaller storage
 _ZIP_HEADER_BYTES = 30  # before a member's name and its extra field, whose lengths are the last four
@@ -176,8 +176,10 @@ def _find_tensors(value: Any, path: str, seen: set[int], depth: int = 0) -> Iter
         yield path, value
     elif isinstance(value, _Inert):
         state = getattr(value, "state", None)
-        if isinstance(state, dict):  # a ParameterDict, in old embeddings
-            yield from _find_tensors(state.get("_parameters"), path, seen, depth)
+        if isinstance(state, dict):  # a whole module, as Ultralytics and old embeddings have
+            for members in ("_parameters", "_buffers", "_modules"):
+                if isinstance(state.get(members), dict):
+                    yield from _find_tensors(state[members], path, seen, depth)
     elif isinstance(value, dict) and depth < _MAX_NESTING and id(value) not in seen:
         seen.add(id(value))
         for key, item in value.items():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sdrt.declarations.settings.basic import BasicSettings
 from sdrt.declarations.settings.control import ControlSettings
+from sdrt.declarations.settings.faces import FaceSettings
 from sdrt.declarations.settings.finishing import FinishingSettings
 from sdrt.declarations.settings.inpainting import InpaintingSettings
 from sdrt.declarations.settings.sampling import SamplingSettings
@@ -17,7 +18,7 @@ from sdrt.sampling.solvers import SOLVERS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ControlSettings, InpaintingSettings, FinishingSettings, SamplingSettings, BasicSettings):
+class Settings(FaceSettings, ControlSettings, InpaintingSettings, FinishingSettings, SamplingSettings, BasicSettings):
     """What a generation is asked for. A family gets them complete: the model's defaults stand for those left out."""
 
     def seeds_of(self, picture: int) -> dict[str, int]:
@@ -53,4 +54,5 @@ GROUPS = {
     "upscaling": table_of(FinishingSettings),
     "inpainting": table_of(InpaintingSettings),
     "control": table_of(ControlSettings),
+    "faces": table_of(FaceSettings),
 }

@@ -32,6 +32,7 @@ def _conv2d_reference(
 
 _CONV2D = declare("conv2d", "x weight bias down up", _conv2d_reference)
 _UPSAMPLE = declare("upsample", "x")
+_MAX_POOL2D = declare("max_pool2d", "x")
 
 
 def _picture(name: str, x: Any) -> Tensor:
@@ -131,3 +132,15 @@ def avg_pool2d(x: Any, size: int = 2) -> Tensor:
     cropped = x[..., : rows * size, : columns * size]
     squares = cropped.reshape(batch, channels, rows, size, columns, size)
     return squares.mean((3, 5))
+
+
+def max_pool2d(x: Any, size: Pair = 2, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
+    """Take the largest value in each window. The stride is the size, unless it is given. Padding never counts."""
+    x = _picture("max_pool2d", x)
+    sizes = checks.integers("max_pool2d", "size", size, least=1, count=2)
+    strides = sizes if stride is None else checks.integers("max_pool2d", "stride", stride, least=1, count=2)
+    pads = checks.integers("max_pool2d", "padding", padding, least=0, count=2)
+    lengths = [_output_length(x.shape[2 + i] + 2 * pads[i], sizes[i], strides[i], 1) for i in range(2)]
+    if min(lengths) < 1 or any(2 * pad > window for pad, window in zip(pads, sizes, strict=True)):
+        raise ShapeError(f"max_pool2d: a window of {sizes} must fit inside {x.shape}, and be twice the padding {pads}")
+    return checks.apply(_MAX_POOL2D, [x], (*x.shape[:2], *lengths), size=sizes, stride=strides, padding=pads)

@@ -7,7 +7,12 @@ const form = byId("form");
 const fields = [...form.elements].filter((field) => field.name);
 const fieldOf = (name) => fields.find((field) => field.name === name);
 const FOLDERS = ["lora_model_dir", "embd_dir", "hires_upscalers_dir"]; // which the server has its own of
-const PICTURE_NEEDED = { strength: "init_img", control_net: "control_image", ip_adapter: "ip_adapter_image" };
+const PICTURE_NEEDED = {
+  strength: "init_img",
+  control_net: "control_image",
+  ip_adapter: "ip_adapter_image",
+  photo_maker: "pm_id_images",
+};
 let server = null; // its settings and choices, once it has answered
 let model = null;
 let others = {}; // reused settings that have no field

@@ -176,6 +176,11 @@ def _upsample(ctx: Context, out: Value, x: Dense, scale: int) -> CData:
     return ctx.upscale(ctx.shaped(x.data, *x.shape), scale, lib.GGML_SCALE_MODE_NEAREST)
 
 
+@lowers("max_pool2d")
+def _max_pool2d(ctx: Context, out: Value, x: Dense, size: Shape, stride: Shape, padding: Shape) -> CData:
+    return ctx.pool_2d(ctx.shaped(x.data, *x.shape), lib.GGML_OP_POOL_MAX, *size[::-1], *stride[::-1], *padding[::-1])
+
+
 @lowers("embedding", reads=read_weight_as_stored)
 def _embedding(ctx: Context, out: Value, ids: Dense, table: Dense) -> CData:
     # An id out of range would end the process on the CPU, and read foreign memory on a GPU.
