@@ -57,6 +57,20 @@ foreach(variant IN LISTS SDRT_CPU_VARIANTS)
   target_compile_options(sdrt-cpu-${variant} PRIVATE ${flags_${variant}} -ffp-contract=fast -fvisibility=hidden)
 endforeach()
 
+# The kernels for BF16, which are built with the newest variant and chosen at run time. They need GCC 11 or Clang 12.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-mamx-bf16 has_amx_flags)
+if(TARGET sdrt-cpu-icelake AND has_amx_flags)
+  set(flags_avx512 ${flags_icelake} -mavx512bf16)
+  set(flags_amx ${flags_avx512} -mamx-tile -mamx-bf16 -mamx-int8)
+  file(GLOB tile_sources CONFIGURE_DEPENDS sdrt/kernels/cpu/tiles/*.cpp sdrt/kernels/cpu/interpreter.cpp)
+  foreach(unit avx512 amx)
+    add_library(sdrt-tiles-${unit} MODULE ${tile_sources})
+    target_compile_options(sdrt-tiles-${unit} PRIVATE ${flags_${unit}} -ffp-contract=fast -fvisibility=hidden)
+    add_dependencies(sdrt-cpu-icelake sdrt-tiles-${unit})
+  endforeach()
+endif()
+
 if(SDRT_GPU)
   # The getter of a GPU backend's stream, compiled as that backend's own sources are.
   set(stream_source ${bridge}/stream.cu)

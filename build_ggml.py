@@ -106,6 +106,8 @@ def build_cpu(ggml: GgmlBuilder, variants: list[str], build_dir: Path) -> list[P
     }
     targets = ["sdrt-bridge", *(f"sdrt-cpu-{variant}" for variant in variants)]
     sdrt_libraries = build_targets(ggml, build_dir / "cmake", options, targets)
+    if "icelake" in variants:
+        sdrt_libraries += (build_dir / "cmake").glob("libsdrt-tiles-*.so")
     return [base, registry, *cpu_backends, cffi_module, *sdrt_libraries]
 
 

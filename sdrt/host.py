@@ -16,6 +16,8 @@ import platformdirs
 TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 _M_MMAP_THRESHOLD = -3  # a parameter of glibc's mallopt
+_REQUEST_TILE_DATA = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
+_HUGE_PAGE = 2 << 20
 
 
 class _CgroupFiles(NamedTuple):
@@ -65,6 +67,19 @@ def cpu_count(physical: bool = False) -> int:
     import joblib  # which is slow to import
 
     return joblib.cpu_count(only_physical_cores=physical)
+
+
+def allow_amx() -> bool:
+    """Ask for the right to use AMX, whose registers make each thread's saved state larger. Say whether it was given."""
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILE_DATA)) == 0
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Ask for pages of 2 MiB where whole ones fit in this memory, which has not been touched yet."""
+    start = address + -address % _HUGE_PAGE
+    length = (address + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def cache_folder() -> Path:

@@ -59,12 +59,13 @@ def _check_model(arguments: argparse.Namespace) -> None:
 
 
 def _check_kernels(arguments: argparse.Namespace) -> None:
-    from sdrt.diagnostics.selftest import cases, check_all
+    from sdrt.diagnostics.selftest import cases, check_all, tile_cases
+    from sdrt.kernels.cpu.native import tile_unit
     from sdrt.diagnostics.selftest.deriving import check_deriving
     from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 
     device = sdrt.device(runtime_flags.device_text(arguments) or None)
-    every = cases.CPU if device.kind == "cpu" else cases.GPU | cases.LARGE
+    every = cases.CPU | tile_cases.BY_UNIT[tile_unit()] if device.kind == "cpu" else cases.GPU | cases.LARGE
     precision = "f32" if device.kind == "cpu" else arguments.precision or "bf16"
     names = [*every, *[DERIVE_WEIGHT] * device.loader.can_derive]
     chosen = [name for name in names if any(word in name for word in arguments.names or [""])]

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from sdrt.errors import SettingError
 from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.module import Module
+from sdrt.kernels.cpu.native import tile_unit
 from sdrt.pipeline.memory.planner import Planner, Runner
 from sdrt.runtime.devices import discovery
 from sdrt.runtime.devices.device import Device
@@ -55,7 +56,7 @@ class Compiler:
     devices: Mapping[str, Sequence[Device]]  # by role
     planner: Planner
     options: KernelOptions
-    exact: bool = False  # multiply in F32 on a GPU too
+    exact: bool = False  # multiply in F32, whatever the weights
     owner: str = ""  # starts each label, as in "refiner's "
     runners: list[Runner] = field(default_factory=list)  # in the order in which the families made them
 
@@ -104,8 +105,11 @@ class Compiler:
 
     def _precision(self, role: str, weight_types: set[DType], wide: bool) -> DType:
         """Choose the type to multiply in."""
-        if self.exact or all(device.kind == "cpu" for device in self.devices[role]):
+        if self.exact:
             return F32
+        if all(device.kind == "cpu" for device in self.devices[role]):
+            is_narrow = any(dtype in (F16, BF16) or dtype.quantised for dtype in weight_types)
+            return BF16 if is_narrow and tile_unit() else F32
         if role == "vae":  # BF16 would cost the picture 7 to 11 dB, and `precise` gives F16 the range
             return F16
         has_wide_weights = any(dtype is BF16 or dtype.quantised for dtype in weight_types)

@@ -78,6 +78,8 @@ def prepared(case: Case, stored: str) -> tuple[Callable[..., Tensor], list[Any]]
 
 
 def _precision_of(case: Case, precision: str) -> str:
+    if case.precision:
+        return case.precision
     return "f16" if case.precise and precision != "f32" else precision
 
 

@@ -22,6 +22,7 @@ class Case:
     offset: float = 0  # added to them
     attention: str = "exact"
     precise: bool = False  # it runs with this option of `jit`, in F16
+    precision: str | None = None  # that it always runs in
     partner: str | None = None  # a kernel that can only be checked together with the subject
 
     @property

@@ -3,9 +3,7 @@
 //
 // Keys and values are first packed in blocks of block_keys. A task then takes block_panels panels of
 // queries, each of panel_width, through all the blocks of their head.
-#include <cmath>
-
-#include "gemm.h"
+#include "attention.h"
 
 namespace {
 
@@ -13,31 +11,7 @@ constexpr int64_t block_panels  = 4;
 constexpr int64_t block_queries = block_panels * panel_width;
 constexpr int64_t block_keys    = 192;
 
-// In elements.
-struct strides {
-    int64_t sample;
-    int64_t head;
-    int64_t token;
-};
-
-// The fields match the state in attention.py.
-struct attention_params {
-    int64_t batch;
-    int64_t heads;
-    int64_t kv_heads;
-    int64_t queries;
-    int64_t keys;
-    int64_t head_size;
-    int64_t value_size;
-    int64_t causal;
-    strides q;
-    strides k;
-    strides v;
-    strides out;
-    strides mask;  // whose tokens are the queries
-    int64_t mask_key_stride;
-    double  scale;
-
+struct f32_attention_params : attention_params {
     int64_t key_blocks() const { return ceil_div(keys, block_keys); }
     int64_t block_floats() const { return block_keys * (head_size + value_size); }
     int64_t packed_floats() const { return batch * kv_heads * key_blocks() * block_floats(); }
@@ -49,17 +23,15 @@ struct attention_params {
     int64_t thread_floats() const { return block_panels * panel_floats() + block_keys * panel_width; }
 };
 
-enum input_number { q_input, k_input, v_input, mask_input };
-
 // Returns the start of one head of an input, or null if the input is absent.
 const float * input_head(const sdrt_call * call, input_number number, const strides & stride,
                          int64_t sample, int64_t head) {
     const auto * start = static_cast<const float *>(call->inputs[number]);
-    return start ? start + sample * stride.sample + head * stride.head : nullptr;
+    return start ? start + stride.index(sample, head, 0) : nullptr;
 }
 
 // Packs one block of one head: its keys as [key][channel], and then its values as [channel][key].
-void pack_kv_block(const sdrt_call * call, const attention_params & params, int64_t block,
+void pack_kv_block(const sdrt_call * call, const f32_attention_params & params, int64_t block,
                    float * packed) {
     const int64_t batch_head = block / params.key_blocks();
     const int64_t first_key  = block % params.key_blocks() * block_keys;
@@ -74,19 +46,6 @@ void pack_kv_block(const sdrt_call * call, const attention_params & params, int6
         for (int64_t channel = 0; channel < params.value_size; channel++) {
             packed_values[channel * block_keys + key] = v[key * params.v.token + channel];
         }
-    }
-}
-
-// Applies the additive mask, if there is one, and the causal mask to scores[keys][panel_width].
-void apply_masks(const attention_params & params, const float * mask, int64_t first_query,
-                 int64_t first_key, int64_t keys, float * scores) {
-    for (int64_t i = 0; i < keys * panel_width; i++) {
-        const int64_t key   = first_key + i / panel_width;
-        const int64_t query = std::min(first_query + i % panel_width, params.queries - 1);
-        const float   bias =
-            mask ? mask[query * params.mask.token + key * params.mask_key_stride] : 0.0f;
-        scores[i] += std::max(bias, -1e38f);
-        if (bias == -INFINITY || (params.causal && key > query)) scores[i] = -INFINITY;
     }
 }
 
@@ -124,7 +83,7 @@ void online_softmax(float * scores, int64_t keys, float * running, float * outpu
 }
 
 // Computes the output of up to block_queries queries of one head.
-void attend(const sdrt_call * call, const attention_params & params, int64_t batch_head,
+void attend(const sdrt_call * call, const f32_attention_params & params, int64_t batch_head,
             int64_t first_query, const float * packed, float * scratch) {
     const int64_t sample       = batch_head / params.heads;
     const int64_t head         = batch_head % params.heads;
@@ -193,12 +152,12 @@ void attend(const sdrt_call * call, const attention_params & params, int64_t bat
 }  // namespace
 
 // The workspace is a counter, the packed keys and values, and each thread's scratch memory.
-SDRT_EXPORT int64_t sdrt_attention_workspace(const attention_params * params, int threads) {
+SDRT_EXPORT int64_t sdrt_attention_workspace(const f32_attention_params * params, int threads) {
     return counter_bytes + 4 * (params->packed_floats() + threads * params->thread_floats());
 }
 
 SDRT_EXPORT int sdrt_attention(const sdrt_call * call) {
-    const auto & params  = *static_cast<const attention_params *>(call->state);
+    const auto & params  = *static_cast<const f32_attention_params *>(call->state);
     auto *       counter = static_cast<int64_t *>(call->workspace);
     float *      packed  = after_counter<float>(counter);
     float *      scratch = packed + params.packed_floats() + call->thread * params.thread_floats();

@@ -12,18 +12,12 @@ from sdrt.kernels.registry import kernel
 _EITHER_ORDER = [Format("f32", shared.TOKENS_BEFORE_HEADS), Format()]
 
 
-@kernel(
-    "cpu.attention",
-    "attention",
-    priority=10,
-    formats=dict.fromkeys(["q", "k", "v", 0], _EITHER_ORDER),
-)
-def attention(match: Match) -> CFunction:
+def state(match: Match) -> bytes:
     batch, heads, queries, head_size = match["q"].shape
     _, kv_heads, keys, value_size = match["v"].shape
     attrs = match.attrs()
-    state = struct.pack(
-        "24qd",  # `struct attention_params` in attention.cpp
+    return struct.pack(
+        "24qd",  # `struct attention_params` in attention.h
         batch,
         heads,
         kv_heads,
@@ -36,5 +30,10 @@ def attention(match: Match) -> CFunction:
         *shared.mask_strides(match),
         attrs["scale"],
     )
-    match.scratch(library.sdrt_attention_workspace(state, match.device.processors))
-    return CFunction(library.sdrt_attention, state)
+
+
+@kernel("cpu.attention", "attention", priority=10, formats=dict.fromkeys(["q", "k", "v", 0], _EITHER_ORDER))
+def attention(match: Match) -> CFunction:
+    params = state(match)
+    match.scratch(library.sdrt_attention_workspace(params, match.device.processors))
+    return CFunction(library.sdrt_attention, params)

@@ -1,10 +1,10 @@
-// What the direct and the Winograd convolution share: their shape, their operands and their epilogue.
+// What the convolutions share: their shape, their operands and their epilogue.
 #pragma once
 
 #include "gemm.h"
 
 // Activations are channels-last F32. Weights are [output panel][tap][input channel][panel_width].
-// The fields match _Shape in convolution.py.
+// The fields match ConvShape in convolution.py.
 struct conv_shape {
     int64_t batch;
     int64_t height;
@@ -27,6 +27,14 @@ struct conv_shape {
     int64_t weight_type;           // 0 for F32, 1 for F16, 2 for BF16
 
     int64_t panels() const { return ceil_div(out_channels, panel_width); }
+
+    // Returns where the channels at a position of the padded, upsampled input start, or -1 in the padding.
+    int64_t input_index(int64_t sample, int64_t padded_y, int64_t padded_x) const {
+        const int64_t y = (padded_y - pad_top) >> upsample;
+        const int64_t x = (padded_x - pad_left) >> upsample;
+        if (y < 0 || y >= height || x < 0 || x >= width) return -1;
+        return ((sample * height + y) * width + x) * channels;
+    }
 };
 
 struct conv_operands {
@@ -45,12 +53,10 @@ struct conv_operands {
         addend(static_cast<const float *>(call->inputs[3])),
         out(static_cast<float *>(call->outputs[0])) {}
 
-    // Returns the channels at a position of the padded, upsampled input, or null in the padding.
+    // Returns those channels, or null in the padding.
     const float * input_pixel(int64_t sample, int64_t padded_y, int64_t padded_x) const {
-        const int64_t y = (padded_y - shape.pad_top) >> shape.upsample;
-        const int64_t x = (padded_x - shape.pad_left) >> shape.upsample;
-        if (y < 0 || y >= shape.height || x < 0 || x >= shape.width) return nullptr;
-        return input + ((sample * shape.height + y) * shape.width + x) * shape.channels;
+        const int64_t index = shape.input_index(sample, padded_y, padded_x);
+        return index < 0 ? nullptr : input + index;
     }
 
     // Adds the bias and the addend to one vector of sums and stores it. `pixel` counts within a sample.

@@ -15,7 +15,7 @@ from sdrt.kernels.registry import Formats, kernel
 _COUNTER_BYTES = 64
 
 
-class _Shape(NamedTuple):
+class ConvShape(NamedTuple):
     """`struct conv_shape` in convolution.h."""
 
     batch: int
@@ -38,13 +38,16 @@ class _Shape(NamedTuple):
     addend_pixel_stride: int
     weight_type: int
 
+    def packed(self) -> bytes:
+        return struct.pack(f"{len(self)}q", *self)
+
 
 def _formats(match: Match) -> Formats:
     pictures = Format(F32, CHANNELS_LAST)
     return {"x": pictures, "addend": pictures, "weight": panels(match["weight"]), 0: pictures}
 
 
-def _state(match: Match) -> bytes:
+def shape_of(match: Match) -> ConvShape:
     batch, channels, height, width = match["x"].shape
     _, out_channels, out_height, out_width = match.outputs[0].shape
     _, _, kernel_y, kernel_x = match["weight"].shape
@@ -52,7 +55,7 @@ def _state(match: Match) -> bytes:
     (pad_top, _), (pad_left, _) = attrs["padding"]
     addend = shared.convolution_addend(match)
     assert addend is not None
-    shape = _Shape(
+    return ConvShape(
         batch=batch,
         height=height,
         width=width,
@@ -73,21 +76,20 @@ def _state(match: Match) -> bytes:
         addend_pixel_stride=addend.pixel,
         weight_type=WEIGHT_TYPES.index(match.format("weight").dtype),
     )
-    return struct.pack(f"{len(shape)}q", *shape)
 
 
-def _supports_direct(match: Match) -> bool:
+def supports_direct(match: Match) -> bool:
     return match.is_weight("weight") and shared.supports_convolution(match)
 
 
-def _supports_winograd(match: Match) -> bool:
+def supports_winograd(match: Match) -> bool:
     attrs = match.attrs("conv2d")
     _, channels, *taps = match["weight"].shape
     is_dense = attrs["stride"] == attrs["dilation"] == (1, 1)
-    return is_dense and taps == [3, 3] and channels % 16 == 0 and _supports_direct(match)
+    return is_dense and taps == [3, 3] and channels % 16 == 0 and supports_direct(match)
 
 
-def _prefers_winograd(match: Match) -> bool:
+def prefers_winograd(match: Match) -> bool:
     """Say whether Winograd pays. The batch has no say, so that a picture is the same in any batch."""
     channels = match["x"].shape[1]
     _, out_channels, height, width = match.outputs[0].shape
@@ -98,12 +100,12 @@ def _prefers_winograd(match: Match) -> bool:
     "cpu.conv2d_winograd",
     shared.CONVOLUTION,
     priority=20,
-    supports=_supports_winograd,
-    preferred=_prefers_winograd,
+    supports=supports_winograd,
+    preferred=prefers_winograd,
     formats=_formats,
 )
 def winograd(match: Match) -> CFunction:
-    state = _state(match)
+    state = shape_of(match).packed()
     match.scratch(library.sdrt_winograd_workspace(state, match.device.processors))
     return CFunction(library.sdrt_winograd, state)
 
@@ -112,9 +114,9 @@ def winograd(match: Match) -> CFunction:
     "cpu.conv2d",
     shared.CONVOLUTION,
     priority=10,
-    supports=_supports_direct,
+    supports=supports_direct,
     formats=_formats,
     workspace=_COUNTER_BYTES,
 )
 def direct(match: Match) -> CFunction:
-    return CFunction(library.sdrt_convolution, _state(match))
+    return CFunction(library.sdrt_convolution, shape_of(match).packed())

@@ -14,6 +14,7 @@ struct group_norm_params {
     int64_t groups;
     int64_t chunk_pixels;  // fixed, so that the result does not depend on the thread count
     int64_t with_silu;
+    int64_t out_is_bf16;
     double  eps;
 };
 
@@ -76,7 +77,8 @@ SDRT_EXPORT int sdrt_group_norm(const sdrt_call * call) {
     const auto * x      = static_cast<const float *>(call->inputs[0]);
     const auto * weight = static_cast<const float *>(call->inputs[1]);
     const auto * bias   = static_cast<const float *>(call->inputs[2]);
-    auto *       out    = static_cast<float *>(call->outputs[0]);
+
+    const activations out{ call->outputs[0], !!params.out_is_bf16 };
 
     const int64_t chunks      = ceil_div(params.pixels, params.chunk_pixels);
     const int64_t group_width = params.channels / params.groups;
@@ -122,7 +124,7 @@ SDRT_EXPORT int sdrt_group_norm(const sdrt_call * call) {
             floats y = centred * load(scales + channel, remaining);
             if (bias) y += load(bias + channel, remaining);
             if (params.with_silu) y = silu(y);
-            store(out + pixel * params.channels + channel, y, remaining);
+            out.write(pixel * params.channels + channel, y, remaining);
         }
     }
     return 0;

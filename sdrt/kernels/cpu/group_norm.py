@@ -4,19 +4,20 @@ import struct
 
 from sdrt.kernels import shared_patterns as shared
 from sdrt.kernels.call import CFunction
+from sdrt.kernels.cpu.narrow import in_bf16, narrow_first
 from sdrt.kernels.cpu.native import library
 from sdrt.kernels.match import Match
-from sdrt.kernels.registry import kernel
+from sdrt.kernels.registry import Formats, kernel
 
 _CHUNK_PIXELS = 32  # their channels stay in the cache between the sum and the sum of squares
 
 
-@kernel(
-    "cpu.group_norm",
-    shared.GROUP_NORM,
-    priority=10,
-    formats=lambda match: dict.fromkeys(["x", 0], shared.channels_last(match["x"].shape)),
-)
+def _formats(match: Match) -> Formats:
+    floats = shared.channels_last(match["x"].shape)
+    return {"x": floats, 0: narrow_first(match, floats.order)}
+
+
+@kernel("cpu.group_norm", shared.GROUP_NORM, priority=10, formats=_formats)
 def group_norm(match: Match) -> CFunction:
     batch, channels = match["x"].shape[:2]
     pixels = match["x"].size // (batch * channels)
@@ -26,13 +27,14 @@ def group_norm(match: Match) -> CFunction:
 
     attrs = match.attrs("group_norm")
     state = struct.pack(
-        "6qd",  # `struct group_norm_params` in group_norm.cpp
+        "7qd",  # `struct group_norm_params` in group_norm.cpp
         batch,
         pixels,
         channels,
         attrs["groups"],
         _CHUNK_PIXELS,
         match.has("silu"),
+        *in_bf16(match, 0),
         attrs["eps"],
     )
     return CFunction(library.sdrt_group_norm, state)

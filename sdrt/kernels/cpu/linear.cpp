@@ -1,7 +1,7 @@
 // One or two linear layers of one input, and their fused epilogue. A task is a block of the output of
 // up to block_rows by block_columns, which is summed block_depth at a time.
 #include "gemm_gguf.h"
-#include "interpreter.h"
+#include "linear.h"
 
 namespace {
 
@@ -10,28 +10,6 @@ constexpr int64_t block_columns = 128;
 constexpr int64_t block_panels  = block_columns / panel_width;
 constexpr int64_t block_depth   = 256;  // in floats or words: one panel of this depth stays in L1
 constexpr int64_t panel_sums    = (block_rows + 1) * panel_width;
-
-enum weight_type : int64_t {
-    panels_f32, panels_f16, panels_bf16, int8_rows,
-    gguf_q8_0, gguf_q4_0, gguf_q4_1, gguf_q5_0, gguf_q5_1, gguf_q4_K, gguf_q5_K, gguf_q6_K,
-};
-
-struct weight_params {
-    weight_type type;
-    int64_t     first_row;      // the one that the output's first column comes from
-    int64_t     scales_offset;  // of INT8's scales, in bytes
-};
-
-// The fields match the state in linear.py.
-struct linear_params {
-    int64_t       rows;
-    int64_t       width;
-    int64_t       depth;
-    int64_t       x_scales_offset;  // likewise
-    int64_t       layers;           // 1 or 2
-    weight_params weights[2];
-    program       epilogue;
-};
 
 // One thread's memory. Each union has a member for each kind of product that needs it.
 struct alignas(64) thread_scratch {
@@ -60,7 +38,7 @@ quantised_rows quantised_x(const sdrt_call * call, const linear_params & params)
     return { after_counter<thread_scratch>(call->workspace) + call->threads, params.rows, params.depth };
 }
 
-// One task. The call's inputs are x, each layer's weight, and then those of the epilogue.
+// One task.
 struct output_block {
     const sdrt_call *     call;
     const linear_params & params;
@@ -71,12 +49,6 @@ struct output_block {
     int64_t               columns;
 
     int64_t panels() const { return ceil_div(columns, panel_width); }
-
-    // Returns the scales of an INT8 input.
-    const float * scales_of(int input, int64_t offset) const {
-        const auto * codes = static_cast<const char *>(call->inputs[input]);
-        return reinterpret_cast<const float *>(codes + offset);
-    }
 
     // Multiplies the packed part of x, from `k` on, by one layer's panels.
     template <typename Weight> void multiply_layer(int layer, int64_t k, int64_t depth) const {
@@ -186,15 +158,7 @@ struct output_block {
 
     void multiply_gguf() const {
         for (int layer = 0; layer < params.layers; layer++) {
-            const weight_type type = params.weights[layer].type;
-            if (type == gguf_q8_0) multiply_gguf<q8_0>(layer);
-            if (type == gguf_q4_0) multiply_gguf<q4_0>(layer);
-            if (type == gguf_q4_1) multiply_gguf<q4_1>(layer);
-            if (type == gguf_q5_0) multiply_gguf<q5_0>(layer);
-            if (type == gguf_q5_1) multiply_gguf<q5_1>(layer);
-            if (type == gguf_q4_K) multiply_gguf<q4_K>(layer);
-            if (type == gguf_q5_K) multiply_gguf<q5_K>(layer);
-            if (type == gguf_q6_K) multiply_gguf<q6_K>(layer);
+            with_block_type(params.weights[layer].type, [&](auto block) { multiply_gguf<decltype(block)>(layer); });
         }
     }
 
@@ -207,9 +171,9 @@ struct output_block {
                 std::copy_n(scratch.f32_sums[layer][panel] + row * panel_width, panel_width, total);
                 continue;
             }
-            const float * weight_scales = scales_of(1 + layer, weight.scales_offset) +
+            const float * weight_scales = scales_of(call, 1 + layer, weight.scales_offset) +
                                           weight.first_row + first_column + panel * panel_width;
-            const float *   x_scales = scales_of(0, params.x_scales_offset);
+            const float *   x_scales = scales_of(call, 0, params.x_scales_offset);
             const int32_t * sums     = scratch.i32_sums[layer][panel] + row * panel_width;
             const int32_t * excess   = scratch.i32_sums[layer][panel] + rows * panel_width;
             const int64_t   count    = std::min<int64_t>(panel_width, columns - panel * panel_width);

@@ -16,54 +16,46 @@ from sdrt.kernels.registry import Formats, kernel
 from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH, is_packed
 
 _GGUF_TYPES = tuple(map(as_dtype, ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_K", "q5_K", "q6_K"]))
-_TYPES = (*WEIGHT_TYPES, INT8, *_GGUF_TYPES)  # `enum weight_type` in linear.cpp
-_LEAST_GGUF_ROWS = 32  # that repay unpacking a weight
+_TYPES = (*WEIGHT_TYPES, INT8, *_GGUF_TYPES)  # `enum weight_type` in linear.h
+LEAST_GGUF_ROWS = 32  # that repay unpacking a weight
 # Weights up to this size stay with stock ggml for any number of rows. A DDPM's are among them, so its
 # picture does not depend on its batch's size.
-_SMALL_WEIGHT = 512 * 512
+SMALL_WEIGHT = 512 * 512
 
 
-def _is_int8(match: Match) -> bool:
+def is_int8(match: Match) -> bool:
     return all(match[name].dtype is INT8 for name in fusion.names(match, "w"))
 
 
-def _is_gguf(match: Match) -> bool:
+def is_gguf(match: Match) -> bool:
     return all(match[name].dtype in _GGUF_TYPES for name in fusion.names(match, "w"))
 
 
-def _supports(match: Match) -> bool:
+def supports(match: Match) -> bool:
     if not all(map(match.is_weight, fusion.names(match, "w"))) or not interpreter.can_run(match):
         return False
-    if _is_int8(match):
+    if is_int8(match):
         return match["w0"].shape[1] <= MAX_INT8_DEPTH
-    return _is_gguf(match) or all(total.first_column % PANEL_WIDTH == 0 for total in match.detail.totals)
+    return is_gguf(match) or all(total.first_column % PANEL_WIDTH == 0 for total in match.detail.totals)
 
 
-def _preferred(match: Match) -> bool:
+def preferred(match: Match) -> bool:
     """Leave other quantised weights, and small products, to stock ggml."""
-    if _is_gguf(match):
-        return bool(match.detail.region.rows >= _LEAST_GGUF_ROWS and match["w0"].size > _SMALL_WEIGHT)
-    return _is_int8(match) or not any(is_packed(match[name]) for name in fusion.names(match, "w"))
+    if is_gguf(match):
+        return bool(match.detail.region.rows >= LEAST_GGUF_ROWS and match["w0"].size > SMALL_WEIGHT)
+    return is_int8(match) or not any(is_packed(match[name]) for name in fusion.names(match, "w"))
 
 
-def _formats(match: Match) -> Formats:
+def formats(match: Match) -> Formats:
     weights = fusion.names(match, "w")
-    if _is_int8(match):
+    if is_int8(match):
         return {"x0": INT8_ROWS, **dict.fromkeys(weights, Format(INT8))}
-    if _is_gguf(match):
+    if is_gguf(match):
         return {name: Format(match[name].dtype) for name in weights}
     return {name: panels(match[name]) for name in weights}
 
 
-@kernel(
-    "cpu.linear",
-    fusion.PRODUCT,
-    priority=10,
-    supports=_supports,
-    preferred=_preferred,
-    formats=_formats,
-)
-def linear(match: Match) -> CFunction:
+def state(match: Match) -> bytes:
     expression: Expression = match.detail
     region = expression.region
     weights = []  # each a `struct weight_params`
@@ -76,6 +68,11 @@ def linear(match: Match) -> CFunction:
     depth = match["w0"].shape[1]
     x_scales_offset = aligned(match["x0"].size)
     sizes = struct.pack("5q", region.rows, region.width, depth, x_scales_offset, len(weights))
-    state = sizes + weights[0] + weights[-1] + interpreter.program(match)
-    match.scratch(library.sdrt_linear_workspace(match.device.processors, region.rows * _is_gguf(match), depth))
-    return CFunction(library.sdrt_linear, state)
+    return sizes + weights[0] + weights[-1] + interpreter.program(match)
+
+
+@kernel("cpu.linear", fusion.PRODUCT, priority=10, supports=supports, preferred=preferred, formats=formats)
+def linear(match: Match) -> CFunction:
+    quantised_rows = match.detail.region.rows if is_gguf(match) else 0
+    match.scratch(library.sdrt_linear_workspace(match.device.processors, quantised_rows, match["w0"].shape[1]))
+    return CFunction(library.sdrt_linear, state(match))

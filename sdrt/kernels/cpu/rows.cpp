@@ -14,7 +14,8 @@ struct rows_params {
     int64_t chunk_width;
     int64_t scratch_stride;  // floats for each instruction
     int64_t rotation_group;  // 0 for no rotation
-    int64_t scales_offset;   // of an INT8 output's scales, in bytes; 0 for an F32 output
+    int64_t scales_offset;   // of an INT8 output's scales, in bytes; 0 for another
+    int64_t out_is_bf16;
     program code;
 };
 
@@ -73,8 +74,8 @@ SDRT_EXPORT int sdrt_rows(const sdrt_call * call) {
             auto * scales = reinterpret_cast<float *>(codes + params.scales_offset);
             scales[row]   = quantise_row(values, count, codes + row * params.width);
         } else {
-            auto * out = static_cast<float *>(call->outputs[0]);
-            std::copy_n(values, count, out + row * params.width + column);
+            const activations out{ call->outputs[0], !!params.out_is_bf16 };
+            out.write(row * params.width + column, values, count);
         }
     }
     return 0;

@@ -5,6 +5,7 @@ import struct
 from sdrt.kernels import fusion
 from sdrt.kernels.call import CFunction
 from sdrt.kernels.cpu import interpreter
+from sdrt.kernels.cpu.narrow import in_bf16, narrow_first
 from sdrt.kernels.cpu.native import library
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.formats import INT8_ROWS, Format, aligned
@@ -30,7 +31,7 @@ def _preferred(match: Match) -> bool:
 
 
 def _formats(match: Match) -> Formats:
-    return {0: [INT8_ROWS, Format()]} if match.has("rotate") else {}
+    return {0: [INT8_ROWS, Format()]} if match.has("rotate") else {0: narrow_first(match)}
 
 
 @kernel(
@@ -51,12 +52,13 @@ def rows(match: Match) -> CFunction:
 
     scales_offset = aligned(match.outputs[0].size) if match.format(0).has_scales else 0
     params = struct.pack(
-        "6q",  # `struct rows_params` in rows.cpp
+        "7q",  # `struct rows_params` in rows.cpp
         region.rows,
         region.width,
         chunk_width,
         chunk_bytes // 4,
         expression.group,
         scales_offset,
+        *in_bf16(match, 0),
     )
     return CFunction(library.sdrt_rows, params + interpreter.program(match))

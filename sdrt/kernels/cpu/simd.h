@@ -88,6 +88,9 @@ SDRT_INLINE void store(float * to, floats x) {
 // Loads the first `count` lanes and zeroes the rest. `count` may exceed the vector or be negative.
 SDRT_INLINE floats load(const float * from, int64_t count) {
     if (count >= lanes) return load(from);
+#if defined(__AVX512F__)
+    return _mm512_maskz_loadu_ps((1 << std::max<int64_t>(count, 0)) - 1, from);
+#endif
     float part[lanes] = {};
     for (int lane = 0; lane < count; lane++) part[lane] = from[lane];
     return load(part);
@@ -100,6 +103,34 @@ SDRT_INLINE void store(float * to, floats x, int64_t count) {
     store(part, x);
     for (int lane = 0; lane < count; lane++) to[lane] = part[lane];
 }
+
+// Rounds to the nearest BF16, and stores the first `count` lanes.
+SDRT_INLINE void store(bf16 * to, floats x, int64_t count) {
+#if defined(__AVX512BF16__)
+    const halves bits = halves(_mm512_cvtneps_pbh(x));
+#else
+    const ints   rounded = x == x ? (ints(x) + 0x7fff + (ints(x) >> 16 & 1)) >> 16 : ints{} + 0x7fc0;
+    const halves bits    = __builtin_convertvector(rounded, halves);
+#endif
+    if (count >= lanes) memcpy(to, &bits, sizeof bits);
+    for (int lane = 0; lane < count && count < lanes; lane++) to[lane].bits = bits[lane];
+}
+
+// An operand whose values are F32 or BF16.
+struct activations {
+    void * start;
+    bool   is_bf16;
+
+    // Writes the first `count` lanes.
+    SDRT_INLINE void write(int64_t index, floats x, int64_t count) const {
+        if (is_bf16) return store(static_cast<bf16 *>(start) + index, x, count);
+        store(static_cast<float *>(start) + index, x, count);
+    }
+
+    void write(int64_t index, const float * values, int64_t count) const {
+        for (int64_t i = 0; i < count; i += lanes) write(index + i, load(values + i, count - i), count - i);
+    }
+};
 
 // Computes e^x within 2 ulp for x in [-87, 88], and the nearer end's value outside. NaN stays NaN.
 // With x = n ln 2 + r, it is 2^n times the Taylor series of e^r.

@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from sdrt import host
 from sdrt.errors import GgmlError, OutOfMemoryError
 from sdrt.ggml.library import CData, address_of, ffi, lib, text
 from sdrt.runtime.devices.lock import LOCK
@@ -129,6 +130,8 @@ class Allocator:
         self.allocated += self.rounded(nbytes)
         self.peak = max(self.peak, self.allocated)
         span = Span(buffer, address_of(lib.ggml_backend_buffer_get_base(buffer)), nbytes)
+        if self.buffer_type == lib.ggml_backend_cpu_buffer_type():
+            host.prefer_huge_pages(span.address, nbytes)
         LOCK.free_with(span, functools.partial(self._free, buffer, nbytes))
         return span
 

@@ -1,0 +1,53 @@
+"""The test cases of the CPU's kernels for BF16. The large ones take several tasks, and several chunks of the depth."""
+
+import re
+from dataclasses import replace
+
+from sdrt import ops
+from sdrt.diagnostics.selftest import builders as build
+from sdrt.diagnostics.selftest.case import Case
+from sdrt.diagnostics.selftest.cases import CPU, SHARED
+from sdrt.graph.tensor import Tensor
+from sdrt.nets.blocks import swiglu
+
+
+def _on_tiles(cases: dict[str, Case]) -> dict[str, Case]:
+    """Blocks are unpacked to BF16 there, so only INT8 meets quantised activations."""
+    return {
+        f"tiles: {name}": replace(
+            case,
+            kernels=re.sub(r"\b(linear|conv2d|attention)\b", r"tile_\1", case.kernels),
+            quantises=case.stored == "int8",
+            precision="bf16",
+        )
+        for name, case in cases.items()
+    }
+
+
+def _chain(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Each kernel passes BF16 to the next."""
+    h = ops.linear(ops.layer_norm(x), first).reshape(1, len(x), 2, -1).swapaxes(1, 2)
+    return ops.linear(ops.attention(h, h, h).swapaxes(1, 2).reshape(len(x), -1), second)
+
+
+_SHARED_NAMES = [name for name in SHARED if name.startswith(("linear", "attention"))]
+_AVX512 = _on_tiles(
+    {name: SHARED[name] for name in [*_SHARED_NAMES, "conv deep", "conv down", "conv 1x1", "conv 3x3", "conv up"]}
+    | {
+        "conv uneven": build.convolution((3, 9, 12, 11), (7, 9, 2, 5), padding=((3, 0), (1, 2)), stride=(1, 2)),
+        "conv narrow": build.convolution((5, 24, 9, 1), (40, 24, 3, 3), (5, 40, 9, 1)),
+        "conv wide": build.convolution((2, 16, 21, 83), (24, 16, 3, 3), (2, 24, 21, 83)),
+        "conv down, deep": build.convolution((2, 530, 23, 22), (40, 530, 3, 3), stride=2),
+        "linear deep": build.linear_gated(530, 72, 1700, swiglu),
+        "chain": Case("rows linear attention linear", _chain, [(300, 50)], [(80, 50), (30, 80)]),
+    }
+)
+_AMX = _on_tiles(
+    {name: case for name, case in CPU.items() if case.quantises}
+    | {
+        "conv up, wide": build.convolution((2, 40, 9, 70), (72, 40, 3, 3), (2, 72, 18, 140), upsample=True),
+        "conv, patch in chunks": build.convolution((3, 800, 11, 16), (40, 800, 3, 3), (3, 40, 1, 1)),
+        "INT8 deep": build.in_8_bits(build.linear_gelu(530, 40, 3344)),
+    }
+)
+BY_UNIT = {"": {}, "avx512": _AVX512, "amx": _AVX512 | _AMX}

@@ -1,0 +1,54 @@
+"""Linear layers in BF16, and on AMX also from ggml's blocks and in INT8."""
+
+import struct
+
+from sdrt.kernels import fusion
+from sdrt.kernels.call import CFunction
+from sdrt.kernels.cpu import linear, native
+from sdrt.kernels.cpu.narrow import in_bf16, multiplies_in_bf16, narrow_first
+from sdrt.kernels.cpu.tiles import blocking as blocks
+from sdrt.kernels.cpu.tiles.weights import PANELS
+from sdrt.kernels.match import Match
+from sdrt.kernels.registry import Formats, kernel
+
+_CHUNK_STEPS = 16  # which are whole blocks of every type
+_LEAST_KEPT_ROWS = 256  # with fewer, reading the weights for each task takes longer than multiplying
+
+
+def _supports(match: Match) -> bool:
+    needs_amx = linear.is_int8(match) or linear.is_gguf(match)
+    return multiplies_in_bf16(match) and (native.has_amx() or not needs_amx) and linear.supports(match)
+
+
+def _preferred(match: Match) -> bool:
+    """Stock ggml keeps a large weight in blocks that few rows meet, since unpacking it would take longer."""
+    if linear.is_gguf(match):
+        return match.detail.region.rows >= linear.LEAST_GGUF_ROWS or match["w0"].size <= linear.SMALL_WEIGHT
+    return linear.preferred(match)
+
+
+def _formats(match: Match) -> Formats:
+    is_quantised = linear.is_int8(match) or linear.is_gguf(match)
+    weights = linear.formats(match) if is_quantised else dict.fromkeys(fusion.names(match, "w"), PANELS)
+    return {"x0": narrow_first(match), 0: narrow_first(match), **weights}
+
+
+@kernel("cpu.tile_linear", fusion.PRODUCT, priority=30, supports=_supports, preferred=_preferred, formats=_formats)
+def tile_linear(match: Match) -> CFunction:
+    region = match.detail.region
+    layers = len(match.detail.totals)
+    lines = blocks.ceil_div(match["w0"].shape[1], blocks.LINE_BYTES if linear.is_int8(match) else blocks.LINE)
+
+    def plane_bytes(rows: int) -> int:
+        return (rows + 1) * blocks.LINE_BYTES
+
+    choices = [blocks.even_part(region.rows, most, 32) for most in (blocks.MAX_ROWS, _LEAST_KEPT_ROWS)]
+    rows = next((rows for rows in choices if blocks.can_keep_input(lines, plane_bytes(rows))), choices[0])
+    keeps_input = blocks.can_keep_input(lines, plane_bytes(rows))
+    columns = blocks.block_columns(match, region.width, blocks.ceil_div(region.rows, rows), keeps_input, layers)
+    chunk = _CHUNK_STEPS if linear.is_gguf(match) else blocks.even_part(lines, blocks.MAX_STEPS, 1)
+    blocking = blocks.blocking(rows, columns, lines, chunk, plane_bytes(rows), layers, len(match.detail.instructions))
+
+    # `struct tile_linear_params`
+    state = blocking.state(match) + struct.pack("2q", *in_bf16(match, "x0", 0)) + linear.state(match)
+    return CFunction(native.tile_library().sdrt_tile_linear, state)

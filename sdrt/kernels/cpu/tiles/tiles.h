@@ -1,0 +1,171 @@
+// The microkernel that multiplies in BF16 or INT8, by AMX or else by AVX-512's dot products.
+//
+// A line is 64 bytes along the depth: 32 BF16 values or 64 codes. A tile is a line of each of 16 rows.
+// One step multiplies two tiles by 16 rows of a panel, each of which has a 32-bit word of the depth
+// for each of panel_width columns. Sums are F32 or int32.
+#pragma once
+
+#include <immintrin.h>
+
+#include "../gemm.h"
+
+constexpr int64_t line_bytes       = 64;
+constexpr int64_t tile_height      = 16;
+constexpr int64_t panel_row_bytes  = 4 * panel_width;
+constexpr int64_t panel_step_bytes = 16 * panel_row_bytes;
+constexpr int64_t max_steps        = 20;  // of one product, whose panel then stays in L1
+constexpr int64_t max_tiles        = 48;
+
+template <typename Value> constexpr int64_t line_values = line_bytes / sizeof(Value);
+
+// Has AMX's registers set up as eight whole tiles, for as long as it lives.
+struct tile_registers {
+#if defined(__AMX_TILE__)
+    tile_registers() {
+        alignas(64) static const uint8_t configuration[64] = {
+            1,  0,  0,  0,  0,  0,  0,  0,  0,  0, 0,  0, 0,  0, 0,  0,  // the palette
+            64, 0,  64, 0,  64, 0,  64, 0,  64, 0, 64, 0, 64, 0, 64, 0,  // each one's bytes in a row
+            0,  0,  0,  0,  0,  0,  0,  0,  0,  0, 0,  0, 0,  0, 0,  0,
+            16, 16, 16, 16, 16, 16, 16, 16,                              // and its rows
+        };
+        asm volatile("ldtilecfg %0" ::"m"(configuration));
+    }
+    ~tile_registers() { _tile_release(); }
+#endif
+};
+
+// Brings `runs` runs of bytes into L2, a few lines in each step of a product.
+struct prefetcher {
+    const char * run       = nullptr;
+    int64_t      run_bytes = 0;
+    int64_t      stride    = 0;
+    int64_t      runs      = 0;
+    int64_t      offset    = 0;
+    int64_t      per_step  = 0;
+
+    prefetcher & spread_over(int64_t steps) {
+        per_step = ceil_div(runs * ceil_div(run_bytes, line_bytes), steps);
+        return *this;
+    }
+
+    SDRT_INLINE void step() {
+        for (int64_t line = 0; line < per_step && runs; line++) {
+            __builtin_prefetch(run + offset, 0, 2);
+            offset += line_bytes;
+            if (offset < run_bytes) continue;
+            offset = 0;
+            run += stride;
+            runs--;
+        }
+    }
+};
+
+// The left side of a product. In a step, a tile starts at `start + tile_offsets[tile] + step_offsets[step]`.
+struct tile_rows_of {
+    const char *    start;
+    int64_t         stride;  // in bytes, from one row of a tile to the next
+    const int32_t * tile_offsets;
+    int64_t         tiles;
+    const int32_t * step_offsets;
+    int64_t         steps;
+};
+
+// Where the sums go: panel_width of them for each row, in the order of the tiles.
+struct tile_sums {
+    float * start;
+    int64_t stride;  // in floats
+    bool    accumulate;
+};
+
+#if defined(__AMX_TILE__)
+
+// Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the panel's halves.
+#define SDRT_DOT(sums, rows, columns)                                      \
+    if constexpr (sizeof(Value) == 1) _tile_dpbssd(sums, rows, columns);   \
+    else _tile_dpbf16ps(sums, rows, columns)
+
+// Multiplies one tile or two. The rows bypass L1, so that they do not push the panel out of it.
+template <typename Value, int Tiles>
+SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const char * panel,
+                                const tile_sums & sums, prefetcher & ahead) {
+    const char *  upper      = rows.start + rows.tile_offsets[tile];
+    const char *  lower      = rows.start + rows.tile_offsets[tile + Tiles - 1];
+    float *       upper_sums = sums.start + tile * tile_height * sums.stride;
+    float *       lower_sums = upper_sums + tile_height * sums.stride;
+    const int64_t sums_bytes = 4 * sums.stride;
+
+    if (sums.accumulate) {
+        _tile_stream_loadd(0, upper_sums, sums_bytes);
+        _tile_stream_loadd(1, upper_sums + lanes, sums_bytes);
+        if (Tiles == 2) _tile_stream_loadd(2, lower_sums, sums_bytes);
+        if (Tiles == 2) _tile_stream_loadd(3, lower_sums + lanes, sums_bytes);
+    } else {
+        _tile_zero(0);
+        _tile_zero(1);
+        _tile_zero(2);
+        _tile_zero(3);
+    }
+    for (int64_t step = 0; step < rows.steps; step++, panel += panel_step_bytes) {
+        _tile_stream_loadd(4, upper + rows.step_offsets[step], rows.stride);
+        _tile_loadd(6, panel, panel_row_bytes);
+        SDRT_DOT(0, 4, 6);
+        _tile_loadd(7, panel + line_bytes, panel_row_bytes);
+        SDRT_DOT(1, 4, 7);
+        if constexpr (Tiles == 2) {
+            _tile_stream_loadd(5, lower + rows.step_offsets[step], rows.stride);
+            SDRT_DOT(2, 5, 6);
+            SDRT_DOT(3, 5, 7);
+        }
+        ahead.step();
+    }
+    _tile_stored(0, upper_sums, sums_bytes);
+    _tile_stored(1, upper_sums + lanes, sums_bytes);
+    if (Tiles == 2) _tile_stored(2, lower_sums, sums_bytes);
+    if (Tiles == 2) _tile_stored(3, lower_sums + lanes, sums_bytes);
+}
+
+#else
+
+// Multiplies one tile or two, eight rows at a time.
+template <typename Value, int Tiles>
+SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const char * panel,
+                                const tile_sums & sums, prefetcher & ahead) {
+    static_assert(sizeof(Value) == 2);
+    constexpr int height = 8;
+    for (int64_t first = 0; first < Tiles * tile_height; first += height) {
+        const char * x = rows.start + rows.tile_offsets[tile + first / tile_height] + first % tile_height * rows.stride;
+        float *      out = sums.start + (tile * tile_height + first) * sums.stride;
+
+        floats totals[2 * height];
+#pragma GCC unroll 16
+        for (int i = 0; i < 2 * height; i++) {
+            totals[i] = sums.accumulate ? load(out + i / 2 * sums.stride + i % 2 * lanes) : floats{};
+        }
+        for (int64_t step = 0; step < rows.steps; step++) {
+            for (int word = 0; word < 16; word++) {
+                const auto * weights = reinterpret_cast<const __m512bh *>(panel + (16 * step + word) * panel_row_bytes);
+#pragma GCC unroll 16
+                for (int i = 0; i < 2 * height; i++) {
+                    int32_t pair;
+                    memcpy(&pair, x + rows.step_offsets[step] + i / 2 * rows.stride + 4 * word, 4);
+                    totals[i] = _mm512_dpbf16_ps(totals[i], __m512bh(_mm512_set1_epi32(pair)), weights[i % 2]);
+                }
+            }
+            if (first == 0) ahead.step();
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < 2 * height; i++) store(out + i / 2 * sums.stride + i % 2 * lanes, totals[i]);
+    }
+}
+
+#endif
+
+// Multiplies every tile by one panel. A row's result does not depend on the rows beside it.
+template <typename Value>
+inline void multiply_panel(const tile_rows_of rows, const char * panel, const tile_sums sums, prefetcher ahead = {}) {
+    if (ahead.runs) ahead.spread_over(ceil_div(rows.tiles, 2) * rows.steps);
+    asm volatile("" ::: "memory");  // the compiler does not know what AMX reads and writes
+    for (int64_t tile = 0; tile + 1 < rows.tiles; tile += 2) multiply_tiles<Value, 2>(rows, tile, panel, sums, ahead);
+    if (rows.tiles % 2) multiply_tiles<Value, 1>(rows, rows.tiles - 1, panel, sums, ahead);
+    asm volatile("" ::: "memory");
+}
