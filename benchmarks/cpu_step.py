@@ -1,9 +1,11 @@
-"""A step or a decoding at 512 px on the CPU: sdrt, stock ggml and the peer in F32 take turns on the same cores.
+"""A step or a decoding on the CPU: sdrt, PyTorch and OpenVINO take turns on the same cores.
 
-    python benchmarks/cpu_step.py sd-1.5 sd-vae moss-image [--threads N] [--checkpoint sd-1.5.safetensors]
+    python benchmarks/cpu_step.py sd-1.5 sd-vae sdxl [--precision f32] [--threads N] [--checkpoint sd-1.5.safetensors]
+    python benchmarks/cpu_step.py flux2-klein-4b:q8_0,q4_K,int8 z-image-turbo:q8_0,q4_K,int8 --peers stock,pytorch
 
-Weights are random: F16 for Stable Diffusion, and for MOSS-Image, cut to four blocks, INT8 for sdrt and Q8_0 for stock
-ggml. With the file that tests/full_size.py leaves, it also measures the peak memory of `sdrt generate`, and times
+Weights are random, and in their published type unless others follow the model's name. Pictures are 512 px, and SDXL's
+1024. Transformers have their published widths, and only a few blocks. OpenVINO needs `pip install openvino`.
+With the file that tests/full_size.py leaves, it also measures the peak memory of `sdrt generate`, and times
 stable-diffusion-cpp-python if that is installed.
 """
 
@@ -18,8 +20,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import cpu_peers
 import numpy as np
 import peers
 import torch
@@ -27,6 +31,7 @@ import torch
 import sdrt
 from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.kernels.cpu.native import tile_unit
 from sdrt.weights import catalogue
 
 SD_CPP = """
@@ -36,19 +41,45 @@ model, ticks = StableDiffusion(sys.argv[1], n_threads=int(sys.argv[2]), diffusio
 model.generate_image("a kite", sample_steps=2, progress_callback=lambda *_: ticks.append(time.perf_counter()))
 print(ticks[-1] - ticks[-2], time.perf_counter() - ticks[-1])
 """
+# Each transformer's depth, in sdrt's words and in the peer's.
+DEPTHS = {
+    "flux2-klein-4b": ({"double_layers": 1, "single_layers": 4}, {"num_layers": 1, "num_single_layers": 4}),
+    "z-image-turbo": ({"layers": 2}, {"n_layers": 2}),
+    "moss-image": ({"layers": 4}, {"num_layers": 4}),
+}
 
 
-def ours(name: str, stock: bool) -> Callable[[], Any]:
-    card, kind = catalogue.find_card(peers.card_of(name)), None
-    if name == "moss-image":
-        card, kind = (
-            dataclasses.replace(card, parts=card.parts | {"transformer": {"layers": 4}}),
-            "q8_0" if stock else "int8",
+def side_of(name: str) -> int:
+    return 1024 if name == "sdxl" else 512
+
+
+def ours(name: str, kind: str | None, **options: Any) -> Callable[[], Any]:
+    card = catalogue.find_card(peers.card_of(name))
+    asked = {"width": side_of(name), "height": side_of(name)}
+    if name in DEPTHS:
+        card = dataclasses.replace(
+            card, parts=card.parts | {"transformer": card.parts["transformer"] | DEPTHS[name][0]}
         )
-    pipeline = bench.StepBench(random_checkpoint(card, kind), "cpu", stock=stock)
+        asked["cfg_scale"] = 1
+    pipeline = bench.StepBench(random_checkpoint(card, kind), "cpu", **options)
     if name == "sd-vae":
         return functools.partial(pipeline.loaded.model.decode, np.random.default_rng(0).standard_normal((1, 4, 64, 64)))
-    return pipeline.step({"width": 512, "height": 512, **({"cfg_scale": 1} if kind else {})})
+    return pipeline.step(asked)
+
+
+def theirs(name: str, wanted: list[str], precision: str, threads: int, folder: Path) -> dict[str, Callable[[], Any]]:
+    if not {"pytorch", "openvino"} & set(wanted):
+        return {}
+    torch.set_default_dtype(cpu_peers.TYPES[precision])
+    network, inputs = peers.network_and_arguments(name, side_of(name), **DEPTHS.get(name, ({}, {}))[1])
+    torch.set_default_dtype(torch.float32)
+    runs = {}
+    if "openvino" in wanted and name not in DEPTHS:
+        runs["OpenVINO"] = cpu_peers.in_openvino(network, inputs, precision, threads, folder / f"{name}.xml")
+        network.to(cpu_peers.TYPES[precision], memory_format=torch.channels_last)
+    if "pytorch" in wanted:
+        runs["PyTorch"] = functools.partial(network.eval(), *inputs)
+    return runs
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -68,28 +99,44 @@ def from_a_file(path: str, threads: int) -> None:
         print("stable-diffusion.cpp: step {:.1f} s, decoding {:.1f} s".format(*map(float, output.split()[-2:])))
 
 
+def compare(title: str, runs: dict[str, Callable[[], Any]], repeats: int) -> None:
+    rounds = [{label: seconds(run) for label, run in runs.items()} for _ in range(1 + repeats)][1:]
+    times = {label: [each[label] for each in rounds] for label in runs}
+    for label, taken in times.items():
+        ratio = statistics.median(times["sdrt"]) / statistics.median(taken)
+        spread = f"{min(taken):.2f} to {max(taken):.2f}"
+        print(
+            f"{title:<22}{label:<10}{statistics.median(taken):7.2f} s ({spread})   sdrt takes {ratio:.2f}", flush=True
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL")
+    parser.add_argument("models", nargs="*", metavar="MODEL[:TYPE,...]")
     parser.add_argument("--threads", type=int, default=sdrt.device("cpu").info.processors)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--no-stock", action="store_true")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--peers", default="pytorch,openvino", help="of pytorch, openvino and stock")
+    parser.add_argument("--precision", choices=cpu_peers.TYPES, default="bf16" if tile_unit() else "f32")
+    parser.add_argument("--converted", type=Path, default="build/openvino", help="where OpenVINO's files are kept")
     parser.add_argument("--checkpoint")
     arguments = parser.parse_args()
+    if arguments.precision == "f32":
+        os.environ["SDRT_CPU_BF16"] = "off"
     (cpu := sdrt.device("cpu")).set_threads(arguments.threads)
     torch.set_num_threads(arguments.threads)
     torch.set_grad_enabled(False)
     print(f"{cpu.description} ({cpu.info.architecture}), {arguments.threads} threads, PyTorch {torch.__version__}")
     if arguments.checkpoint:  # first, because a child's peak starts from its parent's
         from_a_file(arguments.checkpoint, arguments.threads)
-    for name in arguments.models:
-        network, inputs = peers.network_and_arguments(name, 512, **{"num_layers": 4} if name == "moss-image" else {})
-        runs = {"peer": functools.partial(network.eval(), *inputs), "sdrt": ours(name, stock=False)}
-        runs |= {} if arguments.no_stock else {"sdrt --stock": ours(name, stock=True)}
-        rounds = [{label: seconds(run) for label, run in runs.items()} for _ in range(1 + arguments.repeats)][1:]
-        times = {label: statistics.median(each[label] for each in rounds) for label in runs}
-        for label, taken in times.items():
-            print(f"{name:<12}{label:<14}{taken:7.2f} s  {taken / times['peer']:5.2f} x the peer", flush=True)
+    wanted = arguments.peers.split(",")
+    for model in arguments.models:
+        name, _, kinds = model.partition(":")
+        others = theirs(name, wanted, arguments.precision, arguments.threads, arguments.converted)
+        for kind in kinds.split(","):
+            runs = {"sdrt": ours(name, kind or None), **others}
+            if "stock" in wanted and kind != "int8":
+                runs["--stock"] = ours(name, kind or None, stock=True)
+            compare(f"{name} {kind}", runs, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def network_and_arguments(name: str, pixels: int, **changes: Any) -> tuple[Any, 
         network(*arguments, None, None, cache, "extract")
         return network, (*arguments, None, None, cache, "cached")
     if name == "z-image-turbo":
-        return diffusers.ZImageTransformer2DModel(), ([randn(16, 1, side, side)], half, [randn(128, 2560)])
+        return diffusers.ZImageTransformer2DModel(**changes), ([randn(16, 1, side, side)], half, [randn(128, 2560)])
     if name == "moss-image":
         return oracles.moss_dit()(**changes), (randn(1, 128, side // 2, side // 2), 1000 * half, randn(1, 128, 4096))
     if name.endswith("vae"):

@@ -4,6 +4,7 @@ import os
 import types
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers share the cores; this must precede OpenMP's loading
+os.environ["SDRT_CPU_BF16"] = "off"  # so that every processor gives the same results; test_tiles.py turns it on
 os.environ["XDG_CONFIG_HOME"] = os.devnull  # so that no model folders are configured
 
 import pytest

@@ -44,6 +44,12 @@ def prompt_of(family, number):
 
 
 @torch.no_grad()
+def noise_drawn_in_f32():
+    """So that an oracle in 16 bits starts from the same noise."""
+    draw = torch.randn
+    return mock.patch("torch.randn", lambda *shape, dtype=None, **rest: draw(*shape, **rest).to(dtype or torch.float32))
+
+
 def their_picture(family, pipeline, side, prompt=0):
     options = {"width": side, "height": side, "num_inference_steps": STEPS, "guidance_scale": CFG[family]}
     options |= {
@@ -51,14 +57,9 @@ def their_picture(family, pipeline, side, prompt=0):
         "flux2-klein": {"text_encoder_out_layers": (1, 2, 3)},
         "z-image": {"guidance_scale": 0},
     }.get(family, {})
-    draw = torch.randn
-
-    def draw_in_f32(*shape, dtype=None, **rest):
-        return draw(*shape, **rest).to(dtype or torch.float32)
-
     pipeline.set_progress_bar_config(disable=True)
     generator = torch.Generator().manual_seed(SEED)
-    with mock.patch("torch.randn", draw_in_f32), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with noise_drawn_in_f32(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return pipeline(prompt=prompt_of(family, prompt), generator=generator, **options).images[0]
 
 

@@ -14,7 +14,7 @@ from helpers import drawer, error, kernels_of, run_cli
 import sdrt
 from sdrt import ops
 from sdrt.diagnostics import selftest
-from sdrt.diagnostics.selftest import builders, cases, reference
+from sdrt.diagnostics.selftest import builders, cases, reference, tile_cases
 from sdrt.graph.dtypes import I8
 from sdrt.graph.scaled import scaled_weight
 from sdrt.graph.weight import lazy_weight
@@ -201,7 +201,7 @@ def test_sage_is_asked_for_and_says_where_it_is_not_used(standin):
 
 def test_every_built_in_kernel_is_in_the_harness():
     covered = set()
-    for kind, table in (("cpu", cases.CPU), ("cuda", cases.GPU), ("rocm", cases.GPU)):
+    for kind, table in (("cpu", cases.CPU | tile_cases.BY_UNIT["amx"]), ("cuda", cases.GPU), ("rocm", cases.GPU)):
         for case in table.values():
             covered.update(f"{kind}.{name}" for name in case.kernels.split())
     assert {kernel.name for kernel in sdrt.registered_kernels()} == covered - {"rocm.sage_attention"}

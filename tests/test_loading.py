@@ -170,7 +170,7 @@ def test_fast_picks_int8_for_the_denoiser_and_long_attention(card, flow, sd, cap
         "INT8 products in the denoiser; 8-bit attention from 4,096 tokens on",
         "INT8 products in the denoiser; 8-bit attention from 4,096 tokens on",
         "weights in their own type",
-        "nothing changes, since it needs sdrt's kernels on a CUDA or ROCm card",
+        "nothing changes, since a CPU needs sdrt's kernels, weights of 16 bits or less, and AMX or AVX-512 BF16",
         "nothing changes, since 8 bits would cost a UNet more than they save",
     ]
 

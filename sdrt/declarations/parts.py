@@ -45,7 +45,7 @@ class ModelOptions:
         other_names="dtype torch_dtype weight_type",
     )
     attention: str = declare("exact", "sage (or sage1, sage2, sage2++) is lossy, on a GPU; auto takes it where it pays")
-    fast: bool = declare(False, "use the 8-bit products and attention that pay on this card; it skips no steps")
+    fast: bool = declare(False, "use the 8-bit products and attention that pay on this device; it skips no steps")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -173,7 +173,7 @@ def _difference(got: Any, want: Any) -> float:
 
 def _limit(runner: Runner) -> float:
     options = runner.jitted.options
-    in_8_bits = runner.quantised or options.attention != "exact"
+    in_8_bits = runner.quantised or options.attention != "exact" or options.convolution != "exact"
     return _8_BIT_LIMIT if in_8_bits else _LIMITS[options.precision]
 
 

@@ -44,6 +44,7 @@ class Match:
         device: DeviceInfo,
         precision: DType | None,
         attention: str,
+        convolution: str,
         precise: bool,
     ) -> None:
         # In the order of the pattern's names, with None for those that are absent.
@@ -55,6 +56,7 @@ class Match:
         # The options that were given to `jit`.
         self.precision = precision
         self.attention = attention
+        self.convolution = convolution
         self.precise = precise
         # These are filled in when the kernel is prepared.
         self.formats: dict[str | int, Format | Layout] = {}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sdrt.errors import ModelError
 from sdrt.families.base import Family
 from sdrt.graph.dtypes import F32, DType
+from sdrt.graph.scaled import INT8
 from sdrt.graph.weight import alias
 from sdrt.lora.adapters import Adapters
 from sdrt.pipeline.add_ons import AddOns, AddOnSources
@@ -63,9 +64,10 @@ class Blueprint:
 
 class LoadedModel:
     def __init__(self, blueprint: Blueprint, stored: DType | None) -> None:
-        """`stored` is the type to convert the weights to. F32 also makes a GPU multiply in F32."""
+        """`stored` is the type to convert the weights to. F32 and INT8 also say what to multiply in."""
         self.planner = Planner(blueprint.budget, blueprint.all_devices)
-        self.compiler = Compiler(blueprint.devices, self.planner, blueprint.options, exact=stored is F32)
+        options = replace(blueprint.options, convolution="int8") if stored is INT8 else blueprint.options
+        self.compiler = Compiler(blueprint.devices, self.planner, options, exact=stored is F32)
         typed = blueprint.retyped(stored)
         self.model = _build(typed.base, self.compiler)
         self.refiner = typed.refiner and _build(typed.refiner, replace(self.compiler, owner="refiner's "))

@@ -86,9 +86,10 @@ class Pipeline:
         base = Identified(*identify(checkpoint))
         second = identify_refiner(refiner, base) if refiner else None
         blueprint = Blueprint(base, second, devices, budget, KernelOptions(**kernel_options), add_ons)
+        stored = None if type is None else storage_type(type)
         if fast:
-            blueprint = made_fast(blueprint, has_own_type=type is not None)
-        self._loaded: LoadedModel | None = LoadedModel(blueprint, None if type is None else storage_type(type))
+            blueprint = made_fast(blueprint, stored)
+        self._loaded: LoadedModel | None = LoadedModel(blueprint, stored)
         self.devices = blueprint.all_devices
         self._chosen_defaults = choose_defaults(self.loaded.model, base.checkpoint)
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -39,6 +39,12 @@ def _listed(place: Place) -> list[Device]:
     return list(dict.fromkeys(map(discovery.device, names))) or [discovery.device()]
 
 
+def cpu_precision(weight_types: Iterable[DType]) -> DType:
+    """Choose the type that the CPU multiplies a network in. F32 weights stay exact."""
+    is_narrow = any(dtype in (F16, BF16) or dtype.quantised for dtype in weight_types)
+    return BF16 if is_narrow and tile_unit() else F32
+
+
 @dataclass(frozen=True)
 class KernelOptions:
     """As for `sdrt.jit`."""
@@ -47,6 +53,7 @@ class KernelOptions:
     disable: Sequence[str] = ()
     capture: bool = True
     attention: str = "exact"  # for the denoiser
+    convolution: str = "exact"
 
 
 @dataclass(frozen=True)
@@ -108,8 +115,7 @@ class Compiler:
         if self.exact:
             return F32
         if all(device.kind == "cpu" for device in self.devices[role]):
-            is_narrow = any(dtype in (F16, BF16) or dtype.quantised for dtype in weight_types)
-            return BF16 if is_narrow and tile_unit() else F32
+            return cpu_precision(weight_types)
         if role == "vae":  # BF16 would cost the picture 7 to 11 dB, and `precise` gives F16 the range
             return F16
         has_wide_weights = any(dtype is BF16 or dtype.quantised for dtype in weight_types)

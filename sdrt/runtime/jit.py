@@ -16,7 +16,7 @@ from sdrt.graph.padding import circular_axes
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight
 from sdrt.kernels import registry
-from sdrt.runtime.compiler.options import ATTENTIONS, Options
+from sdrt.runtime.compiler.options import ATTENTIONS, CONVOLUTIONS, Options
 from sdrt.runtime.compiler.report import PlanReport, StepReport
 from sdrt.runtime.cutting import DeviceSplit
 from sdrt.runtime.devices import discovery
@@ -211,6 +211,7 @@ def jit(  # type: ignore[misc]
     precision: Any = None,
     precise: bool = False,
     attention: str = "exact",
+    convolution: str = "exact",
     stock: bool = False,
     disable: Iterable[str] = (),
     capture: bool = True,
@@ -223,11 +224,12 @@ def jit(  # type: ignore[misc]
 
     device: by default, where the device arrays are; or else the first GPU; or else the CPU.
     precision: "f16" or "bf16" lets a GPU multiply in that type. By default it keeps the types
-        that it is given.
+        that it is given. A processor with AMX or AVX-512 BF16 takes "bf16" too.
     precise: on a GPU, keep what norms and sums read in F32, round no activation to 8 bits, and
         scale what a convolution reads into F16's range.
     attention: "sage" lets a GPU attend in 8 bits, in the best of the modes "sage1", "sage2" and
         "sage2++" that it has. "auto" does so only for long sequences, where it pays.
+    convolution: "int8" lets a processor that multiplies in BF16 convolve in 8 bits after a norm and a SiLU.
     stock: use kernels only where stock ggml has nothing.
     disable: names of kernels to leave out.
     capture: record a GPU's work as a CUDA graph on the second run, and replay it from then on.
@@ -237,8 +239,9 @@ def jit(  # type: ignore[misc]
     dtype = None if precision is None else as_dtype(precision)
     if dtype not in (None, F32, F16, BF16):
         raise SettingError(f"precision must be f32, f16 or bf16, got {precision!r}")
-    if attention not in ATTENTIONS:
-        raise SettingError(f"attention must be one of {', '.join(ATTENTIONS)}; got {attention!r}")
+    for name, value, choices in (("attention", attention, ATTENTIONS), ("convolution", convolution, CONVOLUTIONS)):
+        if value not in choices:
+            raise SettingError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
     if not isinstance(max_plans, int) or max_plans < 1:
         raise SettingError(f"max_plans must be at least 1, got {max_plans!r}")
     options = Options(
@@ -247,6 +250,7 @@ def jit(  # type: ignore[misc]
         capture=capture,
         precision=dtype,
         attention=attention,
+        convolution=convolution,
         precise=precise,
     )
 

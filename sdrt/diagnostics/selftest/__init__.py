@@ -84,7 +84,8 @@ def _precision_of(case: Case, precision: str) -> str:
 
 
 def _jitted(case: Case, function: Callable[..., Tensor], device: Device, precision: str) -> Any:
-    return jit(function, device, precision=precision, precise=case.precise, attention=case.attention, capture=False)
+    options = {"precise": case.precise, "attention": case.attention, "convolution": case.convolution}
+    return jit(function, device, precision=precision, capture=False, **options)
 
 
 def _quantises(case: Case, device: Device, precision: str) -> bool:
@@ -135,7 +136,7 @@ def check(
         expected = _expected(case, device, precision, stored)
     if case.attention != "exact":
         limit = _SAGE_LIMIT
-    elif _quantises(case, device, precision):
+    elif _quantises(case, device, precision) or case.convolution != "exact":
         limit = _QUANTISED_LIMIT
     else:
         limit = _LIMITS[precision]

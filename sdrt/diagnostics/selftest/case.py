@@ -21,6 +21,7 @@ class Case:
     gain: float = 1  # of the inputs
     offset: float = 0  # added to them
     attention: str = "exact"
+    convolution: str = "exact"
     precise: bool = False  # it runs with this option of `jit`, in F16
     precision: str | None = None  # that it always runs in
     partner: str | None = None  # a kernel that can only be checked together with the subject

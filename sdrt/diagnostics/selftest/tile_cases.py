@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from sdrt import ops
 from sdrt.diagnostics.selftest import builders as build
 from sdrt.diagnostics.selftest.case import Case
 from sdrt.diagnostics.selftest.cases import CPU, SHARED
+from sdrt.graph.dtypes import Shape
 from sdrt.graph.tensor import Tensor
 from sdrt.nets.blocks import swiglu
 
@@ -30,6 +32,13 @@ def _chain(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return ops.linear(ops.attention(h, h, h).swapaxes(1, 2).reshape(len(x), -1), second)
 
 
+def _int8_convolution(x: Shape, weight: Shape, result: Shape, **options: Any) -> Case:
+    def function(x: Tensor, addend: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return addend + ops.conv2d(ops.silu(ops.group_norm(x, 2)), weight, bias, padding=1, **options)
+
+    return Case("group_norm conv2d", function, [x, result], [weight, weight[:1]], convolution="int8")
+
+
 _SHARED_NAMES = [name for name in SHARED if name.startswith(("linear", "attention"))]
 _AVX512 = _on_tiles(
     {name: SHARED[name] for name in [*_SHARED_NAMES, "conv deep", "conv down", "conv 1x1", "conv 3x3", "conv up"]}
@@ -38,6 +47,9 @@ _AVX512 = _on_tiles(
         "conv narrow": build.convolution((5, 24, 9, 1), (40, 24, 3, 3), (5, 40, 9, 1)),
         "conv wide": build.convolution((2, 16, 21, 83), (24, 16, 3, 3), (2, 24, 21, 83)),
         "conv down, deep": build.convolution((2, 530, 23, 22), (40, 530, 3, 3), stride=2),
+        "INT8 conv": _int8_convolution((3, 40, 7, 9), (72, 40, 3, 3), (3, 72, 1, 1)),
+        "INT8 conv, wide": _int8_convolution((1, 32, 21, 83), (33, 32, 3, 3), (1, 33, 21, 83)),
+        "INT8 conv, deep": _int8_convolution((1, 1400, 23, 22), (32, 1400, 3, 3), (1, 32, 12, 11), stride=2),
         "linear deep": build.linear_gated(530, 72, 1700, swiglu),
         "chain": Case("rows linear attention linear", _chain, [(300, 50)], [(80, 50), (30, 80)]),
     }

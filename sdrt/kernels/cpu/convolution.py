@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from sdrt.graph.dtypes import F32
+from sdrt.graph.dtypes import F32, DType
 from sdrt.kernels import shared_patterns as shared
 from sdrt.kernels.call import CFunction
 from sdrt.kernels.cpu.native import library
@@ -47,7 +47,7 @@ def _formats(match: Match) -> Formats:
     return {"x": pictures, "addend": pictures, "weight": panels(match["weight"]), 0: pictures}
 
 
-def shape_of(match: Match) -> ConvShape:
+def shape_of(match: Match, weight_type: DType | None = None) -> ConvShape:
     batch, channels, height, width = match["x"].shape
     _, out_channels, out_height, out_width = match.outputs[0].shape
     _, _, kernel_y, kernel_x = match["weight"].shape
@@ -74,7 +74,7 @@ def shape_of(match: Match) -> ConvShape:
         upsample=match.has("upsample"),
         addend_sample_stride=addend.sample,
         addend_pixel_stride=addend.pixel,
-        weight_type=WEIGHT_TYPES.index(match.format("weight").dtype),
+        weight_type=WEIGHT_TYPES.index(weight_type or match.format("weight").dtype),
     )
 
 

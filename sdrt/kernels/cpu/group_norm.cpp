@@ -6,6 +6,8 @@
 
 namespace {
 
+constexpr int64_t prefetch_floats = 2048;
+
 // The fields match the state in group_norm.py.
 struct group_norm_params {
     int64_t batch;
@@ -32,6 +34,7 @@ void chunk_moments(const float * x, int64_t pixels, int64_t channels, float * me
         floats sum{};
         for (int64_t pixel = 0; pixel < pixels; pixel++) {
             sum += load(x + pixel * channels + channel, remaining);
+            __builtin_prefetch(x + pixels * (channels + channel) + pixel * lanes, 0, 2);  // the next chunk, in order
         }
         const floats mean = sum / float(pixels);
 
@@ -73,7 +76,7 @@ group_statistics merge_moments(const group_norm_params & params, const float * m
 // The workspace holds records of 2 * channels floats: the means and sums of squares of each chunk of
 // each sample, and then the means and scales of each sample.
 SDRT_EXPORT int sdrt_group_norm(const sdrt_call * call) {
-    const auto & params = *static_cast<const group_norm_params *>(call->state);
+    const auto   params = *static_cast<const group_norm_params *>(call->state);
     const auto * x      = static_cast<const float *>(call->inputs[0]);
     const auto * weight = static_cast<const float *>(call->inputs[1]);
     const auto * bias   = static_cast<const float *>(call->inputs[2]);
@@ -119,6 +122,7 @@ SDRT_EXPORT int sdrt_group_norm(const sdrt_call * call) {
         for (int64_t channel = 0; channel < params.channels; channel += lanes) {
             const int64_t remaining = params.channels - channel;
             const floats  value     = load(x + pixel * params.channels + channel, remaining);
+            __builtin_prefetch(x + pixel * params.channels + channel + prefetch_floats, 0, 2);
             const floats  centred   = value - load(means + channel, remaining);
 
             floats y = centred * load(scales + channel, remaining);

@@ -37,10 +37,7 @@ SDRT_INLINE floats gelu_tanh(floats x) {
 // Runs a load. Returns a pointer into `input` where all the values lie there, and else fills `out`.
 const float * run_load(const instruction & load, const float * input, int64_t row, int64_t column,
                        int64_t count, float * out) {
-    int64_t index = load.offset + column * load.column_stride;
-    for (const auto & [divisor, size, stride] : load.terms) {
-        if (stride) index += (size ? row / divisor % size : row / divisor) * stride;
-    }
+    const int64_t index = load.index(row, column);
 
     // The part of the chunk that is inside the load's rows and columns.
     const bool    row_inside = row >= load.row_begin && row < load.row_end;

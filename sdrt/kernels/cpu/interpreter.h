@@ -32,6 +32,15 @@ struct instruction {
     int64_t    row_end;
     int64_t    column_begin;
     int64_t    column_end;
+
+    // Returns where in its input a load reads.
+    int64_t index(int64_t row, int64_t column) const {
+        int64_t total = offset + column * column_stride;
+        for (const auto & [divisor, size, stride] : terms) {
+            if (stride) total += (size ? row / divisor % size : row / divisor) * stride;
+        }
+        return total;
+    }
 };
 
 constexpr int64_t max_instructions = 96;

@@ -121,6 +121,9 @@ struct activations {
     void * start;
     bool   is_bf16;
 
+    int64_t      value_bytes() const { return is_bf16 ? 2 : 4; }
+    const char * address(int64_t index) const { return static_cast<const char *>(start) + index * value_bytes(); }
+
     // Writes the first `count` lanes.
     SDRT_INLINE void write(int64_t index, floats x, int64_t count) const {
         if (is_bf16) return store(static_cast<bf16 *>(start) + index, x, count);
@@ -128,7 +131,10 @@ struct activations {
     }
 
     void write(int64_t index, const float * values, int64_t count) const {
-        for (int64_t i = 0; i < count; i += lanes) write(index + i, load(values + i, count - i), count - i);
+        const activations to    = *this;  // which the stores then cannot be thought to change
+        const int64_t     whole = count / lanes * lanes;
+        for (int64_t i = 0; i < whole; i += lanes) to.write(index + i, load(values + i), lanes);
+        if (whole < count) write(index + whole, load(values + whole, count - whole), count - whole);
     }
 };
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sdrt.graph.dtypes import DType
 
 ATTENTIONS = ("exact", "auto", "sage", "sage1", "sage2", "sage2++")
+CONVOLUTIONS = ("exact", "int8")
 
 
 @dataclass(frozen=True)
@@ -16,4 +17,5 @@ class Options:
     capture: bool = True
     precision: DType | None = None
     attention: str = "exact"
+    convolution: str = "exact"
     precise: bool = False

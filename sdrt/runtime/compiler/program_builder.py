@@ -156,5 +156,5 @@ def _identity(choice: KernelChoice) -> str:
     ops = [(node.op.name, node.attrs, node.results) for node in choice.nodes]
     wiring = match.detail and (match.detail.instructions, [first for _, first in match.detail.totals])
     input_types = [None if tensor is None else tensor.dtype for tensor in match.inputs.values()]
-    options = (match.precision, match.attention, match.precise)
+    options = (match.precision, match.attention, match.convolution, match.precise)
     return repr((choice.kernel.serial, ops, wiring, input_types, match.device, options))

@@ -155,7 +155,15 @@ class _KernelSelector:
             nodes = tuple(sorted(binding.nodes.values(), key=lambda member: member.serial))
             if last_resort and all(map(self.is_stock, nodes)):
                 continue
-            match = Match(binding, operand_names, device, options.precision, options.attention, options.precise)
+            match = Match(
+                binding,
+                operand_names,
+                device,
+                options.precision,
+                options.attention,
+                options.convolution,
+                options.precise,
+            )
             choice = KernelChoice(kernel, match, nodes)
             if reason := self._reason_to_refuse(choice, last_resort):
                 self.refusals[node].append(Refusal(kernel.full_name, _describe(node), reason))

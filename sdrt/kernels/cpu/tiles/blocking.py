@@ -16,8 +16,8 @@ _COUNTER_BYTES = 128
 
 MAX_ROWS = 512
 _KEPT_INPUT_BYTES = 820 << 10  # of 2 MiB
-_COLUMNS_BESIDE_KEPT_INPUT = 128
-_COLUMNS = 384
+_NARROW_COLUMNS = 128
+_WIDE_COLUMNS = 384
 _TASKS_PER_THREAD = 3  # so that none waits long for the last
 
 
@@ -51,9 +51,9 @@ def can_keep_input(lines: int, plane_bytes: int) -> bool:
     return lines * plane_bytes <= _KEPT_INPUT_BYTES
 
 
-def block_columns(match: Match, width: int, row_blocks: int, keeps_input: bool, layers: int = 1) -> int:
+def block_columns(match: Match, width: int, row_blocks: int, is_wide: bool, layers: int = 1) -> int:
     """Choose a task's columns. An input that is not kept is packed again for each task, which should then be wide."""
-    most = _COLUMNS_BESIDE_KEPT_INPUT if keeps_input else _COLUMNS // layers
+    most = _WIDE_COLUMNS // layers if is_wide else _NARROW_COLUMNS
     column_blocks = ceil_div(_TASKS_PER_THREAD * match.device.processors, row_blocks)
     return even_part(width, max(min(most, ceil_div(width, column_blocks)), PANEL_WIDTH), PANEL_WIDTH)
 

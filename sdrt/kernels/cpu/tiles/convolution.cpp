@@ -1,82 +1,15 @@
-// Direct convolution in BF16, as a product for each tap.
-//
-// A task's patch of the input, with its padding, is packed as [line of channels][row][column][line]. A tile is
-// 16 places that follow one another in it, and each tap reads the same tiles at an offset. Where a tile
-// runs over the end of a row, the sums of the places between are not used.
+// Direct convolution in BF16 or INT8, as a product for each tap.
 //
 // A 3x3 convolution of a picture that is doubled in size has four phases. Each is a 2x2 convolution of the
 // picture as it is, and gives one corner of each 2x2 square of the output.
-#include "../convolution.h"
-#include "blocking.h"
-#include "lines.h"
+#include "ranges.h"
+#include "region.h"
 
 namespace {
 
-constexpr int64_t max_pixels = max_tiles * tile_height;
-
-// The fields match the state in convolution.py.
-struct tile_conv_params {
-    conv_shape shape;  // of one phase
-    blocking   blocks;
-    int64_t    task_height;  // in rows of the output, counted through the batch
-    int64_t    task_width;
-    int64_t    plane;        // the bytes of one line of channels of a patch
-    int64_t    has_phases;
-    int64_t    x_is_bf16;
-    int64_t    out_is_bf16;
-};
-
-struct output_pixel {
-    int32_t sample;
-    int32_t y;
-    int32_t x;
-    int32_t row;  // of the sums
-};
-
-// A part of the output, and how its patch of the input is laid out.
-struct region {
-    struct patch_row {
-        int64_t sample;
-        int64_t y;  // in the padded input
-    };
-
-    int64_t      left;   // of the patch, in the padded input
-    int64_t      width;  // of the patch
-    int64_t      height = 0;
-    patch_row    rows[max_tiles * max_steps];
-    int64_t      pixel_count = 0;
-    output_pixel pixels[max_pixels];
-    int64_t      tiles = 0;
-    int32_t      tile_offsets[max_tiles];
-
-    void lay_out(const tile_conv_params & params, int64_t first_row, int64_t first_x) {
-        const conv_shape & shape   = params.shape;
-        const int64_t      end_row = std::min(first_row + params.task_height, shape.batch * shape.out_height);
-        const int64_t      columns = std::min(params.task_width, shape.out_width - first_x);
-        const int64_t      reach   = shape.kernel_y + params.has_phases;
-
-        left   = first_x * shape.stride_x;
-        width  = (columns - 1) * shape.stride_x + shape.kernel_x + params.has_phases;
-        height = pixel_count = tiles = 0;
-        int64_t tile_start = 0;
-        for (int64_t row = first_row; row < end_row; row++) {
-            const int64_t sample = row / shape.out_height;
-            const int64_t y      = row % shape.out_height;
-            const int64_t fresh  = row == first_row || y == 0 ? reach : std::min(reach, shape.stride_y);
-            for (int64_t i = reach - fresh; i < reach; i++) rows[height++] = { sample, y * shape.stride_y + i };
-
-            for (int64_t x = 0; x < columns; x++) {
-                const int64_t place = (height - reach) * width + x * shape.stride_x;
-                if (!tiles || (place - tile_start) % shape.stride_x || place - tile_start >= tile_height * shape.stride_x) {
-                    tile_start            = place;
-                    tile_offsets[tiles++] = place * line_bytes;
-                }
-                const int64_t sums_row = (tiles - 1) * tile_height + (place - tile_start) / shape.stride_x;
-                pixels[pixel_count++]  = { int32_t(sample), int32_t(y), int32_t(first_x + x), int32_t(sums_row) };
-            }
-        }
-    }
-};
+SDRT_INLINE void add_to(float * sums, const float * addend, int64_t count) {
+    for (int64_t i = 0; i < count; i += lanes) store(sums + i, load(sums + i) + load(addend + i, count - i));
+}
 
 // One thread, with the task that it has in hand.
 struct worker {
@@ -84,82 +17,139 @@ struct worker {
     const tile_conv_params & params;
     const conv_shape &       shape  = params.shape;
     const blocking &         blocks = params.blocks;
-    const int64_t            lines  = ceil_div(shape.channels, line_values<bf16>);
+    const int64_t            lines  = ceil_div(shape.channels, params.is_int8 ? line_values<uint8_t> : line_values<bf16>);
     const int64_t            taps   = shape.kernel_y * shape.kernel_x;
     const thread_memory      memory{ call, blocks };
+    const activations        x{ call->inputs[0], !!params.x_is_bf16 };
+    const activations        out{ call->outputs[0], !!params.out_is_bf16 };
 
     int64_t region_number = -1;
-    region  part{};
+    int64_t phase         = 0;
+    int64_t first_channel = 0;
+    int64_t channels      = 0;
 
-    void pack_patch(int64_t first_line, int64_t count, char * packed) const {
-        const activations x{ call->inputs[0], !!params.x_is_bf16 };
-        for (int64_t row = 0; row < part.height; row++) {
-            for (int64_t column = 0; column < part.width; column++, packed += line_bytes) {
-                const int64_t start = shape.input_index(part.rows[row].sample, part.rows[row].y, part.left + column);
-                for (int64_t line = 0; line < count; line++) {
-                    const int64_t channel = (first_line + line) * line_values<bf16>;
-                    const __m512i values  = start < 0 ? __m512i{} : load_line(x, start + channel, shape.channels - channel);
-                    _mm512_store_si512(packed + line * params.plane, values);
-                }
-            }
+    region     part{};
+    byte_range ranges[max_tiles] = {};  // of each sample's patch, for INT8
+
+    void find_ranges() {
+        for (int64_t sample = 0; sample < part.samples; sample++) {
+            range_finder finder;
+            part.for_each_place(shape, sample, [&](int64_t start) {
+                if (start >= 0) finder.include(x, start, shape.channels);
+            });
+            ranges[sample] = finder.range();
         }
     }
 
-    void multiply(int64_t phase, int64_t first_panel, int64_t panels, bool is_packed) const {
+    template <typename Value> void pack_patch(int64_t first_line, int64_t count, char * packed) const {
+        // These are copies, since a store of bytes could be thought to change anything.
+        const activations input = x;
+        const int64_t     depth = shape.channels;
+        const int64_t     plane = params.plane;
+        for (int64_t sample = 0; sample < part.samples; sample++) {
+            const byte_range range = ranges[sample];
+            part.for_each_place(shape, sample, [&](int64_t start) {
+                for (int64_t line = 0; line < count; line++) {
+                    const int64_t channel = (first_line + line) * line_values<Value>;
+                    const int64_t present = start < 0 ? 0 : depth - channel;
+                    _mm512_store_si512(packed + line * plane, sizeof(Value) == 1 ? range.load_line(input, start + channel, present)
+                                                                                 : load_line(input, start + channel, present));
+                }
+                packed += line_bytes;
+            });
+        }
+    }
+
+    // Returns where the task's channels of a pixel start in the output, and in the addend.
+    std::pair<int64_t, int64_t> starts_of(const output_pixel & at) const {
+        const int64_t scale = 1 + params.has_phases;
+        const int64_t width = shape.out_width * scale;
+        const int64_t pixel = (at.y * scale + phase / 2) * width + at.x * scale + phase % 2;
+        return { (at.sample * shape.out_height * scale * width + pixel) * shape.out_channels + first_channel,
+                 at.sample * shape.addend_sample_stride + pixel * shape.addend_pixel_stride + first_channel };
+    }
+
+    // Lists what the epilogue writes and reads, and returns the count of the runs.
+    int64_t epilogue_runs(byte_run * runs) const {
+        const activations addend{ call->inputs[3], false };
+        int64_t           count = 0;
+        for (int64_t i = 0; i < part.pixel_count; i++) {
+            const auto [start, addend_start] = starts_of(part.pixels[i]);
+            runs[count++] = { out.address(start), channels * out.value_bytes() };
+            if (shape.addend_pixel_stride) runs[count++] = { addend.address(addend_start), channels * addend.value_bytes() };
+        }
+        return count;
+    }
+
+    template <typename Value> void multiply(bool is_packed) const {
+        const int64_t first_panel = first_channel / panel_width;
+        const int64_t panels      = ceil_div(channels, panel_width);
+
         int32_t step_offsets[max_steps];
         for (int64_t step = 0; step < blocks.chunk_lines * taps; step++) {
-            const int64_t y    = step % taps / shape.kernel_x + phase / 2;
-            const int64_t x    = step % shape.kernel_x + phase % 2;
-            step_offsets[step] = step / taps * params.plane + (y * part.width + x) * line_bytes;
+            const int64_t down   = step % taps / shape.kernel_x + phase / 2;
+            const int64_t across = step % shape.kernel_x + phase % 2;
+            step_offsets[step]   = step / taps * params.plane + (down * part.width + across) * line_bytes;
         }
         const auto weights_at = [&](int64_t panel, int64_t line) {
             const int64_t step = ((phase * shape.panels() + first_panel + panel) * lines + line) * taps;
             return static_cast<const char *>(call->inputs[1]) + step * panel_step_bytes;
         };
 
-        if (blocks.keeps_input && !is_packed) pack_patch(0, lines, memory.packed);
+        byte_run    later_runs[2 * max_pixels];
+        prefetchers ahead;
+        if (blocks.keeps_input) {  // otherwise the epilogue is a small part of the work, and L2 is full
+            ahead.epilogue = { later_runs, epilogue_runs(later_runs), panels * lines * taps * ceil_div(part.tiles, 2) };
+        }
+        if (blocks.keeps_input && !is_packed) pack_patch<Value>(0, lines, memory.packed);
         for (int64_t line = 0; line < lines; line += blocks.chunk_lines) {
             const int64_t count  = std::min(blocks.chunk_lines, lines - line);
             char *        packed = memory.packed + (blocks.keeps_input ? line * params.plane : 0);
-            if (!blocks.keeps_input) pack_patch(line, count, packed);
-            const tile_rows_of x{ packed, shape.stride_x * line_bytes, part.tile_offsets, part.tiles, step_offsets, count * taps };
+            if (!blocks.keeps_input) pack_patch<Value>(line, count, packed);
+            const tile_rows_of rows{ packed, shape.stride_x * line_bytes, part.tile_offsets, part.tiles, step_offsets, count * taps };
             for (int64_t panel = 0; panel < panels; panel++) {
-                const char * next = panel + 1 < panels ? weights_at(panel + 1, line) : weights_at(0, line + count);
-                multiply_panel<bf16>(x, weights_at(panel, line), { memory.sums + panel * panel_width, blocks.sums_stride, line > 0 },
-                                     { next, x.steps * panel_step_bytes, 0, 1 });
+                const byte_run next = { panel + 1 < panels ? weights_at(panel + 1, line) : weights_at(0, line + count), rows.steps * panel_step_bytes };
+                ahead.next_panel    = { &next, 1, rows.pairs() * rows.steps };
+                multiply_panel<Value>(rows, weights_at(panel, line), { memory.sums + panel * panel_width, blocks.sums_stride, line > 0 }, &ahead);
             }
+        }
+    }
+
+    // Turns a pixel's int32 sums into F32. After a weight's panels come each column's scale, and then the sum of its codes.
+    void dequantise(float * sums, byte_range range) const {
+        const char *  weight     = static_cast<const char *>(call->inputs[1]);
+        const float * scales     = reinterpret_cast<const float *>(weight + shape.panels() * lines * taps * panel_step_bytes) + first_channel;
+        const float * code_sums  = scales + shape.panels() * panel_width;
+        for (int64_t i = 0; i < channels; i += lanes) {
+            const floats total = __builtin_convertvector(ints(load(sums + i)), floats) - range.zero * load(code_sums + i);
+            store(sums + i, total * load(scales + i) * range.scale);
         }
     }
 
     // Adds the bias and the addend to the sums, and stores them.
-    void epilogue(int64_t phase, int64_t first_channel, int64_t channels) const {
-        const auto *      bias   = static_cast<const float *>(call->inputs[2]);
-        const auto *      addend = static_cast<const float *>(call->inputs[3]);
-        const activations out{ call->outputs[0], !!params.out_is_bf16 };
-        const int64_t     scale = 1 + params.has_phases;
-        for (const output_pixel * at = part.pixels; at < part.pixels + part.pixel_count; at++) {
-            const int64_t pixel = (at->y * scale + phase / 2) * shape.out_width * scale + at->x * scale + phase % 2;
-            const int64_t start = (at->sample * shape.out_height * shape.out_width * scale * scale + pixel) * shape.out_channels;
-            const int64_t addend_start = at->sample * shape.addend_sample_stride + pixel * shape.addend_pixel_stride;
-            for (int64_t i = 0; i < channels; i += lanes) {
-                floats sum = load(memory.sums + at->row * blocks.sums_stride + i);
-                if (bias) sum += load(bias + first_channel + i, channels - i);
-                if (addend) sum += load(addend + addend_start + first_channel + i, channels - i);
-                out.write(start + first_channel + i, sum, channels - i);
-            }
+    void epilogue() const {
+        const auto * bias   = static_cast<const float *>(call->inputs[2]);
+        const auto * addend = static_cast<const float *>(call->inputs[3]);
+        for (int64_t pixel = 0; pixel < part.pixel_count; pixel++) {
+            const auto [start, addend_start] = starts_of(part.pixels[pixel]);
+            float * sums = memory.sums + part.pixels[pixel].row * blocks.sums_stride;
+            if (params.is_int8) dequantise(sums, ranges[part.pixels[pixel].sample - part.first_sample]);
+            if (bias) add_to(sums, bias + first_channel, channels);
+            if (addend) add_to(sums, addend + addend_start, channels);
+            out.write(start, sums, channels);
         }
     }
 
-    void run(int64_t number, int64_t phase, int64_t first_channel) {
+    void run(int64_t number, int64_t of_phase, int64_t channel) {
         const bool is_packed = number == region_number;
-        if (!is_packed) {
-            const int64_t across = ceil_div(shape.out_width, params.task_width);
-            part.lay_out(params, number / across * params.task_height, number % across * params.task_width);
-            region_number = number;
-        }
-        const int64_t channels = std::min(blocks.columns, shape.out_channels - first_channel);
-        multiply(phase, first_channel / panel_width, ceil_div(channels, panel_width), is_packed);
-        epilogue(phase, first_channel, channels);
+        if (!is_packed) part.lay_out(params, number);
+        if (!is_packed && params.is_int8) find_ranges();
+        region_number = number;
+        phase         = of_phase;
+        first_channel = channel;
+        channels      = std::min(blocks.columns, shape.out_channels - channel);
+        params.is_int8 ? multiply<uint8_t>(is_packed) : multiply<bf16>(is_packed);
+        epilogue();
     }
 };
 
@@ -171,10 +161,9 @@ SDRT_EXPORT int sdrt_tile_convolution(const sdrt_call * call) {
     const conv_shape & shape  = params.shape;
     worker             own{ call, params };
 
-    const int64_t regions = ceil_div(shape.batch * shape.out_height, params.task_height) * ceil_div(shape.out_width, params.task_width);
     const int64_t phases  = params.has_phases ? 4 : 1;
     const int64_t column_blocks = ceil_div(shape.out_channels, params.blocks.columns);
-    parallel_for(call, static_cast<int64_t *>(call->workspace), regions * phases * column_blocks, [&](int64_t task) {
+    parallel_for(call, static_cast<int64_t *>(call->workspace), params.regions() * phases * column_blocks, [&](int64_t task) {
         own.run(task / column_blocks / phases, task / column_blocks % phases, task % column_blocks * params.blocks.columns);
     });
     return 0;

@@ -1,7 +1,7 @@
 // One or two linear layers of one input in BF16 or INT8, and their fused epilogue.
 //
 // A task's sums stay in L2 while the depth passes, a chunk of steps at a time. Each chunk of x is packed
-// as [step][row][line], and multiplied by one panel after another. Quantised weights are unpacked into
+// as [pair of tiles][step][row][line], and multiplied by one panel after another. Quantised weights are unpacked into
 // a panel just before that.
 #include "../linear.h"
 #include "blocking.h"
@@ -16,6 +16,14 @@ struct tile_linear_params {
     int64_t       out_is_bf16;
     linear_params layer;
 };
+
+constexpr int64_t pair_rows  = 2 * tile_height;
+constexpr int64_t pair_bytes = pair_rows * line_bytes;
+
+// Returns where a row's first line lies in a packed chunk of so many `steps`.
+constexpr int64_t packed_offset(int64_t row, int64_t steps) {
+    return row / pair_rows * steps * pair_bytes + row % pair_rows * line_bytes;
+}
 
 template <typename Block> SDRT_INLINE __m512i dequantised_line(const Block & block, int group) {
     const group_factors factors = block.factors(group);
@@ -37,8 +45,8 @@ struct worker {
     const blocking &           blocks = params.blocks;
     const bool                 is_int8 = layer.weights[0].type == int8_rows;
     const int64_t              steps   = ceil_div(layer.depth, is_int8 ? line_values<int8_t> : line_values<bf16>);
-    const int64_t              plane   = (blocks.rows + 1) * line_bytes;  // one more, to spread the cache's sets
     const thread_memory        memory{ call, blocks };
+    const activations          out{ call->outputs[0], !!params.out_is_bf16 };
 
     int64_t first_row = -1;
     int64_t rows      = 0;
@@ -52,7 +60,7 @@ struct worker {
                 const int64_t k  = (first_step + step) * line_values<bf16>;
                 const __m512i line = is_int8 ? codes_at(call->inputs[0], start, first_step + step)
                                              : load_line({ call->inputs[0], !!params.x_is_bf16 }, start + k, layer.depth - k);
-                _mm512_store_si512(packed + step * plane + row * line_bytes, line);
+                _mm512_store_si512(packed + packed_offset(row, count) + step * pair_bytes, line);
             }
         }
     }
@@ -69,23 +77,46 @@ struct worker {
         return layer.weights[number].first_row + std::min(first_column + column, layer.width - 1);
     }
 
-    // Says where a chunk of a panel's weights lies, as runs of bytes.
-    prefetcher stored(int number, int64_t column, int64_t first_step, int64_t count) const {
-        const auto *  weight = static_cast<const char *>(call->inputs[1 + number]);
-        const int64_t row    = weight_row(number, column);
+    // Lists where a chunk of a panel's weights lies, and returns the count of the runs.
+    int64_t stored(int number, int64_t column, int64_t first_step, int64_t count, byte_run * runs) const {
+        const auto * weight = static_cast<const char *>(call->inputs[1 + number]);
         if (layer.weights[number].type == panels_bf16) {
-            return { weight + (row / panel_width * steps + first_step) * panel_step_bytes, count * panel_step_bytes, 0, 1 };
+            const int64_t step = weight_row(number, column) / panel_width * steps + first_step;
+            runs[0]            = { weight + step * panel_step_bytes, count * panel_step_bytes };
+            return 1;
         }
         int64_t row_bytes = layer.depth;
         with_block_type(layer.weights[number].type, [&](auto block) { row_bytes = steps / block.groups * sizeof block; });
-        return { weight + row * row_bytes + row_bytes * first_step / steps, row_bytes * count / steps + line_bytes, row_bytes, panel_width };
+        const byte_run within = { weight + row_bytes * first_step / steps, row_bytes * count / steps + line_bytes };
+        for (int i = 0; i < panel_width; i++) runs[i] = { within.start + weight_row(number, column + i) * row_bytes, within.bytes };
+        return panel_width;
+    }
+
+    // Lists the task's rows of the output, and those of a residual, and returns the count of the runs.
+    int64_t epilogue_runs(byte_run * runs) const {
+        const instruction * first    = layer.epilogue.instructions();
+        const instruction * last     = first + layer.epilogue.length;
+        const instruction * residual = std::find_if(first, last, [&](const instruction & each) {
+            return each.op == opcode::load && each.column_stride && each.index(first_row, 0) != each.index(first_row + 1, 0);
+        });
+        int64_t count = 0;
+        for (int64_t row = first_row; row < first_row + rows; row++) {
+            runs[count++] = { out.address(row * layer.width + first_column), columns * out.value_bytes() };
+            if (residual == last) continue;
+            const activations input{ call->inputs[residual->operands[0]], false };
+            runs[count++] = { input.address(residual->index(row, first_column)), columns * input.value_bytes() };
+        }
+        return count;
     }
 
     // Returns a chunk of a panel, unpacking it if it is quantised.
     const char * panel(int number, int64_t column, int64_t first_step, int64_t count) const {
         const weight_type type   = layer.weights[number].type;
         const void *      weight = call->inputs[1 + number];
-        if (type == panels_bf16) return stored(number, column, first_step, count).run;
+        if (byte_run run; type == panels_bf16) {
+            stored(number, column, first_step, count, &run);
+            return run.start;
+        }
 
         int64_t starts[panel_width];  // of each column's row, in codes or in groups
         for (int i = 0; i < panel_width; i++) starts[i] = weight_row(number, column + i) * (is_int8 ? layer.depth : steps);
@@ -117,13 +148,19 @@ struct worker {
     template <typename Value> void multiply(bool is_packed) const {
         int32_t tile_offsets[max_tiles];
         int32_t step_offsets[max_steps];
-        for (int tile = 0; tile < max_tiles; tile++) tile_offsets[tile] = tile * tile_height * line_bytes;
-        for (int step = 0; step < max_steps; step++) step_offsets[step] = step * plane;
+        for (int step = 0; step < max_steps; step++) step_offsets[step] = step * pair_bytes;
 
         const int64_t panels = ceil_div(columns, panel_width);
+        byte_run      weight_runs[panel_width];
+        byte_run      later_runs[2 * max_tiles * tile_height];
+        prefetchers   ahead;
+        if (blocks.keeps_input) {  // otherwise the epilogue is a small part of the work, and L2 is full
+            ahead.epilogue = { later_runs, epilogue_runs(later_runs), layer.layers * panels * steps * ceil_div(rows, 2 * tile_height) };
+        }
         for (int64_t step = 0; step < steps; step += blocks.chunk_lines) {
             const int64_t count  = std::min(blocks.chunk_lines, steps - step);
-            char *        packed = memory.packed + (blocks.keeps_input ? step * plane : 0);
+            char *        packed = memory.packed + (blocks.keeps_input ? step * blocks.rows * line_bytes : 0);
+            for (int tile = 0; tile < max_tiles; tile++) tile_offsets[tile] = packed_offset(tile * tile_height, count);
             if (!is_packed) pack_x(step, count, packed);
             const tile_rows_of x{ packed, line_bytes, tile_offsets, ceil_div(rows, tile_height), step_offsets, count };
 
@@ -132,9 +169,10 @@ struct worker {
                 const int64_t next_step = next ? step : step + count;
                 const int64_t next_count = std::min(blocks.chunk_lines, steps - next_step);
                 float *       sums      = memory.sums + i / panels * blocks.columns + i % panels * panel_width;
+                const int64_t runs      = stored(next / panels, next % panels * panel_width, next_step, next_count, weight_runs);
+                ahead.next_panel        = { weight_runs, runs, x.pairs() * count };
                 multiply_panel<Value>(x, panel(i / panels, i % panels * panel_width, step, count),
-                                      { sums, blocks.sums_stride, step > 0 },
-                                      stored(next / panels, next % panels * panel_width, next_step, next_count));
+                                      { sums, blocks.sums_stride, step > 0 }, &ahead);
             }
         }
     }
@@ -160,7 +198,6 @@ struct worker {
 #endif
         if (!is_int8) multiply<bf16>(is_packed);
 
-        const activations out{ call->outputs[0], !!params.out_is_bf16 };
         for (row = 0; row < rows; row++) {
             float * totals[] = { memory.sums + row * blocks.sums_stride, memory.sums + row * blocks.sums_stride + blocks.columns };
             for (int number = 0; number < layer.layers && is_int8; number++) dequantise(totals[number], number, row);

@@ -12,7 +12,10 @@ from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats, kernel
 
 _CHUNK_STEPS = 16  # which are whole blocks of every type
-_LEAST_KEPT_ROWS = 256  # with fewer, reading the weights for each task takes longer than multiplying
+_PAIR_ROWS = 2 * blocks.TILE_HEIGHT
+_ROWS = 256  # with fewer, reading the weights for each task takes longer than multiplying
+_SMALL_WEIGHT_BYTES = 512 << 10  # it stays in L2, so a task can take whole rows, which memory gives fastest
+_ROWS_BESIDE_SMALL_WEIGHT = 128
 
 
 def _supports(match: Match) -> bool:
@@ -39,15 +42,15 @@ def tile_linear(match: Match) -> CFunction:
     layers = len(match.detail.totals)
     lines = blocks.ceil_div(match["w0"].shape[1], blocks.LINE_BYTES if linear.is_int8(match) else blocks.LINE)
 
-    def plane_bytes(rows: int) -> int:
-        return (rows + 1) * blocks.LINE_BYTES
-
-    choices = [blocks.even_part(region.rows, most, 32) for most in (blocks.MAX_ROWS, _LEAST_KEPT_ROWS)]
-    rows = next((rows for rows in choices if blocks.can_keep_input(lines, plane_bytes(rows))), choices[0])
-    keeps_input = blocks.can_keep_input(lines, plane_bytes(rows))
-    columns = blocks.block_columns(match, region.width, blocks.ceil_div(region.rows, rows), keeps_input, layers)
+    is_small = layers * region.width * lines * blocks.LINE_BYTES <= _SMALL_WEIGHT_BYTES
+    rows = blocks.even_part(region.rows, _ROWS_BESIDE_SMALL_WEIGHT if is_small else _ROWS, _PAIR_ROWS)
+    if linear.is_gguf(match) or not blocks.can_keep_input(lines, rows * blocks.LINE_BYTES):
+        rows = blocks.even_part(region.rows, blocks.MAX_ROWS, _PAIR_ROWS)  # among which a weight's cost is shared
+    plane_bytes = rows * blocks.LINE_BYTES
+    is_wide = is_small or not blocks.can_keep_input(lines, plane_bytes)
+    columns = blocks.block_columns(match, region.width, blocks.ceil_div(region.rows, rows), is_wide, layers)
     chunk = _CHUNK_STEPS if linear.is_gguf(match) else blocks.even_part(lines, blocks.MAX_STEPS, 1)
-    blocking = blocks.blocking(rows, columns, lines, chunk, plane_bytes(rows), layers, len(match.detail.instructions))
+    blocking = blocks.blocking(rows, columns, lines, chunk, plane_bytes, layers, len(match.detail.instructions))
 
     # `struct tile_linear_params`
     state = blocking.state(match) + struct.pack("2q", *in_bf16(match, "x0", 0)) + linear.state(match)

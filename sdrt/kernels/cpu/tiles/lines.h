@@ -20,6 +20,13 @@ SDRT_INLINE __m512i load_line(activations x, int64_t index, int64_t count) {
     return line_of(_mm512_maskz_loadu_ps(present, from), _mm512_maskz_loadu_ps(present >> 16, from + lanes));
 }
 
+// Reads a vector likewise, as F32.
+SDRT_INLINE floats load_floats(activations x, int64_t index, int64_t count) {
+    if (!x.is_bf16) return _mm512_maskz_loadu_ps(first_lanes(count), x.address(index));
+    const __m256i bits = _mm256_maskz_loadu_epi16(first_lanes(count), x.address(index));
+    return floats(ints(_mm512_maskz_cvtepu16_epi32(-1, bits)) << 16);
+}
+
 // Transposes 16 by 16 words.
 SDRT_INLINE void transpose(__m512i (&lines)[16]) {
     __m512i other[16];

@@ -2,7 +2,8 @@
 //
 // A line is 64 bytes along the depth: 32 BF16 values or 64 codes. A tile is a line of each of 16 rows.
 // One step multiplies two tiles by 16 rows of a panel, each of which has a 32-bit word of the depth
-// for each of panel_width columns. Sums are F32 or int32.
+// for each of panel_width columns. Sums are F32 or int32. `Value` is the type of the rows:
+// bf16, or beside signed weights int8_t or uint8_t.
 #pragma once
 
 #include <immintrin.h>
@@ -34,29 +35,44 @@ struct tile_registers {
 #endif
 };
 
-// Brings `runs` runs of bytes into L2, a few lines in each step of a product.
-struct prefetcher {
-    const char * run       = nullptr;
-    int64_t      run_bytes = 0;
-    int64_t      stride    = 0;
-    int64_t      runs      = 0;
-    int64_t      offset    = 0;
-    int64_t      per_step  = 0;
+struct byte_run {
+    const char * start;
+    int64_t      bytes;
+};
 
-    prefetcher & spread_over(int64_t steps) {
-        per_step = ceil_div(runs * ceil_div(run_bytes, line_bytes), steps);
-        return *this;
+// Brings runs of bytes into L2, a few lines in each step of a product.
+struct prefetcher {
+    const byte_run * run = nullptr;
+    const byte_run * end = nullptr;
+    int64_t          per_step = 0;
+    int64_t          offset   = 0;
+
+    prefetcher() = default;
+
+    prefetcher(const byte_run * runs, int64_t count, int64_t steps) : run(runs), end(runs + count) {
+        for (int64_t i = 0; i < count; i++) per_step += ceil_div(runs[i].bytes, line_bytes);
+        per_step = ceil_div(per_step, steps);
     }
 
     SDRT_INLINE void step() {
-        for (int64_t line = 0; line < per_step && runs; line++) {
-            __builtin_prefetch(run + offset, 0, 2);
+        for (int64_t line = 0; line < per_step && run != end; line++) {
+            __builtin_prefetch(run->start + offset, 0, 2);
             offset += line_bytes;
-            if (offset < run_bytes) continue;
+            if (offset < run->bytes) continue;
             offset = 0;
-            run += stride;
-            runs--;
+            run++;
         }
+    }
+};
+
+// What is fetched during a task's products.
+struct prefetchers {
+    prefetcher next_panel;
+    prefetcher epilogue;  // its output and its addend
+
+    SDRT_INLINE void step() {
+        next_panel.step();
+        epilogue.step();
     }
 };
 
@@ -68,6 +84,8 @@ struct tile_rows_of {
     int64_t         tiles;
     const int32_t * step_offsets;
     int64_t         steps;
+
+    int64_t pairs() const { return ceil_div(tiles, 2); }
 };
 
 // Where the sums go: panel_width of them for each row, in the order of the tiles.
@@ -80,14 +98,15 @@ struct tile_sums {
 #if defined(__AMX_TILE__)
 
 // Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the panel's halves.
-#define SDRT_DOT(sums, rows, columns)                                      \
-    if constexpr (sizeof(Value) == 1) _tile_dpbssd(sums, rows, columns);   \
-    else _tile_dpbf16ps(sums, rows, columns)
+#define SDRT_DOT(sums, rows, columns)                                                   \
+    if constexpr (std::is_same_v<Value, int8_t>) _tile_dpbssd(sums, rows, columns);     \
+    if constexpr (std::is_same_v<Value, uint8_t>) _tile_dpbusd(sums, rows, columns);    \
+    if constexpr (std::is_same_v<Value, bf16>) _tile_dpbf16ps(sums, rows, columns)
 
 // Multiplies one tile or two. The rows bypass L1, so that they do not push the panel out of it.
 template <typename Value, int Tiles>
 SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const char * panel,
-                                const tile_sums & sums, prefetcher & ahead) {
+                                const tile_sums & sums, prefetchers & ahead) {
     const char *  upper      = rows.start + rows.tile_offsets[tile];
     const char *  lower      = rows.start + rows.tile_offsets[tile + Tiles - 1];
     float *       upper_sums = sums.start + tile * tile_height * sums.stride;
@@ -108,11 +127,11 @@ SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const c
     for (int64_t step = 0; step < rows.steps; step++, panel += panel_step_bytes) {
         _tile_stream_loadd(4, upper + rows.step_offsets[step], rows.stride);
         _tile_loadd(6, panel, panel_row_bytes);
-        SDRT_DOT(0, 4, 6);
         _tile_loadd(7, panel + line_bytes, panel_row_bytes);
+        if (Tiles == 2) _tile_stream_loadd(5, lower + rows.step_offsets[step], rows.stride);
+        SDRT_DOT(0, 4, 6);
         SDRT_DOT(1, 4, 7);
         if constexpr (Tiles == 2) {
-            _tile_stream_loadd(5, lower + rows.step_offsets[step], rows.stride);
             SDRT_DOT(2, 5, 6);
             SDRT_DOT(3, 5, 7);
         }
@@ -126,11 +145,16 @@ SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const c
 
 #else
 
+template <typename Value> SDRT_INLINE floats add_dots(floats total, __m512i words, __m512i weights) {
+    static_assert(!std::is_same_v<Value, int8_t>);
+    if constexpr (std::is_same_v<Value, bf16>) return _mm512_dpbf16_ps(total, __m512bh(words), __m512bh(weights));
+    return floats(_mm512_dpbusd_epi32(__m512i(total), words, weights));
+}
+
 // Multiplies one tile or two, eight rows at a time.
 template <typename Value, int Tiles>
 SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const char * panel,
-                                const tile_sums & sums, prefetcher & ahead) {
-    static_assert(sizeof(Value) == 2);
+                                const tile_sums & sums, prefetchers & ahead) {
     constexpr int height = 8;
     for (int64_t first = 0; first < Tiles * tile_height; first += height) {
         const char * x = rows.start + rows.tile_offsets[tile + first / tile_height] + first % tile_height * rows.stride;
@@ -143,12 +167,12 @@ SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const c
         }
         for (int64_t step = 0; step < rows.steps; step++) {
             for (int word = 0; word < 16; word++) {
-                const auto * weights = reinterpret_cast<const __m512bh *>(panel + (16 * step + word) * panel_row_bytes);
+                const auto * weights = reinterpret_cast<const __m512i *>(panel + (16 * step + word) * panel_row_bytes);
 #pragma GCC unroll 16
                 for (int i = 0; i < 2 * height; i++) {
-                    int32_t pair;
-                    memcpy(&pair, x + rows.step_offsets[step] + i / 2 * rows.stride + 4 * word, 4);
-                    totals[i] = _mm512_dpbf16_ps(totals[i], __m512bh(_mm512_set1_epi32(pair)), weights[i % 2]);
+                    int32_t bits;
+                    memcpy(&bits, x + rows.step_offsets[step] + i / 2 * rows.stride + 4 * word, 4);
+                    totals[i] = add_dots<Value>(totals[i], _mm512_set1_epi32(bits), weights[i % 2]);
                 }
             }
             if (first == 0) ahead.step();
@@ -162,10 +186,12 @@ SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const c
 
 // Multiplies every tile by one panel. A row's result does not depend on the rows beside it.
 template <typename Value>
-inline void multiply_panel(const tile_rows_of rows, const char * panel, const tile_sums sums, prefetcher ahead = {}) {
-    if (ahead.runs) ahead.spread_over(ceil_div(rows.tiles, 2) * rows.steps);
+__attribute__((noinline)) void multiply_panel(const tile_rows_of rows, const char * panel, const tile_sums sums,
+                                              prefetchers * fetching = nullptr) {
+    prefetchers ahead = fetching ? *fetching : prefetchers{};  // a copy, which can stay in registers
     asm volatile("" ::: "memory");  // the compiler does not know what AMX reads and writes
     for (int64_t tile = 0; tile + 1 < rows.tiles; tile += 2) multiply_tiles<Value, 2>(rows, tile, panel, sums, ahead);
     if (rows.tiles % 2) multiply_tiles<Value, 1>(rows, rows.tiles - 1, panel, sums, ahead);
     asm volatile("" ::: "memory");
+    if (fetching) *fetching = ahead;
 }

@@ -1,4 +1,4 @@
-"""The layouts of weights as panels of BF16."""
+"""The layouts of weights as panels of BF16 or INT8."""
 
 import math
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdrt.graph.dtypes import BF16, Shape
+from sdrt.graph.dtypes import BF16, I8, Shape
 from sdrt.kernels.cpu.native import tile_library
 from sdrt.kernels.cpu.panels import WEIGHT_TYPES
-from sdrt.kernels.cpu.tiles.blocking import LINE, PANEL_WIDTH, ceil_div
+from sdrt.kernels.cpu.tiles.blocking import LINE, LINE_BYTES, PANEL_WIDTH, ceil_div
 from sdrt.kernels.formats import Layout
 
 # For each phase along one axis, which of the three taps fall on each of two pixels of the picture as it is.
@@ -42,5 +42,31 @@ def _pack_phases(weight: NDArray[Any]) -> NDArray[Any]:
     return panels
 
 
+def _int8_size(shape: Shape) -> int:
+    outputs, inputs, *taps = shape
+    return (
+        ceil_div(outputs, PANEL_WIDTH) * PANEL_WIDTH * (ceil_div(inputs, LINE_BYTES) * LINE_BYTES * math.prod(taps) + 8)
+    )
+
+
+def _pack_int8(weight: NDArray[Any]) -> NDArray[Any]:
+    """Make the panels of codes, and after them each column's scale and the sum of its codes."""
+    count = ceil_div(len(weight), PANEL_WIDTH)
+    packed = np.empty(_int8_size(weight.shape), np.int8)
+    panels, factors = np.split(packed, [len(packed) - 8 * count * PANEL_WIDTH])
+    scales, code_sums = factors.view(np.float32).reshape(2, count, PANEL_WIDTH)
+    for number, panel in enumerate(panels.reshape(count, -1, weight[0, 0].size, 16, PANEL_WIDTH, 4)):
+        filters = weight[number * PANEL_WIDTH :][:PANEL_WIDTH]
+        values = np.zeros((PANEL_WIDTH, len(panel) * LINE_BYTES, *weight.shape[2:]), np.float32)
+        values[: len(filters), : weight.shape[1]] = filters
+        values = values.reshape(PANEL_WIDTH, -1)
+        scales[number] = np.maximum(np.abs(values).max(1) / 127, 1e-30)
+        codes = np.rint(values / scales[number, :, None])
+        code_sums[number] = codes.sum(1)
+        panel[...] = codes.astype(np.int8).reshape(PANEL_WIDTH, len(panel), 16, 4, -1).transpose(1, 4, 2, 0, 3)
+    return packed
+
+
+INT8_PANELS = Layout("panels of INT8", I8, _pack_int8, _int8_size)
 PANELS = Layout("panels of BF16", BF16, _pack, _size)
 PHASES = Layout("phases of BF16", BF16, _pack_phases, lambda shape: _size((*shape[:2], 16)))
