@@ -193,7 +193,8 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
 inline thread_local __m512i tile_file[8][16];
 
 inline void _tile_loadd(int tile, const void * from, int64_t stride) {
-    for (int row = 0; row < 16; row++) memcpy(&tile_file[tile][row], static_cast<const char *>(from) + row * stride, 64);
+    for (int row = 0; row < 16; row++)
+        memcpy(&tile_file[tile][row], static_cast<const char *>(from) + row * stride, 64);
 }
 
 inline void _tile_stored(int tile, void * to, int64_t stride) {

@@ -51,7 +51,7 @@ SDRT_INLINE floats rough_exp2(floats x) {
 void pack_block(const sdrt_call * call, const tile_attention_params & params, int64_t block, char * packed) {
     const int64_t batch_head = block / params.key_blocks();
     const int64_t first_key  = block % params.key_blocks() * block_keys;
-    const auto    line_at = [&](input_number number, const strides & stride, int64_t key, int64_t channel, int64_t count) {
+    const auto line_at = [&](input_number number, const strides & stride, int64_t key, int64_t channel, int64_t count) {
         const int64_t index = stride.index(batch_head / params.kv_heads, batch_head % params.kv_heads, first_key + key);
         const bool    is_key = first_key + key < params.keys;
         return load_line({ call->inputs[number], !!params.is_bf16[number] }, index + channel, is_key ? count : 0);
@@ -125,8 +125,12 @@ struct task {
     int64_t                       queries = std::min(block_queries, params.queries - first_query);
 
     char *  panel_of(int64_t query) const { return scratch + query / panel_width * params.panel_bytes(); }
-    float * output_of(int64_t query) const { return reinterpret_cast<float *>(panel_of(query) + params.output_offset()); }
-    float * running_of(int64_t query) const { return reinterpret_cast<float *>(panel_of(query) + params.running_offset()); }
+    float * output_of(int64_t query) const {
+        return reinterpret_cast<float *>(panel_of(query) + params.output_offset());
+    }
+    float * running_of(int64_t query) const {
+        return reinterpret_cast<float *>(panel_of(query) + params.running_offset());
+    }
 
     void start(int64_t query) const {
         const activations q{ call->inputs[q_input], !!params.is_bf16[q_input] };
@@ -150,12 +154,14 @@ struct task {
         const auto * mask   = static_cast<const float *>(call->inputs[mask_input]);
         if (mask || params.causal) {
             for (int64_t i = 0; i < keys * panel_width; i++) scores[i] *= float(params.scale);
-            apply_masks(params, mask ? mask + params.mask.index(sample, head, 0) : nullptr, first_query + query, first_key, keys, scores);
+            apply_masks(params, mask ? mask + params.mask.index(sample, head, 0) : nullptr, first_query + query,
+                        first_key, keys, scores);
             for (int64_t i = 0; i < keys * panel_width; i++) scores[i] *= log2_e;
             factor = 1;
         }
         std::fill(scores + keys * panel_width, scores + v.steps * line * panel_width, -INFINITY);
-        online_softmax(scores, v.steps * line, factor, probabilities, running_of(query), output_of(query), params.value_size);
+        online_softmax(scores, v.steps * line, factor, probabilities, running_of(query), output_of(query),
+                       params.value_size);
         multiply_panel<bf16>(v, probabilities, { output_of(query), panel_width, true });
     }
 
@@ -190,8 +196,15 @@ struct task {
         const int64_t end = params.causal ? std::min(params.keys, first_query + queries) : params.keys;
         for (int64_t first_key = 0; first_key < end; first_key += block_keys, packed += params.block_bytes()) {
             const int64_t      keys = std::min(block_keys, end - first_key);
-            const tile_rows_of k{ packed, line_bytes, key_tiles, ceil_div(keys, tile_height), steps, params.head_steps() };
-            const tile_rows_of v{ packed + params.values_offset(), line_bytes, value_tiles, params.value_tiles(), steps, ceil_div(keys, line) };
+            const tile_rows_of k{
+                packed, line_bytes, key_tiles, ceil_div(keys, tile_height), steps, params.head_steps()
+            };
+            const tile_rows_of v{ packed + params.values_offset(),
+                                  line_bytes,
+                                  value_tiles,
+                                  params.value_tiles(),
+                                  steps,
+                                  ceil_div(keys, line) };
             for (int64_t query = 0; query < queries; query += panel_width) attend(query, k, v, first_key, keys);
         }
         for (int64_t query = 0; query < queries; query += lanes) finish(query);
@@ -219,7 +232,12 @@ SDRT_EXPORT int sdrt_tile_attention(const sdrt_call * call) {
     parallel_for(call, counter, params.batch * params.heads * query_blocks, [&](int64_t number) {
         const int64_t batch_head = number / query_blocks;
         const int64_t kv_head    = batch_head / (params.heads / params.kv_heads);
-        const task    own{ call, params, scratch, batch_head / params.heads, batch_head % params.heads, number % query_blocks * block_queries };
+        const task    own{ call,
+                           params,
+                           scratch,
+                           batch_head / params.heads,
+                           batch_head % params.heads,
+                           number % query_blocks * block_queries };
         own.run(packed + kv_head * params.key_blocks() * params.block_bytes());
     });
     return 0;

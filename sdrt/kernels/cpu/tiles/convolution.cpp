@@ -17,7 +17,7 @@ struct worker {
     const tile_conv_params & params;
     const conv_shape &       shape  = params.shape;
     const blocking &         blocks = params.blocks;
-    const int64_t            lines  = ceil_div(shape.channels, params.is_int8 ? line_values<uint8_t> : line_values<bf16>);
+    const int64_t lines = ceil_div(shape.channels, params.is_int8 ? line_values<uint8_t> : line_values<bf16>);
     const int64_t            taps   = shape.kernel_y * shape.kernel_x;
     const thread_memory      memory{ call, blocks };
     const activations        x{ call->inputs[0], !!params.x_is_bf16 };
@@ -52,8 +52,9 @@ struct worker {
                 for (int64_t line = 0; line < count; line++) {
                     const int64_t channel = (first_line + line) * line_values<Value>;
                     const int64_t present = start < 0 ? 0 : depth - channel;
-                    _mm512_store_si512(packed + line * plane, sizeof(Value) == 1 ? range.load_line(input, start + channel, present)
-                                                                                 : load_line(input, start + channel, present));
+                    _mm512_store_si512(packed + line * plane, sizeof(Value) == 1
+                                                                  ? range.load_line(input, start + channel, present)
+                                                                  : load_line(input, start + channel, present));
                 }
                 packed += line_bytes;
             });
@@ -76,7 +77,8 @@ struct worker {
         for (int64_t i = 0; i < part.pixel_count; i++) {
             const auto [start, addend_start] = starts_of(part.pixels[i]);
             runs[count++] = { out.address(start), channels * out.value_bytes() };
-            if (shape.addend_pixel_stride) runs[count++] = { addend.address(addend_start), channels * addend.value_bytes() };
+            if (shape.addend_pixel_stride)
+                runs[count++] = { addend.address(addend_start), channels * addend.value_bytes() };
         }
         return count;
     }
@@ -106,22 +108,29 @@ struct worker {
             const int64_t count  = std::min(blocks.chunk_lines, lines - line);
             char *        packed = memory.packed + (blocks.keeps_input ? line * params.plane : 0);
             if (!blocks.keeps_input) pack_patch<Value>(line, count, packed);
-            const tile_rows_of rows{ packed, shape.stride_x * line_bytes, part.tile_offsets, part.tiles, step_offsets, count * taps };
+            const tile_rows_of rows{
+                packed, shape.stride_x * line_bytes, part.tile_offsets, part.tiles, step_offsets, count * taps
+            };
             for (int64_t panel = 0; panel < panels; panel++) {
-                const byte_run next = { panel + 1 < panels ? weights_at(panel + 1, line) : weights_at(0, line + count), rows.steps * panel_step_bytes };
+                const byte_run next = { panel + 1 < panels ? weights_at(panel + 1, line) : weights_at(0, line + count),
+                                        rows.steps * panel_step_bytes };
                 ahead.next_panel    = { &next, 1, rows.pairs() * rows.steps };
-                multiply_panel<Value>(rows, weights_at(panel, line), { memory.sums + panel * panel_width, blocks.sums_stride, line > 0 }, &ahead);
+                multiply_panel<Value>(rows, weights_at(panel, line),
+                                      { memory.sums + panel * panel_width, blocks.sums_stride, line > 0 }, &ahead);
             }
         }
     }
 
-    // Turns a pixel's int32 sums into F32. After a weight's panels come each column's scale, and then the sum of its codes.
+    // Turns a pixel's int32 sums into F32. After a weight's panels come each column's scale, and then the sum of its
+    // codes.
     void dequantise(float * sums, byte_range range) const {
         const char *  weight     = static_cast<const char *>(call->inputs[1]);
-        const float * scales     = reinterpret_cast<const float *>(weight + shape.panels() * lines * taps * panel_step_bytes) + first_channel;
+        const float * scales =
+            reinterpret_cast<const float *>(weight + shape.panels() * lines * taps * panel_step_bytes) + first_channel;
         const float * code_sums  = scales + shape.panels() * panel_width;
         for (int64_t i = 0; i < channels; i += lanes) {
-            const floats total = __builtin_convertvector(ints(load(sums + i)), floats) - range.zero * load(code_sums + i);
+            const floats total =
+                __builtin_convertvector(ints(load(sums + i)), floats) - range.zero * load(code_sums + i);
             store(sums + i, total * load(scales + i) * range.scale);
         }
     }
@@ -163,8 +172,10 @@ SDRT_EXPORT int sdrt_tile_convolution(const sdrt_call * call) {
 
     const int64_t phases  = params.has_phases ? 4 : 1;
     const int64_t column_blocks = ceil_div(shape.out_channels, params.blocks.columns);
-    parallel_for(call, static_cast<int64_t *>(call->workspace), params.regions() * phases * column_blocks, [&](int64_t task) {
-        own.run(task / column_blocks / phases, task / column_blocks % phases, task % column_blocks * params.blocks.columns);
-    });
+    parallel_for(call, static_cast<int64_t *>(call->workspace), params.regions() * phases * column_blocks,
+                 [&](int64_t task) {
+                     own.run(task / column_blocks / phases, task / column_blocks % phases,
+                             task % column_blocks * params.blocks.columns);
+                 });
     return 0;
 }

@@ -58,8 +58,9 @@ struct worker {
             const int64_t start = (first_row + row) * layer.depth;
             for (int64_t step = 0; step < count; step++) {
                 const int64_t k  = (first_step + step) * line_values<bf16>;
-                const __m512i line = is_int8 ? codes_at(call->inputs[0], start, first_step + step)
-                                             : load_line({ call->inputs[0], !!params.x_is_bf16 }, start + k, layer.depth - k);
+                const __m512i line =
+                    is_int8 ? codes_at(call->inputs[0], start, first_step + step)
+                            : load_line({ call->inputs[0], !!params.x_is_bf16 }, start + k, layer.depth - k);
                 _mm512_store_si512(packed + packed_offset(row, count) + step * pair_bytes, line);
             }
         }
@@ -86,9 +87,11 @@ struct worker {
             return 1;
         }
         int64_t row_bytes = layer.depth;
-        with_block_type(layer.weights[number].type, [&](auto block) { row_bytes = steps / block.groups * sizeof block; });
+        with_block_type(layer.weights[number].type,
+                        [&](auto block) { row_bytes = steps / block.groups * sizeof block; });
         const byte_run within = { weight + row_bytes * first_step / steps, row_bytes * count / steps + line_bytes };
-        for (int i = 0; i < panel_width; i++) runs[i] = { within.start + weight_row(number, column + i) * row_bytes, within.bytes };
+        for (int i = 0; i < panel_width; i++)
+            runs[i] = { within.start + weight_row(number, column + i) * row_bytes, within.bytes };
         return panel_width;
     }
 
@@ -97,7 +100,8 @@ struct worker {
         const instruction * first    = layer.epilogue.instructions();
         const instruction * last     = first + layer.epilogue.length;
         const instruction * residual = std::find_if(first, last, [&](const instruction & each) {
-            return each.op == opcode::load && each.column_stride && each.index(first_row, 0) != each.index(first_row + 1, 0);
+            return each.op == opcode::load && each.column_stride &&
+                   each.index(first_row, 0) != each.index(first_row + 1, 0);
         });
         int64_t count = 0;
         for (int64_t row = first_row; row < first_row + rows; row++) {
@@ -119,7 +123,8 @@ struct worker {
         }
 
         int64_t starts[panel_width];  // of each column's row, in codes or in groups
-        for (int i = 0; i < panel_width; i++) starts[i] = weight_row(number, column + i) * (is_int8 ? layer.depth : steps);
+        for (int i = 0; i < panel_width; i++)
+            starts[i] = weight_row(number, column + i) * (is_int8 ? layer.depth : steps);
         for (int64_t step = 0; step < count && is_int8; step++) {
             store_panel_step(memory.panel + step * panel_step_bytes,
                              [&](int i) { return codes_at(weight, starts[i], first_step + step); });
@@ -155,7 +160,8 @@ struct worker {
         byte_run      later_runs[2 * max_tiles * tile_height];
         prefetchers   ahead;
         if (blocks.keeps_input) {  // otherwise the epilogue is a small part of the work, and L2 is full
-            ahead.epilogue = { later_runs, epilogue_runs(later_runs), layer.layers * panels * steps * ceil_div(rows, 2 * tile_height) };
+            ahead.epilogue = { later_runs, epilogue_runs(later_runs),
+                               layer.layers * panels * steps * ceil_div(rows, 2 * tile_height) };
         }
         for (int64_t step = 0; step < steps; step += blocks.chunk_lines) {
             const int64_t count  = std::min(blocks.chunk_lines, steps - step);
@@ -169,7 +175,8 @@ struct worker {
                 const int64_t next_step = next ? step : step + count;
                 const int64_t next_count = std::min(blocks.chunk_lines, steps - next_step);
                 float *       sums      = memory.sums + i / panels * blocks.columns + i % panels * panel_width;
-                const int64_t runs      = stored(next / panels, next % panels * panel_width, next_step, next_count, weight_runs);
+                const int64_t runs =
+                    stored(next / panels, next % panels * panel_width, next_step, next_count, weight_runs);
                 ahead.next_panel        = { weight_runs, runs, x.pairs() * count };
                 multiply_panel<Value>(x, panel(i / panels, i % panels * panel_width, step, count),
                                       { sums, blocks.sums_stride, step > 0 }, &ahead);
@@ -183,7 +190,8 @@ struct worker {
         const float * scales = scales_of(call, 1 + number, weight.scales_offset) + weight.first_row + first_column;
         const float   x_scale = scales_of(call, 0, layer.x_scales_offset)[first_row + row];
         for (int64_t i = 0; i < columns; i += lanes) {
-            store(sums + i, __builtin_convertvector(ints(load(sums + i)), floats) * load(scales + i, columns - i) * x_scale);
+            store(sums + i,
+                  __builtin_convertvector(ints(load(sums + i)), floats) * load(scales + i, columns - i) * x_scale);
         }
     }
 
@@ -199,7 +207,8 @@ struct worker {
         if (!is_int8) multiply<bf16>(is_packed);
 
         for (row = 0; row < rows; row++) {
-            float * totals[] = { memory.sums + row * blocks.sums_stride, memory.sums + row * blocks.sums_stride + blocks.columns };
+            float * totals[] = { memory.sums + row * blocks.sums_stride,
+                                 memory.sums + row * blocks.sums_stride + blocks.columns };
             for (int number = 0; number < layer.layers && is_int8; number++) dequantise(totals[number], number, row);
             const float * values = run_program(layer.epilogue, call->inputs, totals, first_row + row, column, columns,
                                                memory.rest, blocks.columns);

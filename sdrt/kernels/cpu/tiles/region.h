@@ -69,7 +69,8 @@ struct region {
             const int64_t row_start = (row / rows * height + row % rows * shape.stride_y) * width;
             for (int64_t x = 0; x < columns; x++) {
                 const int32_t sums_row = row_of_sums(row_start + x * shape.stride_x, shape.stride_x);
-                pixels[pixel_count++]  = { int32_t(first_sample + row / rows), int32_t(first_y + row % rows), int32_t(first_x + x), sums_row };
+                pixels[pixel_count++]  = { int32_t(first_sample + row / rows), int32_t(first_y + row % rows),
+                                           int32_t(first_x + x), sums_row };
             }
         }
     }
@@ -85,7 +86,8 @@ struct region {
     }
 
     // Calls body(index) for each place of a sample's patch, with where it starts in the input, or -1 in the padding.
-    template <typename Body> SDRT_INLINE void for_each_place(const conv_shape & shape, int64_t sample, Body body) const {
+    template <typename Body>
+    SDRT_INLINE void for_each_place(const conv_shape & shape, int64_t sample, Body body) const {
         for (int64_t y = top; y < top + height; y++) {
             for (int64_t x = left; x < left + width; x++) body(shape.input_index(first_sample + sample, y, x));
         }

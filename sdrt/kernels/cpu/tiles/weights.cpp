@@ -21,7 +21,8 @@ void pack(const Weight * weight, int64_t outputs, int64_t inputs, int64_t taps, 
     std::vector<bf16> rounded(panel_width * line * taps);  // [column][input][tap]
     for (int64_t first = 0; first < outputs; first += panel_width) {
         for (int64_t input = 0; input < inputs; input += line) {
-            if (inputs - input < line || outputs - first < panel_width) std::fill(rounded.begin(), rounded.end(), bf16{});
+            if (inputs - input < line || outputs - first < panel_width)
+                std::fill(rounded.begin(), rounded.end(), bf16{});
             for (int64_t column = 0; column < std::min<int64_t>(panel_width, outputs - first); column++) {
                 const Weight * from = weight + ((first + column) * inputs + input) * taps;
                 round_values(from, std::min(line, inputs - input) * taps, &rounded[column * line * taps]);
