@@ -1,12 +1,12 @@
 """PhotoMaker: finding its encoder and its LoRA in a file, and the embeddings of faces in another."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from sdrt.addons.image_prompt import vision_config, with_perceiver_names
 from sdrt.errors import ModelError
-from sdrt.families.base import Family
 from sdrt.nets.clip import ClipVision
 from sdrt.nets.photo_maker import FaceResampler, PhotoMaker
 from sdrt.sampling.noise import Array
@@ -21,12 +21,12 @@ class PhotoMakerFile(NamedTuple):
     lora_prefix: str
 
 
-def photo_maker_file(part: Part, model: Family) -> PhotoMakerFile:
-    """Build and load either version's encoder for this model."""
+def photo_maker_file(part: Part, family: str, prompt_widths: Sequence[int]) -> PhotoMakerFile:
+    """Build and load either version's encoder for a model of this family."""
     tensors = under(part.tensors, "id_encoder.", "pmid.", "")
     tensors = {renamed(name, {"visual_projection": "vision_model.visual_projection"}): x for name, x in tensors.items()}
     width = len(tensors["fuse_module.layer_norm.weight"])
-    if model.name != "sdxl" or width != model.prompt_widths[0]:
+    if family != "sdxl" or width != prompt_widths[0]:
         raise ModelError("PhotoMaker is for SDXL alone. Use such a model, or leave --photo-maker out.")
     lora_prefix = next((prefix for prefix in _LORA_PREFIXES if under(part.tensors, prefix)), None)
     if not lora_prefix:

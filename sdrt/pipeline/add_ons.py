@@ -137,7 +137,8 @@ class AddOns:
         return self._compile("te", self.ip_adapter()[0], image_prompt.image_tokens, label="image encoder")
 
     def photo_maker(self) -> PhotoMakerFile:
-        return self._load("photo_maker", None, lambda part: photo_maker_file(self._retyped(part), self._model))
+        family, widths = self._model.name, self._model.prompt_widths
+        return self._load("photo_maker", None, lambda part: photo_maker_file(self._retyped(part), family, widths))
 
     def face_embeddings(self) -> Array:
         return self._load("pm_id_embed_path", None, lambda part: face_embeddings(part, self.photo_maker().network))
