@@ -136,7 +136,7 @@ def check(
         expected = _expected(case, device, precision, stored)
     if case.attention != "exact":
         limit = _SAGE_LIMIT
-    elif _quantises(case, device, precision) or case.convolution != "exact":
+    elif _quantises(case, device, precision):
         limit = _QUANTISED_LIMIT
     else:
         limit = _LIMITS[precision]
