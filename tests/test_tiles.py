@@ -106,6 +106,15 @@ def test_the_picture_is_nearer_to_f32s_than_pytorchs_in_bf16(unit, family, kinds
         assert psnr(got, want) > max(psnr(theirs(), want), 35)
 
 
+@pytest.mark.parametrize(("most", "roles"), [("off", set()), ("amx", {"diffusion", "vae"})])
+@on_amx
+def test_int8_convolutions_are_asked_only_of_parts_that_can_have_them(unit, most, roles, sd, monkeypatch):
+    """`sdrt selftest --model` allows those parts the error of 8 bits."""
+    monkeypatch.setenv("SDRT_CPU_BF16", most)
+    runners = sdrt.load(sd("sd1").folder, "cpu", type="int8").loaded.compiler.runners
+    assert {runner.role for runner in runners if runner.whole.options.convolution == "int8"} == roles
+
+
 def test_bad_choices_are_refused(monkeypatch):
     with pytest.raises(sdrt.SettingError, match="convolution must be one of exact, int8"):
         sdrt.jit(ops.silu, convolution="int4")

@@ -53,7 +53,7 @@ class KernelOptions:
     disable: Sequence[str] = ()
     capture: bool = True
     attention: str = "exact"  # for the denoiser
-    convolution: str = "exact"
+    convolution: str = "exact"  # for the denoiser and the VAE, where the CPU multiplies them in BF16
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,14 @@ class Compiler:
         """Make a function of one network runnable. `wide` says that the network is known to overflow F16."""
         devices = self.devices[role]
         weight_types = {weight.dtype for weight in network.named_weights().values()}
+        precision = self._precision(role, weight_types, wide)
+        is_on_tiles = precision is BF16 and any(device.kind == "cpu" for device in devices) and tile_unit()
         options = {
             **vars(self.options),
-            "precision": self._precision(role, weight_types, wide),
+            "precision": precision,
             "precise": role != "diffusion",  # these run once for a picture
             "attention": self.options.attention if role == "diffusion" else "exact",
+            "convolution": self.options.convolution if is_on_tiles and role != "te" else "exact",
             "max_plans": _TRACES[role],
         }
         cut = jit(function, devices[0], cut=True, **options)
