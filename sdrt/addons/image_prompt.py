@@ -57,6 +57,13 @@ def with_perceiver_names(tensors: Mapping[str, Weight]) -> Tensors:
     return {re.sub(r"(\.layers\.\d+)\.([01])\.", named, name): weight for name, weight in tensors.items()}
 
 
+def embedding_rows(embedding: Weight, width: int, reader: str) -> Array:
+    """Read an embedding that was extracted for an add-on, which is named `reader`."""
+    if embedding.shape[-1:] != (width,):
+        raise ModelError(f"it has the shape {embedding.shape}, and {reader} needs rows of {width}. Extract it again.")
+    return embedding.numpy().astype(np.float32).reshape(-1, width)
+
+
 def vision_config(tensors: Tensors, stated: Mapping[str, Any]) -> dict[str, Any]:
     """Complete an image encoder's configuration from its tensors."""
     width, _, patch, _ = tensors["embeddings.patch_embedding.weight"].shape

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from sdrt.addons.image_prompt import vision_config, with_perceiver_names
+from sdrt.addons.image_prompt import embedding_rows, vision_config, with_perceiver_names
 from sdrt.errors import ModelError
 from sdrt.nets.clip import ClipVision
 from sdrt.nets.photo_maker import FaceResampler, PhotoMaker
@@ -50,8 +48,4 @@ def face_embeddings(part: Part, network: PhotoMaker) -> Array:
     """Read InsightFace's embeddings, a row for each picture."""
     if not network.qformer_perceiver:
         raise ModelError("only PhotoMaker's version 2 reads it. Leave --pm-id-embed-path out.")
-    faces = part.tensors["id_embeds"]
-    width = network.qformer_perceiver.face_width
-    if faces.shape[-1:] != (width,):
-        raise ModelError(f"it has the shape {faces.shape}, and PhotoMaker needs rows of {width}. Extract it again.")
-    return faces.numpy().astype(np.float32).reshape(-1, width)
+    return embedding_rows(part.tensors["id_embeds"], network.qformer_perceiver.face_width, "PhotoMaker")

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
+from sdrt.addons.image_prompt import embedding_rows
 from sdrt.errors import ModelError
 from sdrt.nets.flux import Flux
 from sdrt.nets.pulid import Pulid
@@ -26,8 +25,4 @@ def pulid_network(part: Part, transformer: Any) -> Pulid:
 
 
 def face_tokens(part: Part, network: Pulid) -> Array:
-    tokens = part.tensors["pulid_id"]
-    width = len(network.pulid_ca[0].norm1.weight)
-    if tokens.shape[-1:] != (width,):
-        raise ModelError(f"it has the shape {tokens.shape}, and PuLID needs rows of {width}. Extract it again.")
-    return tokens.numpy().astype(np.float32).reshape(-1, width)
+    return embedding_rows(part.tensors["pulid_id"], len(network.pulid_ca[0].norm1.weight), "PuLID")

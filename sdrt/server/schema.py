@@ -8,6 +8,7 @@ from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS
 from sdrt.declarations.table import Declaration
 from sdrt.server import replies
+from sdrt.server.control_fields import PICTURE_FIELDS
 
 FORMATS = ("png", "jpeg", "webp")
 SECURITY = {"bearer": {"type": "http", "scheme": "bearer"}, "basic": {"type": "http", "scheme": "basic"}}
@@ -67,7 +68,7 @@ def _object(properties: Mapping[str, Any], required: Collection[str] = (), is_cl
 
 _SETTINGS = {name: _of_setting(setting) for name, setting in SETTINGS.items()}
 _PICTURES = {name: _list_of(_BASE_64) if declared.repeated else _BASE_64 for name, declared in PICTURES.items()}
-_STEERING = {name: _PICTURES[name] for name in ("control_image", "ip_adapter_image", "pm_id_images")}
+_STEERING = {name: _PICTURES[name] for name in PICTURE_FIELDS}
 _OUTPUT = {
     "output_format": {"type": "string", "enum": list(FORMATS)},
     "output_compression": {"type": "integer", "minimum": 0, "maximum": 100},

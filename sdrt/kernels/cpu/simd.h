@@ -90,10 +90,11 @@ SDRT_INLINE floats load(const float * from, int64_t count) {
     if (count >= lanes) return load(from);
 #if defined(__AVX512F__)
     return _mm512_maskz_loadu_ps((1 << std::max<int64_t>(count, 0)) - 1, from);
-#endif
+#else
     float part[lanes] = {};
     for (int lane = 0; lane < count; lane++) part[lane] = from[lane];
     return load(part);
+#endif
 }
 
 // Stores the first `count` lanes, likewise.
