@@ -10,6 +10,8 @@ from sdrt.errors import DeviceError
 from sdrt.ggml import vendors
 from sdrt.ggml.library import CData, address_of, ffi, text
 
+_EARLY = ffi.new("char[]", vendors.LAUNCH_ATTRIBUTE.pack(vendors.LAUNCH_EARLY, 1))
+
 
 class Driver:
     """Launches, copies and graph captures on one card, in the context that ggml also uses."""
@@ -70,13 +72,21 @@ class Driver:
         shared_bytes: int,
         stream: int,
         arguments: Sequence[CData],
+        early: bool = False,
     ) -> None:
-        """Launch a kernel that `load` returned. `arguments` are pointers to the values."""
+        """Launch a kernel that `load` returned. `arguments` are pointers to the values.
+
+        An `early` one may start before the kernel ahead of it ends, and must itself wait for that.
+        """
         grid_xyz = (*grid, 1, 1)[:3]
         block_xyz = (threads, 1, 1)
-        handle = ffi.cast("void *", stream)
         pointers = ffi.new("void *[]", list(arguments))
-        self._call("launch", function, *grid_xyz, *block_xyz, shared_bytes, handle, pointers, ffi.NULL)
+        if early:
+            config = vendors.LAUNCH_CONFIG.pack(*grid_xyz, *block_xyz, shared_bytes, stream, address_of(_EARLY), 1)
+            self._call("launch_with", config, function, pointers, ffi.NULL)
+        else:
+            handle = ffi.cast("void *", stream)
+            self._call("launch", function, *grid_xyz, *block_xyz, shared_bytes, handle, pointers, ffi.NULL)
 
     def tensor_map(self, address: int, value_bytes: int, shape: tuple[int, int], tile: tuple[int, int]) -> CData:
         """Make the descriptor by which TMA reads swizzled tiles of a row-major matrix."""
@@ -131,6 +141,21 @@ class Driver:
             yield replay
         finally:
             self._call("destroy_executable", executable)
+
+    def capture_state(self, stream: int) -> tuple[int, list[int]]:
+        """Return the number of a stream's capture, and the nodes that its next work will wait for.
+
+        The number is 0 if there is none, or if this driver cannot say.
+        """
+        if "capture_state" not in self._functions:
+            return 0, []
+        status, number, nodes, count = (ffi.new(f"{kind} *") for kind in ("int", "uint64_t", "uintptr_t *", "size_t"))
+        self._call("capture_state", ffi.cast("void *", stream), status, number, ffi.NULL, nodes, count)
+        return (number[0], [nodes[0][i] for i in range(count[0])]) if status[0] else (0, [])
+
+    def capture_after(self, stream: int, nodes: list[int]) -> None:
+        """Make a capturing stream's next work wait for these nodes alone."""
+        self._call("capture_after", ffi.cast("void *", stream), nodes, len(nodes), vendors.SET_DEPENDENCIES)
 
     def _find_function(self, role: str) -> CData:
         name = self._names.functions[role]

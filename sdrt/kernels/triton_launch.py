@@ -117,6 +117,7 @@ def _compiled(source: Any, architecture: str, warps: int, stages: int) -> Binary
         scratch_per_program=getattr(metadata, "global_scratch_size", 0),
         has_matrix_instructions=bool(re.search(r"v_wmma|v_mfma|mma[._]", assembly)),
         spilled_registers=sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", assembly))),
+        starts_early="griddepcontrol.wait" in assembly,
     )
 
 
@@ -200,7 +201,13 @@ class TritonLaunch:
             else:
                 values.append(ffi.new("uintptr_t *", call.address(value)) if isinstance(value, Pointer) else value)
         function = call.driver.load(binary.image, binary.name, binary.shared_memory)
-        call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
+        sizes = (self._grid, binary.threads, binary.shared_memory)
+        call.driver.launch(function, *sizes, call.stream, values, binary.starts_early)
+
+    @property
+    def uses_scratch(self) -> bool:
+        pointers = (value.pointer if isinstance(value, TensorMap) else value for value in self._arguments)
+        return any(isinstance(pointer, Pointer) and pointer.target is None for pointer in pointers)
 
 
 def _largest_bytes(match: Match, pointer: Pointer) -> int:

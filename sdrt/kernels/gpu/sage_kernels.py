@@ -8,7 +8,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import mainloop
+from sdrt.kernels.gpu import common, mainloop
 from sdrt.kernels.gpu.common import LOG2_E, ROUNDING_OFFSET
 
 HIDDEN = tl.constexpr(-(2**31))  # the score of a key past the end
@@ -78,6 +78,7 @@ def quantise_kv(
     BLOCK: tl.constexpr,
 ) -> None:
     """Quantise k and v. The first programs have some channels of v each, and the others a BLOCK of keys."""
+    common.wait_for_inputs()
     v_programs = batch * heads * (D // V_CHANNELS)
     if tl.program_id(0) < v_programs:
         batch_head = tl.program_id(0) // (D // V_CHANNELS)
@@ -223,6 +224,7 @@ def attend(
 
     A program has BLOCK_M queries of one head, and quantises them itself.
     """
+    common.wait_for_inputs()
     query_blocks = tl.cdiv(queries, BLOCK_M)
     rows = tl.program_id(0) % query_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     batch_head = tl.program_id(0) // query_blocks
