@@ -38,7 +38,7 @@ include(vendor/libraries.cmake)
 set(bridge ${CMAKE_SOURCE_DIR}/sdrt/ggml/bridge)
 include_directories(${bridge} ${SDRT_GENERATED})
 include_directories(SYSTEM ${SDRT_GGML_SOURCE}/include ${SDRT_GGML_SOURCE}/src)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-deprecated-declarations>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-deprecated-declarations;-Wno-psabi>")
 
 # The bridge, which every installation has.
 file(GLOB bridge_sources CONFIGURE_DEPENDS ${bridge}/*.cpp)

@@ -133,8 +133,10 @@ def test_gguf_weights_of_two_types_on_the_cpu(gate, up):
     assert [step.kernel for step in run.explain(x).steps] == ["cpu.linear.v1"]
     assert error(run(x), (x @ a.numpy().astype(float).T) * (x @ b.numpy().astype(float).T)) < 1e-5
     assert np.array_equal(run(x[165:]), np.asarray(run(x))[165:])
+    assert error(run(x[:7]), np.asarray(run(x))[:7]) < 1e-5  # few rows have a kernel of their own
     x[5, 700] = np.nan
-    assert np.isnan(np.asarray(run(x))).all(1).tolist() == [row == 5 for row in range(200)]
+    for rows in (7, 200):
+        assert np.isnan(np.asarray(run(x[:rows]))).all(1).tolist() == [row == 5 for row in range(rows)]
 
 
 def test_a_crowded_tile_ends_in_halves(standin):

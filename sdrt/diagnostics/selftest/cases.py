@@ -84,6 +84,9 @@ _WINOGRAD = {
 CPU = SHARED | {
     **{name: replace(case, kernels="group_norm conv2d_winograd") for name, case in _WINOGRAD.items()},
     **{f"{name} and residual": build.in_8_bits(build.linear_residual(203, 350, 768), name) for name in _BLOCK_TYPES},
+    **{f"{name}, few rows": build.in_8_bits(build.linear_residual(3, 350, 768), name) for name in _BLOCK_TYPES},
+    "q8_0 and GEGLU, one row": build.in_8_bits(build.linear_geglu(1, 400, 736), "q8_0"),
+    "q5_1 and GEGLU, one row": build.in_8_bits(build.linear_geglu(1, 400, 736), "q5_1"),
     "q8_0 and GEGLU": build.in_8_bits(build.linear_geglu(40, 400, 736), "q8_0"),
     "q4_K and SwiGLU": build.in_8_bits(build.linear_gated(37, 216, 1280, swiglu), "q4_K"),
 }

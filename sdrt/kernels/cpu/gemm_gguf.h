@@ -97,7 +97,7 @@ struct alignas(64) weight_piece {
 
                 int32_t line[2][packed::words / 2];
                 for (int half = 0; half < 2; half++) {
-                    const half_group codes = blocks->codes(group, half);
+                    const half_group codes = half_of(blocks->codes(group), half);
                     if constexpr (packed::in_bytes) {
                         memcpy(line[half], &codes, sizeof codes);
                     } else {

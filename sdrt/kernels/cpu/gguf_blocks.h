@@ -20,23 +20,44 @@ inline float widen(f16 half) {
 #endif
 }
 
-// Sixteen codes, of which a group has two.
-typedef uint8_t half_group __attribute__((vector_size(16)));
+typedef uint8_t group_codes __attribute__((vector_size(group_size)));
+typedef uint8_t half_group __attribute__((vector_size(group_size / 2)));
 
-SDRT_INLINE half_group load_codes(const uint8_t * from) {
-    half_group codes;
+template <typename Codes = group_codes> SDRT_INLINE Codes load_codes(const void * from) {
+    Codes codes;
     memcpy(&codes, from, sizeof codes);
     return codes;
 }
 
-// Gives 16 for each bit of `bits` that is set, and 0 for the others.
-SDRT_INLINE half_group fifth_bits(const uint8_t * bits) {
-    const uint64_t   repeated[] = { bits[0] * 0x0101010101010101u, bits[1] * 0x0101010101010101u };
-    const half_group masks      = { 1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128 };
-    return half_group((load_codes(reinterpret_cast<const uint8_t *>(repeated)) & masks) != 0) & 16;
+SDRT_INLINE half_group half_of(group_codes codes, int half) {
+    return load_codes<half_group>(reinterpret_cast<const half_group *>(&codes) + half);
 }
 
-// Each type has `groups` in a block, and gives the `codes` of either half of one, from 0 to
+// Spreads 16 bytes over a group: their low nibbles, and then their high ones.
+SDRT_INLINE group_codes both_nibbles(const uint8_t * nibbles) {
+#if defined(__AVX2__)
+    const __m256i twice = _mm256_broadcastsi128_si256(__m128i(load_codes<half_group>(nibbles)));
+    return group_codes(_mm256_srlv_epi64(twice, __m256i{ 0, 0, 4, 4 })) & 15;
+#else
+    const half_group parts[] = { load_codes<half_group>(nibbles), load_codes<half_group>(nibbles) >> 4 };
+    return load_codes(parts) & 15;
+#endif
+}
+
+// Gives 16 for each of 32 bits that is set, and 0 for the others.
+SDRT_INLINE group_codes fifth_bits(const uint8_t * bits) {
+    typedef uint64_t words __attribute__((vector_size(group_size)));
+    constexpr uint64_t ones = 0x0101010101010101u;
+#if defined(__AVX2__)
+    const __m256i four     = _mm256_set1_epi32(load_codes<int32_t>(bits));
+    const words   repeated = words(_mm256_shuffle_epi8(four, __m256i(words{ 0, 1, 2, 3 } * ones)));
+#else
+    const words repeated = words{ bits[0], bits[1], bits[2], bits[3] } * ones;
+#endif
+    return group_codes(group_codes(repeated & 0x8040201008040201u) != 0) & 16;
+}
+
+// Each type has `groups` in a block, and gives the `codes` of one, from 0 to
 // `largest_code`. What a `multiplier` is not 1 for must be multiplied after `zero` is taken off.
 template <int Groups, int LargestCode, int Zero> struct block_type {
     static constexpr int groups       = Groups;
@@ -50,7 +71,7 @@ struct q8_0 : block_type<1, 255, 128> {
     f16     scale;
     uint8_t bytes[32];  // signed
 
-    half_group    codes(int, int half) const { return load_codes(bytes + 16 * half) ^ 128; }
+    group_codes   codes(int) const { return load_codes(bytes) ^ 128; }
     group_factors factors(int) const { return { widen(scale), zero * widen(scale) }; }
 };
 
@@ -58,7 +79,7 @@ struct q4_0 : block_type<1, 15, 8> {
     f16     scale;
     uint8_t nibbles[16];
 
-    half_group    codes(int, int half) const { return load_codes(nibbles) >> 4 * half & 15; }
+    group_codes   codes(int) const { return both_nibbles(nibbles); }
     group_factors factors(int) const { return { widen(scale), zero * widen(scale) }; }
 };
 
@@ -67,7 +88,7 @@ struct q4_1 : block_type<1, 15, 0> {
     f16     offset;
     uint8_t nibbles[16];
 
-    half_group    codes(int, int half) const { return load_codes(nibbles) >> 4 * half & 15; }
+    group_codes   codes(int) const { return both_nibbles(nibbles); }
     group_factors factors(int) const { return { widen(scale), -widen(offset) }; }
 };
 
@@ -76,16 +97,14 @@ struct five_bits {
     uint8_t high[4];
     uint8_t nibbles[16];
 
-    half_group codes(int half) const {
-        return (load_codes(nibbles) >> 4 * half & 15) | fifth_bits(high + 2 * half);
-    }
+    group_codes codes() const { return both_nibbles(nibbles) | fifth_bits(high); }
 };
 
 struct q5_0 : block_type<1, 31, 16> {
     f16       scale;
     five_bits bits;
 
-    half_group    codes(int, int half) const { return bits.codes(half); }
+    group_codes   codes(int) const { return bits.codes(); }
     group_factors factors(int) const { return { widen(scale), zero * widen(scale) }; }
 };
 
@@ -94,7 +113,7 @@ struct q5_1 : block_type<1, 31, 0> {
     f16       offset;
     five_bits bits;
 
-    half_group    codes(int, int half) const { return bits.codes(half); }
+    group_codes   codes(int) const { return bits.codes(); }
     group_factors factors(int) const { return { widen(scale), -widen(offset) }; }
 };
 
@@ -112,16 +131,23 @@ struct k_factors {
     }
 };
 
+// Takes `count` bits from place `first` of 32 bytes, and puts them at place `to`. Processors shift no single bytes.
+SDRT_INLINE group_codes bits_of(const uint8_t * bytes, int first, int count, int to) {
+    typedef uint16_t pairs __attribute__((vector_size(group_size)));
+    const pairs all = load_codes<pairs>(bytes);
+    return group_codes(first > to ? all >> (first - to) : all << (to - first)) & uint8_t(((1 << count) - 1) << to);
+}
+
 // Two groups share 32 bytes, with a nibble each.
-SDRT_INLINE half_group k_nibbles(const uint8_t * nibbles, int group, int half) {
-    return load_codes(nibbles + group / 2 * 32 + 16 * half) >> group % 2 * 4 & 15;
+SDRT_INLINE group_codes k_nibbles(const uint8_t * nibbles, int group) {
+    return bits_of(nibbles + group / 2 * 32, group % 2 * 4, 4, 0);
 }
 
 struct q4_K : block_type<8, 15, 0> {
     k_factors header;
     uint8_t   nibbles[128];
 
-    half_group    codes(int group, int half) const { return k_nibbles(nibbles, group, half); }
+    group_codes   codes(int group) const { return k_nibbles(nibbles, group); }
     group_factors factors(int group) const { return header.of(group); }
 };
 
@@ -130,9 +156,7 @@ struct q5_K : block_type<8, 31, 0> {
     uint8_t   high[32];
     uint8_t   nibbles[128];
 
-    half_group codes(int group, int half) const {
-        return k_nibbles(nibbles, group, half) | (load_codes(high + 16 * half) >> group & 1) << 4;
-    }
+    group_codes   codes(int group) const { return k_nibbles(nibbles, group) | bits_of(high, group, 1, 4); }
     group_factors factors(int group) const { return header.of(group); }
 };
 
@@ -142,11 +166,10 @@ struct q6_K : block_type<8, 63, 32> {
     int8_t  multipliers[16];  // one for each half of a group
     f16     scale;
 
-    half_group codes(int group, int half) const {
-        const int        quarter = group % 4;
-        const half_group low  = load_codes(nibbles + group / 4 * 64 + quarter % 2 * 32 + 16 * half);
-        const half_group pair = load_codes(high + group / 4 * 32 + 16 * half);
-        return (low >> quarter / 2 * 4 & 15) | (pair >> 2 * quarter & 3) << 4;
+    group_codes codes(int group) const {
+        const int quarter = group % 4;
+        return bits_of(nibbles + group / 4 * 64 + quarter % 2 * 32, quarter / 2 * 4, 4, 0) |
+               bits_of(high + group / 4 * 32, 2 * quarter, 2, 4);
     }
     int           multiplier(int group, int half) const { return multipliers[2 * group + half]; }
     group_factors factors(int) const { return { widen(scale), 0 }; }

@@ -1,6 +1,6 @@
 // One or two linear layers of one input, and their fused epilogue. A task is a block of the output of
 // up to block_rows by block_columns, which is summed block_depth at a time.
-#include "gemm_gguf.h"
+#include "gemv_gguf.h"
 #include "linear.h"
 
 namespace {
@@ -9,6 +9,7 @@ constexpr int64_t block_rows    = 192;
 constexpr int64_t block_columns = 128;
 constexpr int64_t block_panels  = block_columns / panel_width;
 constexpr int64_t block_depth   = 256;  // in floats or words: one panel of this depth stays in L1
+constexpr int64_t least_tasks   = 3;    // for each thread, so that none waits long for the last
 constexpr int64_t panel_sums    = (block_rows + 1) * panel_width;
 
 // One thread's memory. Each union has a member for each kind of product that needs it.
@@ -125,7 +126,6 @@ struct output_block {
         const quantised_rows x      = quantised_x(call, params);
         const auto *         blocks = static_cast<const Block *>(call->inputs[1 + layer]);
         weight_piece &       piece  = scratch.gguf_panel;
-        memset(scratch.f32_sums[layer], 0, sizeof scratch.f32_sums[layer]);
 
         // Columns past the last repeat it.
         const auto blocks_at = [&](int64_t column, int64_t group) {
@@ -133,6 +133,17 @@ struct output_block {
             return blocks + (row * x.groups + group) / Block::groups;
         };
 
+        if constexpr (least_unpacked_rows > 0) {
+            for (int64_t column = 0; column < columns && params.rows < least_unpacked_rows; column++) {
+                float * sums = scratch.f32_sums[layer][column / panel_width] + column % panel_width;
+                for (int64_t row = 0; row < rows; row++) {
+                    sums[row * panel_width] = dot_product(blocks_at(column, 0), x, first_row + row);
+                }
+            }
+            if (params.rows < least_unpacked_rows) return;
+        }
+
+        memset(scratch.f32_sums[layer], 0, sizeof scratch.f32_sums[layer]);
         for (int64_t group = 0; group < x.groups; group += piece_groups) {
             const int64_t groups = std::min(piece_groups, x.groups - group);
             for (int64_t row = 0; row < rows; row++) {
@@ -207,6 +218,10 @@ struct output_block {
 
 }  // namespace
 
+SDRT_EXPORT int sdrt_has_gguf_dot_product() {
+    return least_unpacked_rows > 0;
+}
+
 // The workspace is a counter, each thread's scratch memory, and the rows of x that are quantised, if any.
 SDRT_EXPORT int64_t sdrt_linear_workspace(int threads, int quantised, int depth) {
     return counter_bytes + threads * sizeof(thread_scratch) + quantised_rows::bytes(quantised, depth);
@@ -225,16 +240,19 @@ SDRT_EXPORT int sdrt_linear(const sdrt_call * call) {
     }
 
     // The rows are divided evenly among the blocks, in whole register tiles.
-    const int64_t column_blocks = ceil_div(params.width, block_columns);
     const int64_t row_blocks    = ceil_div(params.rows, block_rows);
+    const int64_t least_blocks  = ceil_div(least_tasks * call->threads, row_blocks);
+    const int64_t task_panels   = ceil_div(params.width, least_blocks * panel_width);
+    const int64_t task_columns  = std::min(task_panels * panel_width, block_columns);
+    const int64_t column_blocks = ceil_div(params.width, task_columns);
     const int64_t task_rows     = ceil_div(params.rows, row_blocks * tile_rows) * tile_rows;
     const int64_t tasks         = ceil_div(params.rows, task_rows) * column_blocks;
 
     parallel_for(call, counter, tasks, [&](int64_t task) {
         const int64_t row     = task / column_blocks * task_rows;
-        const int64_t column  = task % column_blocks * block_columns;
+        const int64_t column  = task % column_blocks * task_columns;
         const int64_t rows    = std::min(task_rows, params.rows - row);
-        const int64_t columns = std::min(block_columns, params.width - column);
+        const int64_t columns = std::min(task_columns, params.width - column);
         output_block{ call, params, scratches[call->thread], row, rows, column, columns }.run();
     });
     return 0;

@@ -40,9 +40,10 @@ def supports(match: Match) -> bool:
 
 
 def preferred(match: Match) -> bool:
-    """Leave other quantised weights, and small products, to stock ggml."""
+    """Leave other quantised weights, small ones, and few rows without AVX2, to stock ggml."""
     if is_gguf(match):
-        return bool(match.detail.region.rows >= LEAST_GGUF_ROWS and match["w0"].size > SMALL_WEIGHT)
+        has_kernel = match.detail.region.rows >= LEAST_GGUF_ROWS or library.sdrt_has_gguf_dot_product()
+        return bool(has_kernel and match["w0"].size > SMALL_WEIGHT)
     return is_int8(match) or not any(is_packed(match[name]) for name in fusion.names(match, "w"))
 
 

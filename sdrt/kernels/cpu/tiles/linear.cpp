@@ -31,7 +31,7 @@ template <typename Block> SDRT_INLINE __m512i dequantised_line(const Block & blo
     for (int half = 0; half < 2; half++) {
         const float  scale   = factors.scale * block.multiplier(group, half);
         const float  minimum = std::is_same_v<Block, q6_K> ? Block::zero * scale : factors.minimum;
-        const ints   codes   = ints(_mm512_maskz_cvtepu8_epi32(-1, __m128i(block.codes(group, half))));
+        const ints   codes   = ints(_mm512_maskz_cvtepu8_epi32(-1, __m128i(half_of(block.codes(group), half))));
         halves[half]         = __builtin_convertvector(codes, floats) * scale - minimum;
     }
     return line_of(halves[0], halves[1]);

@@ -24,7 +24,7 @@ def _supports(match: Match) -> bool:
 
 
 def _preferred(match: Match) -> bool:
-    """Stock ggml keeps a large weight in blocks that few rows meet, since unpacking it would take longer."""
+    """A large weight in blocks that few rows meet is left to `cpu.linear`, which does not unpack it."""
     if linear.is_gguf(match):
         return match.detail.region.rows >= linear.LEAST_GGUF_ROWS or match["w0"].size <= linear.SMALL_WEIGHT
     return linear.preferred(match)
