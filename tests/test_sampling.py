@@ -41,7 +41,7 @@ def test_cpu_noise_is_pytorchs(seed):
     ],
 )
 def test_philox(counter, key, want):
-    assert [int(word[0]) for word in noise.philox([np.array([word], np.uint64) for word in counter], key)] == want
+    assert noise.philox(counter, key, 1)[:, 0].tolist() == want
 
 
 def test_cuda_noise_is_pytorchs(cuda):

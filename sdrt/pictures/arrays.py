@@ -7,15 +7,15 @@ from numpy.typing import NDArray
 from PIL import Image
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # by the number of channels
+_STRIP_ROWS = 16  # that are converted together, and so stay in the processor's cache
 
 
 def to_picture(pixels: NDArray[Any]) -> Image.Image:
     """Make a picture of (channels, height, width), from -1 for black to 1 for white."""
-    levels = pixels * 0.5  # and the rest in place, since a GPU waits for this
-    levels += 0.5
-    np.clip(levels, 0, 1, out=levels)
-    levels *= 255
-    planes = np.rint(levels, out=levels).astype(np.uint8, order="C")
+    planes = np.empty(pixels.shape, np.uint8)
+    for top in range(0, pixels.shape[1], _STRIP_ROWS):
+        levels = np.clip(pixels[:, top : top + _STRIP_ROWS] * 0.5 + 0.5, 0, 1)
+        planes[:, top : top + _STRIP_ROWS] = np.rint(levels * 255)
     return Image.merge(MODES[len(planes)], [Image.fromarray(plane) for plane in planes])
 
 

@@ -101,7 +101,7 @@ class Rehearsal(Run):
 
     def picture(self, pixels: Array) -> Image.Image:
         channels, height, width = pixels.shape
-        return Image.new(MODES[channels], (width, height))
+        return Image.new(MODES[channels], (width, height), color=None)
 
     def show(self, request: Request, estimate: Array) -> None:
         if request.preview_method in ("tae", "vae"):

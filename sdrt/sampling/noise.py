@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[np.float32]
 
-_RUN = 8192  # values that are drawn together, and so stay in the processor's cache
+_RUN = 16384  # values that are drawn together, and so stay in the processor's cache
 
 
 class Generator(Protocol):
@@ -54,14 +54,13 @@ def _blocks_to_normal(uniform: Array) -> Array:
     return np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).ravel()
 
 
-def philox(counter: Sequence[NDArray[Any]], key: Sequence[int]) -> list[NDArray[Any]]:
-    """Philox 4x32 with ten rounds (Salmon and others, 2011), on 32-bit words held in 64."""
-    (a, b, c, d), (low, high), mask = counter, key, 0xFFFFFFFF
-    for _ in range(10):
-        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
-        a, b, c, d = (second >> 32) ^ b ^ low, second & mask, (first >> 32) ^ d ^ high, first & mask
-        low, high = (low + 0x9E3779B9) & mask, (high + 0xBB67AE85) & mask
-    return [a, b, c, d]
+def philox(counter: Sequence[int], key: Sequence[int], count: int) -> NDArray[np.uint32]:
+    """Return the words of Philox 4x32 as (4, count). The counter's third word goes up by one for each."""
+    from sdrt.kernels.cpu.native import library  # which loads ggml
+
+    words = np.empty((4, count), np.uint32)
+    library.sdrt_philox(np.array(key, np.uint32).ctypes, np.array(counter, np.uint32).ctypes, count, words.ctypes)
+    return words
 
 
 class Philox:
@@ -71,14 +70,12 @@ class Philox:
         self._key, self._draws = (seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF), 0
 
     def normal(self, count: int) -> Array:
-        runs = [np.arange(start, min(start + _RUN, count), dtype=np.uint64) for start in range(0, count, _RUN)]
-        values = np.concatenate([self._normal_at(places) for places in runs], dtype=np.float32)
+        values = np.concatenate([self._run(start, min(_RUN, count - start)) for start in range(0, count, _RUN)])
         self._draws += 1
         return values
 
-    def _normal_at(self, places: NDArray[np.uint64]) -> Array:
-        zero = np.zeros(1, np.uint64)
-        words = philox([zero + self._draws, zero, places, zero], self._key)
+    def _run(self, start: int, count: int) -> Array:
+        words = philox([self._draws, 0, start, 0], self._key, count)
         size, turn = ((word.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32) for word in words[:2])
         return np.sqrt(-2 * np.log(size)) * np.sin(np.float32(math.tau) * turn)
 
