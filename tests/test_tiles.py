@@ -77,7 +77,9 @@ def test_only_16_bit_weights_are_multiplied_in_bf16(unit, tiny_ddpm, monkeypatch
         exact, narrow, fast = step(fast=True), step(type="f16"), step(type="f16", fast=True)
     assert "fast: INT8 convolutions" in caplog.messages
     assert 1e-3 < error(narrow, exact) < error(fast, exact) < 5e-2
-    assert error(step(type="int8"), fast) < error(step(type="int8"), narrow)
+    all_int8 = step(type="int8")
+    monkeypatch.setattr("sdrt.kernels.cpu.tiles.convolution._is_int8", lambda match: False)
+    assert 1e-3 < error(step(type="int8"), all_int8) and error(all_int8, exact) < 5e-2
     monkeypatch.setenv("SDRT_CPU_BF16", "off")
     assert np.array_equal(step(), exact)
     assert error(step(type="f16"), exact) < error(narrow, exact) / 3

@@ -1,6 +1,8 @@
 """The `sdrt` command. Each module adds one subcommand, and imports what it needs only when it runs."""
 
+import atexit
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -30,6 +32,7 @@ from sdrt.errors import SdrtError, SettingError
 
 _COMMANDS = [generate, upscale, batch, serve, models, download, convert, inspect]
 _COMMANDS += [listings, selftest, bench, tune, add_backend]
+_NEW_OBJECTS_PER_COLLECTION = 50_000
 
 
 def make_parser() -> Parser:
@@ -58,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = list(sys.argv[1:] if argv is None else argv)
         if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
             words.insert(0, "generate")  # as stable-diffusion.cpp is called
+        if argv is None and words[:1] == ["generate"]:  # most objects last to the end of this short process
+            gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
+            atexit.register(gc.freeze)
         arguments = make_parser().parse_args(words)
         logging.basicConfig(format="sdrt: %(message)s")
         logging.getLogger("sdrt").setLevel(logging.DEBUG if arguments.verbose else logging.INFO)

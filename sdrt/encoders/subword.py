@@ -61,6 +61,9 @@ class SubwordEncoder(Encoder):
 
     def weighted_states(self, tokens: Tokens, padding: Sequence[int], *arguments: Any) -> Array:
         """Run the network, with these further `arguments`, and scale its states (1, tokens, width) by their weights."""
+        if self.run.rehearsing:
+            count = len(tokens.ids) + len(padding)
+            return np.asarray(self.run(np.broadcast_to(np.float32(0), (count, self.width)), *arguments))[None]
         vectors = gathered(self.network.embed_tokens.weight, [*tokens.ids, *padding])
         for position, vector in tokens.learned.items():
             vectors[position] = vector

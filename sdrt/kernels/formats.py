@@ -48,6 +48,9 @@ class Format:
         object.__setattr__(self, "dtype", as_dtype(dtype))
         object.__setattr__(self, "order", order)
 
+    def __hash__(self) -> int:
+        return hash((id(self.dtype), self.order))  # each picture's plan looks every weight up
+
     @property
     def has_scales(self) -> bool:
         """Whether a scale for each row follows the codes."""

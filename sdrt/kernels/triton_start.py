@@ -11,6 +11,7 @@ from concurrent import futures
 TRITON_KINDS = ("cuda", "rocm")  # the devices that it compiles for
 
 _imports: list[futures.Future[object]] = []
+_writable_folders: set[str] = set()
 _lock = threading.Lock()
 
 
@@ -41,9 +42,12 @@ def make_cache_writable() -> None:
     """Give Triton a temporary folder if it cannot write its cache, without which it compiles nothing."""
     cache = importlib.import_module("triton").knobs.cache
     with _lock:
+        if cache.dir in _writable_folders:
+            return
         try:
             os.makedirs(cache.dir, exist_ok=True)
             tempfile.TemporaryFile(dir=cache.dir).close()
         except OSError:
             cache.dir = tempfile.mkdtemp(prefix="sdrt-triton-")
             atexit.register(shutil.rmtree, cache.dir, ignore_errors=True)
+        _writable_folders.add(cache.dir)

@@ -18,6 +18,7 @@ from sdrt.pictures.reading import opaque
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _DEFAULT_NAME = "output.png"
 _QUALITY = 95
+_PNG_LEVEL = 3  # zlib's usual 6 takes over twice as long, for a photograph at most a tenth smaller
 _WEBP_SIDE = 16383
 _JPEG_EXIF_LIMIT = 65533
 _COUNTER = re.compile(r"%(0\d)?d")
@@ -82,6 +83,7 @@ def encoded(picture: Image.Image, kind: str, metadata: bool = True, quality: int
     if kind == "WEBP" and max(picture.size) > _WEBP_SIDE:
         raise SettingError(f"WebP holds up to {_WEBP_SIDE:,} pixels a side; save this picture as PNG")
     options["quality"] = _QUALITY if quality is None else quality
+    options["compress_level"] = _PNG_LEVEL
     (opaque(picture, "white") if kind == "JPEG" else picture).save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 

@@ -41,8 +41,9 @@ def trace(name: str, function: Callable[..., Any], signature: Any) -> tuple[Grap
     """
     seen: list[weakref.ref[Tensor]] = []
     graph, results = _trace_with_own_handles(name, function, signature, seen)
-    if _still_alive(seen):
-        gc.collect()  # they may only be in a cycle
+    for generation in (0, 2):  # they may only be in a cycle, and collecting all generations takes long
+        if _still_alive(seen):
+            gc.collect(generation)
     if leaked := _still_alive(seen):
         raise GraphError(
             f"{name} keeps the traced value {leaked[-1]} in an attribute, a list or another object that outlives the "

@@ -171,14 +171,6 @@ int cuLaunchKernel(module * function, unsigned x, unsigned y, unsigned z, unsign
     return enqueue([=] { return function->run(std::array{ x, y, z }.data(), arguments.data()); });
 }
 
-struct launch_attribute { int id, padding, value; };
-struct launch_config { unsigned grid[3], block[3], shared; void * stream; launch_attribute * attributes; unsigned count; };
-
-int cuLaunchKernelEx(const launch_config * config, module * function, void ** pointers, void **) {
-    if (config->count != 1 || config->attributes->id != 6 || config->attributes->value != 1) return 1;
-    return cuLaunchKernel(function, config->grid[0], config->grid[1], config->grid[2], 0, 0, 0, 0, config->stream, pointers, nullptr);
-}
-
 int cuMemcpyDtoDAsync_v2(void * to, const void * from, size_t size, void *) {
     return enqueue([=] { return memcpy(to, from, size), 0; });
 }

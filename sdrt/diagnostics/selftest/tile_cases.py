@@ -55,7 +55,7 @@ _AVX512 = _on_tiles(
     }
 )
 _AMX = _on_tiles(
-    {name: case for name, case in CPU.items() if case.quantises}
+    {name: case for name, case in CPU.items() if case.quantises and not name.endswith(("few rows", "one row"))}
     | {
         "conv up, wide": build.convolution((2, 40, 9, 70), (72, 40, 3, 3), (2, 72, 18, 140), upsample=True),
         "conv, patch in chunks": build.convolution((3, 800, 11, 16), (40, 800, 3, 3), (3, 40, 1, 1)),

@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr int  spins_before_yielding = 4096;
+constexpr int  spins_before_yielding = 1024;
 constexpr auto poll_interval         = std::chrono::milliseconds(50);
 
 std::atomic<bool> pool_failed{ false };
@@ -28,6 +28,9 @@ void barrier(const sdrt_call * call) {
     while (__atomic_load_n(&kernel->phase, __ATOMIC_ACQUIRE) == phase) {
         if (spins < spins_before_yielding) {
             spins++;
+#if defined(__x86_64__)
+            __builtin_ia32_pause();  // which leaves the core to its other hyper-thread
+#endif
         } else {
             std::this_thread::yield();  // the thread that we wait for may have no core
         }

@@ -151,23 +151,22 @@ void attend(const sdrt_call * call, const f32_attention_params & params, int64_t
 
 }  // namespace
 
-// The workspace is a counter, the packed keys and values, and each thread's scratch memory.
+// The workspace is the packed keys and values, and each thread's scratch memory.
 SDRT_EXPORT int64_t sdrt_attention_workspace(const f32_attention_params * params, int threads) {
-    return counter_bytes + 4 * (params->packed_floats() + threads * params->thread_floats());
+    return alignment_bytes + 4 * (params->packed_floats() + threads * params->thread_floats());
 }
 
 SDRT_EXPORT int sdrt_attention(const sdrt_call * call) {
     const auto & params  = *static_cast<const f32_attention_params *>(call->state);
-    auto *       counter = static_cast<int64_t *>(call->workspace);
-    float *      packed  = after_counter<float>(counter);
+    float *      packed  = cache_aligned<float>(call->workspace);
     float *      scratch = packed + params.packed_floats() + call->thread * params.thread_floats();
 
     const int64_t query_blocks = ceil_div(params.queries, block_queries);
     const int64_t kv_blocks    = params.batch * params.kv_heads * params.key_blocks();
-    parallel_for(call, counter, kv_blocks, [&](int64_t block) {
+    parallel_for(call, kv_blocks, [&](int64_t block) {
         pack_kv_block(call, params, block, packed + block * params.block_floats());
     });
-    parallel_for(call, counter, params.batch * params.heads * query_blocks, [&](int64_t task) {
+    parallel_for(call, params.batch * params.heads * query_blocks, [&](int64_t task) {
         const int64_t batch_head  = task / query_blocks;
         const int64_t first_query = task % query_blocks * block_queries;
         attend(call, params, batch_head, first_query, packed, scratch);

@@ -70,7 +70,7 @@ SDRT_EXPORT int sdrt_panel_width() {
     return panel_width;
 }
 
-// Each block is a task. The workspace is one counter.
+// Each block is a task.
 SDRT_EXPORT int sdrt_convolution(const sdrt_call * call) {
     const conv_operands operands(call);
     const conv_shape &  shape = operands.shape;
@@ -79,8 +79,7 @@ SDRT_EXPORT int sdrt_convolution(const sdrt_call * call) {
     const int64_t panel_blocks = ceil_div(shape.panels(), block_panels);
     const int64_t pixel_blocks = ceil_div(pixels, block_pixels);
     operands.dispatch_weight_type([&](auto * weight) {
-        auto * counter = static_cast<int64_t *>(call->workspace);
-        parallel_for(call, counter, pixel_blocks * panel_blocks, [&](int64_t task) {
+        parallel_for(call, pixel_blocks * panel_blocks, [&](int64_t task) {
             const int64_t first_pixel = task / panel_blocks * block_pixels;
             const int64_t first_panel = task % panel_blocks * block_panels;
             convolve_block(operands, weight, first_pixel, first_panel);

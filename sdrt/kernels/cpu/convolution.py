@@ -12,8 +12,6 @@ from sdrt.kernels.formats import CHANNELS_LAST, Format
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats, kernel
 
-_COUNTER_BYTES = 64
-
 
 class ConvShape(NamedTuple):
     """`struct conv_shape` in convolution.h."""
@@ -110,13 +108,6 @@ def winograd(match: Match) -> CFunction:
     return CFunction(library.sdrt_winograd, state)
 
 
-@kernel(
-    "cpu.conv2d",
-    shared.CONVOLUTION,
-    priority=10,
-    supports=supports_direct,
-    formats=_formats,
-    workspace=_COUNTER_BYTES,
-)
+@kernel("cpu.conv2d", shared.CONVOLUTION, priority=10, supports=supports_direct, formats=_formats)
 def direct(match: Match) -> CFunction:
     return CFunction(library.sdrt_convolution, shape_of(match).packed())

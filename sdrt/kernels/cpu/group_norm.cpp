@@ -89,19 +89,16 @@ SDRT_EXPORT int sdrt_group_norm(const sdrt_call * call) {
     auto *        moments     = static_cast<float *>(call->workspace);
     float *       factors     = moments + params.batch * chunks * record;
 
-    const thread_range my_chunks(call, params.batch * chunks);
-    for (int64_t chunk = my_chunks.begin; chunk < my_chunks.end; chunk++) {
+    parallel_for_small(call, params.batch * chunks, [&](int64_t chunk) {
         const int64_t sample = chunk / chunks;
         const int64_t start  = chunk % chunks * params.chunk_pixels;
         const int64_t pixels = std::min(params.chunk_pixels, params.pixels - start);
         const float * source = x + (sample * params.pixels + start) * params.channels;
         float *       means  = moments + chunk * record;
         chunk_moments(source, pixels, params.channels, means, means + params.channels);
-    }
-    call->barrier(call);
+    });
 
-    const thread_range my_groups(call, params.batch * params.groups);
-    for (int64_t group = my_groups.begin; group < my_groups.end; group++) {
+    parallel_for_small(call, params.batch * params.groups, [&](int64_t group) {
         const int64_t sample = group / params.groups;
         const int64_t first  = group % params.groups * group_width;
         const auto [mean, scale] = merge_moments(params, moments + sample * chunks * record, first);
@@ -112,11 +109,9 @@ SDRT_EXPORT int sdrt_group_norm(const sdrt_call * call) {
             means[channel]  = mean;
             scales[channel] = weight ? scale * weight[channel] : scale;
         }
-    }
-    call->barrier(call);
+    });
 
-    const thread_range my_pixels(call, params.batch * params.pixels);
-    for (int64_t pixel = my_pixels.begin; pixel < my_pixels.end; pixel++) {
+    parallel_for_small(call, params.batch * params.pixels, [&](int64_t pixel) {
         const float * means  = factors + pixel / params.pixels * record;
         const float * scales = means + params.channels;
         for (int64_t channel = 0; channel < params.channels; channel += lanes) {
@@ -130,6 +125,6 @@ SDRT_EXPORT int sdrt_group_norm(const sdrt_call * call) {
             if (params.with_silu) y = silu(y);
             out.write(pixel * params.channels + channel, y, remaining);
         }
-    }
+    });
     return 0;
 }

@@ -1,4 +1,4 @@
-// Conversions between F32 and INT8 with one scale a row. Each thread takes an even share of the rows.
+// Conversions between F32 and INT8 with one scale a row.
 #include "int8_rows.h"
 
 namespace {
@@ -17,11 +17,10 @@ SDRT_EXPORT int sdrt_quantise_rows(const sdrt_call * call) {
     auto *       codes  = static_cast<int8_t *>(call->outputs[0]);
     auto *       scales = reinterpret_cast<float *>(codes + params.scales_offset);
 
-    const thread_range my_rows(call, params.rows);
-    for (int64_t row = my_rows.begin; row < my_rows.end; row++) {
+    parallel_for_small(call, params.rows, [&](int64_t row) {
         const float * x = static_cast<const float *>(call->inputs[0]) + row * params.width;
         scales[row]     = quantise_row(x, params.width, codes + row * params.width);
-    }
+    });
     return 0;
 }
 
@@ -31,11 +30,10 @@ SDRT_EXPORT int sdrt_dequantise_rows(const sdrt_call * call) {
     const auto * scales = reinterpret_cast<const float *>(codes + params.scales_offset);
     auto *       out    = static_cast<float *>(call->outputs[0]);
 
-    const thread_range my_rows(call, params.rows);
-    for (int64_t row = my_rows.begin; row < my_rows.end; row++) {
+    parallel_for_small(call, params.rows, [&](int64_t row) {
         for (int64_t i = row * params.width; i < (row + 1) * params.width; i++) {
             out[i] = codes[i] * scales[row];
         }
-    }
+    });
     return 0;
 }

@@ -36,7 +36,7 @@ struct alignas(64) thread_scratch {
 
 // Where x is quantised to, for GGUF weights: after every thread's scratch memory.
 quantised_rows quantised_x(const sdrt_call * call, const linear_params & params) {
-    return { after_counter<thread_scratch>(call->workspace) + call->threads, params.rows, params.depth };
+    return { cache_aligned<thread_scratch>(call->workspace) + call->threads, params.rows, params.depth };
 }
 
 // One task.
@@ -222,21 +222,19 @@ SDRT_EXPORT int sdrt_has_gguf_dot_product() {
     return least_unpacked_rows > 0;
 }
 
-// The workspace is a counter, each thread's scratch memory, and the rows of x that are quantised, if any.
+// The workspace is each thread's scratch memory, and the rows of x that are quantised, if any.
 SDRT_EXPORT int64_t sdrt_linear_workspace(int threads, int quantised, int depth) {
-    return counter_bytes + threads * sizeof(thread_scratch) + quantised_rows::bytes(quantised, depth);
+    return alignment_bytes + threads * sizeof(thread_scratch) + quantised_rows::bytes(quantised, depth);
 }
 
 SDRT_EXPORT int sdrt_linear(const sdrt_call * call) {
     const auto & params    = *static_cast<const linear_params *>(call->state);
-    auto *       counter   = static_cast<int64_t *>(call->workspace);
-    auto *       scratches = after_counter<thread_scratch>(call->workspace);
+    auto *       scratches = cache_aligned<thread_scratch>(call->workspace);
 
-    if (params.weights[0].type > int8_rows) {  // parallel_for waits for every thread's share
-        const thread_range mine(call, params.rows);
-        for (int64_t row = mine.begin; row < mine.end; row++) {
+    if (params.weights[0].type > int8_rows) {
+        parallel_for_small(call, params.rows, [&](int64_t row) {
             quantised_x(call, params).quantise(static_cast<const float *>(call->inputs[0]), row);
-        }
+        });
     }
 
     // The rows are divided evenly among the blocks, in whole register tiles.
@@ -248,7 +246,7 @@ SDRT_EXPORT int sdrt_linear(const sdrt_call * call) {
     const int64_t task_rows     = ceil_div(params.rows, row_blocks * tile_rows) * tile_rows;
     const int64_t tasks         = ceil_div(params.rows, task_rows) * column_blocks;
 
-    parallel_for(call, counter, tasks, [&](int64_t task) {
+    parallel_for(call, tasks, [&](int64_t task) {
         const int64_t row     = task / column_blocks * task_rows;
         const int64_t column  = task % column_blocks * task_columns;
         const int64_t rows    = std::min(task_rows, params.rows - row);

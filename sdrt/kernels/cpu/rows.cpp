@@ -1,5 +1,5 @@
 // Fused pointwise ops around at most one norm, which may end in ConvRot's rotation and in INT8 with
-// a scale for each row. Rows are cut into chunks, of which each thread takes an even share.
+// a scale for each row. Rows are cut into chunks.
 #include <cmath>
 
 #include "int8_rows.h"
@@ -54,8 +54,7 @@ SDRT_EXPORT int sdrt_rows(const sdrt_call * call) {
     float * rotated = workspace + call->thread * (params.code.length + 1) * params.scratch_stride;
 
     const int64_t      chunks_per_row = ceil_div(params.width, params.chunk_width);
-    const thread_range my_chunks(call, params.rows * chunks_per_row);
-    for (int64_t chunk = my_chunks.begin; chunk < my_chunks.end; chunk++) {
+    parallel_for_small(call, params.rows * chunks_per_row, [&](int64_t chunk) {
         const int64_t row    = chunk / chunks_per_row;
         const int64_t column = chunk % chunks_per_row * params.chunk_width;
         const int64_t count  = std::min(params.chunk_width, params.width - column);
@@ -77,6 +76,6 @@ SDRT_EXPORT int sdrt_rows(const sdrt_call * call) {
             const activations out{ call->outputs[0], !!params.out_is_bf16 };
             out.write(row * params.width + column, values, count);
         }
-    }
+    });
     return 0;
 }

@@ -1,12 +1,12 @@
 // The widest float vector of the instruction set that this file is compiled for, through the
-// compiler's vector types, and two helpers that divide work among threads.
+// compiler's vector types.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
 
-#include "sdrt_kernel.h"
+#include "threads.h"
 
 #if defined(__F16C__)
 #include <immintrin.h>
@@ -166,37 +166,4 @@ SDRT_INLINE floats silu(floats x) {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
-}
-
-// Static scheduling: this thread's even share of `count` items.
-struct thread_range {
-    int64_t begin;
-    int64_t end;
-
-    thread_range(const sdrt_call * call, int64_t count) :
-        begin(count * call->thread / call->threads),
-        end(count * (call->thread + 1) / call->threads) {}
-};
-
-// Dynamic scheduling: runs body(task) for each task below `count`, each thread taking the next as
-// it comes free, and waits for all of them. `counter` is workspace that nothing else uses meanwhile.
-template <typename Body>
-void parallel_for(const sdrt_call * call, int64_t * counter, int64_t count, Body body) {
-    if (call->thread == 0) *counter = call->threads;
-    call->barrier(call);
-    int64_t task = call->thread;
-    while (task < count) {
-        body(task);
-        task = __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
-    }
-    call->barrier(call);
-}
-
-// The bytes to reserve at the start of a workspace for that counter and for alignment.
-constexpr int64_t counter_bytes = 128;
-
-// Returns the start of a cache line within those bytes that the counter is not on.
-template <typename T> SDRT_INLINE T * after_counter(void * workspace) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(workspace);
-    return reinterpret_cast<T *>((address + counter_bytes - 1) / 64 * 64);
 }

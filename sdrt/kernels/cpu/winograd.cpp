@@ -69,8 +69,8 @@ struct tile_origin {
     int64_t x;
 };
 
-// How the output is cut into tiles and chunks, and where things lie in the workspace. That holds a
-// counter, the chunk's input as [channel block][point][tile][block_depth], and each thread's sums.
+// How the output is cut into tiles and chunks, and where things lie in the workspace. That holds
+// the chunk's input as [channel block][point][tile][block_depth], and each thread's sums.
 struct tiling {
     int64_t tiles_down;
     int64_t tiles_across;
@@ -219,25 +219,23 @@ SDRT_EXPORT int sdrt_winograd(const sdrt_call * call) {
     const conv_shape &  shape = operands.shape;
     const tiling        layout(shape);
 
-    auto *  counter = static_cast<int64_t *>(call->workspace);
     float * input   = static_cast<float *>(call->workspace) + skew;
     float * sums    = static_cast<float *>(call->workspace) + layout.sums_offset(call->thread);
 
     for (int64_t chunk_start = 0; chunk_start < layout.tiles; chunk_start += layout.chunk_tiles) {
         const int64_t chunk_tiles = std::min(layout.chunk_tiles, layout.tiles - chunk_start);
 
-        const thread_range my_tiles(call, chunk_tiles);
-        for (int64_t tile = my_tiles.begin; tile < my_tiles.end; tile++) {
+        parallel_for_small(call, chunk_tiles, [&](int64_t tile) {
             const tile_origin origin = layout.origin(chunk_start + tile);
             transform_input_tile(operands, layout, origin, input + tile * block_depth);
-        }
+        });
 
         // The tiles are divided evenly among the blocks, in whole register tiles.
         const int64_t blocks     = ceil_div(chunk_tiles, block_tiles);
         const int64_t task_tiles = ceil_div(ceil_div(chunk_tiles, blocks), tile_rows) * tile_rows;
         const int64_t tasks      = ceil_div(chunk_tiles, task_tiles) * shape.panels();
 
-        parallel_for(call, counter, tasks, [&](int64_t task) {
+        parallel_for(call, tasks, [&](int64_t task) {
             const int64_t first_tile = task / shape.panels() * task_tiles;
             const int64_t tiles      = std::min(task_tiles, chunk_tiles - first_tile);
             const int64_t panel      = task % shape.panels();

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import common, tile_ops
+from sdrt.kernels.gpu import tile_ops
 from sdrt.kernels.gpu.common import LOG2_E, multiply_add
 
 
@@ -143,7 +143,6 @@ def attend(
     own, and there the logarithm of its softmax's sum, for `combine`. A query that sees no key has a
     sum of 0, and gives zeros.
     """
-    common.wait_for_inputs()
     query_blocks = tl.cdiv(queries, BLOCK_M)
     first_row = tl.program_id(0) % query_blocks * BLOCK_M
     batch_head = tl.program_id(0) // query_blocks
@@ -214,7 +213,6 @@ def combine(
     `log_sum_exp` holds their log-sum-exps, and PARTS is `count` rounded up to a power of two. A program
     has one query of one head.
     """
-    common.wait_for_inputs()
     rows = tl.arange(0, PARTS) * tl.num_programs(0) + tl.program_id(0)
     e = tl.arange(0, BLOCK_E)
     part_mask = tl.arange(0, PARTS) < count

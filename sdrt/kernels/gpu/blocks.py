@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from sdrt.graph.tensor import Tensor
-from sdrt.kernels.gpu import common
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.triton_launch import TritonLaunch
 
@@ -161,7 +160,6 @@ def dequantise(
     RUNS: tl.constexpr,
 ) -> None:
     """Write a whole weight out in floats. A program has RUNS runs."""
-    common.wait_for_inputs()
     runs = tl.program_id(0) * RUNS + tl.arange(0, RUNS)
     values = load_runs(w, tl.minimum(runs, run_count - 1), KIND).to(out.dtype.element_ty)
     tl.store(out + runs[:, None] * 16 + tl.arange(0, 16)[None, :], values, (runs < run_count)[:, None])

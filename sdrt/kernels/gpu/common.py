@@ -1,7 +1,6 @@
 """What the GPU kernels share: how they register, which types they take, and a few Triton functions."""
 
 import functools
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -94,20 +93,6 @@ def padded_size(size: int) -> int:
 def on_amd(_semantic: Any = None) -> Any:
     """Say, inside a Triton function, whether it is being compiled for an AMD card."""
     return tl.constexpr(_semantic.builder.options.backend_name == "hip")
-
-
-@tl.core.builtin
-def wait_for_inputs(_semantic: Any = None) -> None:
-    """Wait for the kernel before this one, and let the next one start. Nothing may be read or written until then.
-
-    From sm_90 on, a kernel that calls this is launched while the one before it still runs, which
-    hides the launch (programmatic dependent launch). On other cards it does nothing.
-    """
-    architecture = _semantic.builder.options.arch
-    if architecture.startswith("sm") and int(architecture.removeprefix("sm")) >= 90:
-        tl.extra.cuda.gdc_wait(_semantic=_semantic)
-        if not os.environ.get("NO_TRIGGER"):
-            tl.extra.cuda.gdc_launch_dependents(_semantic=_semantic)
 
 
 @triton.jit

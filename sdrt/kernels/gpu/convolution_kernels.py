@@ -6,7 +6,7 @@ A tap is one position of the filter, and pairs are (y, x).
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import common, f16_range
+from sdrt.kernels.gpu import f16_range
 from sdrt.kernels.gpu.common import multiply_add, tile_offsets, tile_origin
 
 
@@ -53,7 +53,6 @@ def implicit_gemm(
     With UPSAMPLE, x is read as if its size were doubled.
     With `maxima`, x is scaled into F16's range: here if it is F32, and otherwise beforehand.
     """
-    common.wait_for_inputs()
     x_scale = 1.0 if maxima is None else f16_range.scale_factor(maxima)
     OUT_STEP: tl.constexpr = 2 if PARITIES == 4 else 1
     TAP_COUNT: tl.constexpr = TAPS[0] * TAPS[1]
@@ -155,7 +154,6 @@ def epilogue(
 
     A program has 16 pixels and 64 channels.
     """
-    common.wait_for_inputs()
     rows, columns = tile_offsets(pixels, N, 16, 64)
     mask = (rows < pixels)[:, None] & (columns < N)[None, :]
     offsets = rows[:, None] * N + columns[None, :]
@@ -184,7 +182,6 @@ def fold_taps(
     After doubling, two of each three taps fall on one pixel, and so can be summed. The grid is
     (blocks of N * C, 4 parities * 4 taps).
     """
-    common.wait_for_inputs()
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     parity = tl.program_id(1) // 4
     tap = tl.program_id(1) % 4

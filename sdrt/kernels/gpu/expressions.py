@@ -196,5 +196,5 @@ def launch(
     Options in capitals are the kernel's constants, and the others go to `TritonLaunch`.
     """
     constants = tuple(key for key in options if key.isupper())
-    function = generate(name, tuple(arguments), constants, ("common.wait_for_inputs()", *body))
+    function = generate(name, tuple(arguments), constants, tuple(body))
     return TritonLaunch(match, function, grid, *arguments.values(), **options)

@@ -8,8 +8,6 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import common
-
 
 @triton.jit
 def _activate_and_store(x: tl.tensor, out: tl.tensor, mask: tl.tensor, SILU: tl.constexpr) -> None:
@@ -79,7 +77,6 @@ def whole_group(
 
     The grid is (samples, groups).
     """
-    common.wait_for_inputs()
     rows = tl.arange(0, BLOCK_P)
     in_group = tl.arange(0, BLOCK_C)
     columns = tl.program_id(1) * GROUP_SIZE + in_group
@@ -115,7 +112,6 @@ def chunk_statistics(
     The grid is (samples, chunks, blocks of channels), and `partials` is (samples, chunks, 2,
     channels).
     """
-    common.wait_for_inputs()
     sample = tl.program_id(0)
     begin = tl.program_id(1) * chunk_size
     columns = tl.program_id(2) * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -151,7 +147,6 @@ def merge_statistics(
 
     The grid is (samples, groups), and `factors` is (samples, 3, channels).
     """
-    common.wait_for_inputs()
     chunks = tl.arange(0, BLOCK_CHUNKS)[:, None]
     in_group = tl.arange(0, BLOCK_C)
     columns = tl.program_id(1) * GROUP_SIZE + in_group
@@ -189,7 +184,6 @@ def normalise(
 
     The grid is (tiles, samples).
     """
-    common.wait_for_inputs()
     channel_blocks = tl.cdiv(channels, BLOCK_C)
     rows = tl.program_id(0) // channel_blocks * BLOCK_P + tl.arange(0, BLOCK_P)
     columns = (tl.program_id(0) % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from sdrt.graph.dtypes import F32
 from sdrt.kernels.formats import CHANNELS_LAST, Format
-from sdrt.kernels.gpu import common
 from sdrt.kernels.gpu.common import gpu_kernel
 from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Pattern
@@ -20,7 +19,6 @@ def join_pixel(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, a_width: tl.tensor, b_width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """Copy a BLOCK of one pixel's channels. The grid is (pixels, blocks)."""
-    common.wait_for_inputs()
     pixel = tl.program_id(0)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_a = channels < a_width

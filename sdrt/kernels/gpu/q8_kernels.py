@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import blocks, common, mainloop, q8_vector, tile_ops
+from sdrt.kernels.gpu import blocks, mainloop, q8_vector, tile_ops
 
 
 @triton.jit
@@ -69,7 +69,6 @@ def project(
     Grid axis 0 has the blocks of columns of one weight and then of the other, axis 1 the groups and
     their blocks of rows, and axis 2 the splits of K.
     """
-    common.wait_for_inputs()
     n = tl.program_id(0) * BLOCK_N
     row_blocks = tl.cdiv(M, BLOCK_M)
     if second_w is not None:  # noqa: SIM102
@@ -101,7 +100,6 @@ def sum_splits(
     BLOCK: tl.constexpr,
 ) -> None:
     """Sum `partials`, (splits, size), over the splits. A program has BLOCK values."""
-    common.wait_for_inputs()
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((BLOCK,), tl.float32)
     for split in range(splits):
@@ -142,7 +140,6 @@ def gate_and_up(
 
     A program has every row and BLOCK_N columns.
     """
-    common.wait_for_inputs()
     n = tl.program_id(0) * BLOCK_N
     rows = tl.arange(0, BLOCK_M)[:, None]
     columns = (n + tl.arange(0, BLOCK_N))[None, :]
@@ -185,7 +182,6 @@ def expand(
     For each stream j, out[j] = post[j] * (w @ x + addend) + the sum over i of comb[i, j] *
     residual[i].
     """
-    common.wait_for_inputs()
     n = tl.program_id(0) * BLOCK_N
     rows = tl.arange(0, BLOCK_M)[:, None]
     columns = (n + tl.arange(0, BLOCK_N))[None, :]

@@ -29,7 +29,6 @@ def requantise_row(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Dequantise this program's row, rotate it, and store its codes and its scale."""
-    common.wait_for_inputs()
     row = tl.program_id(0)
     runs = row * (N // 16) + tl.minimum(tl.arange(0, BLOCK_N // 16), N // 16 - 1)
     x = tl.reshape(blocks.load_runs(w, runs, KIND), (1, BLOCK_N))

@@ -1,4 +1,4 @@
-"""The Triton kernels of SageAttention: `quantise_kv`, and then `attend`.
+"""The Triton kernels of SageAttention: `quantise_keys`, `quantise_values`, and then `attend`.
 
 D is the head size. The quantised copies of k and v are padded to `padded_keys` tokens.
 """
@@ -8,12 +8,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import common, mainloop
+from sdrt.kernels.gpu import mainloop
 from sdrt.kernels.gpu.common import LOG2_E, ROUNDING_OFFSET
 
 HIDDEN = tl.constexpr(-(2**31))  # the score of a key past the end
-V_CHANNELS = tl.constexpr(32)  # that one program quantises
-_V_TOKENS = tl.constexpr(512)  # that it takes at a time
+V_PARTS = tl.constexpr(16)  # of a head's tokens, in each of which one program finds v's largest magnitudes
 _LEAST_SCALE = tl.constexpr(2e-8)  # of scores, so that a hidden key gets no weight even where q or k is zero
 _SAMPLED_KEYS = tl.constexpr(32)
 
@@ -54,15 +53,13 @@ def _stored_position(token: tl.tensor) -> Any:
     return (token & -15) | ((token & 2) << 2) | ((token & 12) >> 1)
 
 
-@triton.jit(do_not_specialize=["batch", "heads", "keys"])
-def quantise_kv(
+@triton.jit(do_not_specialize=["heads", "keys"])
+def quantise_keys(
     k: tl.tensor,
     v: tl.tensor,
     k_codes: tl.tensor,
     k_scales: tl.tensor,
-    v_codes: tl.tensor,
-    v_scales: tl.tensor,
-    batch: tl.tensor,
+    v_maxima: tl.tensor,
     heads: tl.tensor,
     keys: tl.tensor,
     padded_keys: tl.tensor,
@@ -73,29 +70,27 @@ def quantise_kv(
     v_head_stride: tl.tensor,
     v_token_stride: tl.tensor,
     D: tl.constexpr,
-    MAX_V_CODE: tl.constexpr,
+    FOR_FP8: tl.constexpr,
     KEYS_PER_SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Quantise k and v. The first programs have some channels of v each, and the others a BLOCK of keys."""
-    common.wait_for_inputs()
-    v_programs = batch * heads * (D // V_CHANNELS)
-    if tl.program_id(0) < v_programs:
-        batch_head = tl.program_id(0) // (D // V_CHANNELS)
+    """Quantise k, and measure v. A head's first programs have a part of v each, and the others a BLOCK of keys."""
+    batch_head = tl.program_id(0)
+    d = tl.arange(0, D)[None, :]
+    if tl.program_id(1) < V_PARTS:
         v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
-        channels = tl.program_id(0) % (D // V_CHANNELS) * V_CHANNELS + tl.arange(0, V_CHANNELS)[None, :]
-        out_rows = batch_head * D + channels
-        _quantise_values(
-            v + channels, v_codes + out_rows * padded_keys, v_scales + out_rows, keys, padded_keys, v_token_stride,
-            MAX_V_CODE,
-        )  # fmt: skip
+        largest = tl.zeros((BLOCK, D), v.dtype.element_ty)
+        for start in range(tl.program_id(1) * BLOCK, keys, V_PARTS * BLOCK):
+            rows = start + tl.arange(0, BLOCK)[:, None]
+            value = tl.load(v + rows * v_token_stride + d, rows < keys, 0.0)
+            largest = tl.maximum(largest, tl.abs(value)).to(largest.dtype)
+        v_maxima += (batch_head * V_PARTS + tl.program_id(1)) * D
+        tl.store(v_maxima + d, tl.max(largest.to(tl.float32), 0, keep_dims=True))
     else:
-        batch_head = (tl.program_id(0) - v_programs) % (batch * heads)
         k += batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride
-        tokens = (tl.program_id(0) - v_programs) // (batch * heads) * BLOCK + tl.arange(0, BLOCK)
-        d = tl.arange(0, D)[None, :]
+        tokens = (tl.program_id(1) - V_PARTS) * BLOCK + tl.arange(0, BLOCK)
         codes, scales = _quantised_keys(k + d, tokens[:, None], keys, k_token_stride, KEYS_PER_SCALE)
-        positions = tokens if v_codes.dtype.element_ty == tl.float16 else _stored_position(tokens)
+        positions = _stored_position(tokens) if FOR_FP8 else tokens
         tl.store(k_codes + (batch_head * padded_keys + positions[:, None]) * D + d, codes)
         tl.store(k_scales + batch_head * padded_keys + tokens, scales)
 
@@ -114,31 +109,37 @@ def _quantised_keys(
     return _to_int8(tl.where(tokens < keys, key - mean, 0.0), KEYS_PER_SCALE)
 
 
-@triton.jit
-def _quantise_values(
+@triton.jit(do_not_specialize=["heads", "keys"])
+def quantise_values(
     v: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    v_maxima: tl.tensor,
+    v_codes: tl.tensor,
+    v_scales: tl.tensor,
+    heads: tl.tensor,
     keys: tl.tensor,
     padded_keys: tl.tensor,
-    token_stride: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    D: tl.constexpr,
     MAX_CODE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Write some channels of v in F16 or FP8, each scaled to reach MAX_CODE.
+    """Write a BLOCK of a head's values in F16 or FP8, with each channel scaled to reach MAX_CODE.
 
     They are written with tokens innermost, which is how FP8 instructions read them.
     """
-    offsets = tl.arange(0, _V_TOKENS)[:, None]
-    largest = tl.zeros((_V_TOKENS, V_CHANNELS), v.dtype.element_ty)
-    for start in range(0, keys, _V_TOKENS):
-        value = tl.load(v + (start + offsets) * token_stride, start + offsets < keys, 0.0)
-        largest = tl.maximum(largest, tl.abs(value)).to(largest.dtype)
-    scale = (tl.max(largest.to(tl.float32), 0, keep_dims=True) + 1e-30) / MAX_CODE
-    tl.store(scales, scale)
-    for start in range(0, padded_keys, _V_TOKENS):
-        value = tl.load(v + (start + offsets) * token_stride, start + offsets < keys, 0.0)
-        scaled = value.to(tl.float32) * (1 / scale)
-        tl.store(codes + start + offsets, scaled.to(codes.dtype.element_ty), start + offsets < padded_keys)
+    batch_head = tl.program_id(0)
+    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    d = tl.arange(0, D)[None, :]
+    v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
+    value = tl.load(v + tokens * v_token_stride + d, tokens < keys, 0.0)
+
+    maxima = tl.load(v_maxima + (batch_head * V_PARTS + tl.arange(0, V_PARTS)[:, None]) * D + d)
+    scale = (tl.max(maxima, 0, keep_dims=True) + 1e-30) / MAX_CODE
+    tl.store(v_scales + batch_head * D + d, scale, tl.program_id(1) == 0)
+    scaled = value.to(tl.float32) * (1 / scale)
+    tl.store(v_codes + (batch_head * D + d) * padded_keys + tokens, scaled.to(v_codes.dtype.element_ty))
 
 
 @triton.jit
@@ -224,7 +225,6 @@ def attend(
 
     A program has BLOCK_M queries of one head, and quantises them itself.
     """
-    common.wait_for_inputs()
     query_blocks = tl.cdiv(queries, BLOCK_M)
     rows = tl.program_id(0) % query_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     batch_head = tl.program_id(0) // query_blocks

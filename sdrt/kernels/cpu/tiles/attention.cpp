@@ -213,23 +213,22 @@ struct task {
 
 }  // namespace
 
-// The workspace is a counter, the packed keys and values, and each thread's panels.
+// The workspace is the packed keys and values, and each thread's panels.
 SDRT_EXPORT int64_t sdrt_tile_attention_workspace(const tile_attention_params * params, int threads) {
-    return counter_bytes + params->packed_bytes() + threads * block_panels * params->panel_bytes();
+    return alignment_bytes + params->packed_bytes() + threads * block_panels * params->panel_bytes();
 }
 
 SDRT_EXPORT int sdrt_tile_attention(const sdrt_call * call) {
     [[maybe_unused]] const tile_registers registers;
     const auto & params  = *static_cast<const tile_attention_params *>(call->state);
-    auto *       counter = static_cast<int64_t *>(call->workspace);
-    char *       packed  = after_counter<char>(counter);
+    char *       packed  = cache_aligned<char>(call->workspace);
     char *       scratch = packed + params.packed_bytes() + call->thread * block_panels * params.panel_bytes();
 
-    parallel_for(call, counter, params.batch * params.kv_heads * params.key_blocks(), [&](int64_t block) {
+    parallel_for(call, params.batch * params.kv_heads * params.key_blocks(), [&](int64_t block) {
         pack_block(call, params, block, packed + block * params.block_bytes());
     });
     const int64_t query_blocks = ceil_div(params.queries, block_queries);
-    parallel_for(call, counter, params.batch * params.heads * query_blocks, [&](int64_t number) {
+    parallel_for(call, params.batch * params.heads * query_blocks, [&](int64_t number) {
         const int64_t batch_head = number / query_blocks;
         const int64_t kv_head    = batch_head / (params.heads / params.kv_heads);
         const task    own{ call,

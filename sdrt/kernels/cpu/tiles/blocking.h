@@ -14,7 +14,7 @@ struct blocking {
     int64_t thread_bytes;
 };
 
-// The workspace is a counter, and then these for each thread.
+// The workspace has these for each thread.
 struct thread_memory {
     char *  panel;
     char *  packed;
@@ -22,7 +22,7 @@ struct thread_memory {
     float * rest;
 
     thread_memory(const sdrt_call * call, const blocking & blocks) :
-        panel(after_counter<char>(call->workspace) + call->thread * blocks.thread_bytes),
+        panel(cache_aligned<char>(call->workspace) + call->thread * blocks.thread_bytes),
         packed(panel + max_steps * panel_step_bytes),
         sums(reinterpret_cast<float *>(packed + blocks.packed_bytes)),
         rest(sums + blocks.rows * blocks.sums_stride) {}

@@ -1,7 +1,8 @@
 """Cutting a product into tasks whose sums and packed input stay in a core's L2 cache."""
 
 import struct
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from sdrt.kernels.match import Match
 
@@ -12,13 +13,17 @@ TILE_HEIGHT = 16
 PANEL_WIDTH = 32
 MAX_STEPS = 20
 _PANEL_BYTES = MAX_STEPS * 16 * 4 * PANEL_WIDTH
-_COUNTER_BYTES = 128
 
 MAX_ROWS = 512
 _KEPT_INPUT_BYTES = 820 << 10  # of 2 MiB
 _NARROW_COLUMNS = 128
 _WIDE_COLUMNS = 384
-_TASKS_PER_THREAD = 3  # so that none waits long for the last
+
+# What a task costs beside its products, in the time of so many multiplications.
+_WEIGHT_COST = 80  # to fetch a weight, which partly overlaps with them
+_UNPACKING_COST = 320  # to fetch a quantised one, and put it in a panel
+_PACKING_COST = 160  # to fetch and pack a value of the input
+_START_COLUMNS = 8  # its start and end take as long as this many more columns would
 
 
 class Blocking(NamedTuple):
@@ -34,7 +39,7 @@ class Blocking(NamedTuple):
 
     def state(self, match: Match) -> bytes:
         """Ask for the workspace, and return the struct."""
-        match.scratch(_COUNTER_BYTES + match.device.processors * self.thread_bytes)
+        match.scratch(LINE_BYTES + match.device.processors * self.thread_bytes)
         return struct.pack("7q", *self)
 
 
@@ -51,11 +56,44 @@ def can_keep_input(lines: int, plane_bytes: int) -> bool:
     return lines * plane_bytes <= _KEPT_INPUT_BYTES
 
 
-def block_columns(match: Match, width: int, row_blocks: int, is_wide: bool, layers: int = 1) -> int:
-    """Choose a task's columns. An input that is not kept is packed again for each task, which should then be wide."""
-    most = _WIDE_COLUMNS // layers if is_wide else _NARROW_COLUMNS
-    column_blocks = ceil_div(_TASKS_PER_THREAD * match.device.processors, row_blocks)
-    return even_part(width, max(min(most, ceil_div(width, column_blocks)), PANEL_WIDTH), PANEL_WIDTH)
+class Cut(NamedTuple):
+    """One way to cut a product's rows into tasks."""
+
+    rows: int
+    row_blocks: int
+    plane_bytes: int  # of one line of a task's packed input
+    detail: Any = None  # for the caller
+
+
+def quickest_cut(
+    threads: int,
+    cuts: Iterable[Cut],
+    width: int,
+    lines: int,
+    taps: int = 1,
+    layers: int = 1,
+    is_wide: bool = False,
+    unpacks: bool = False,
+) -> tuple[Cut, int]:
+    """Choose a task's rows and columns, by an estimate of how long the last thread takes.
+
+    The more threads there are, the more of that is fetching. An input that is not kept is packed
+    again for each task, which should then be wide.
+    """
+    weight_cost = _UNPACKING_COST if unpacks else _WEIGHT_COST
+
+    def options() -> Iterator[tuple[float, Cut, int]]:
+        for cut in cuts:
+            keeps_input = can_keep_input(lines, cut.plane_bytes)
+            most = _WIDE_COLUMNS // layers if is_wide or not keeps_input else _NARROW_COLUMNS
+            for columns in {even_part(width, limit, PANEL_WIDTH) for limit in range(most, 0, -PANEL_WIDTH)}:
+                column_blocks = ceil_div(width, columns)
+                tasks = ceil_div(cut.row_blocks * column_blocks, threads)
+                packings = ceil_div(tasks, column_blocks) if keeps_input else tasks
+                multiplying = tasks * layers * (columns + _START_COLUMNS) * taps * (cut.rows + weight_cost)
+                yield multiplying + packings * cut.plane_bytes / LINE_BYTES * _PACKING_COST, cut, columns
+
+    return min(options())[1:]
 
 
 def blocking(

@@ -172,10 +172,9 @@ SDRT_EXPORT int sdrt_tile_convolution(const sdrt_call * call) {
 
     const int64_t phases  = params.has_phases ? 4 : 1;
     const int64_t column_blocks = ceil_div(shape.out_channels, params.blocks.columns);
-    parallel_for(call, static_cast<int64_t *>(call->workspace), params.regions() * phases * column_blocks,
-                 [&](int64_t task) {
-                     own.run(task / column_blocks / phases, task / column_blocks % phases,
-                             task % column_blocks * params.blocks.columns);
-                 });
+    parallel_for(call, params.regions() * phases * column_blocks, [&](int64_t task) {
+        own.run(task / column_blocks / phases, task / column_blocks % phases,
+                task % column_blocks * params.blocks.columns);
+    });
     return 0;
 }

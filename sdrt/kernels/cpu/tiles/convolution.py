@@ -67,24 +67,29 @@ def tile_convolution(match: Match) -> CFunction:
 
     width = shape.out_width if shape.out_width <= _WIDEST_TASK else _WIDEST_TASK // 2
     row_sums = blocks.ceil_div(width, blocks.TILE_HEIGHT) * blocks.TILE_HEIGHT  # at most, for a row of the output
+
+    def cut(samples: int, height: int) -> blocks.Cut:
+        sizes = (shape.batch, shape.out_height, shape.out_width)
+        regions = math.prod(map(blocks.ceil_div, sizes, (samples, height, width)))
+        patch = ((height - 1) * shape.stride_y + reach_y) * ((width - 1) * shape.stride_x + reach_x)
+        places = samples * patch + blocks.TILE_HEIGHT * shape.stride_x  # the last tile runs on past the end
+        plane_bytes = (places | 1) * blocks.LINE_BYTES  # an odd count spreads the cache's sets
+        row_blocks = regions * (4 if has_phases else 1)
+        return blocks.Cut(samples * height * row_sums, row_blocks, plane_bytes, (samples, height))
+
+    # A patch has its own range in INT8, so neither the batch nor the threads may have a say in its height.
     most_rows = blocks.MAX_ROWS // row_sums
-    height = blocks.even_part(
-        shape.out_height, most_rows, 1
-    )  # in which the batch has no say, so that INT8's ranges stay
-    samples = blocks.even_part(shape.batch, max(most_rows // shape.out_height, 1), 1)
-    regions = math.prod(
-        map(blocks.ceil_div, (shape.batch, shape.out_height, shape.out_width), (samples, height, width))
-    )
+    limits = [most_rows] if _is_int8(match) else [most_rows, most_rows // 2, most_rows // 4]
+    cuts = {cut(1, blocks.even_part(shape.out_height, limit, 1)) for limit in limits}
+    if whole_samples := most_rows // shape.out_height:
+        cuts.add(cut(blocks.even_part(shape.batch, whole_samples, 1), shape.out_height))
 
-    patch = ((height - 1) * shape.stride_y + reach_y) * ((width - 1) * shape.stride_x + reach_x)
-    places = samples * patch + blocks.TILE_HEIGHT * shape.stride_x  # the last tile runs on past the end
-    plane_bytes = (places | 1) * blocks.LINE_BYTES  # an odd count spreads the cache's sets
-
+    taps = shape.kernel_y * shape.kernel_x
     lines = blocks.ceil_div(shape.channels, blocks.LINE_BYTES if _is_int8(match) else blocks.LINE)
-    chunk = blocks.even_part(lines, blocks.MAX_STEPS // (shape.kernel_y * shape.kernel_x), 1)
-    row_blocks = regions * (4 if has_phases else 1)
-    columns = blocks.block_columns(match, shape.out_channels, row_blocks, not blocks.can_keep_input(lines, plane_bytes))
-    blocking = blocks.blocking(samples * height * row_sums, columns, lines, chunk, plane_bytes)
+    chosen, columns = blocks.quickest_cut(match.device.processors, cuts, shape.out_channels, lines, taps)
+    rows, _, plane_bytes, (samples, height) = chosen
+    chunk = blocks.even_part(lines, blocks.MAX_STEPS // taps, 1)
+    blocking = blocks.blocking(rows, columns, lines, chunk, plane_bytes)
 
     # `struct tile_conv_params`
     others = struct.pack(

@@ -224,7 +224,7 @@ SDRT_EXPORT int sdrt_tile_linear(const sdrt_call * call) {
     worker        own{ call, *static_cast<const tile_linear_params *>(call->state) };
     const int64_t column_blocks = ceil_div(own.layer.width, own.blocks.columns);
     const int64_t tasks         = ceil_div(own.layer.rows, own.blocks.rows) * column_blocks;
-    parallel_for(call, static_cast<int64_t *>(call->workspace), tasks, [&](int64_t task) {
+    parallel_for(call, tasks, [&](int64_t task) {
         own.run(task / column_blocks * own.blocks.rows, task % column_blocks * own.blocks.columns);
     });
     return 0;

@@ -18,9 +18,12 @@ _SMALL_WEIGHT_BYTES = 512 << 10  # it stays in L2, so a task can take whole rows
 _ROWS_BESIDE_SMALL_WEIGHT = 128
 
 
+def _is_quantised(match: Match) -> bool:
+    return linear.is_int8(match) or linear.is_gguf(match)
+
+
 def _supports(match: Match) -> bool:
-    needs_amx = linear.is_int8(match) or linear.is_gguf(match)
-    return multiplies_in_bf16(match) and (native.has_amx() or not needs_amx) and linear.supports(match)
+    return multiplies_in_bf16(match) and (native.has_amx() or not _is_quantised(match)) and linear.supports(match)
 
 
 def _preferred(match: Match) -> bool:
@@ -31,8 +34,7 @@ def _preferred(match: Match) -> bool:
 
 
 def _formats(match: Match) -> Formats:
-    is_quantised = linear.is_int8(match) or linear.is_gguf(match)
-    weights = linear.formats(match) if is_quantised else dict.fromkeys(fusion.names(match, "w"), PANELS)
+    weights = linear.formats(match) if _is_quantised(match) else dict.fromkeys(fusion.names(match, "w"), PANELS)
     return {"x0": narrow_first(match), 0: narrow_first(match), **weights}
 
 
@@ -46,9 +48,17 @@ def tile_linear(match: Match) -> CFunction:
     rows = blocks.even_part(region.rows, _ROWS_BESIDE_SMALL_WEIGHT if is_small else _ROWS, _PAIR_ROWS)
     if linear.is_gguf(match) or not blocks.can_keep_input(lines, rows * blocks.LINE_BYTES):
         rows = blocks.even_part(region.rows, blocks.MAX_ROWS, _PAIR_ROWS)  # among which a weight's cost is shared
-    plane_bytes = rows * blocks.LINE_BYTES
-    is_wide = is_small or not blocks.can_keep_input(lines, plane_bytes)
-    columns = blocks.block_columns(match, region.width, blocks.ceil_div(region.rows, rows), is_wide, layers)
+    heights = {blocks.even_part(region.rows, most, _PAIR_ROWS) for most in (rows, rows // 2, rows // 4)}
+    cuts = [blocks.Cut(each, blocks.ceil_div(region.rows, each), each * blocks.LINE_BYTES) for each in heights]
+    (rows, _, plane_bytes, _), columns = blocks.quickest_cut(
+        match.device.processors,
+        cuts,
+        region.width,
+        lines,
+        layers=layers,
+        is_wide=is_small,
+        unpacks=_is_quantised(match),
+    )
     chunk = _CHUNK_STEPS if linear.is_gguf(match) else blocks.even_part(lines, blocks.MAX_STEPS, 1)
     blocking = blocks.blocking(rows, columns, lines, chunk, plane_bytes, layers, len(match.detail.instructions))
 

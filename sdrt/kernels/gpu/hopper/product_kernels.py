@@ -45,7 +45,6 @@ def product(
     ring = barriers.make_ring(STAGES, 1)
     turns = barriers.make(1 if WIDTH == 256 else 2, 1)
     hopper.fence_async_shared()
-    common.wait_for_inputs()
 
     shared = (x_tiles, w_tiles, ring, turns)
     sizes = (M, N, gl.cdiv(w.shape[1], w.block_shape[1]))

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-from sdrt.kernels.gpu import common, sage_kernels
+from sdrt.kernels.gpu import sage_kernels
 from sdrt.kernels.gpu.common import LOG2_E
 from sdrt.kernels.gpu.hopper import barriers
 
@@ -55,7 +55,6 @@ def attend(
     ring = barriers.make_ring(_STAGES, CONSUMERS)
     turns = barriers.make(CONSUMERS, 1)
     hopper.fence_async_shared()
-    common.wait_for_inputs()
 
     tasks_per_head = gl.cdiv(queries, CONSUMERS * QUERIES)
     work = (batch * heads * tasks_per_head, tasks_per_head, gl.cdiv(keys, BLOCK_N), HEADS_PER_KV)
