@@ -3,10 +3,10 @@
     python benchmarks/cpu_step.py sd-1.5 sd-vae sdxl [--precision f32] [--threads N] [--checkpoint sd-1.5.safetensors]
     python benchmarks/cpu_step.py flux2-klein-4b:q8_0,q4_K,int8 z-image-turbo:q8_0,q4_K,int8 --peers stock,pytorch
 
-Weights are random, and in their published type unless others follow the model's name. Pictures are 512 px, and SDXL's
-1024. Transformers have their published widths, and only a few blocks. OpenVINO needs `pip install openvino`.
-With the file that tests/full_size.py leaves, it also measures the peak memory of `sdrt generate`, and times
-stable-diffusion-cpp-python if that is installed.
+Weights are random, and in their published type unless others follow the model's name. "f16+fast" has --fast. Pictures are
+512 px, and SDXL's 1024. Transformers have their published widths, and only a few blocks.
+OpenVINO needs `pip install openvino`. With the file that tests/full_size.py leaves, it also measures the peak
+memory of `sdrt generate`, and times stable-diffusion-cpp-python if that is installed.
 """
 
 import argparse
@@ -133,7 +133,7 @@ def main() -> None:
         name, _, kinds = model.partition(":")
         others = theirs(name, wanted, arguments.precision, arguments.threads, arguments.converted)
         for kind in kinds.split(","):
-            runs = {"sdrt": ours(name, kind or None), **others}
+            runs = {"sdrt": ours(name, kind.removesuffix("+fast") or None, fast=kind.endswith("+fast")), **others}
             if "stock" in wanted and kind != "int8":
                 runs["--stock"] = ours(name, kind or None, stock=True)
             compare(f"{name} {kind}", runs, arguments.repeats)

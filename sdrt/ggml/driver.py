@@ -132,21 +132,6 @@ class Driver:
         finally:
             self._call("destroy_executable", executable)
 
-    def capture_state(self, stream: int) -> tuple[int, list[int]]:
-        """Return the number of a stream's capture, and the nodes that its next work will wait for.
-
-        The number is 0 if there is none, or if this driver cannot say.
-        """
-        if "capture_state" not in self._functions:
-            return 0, []
-        status, number, nodes, count = (ffi.new(f"{kind} *") for kind in ("int", "uint64_t", "uintptr_t *", "size_t"))
-        self._call("capture_state", ffi.cast("void *", stream), status, number, ffi.NULL, nodes, count)
-        return (number[0], [nodes[0][i] for i in range(count[0])]) if status[0] else (0, [])
-
-    def capture_after(self, stream: int, nodes: list[int]) -> None:
-        """Make a capturing stream's next work wait for these nodes alone."""
-        self._call("capture_after", ffi.cast("void *", stream), nodes, len(nodes), vendors.SET_DEPENDENCIES)
-
     def _find_function(self, role: str) -> CData:
         name = self._names.functions[role]
         try:

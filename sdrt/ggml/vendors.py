@@ -32,9 +32,6 @@ SIGNATURES = {
     # capture
     "begin_capture": "void *, int",
     "end_capture": "void *, void **",
-    # stream, whether it captures, the capture's number, its graph, the nodes that come last, their count
-    "capture_state": "void *, int *, uint64_t *, void **, uintptr_t **, size_t *",
-    "capture_after": "void *, uintptr_t *, size_t, unsigned",
     "instantiate": "void **, void *, unsigned long long",
     "launch_graph": "void *, void *",
     "destroy_graph": "void *",
@@ -49,7 +46,6 @@ SIGNATURES = {
 RELAXED_CAPTURE = 2
 DYNAMIC_SHARED_MEMORY = 8
 THREADS_OWN_STREAM = 2  # cudaStreamPerThread and hipStreamPerThread
-SET_DEPENDENCIES = 1  # rather than add to them
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_TYPES = {1: 0, 2: 1}  # by the bytes of a value: unsigned integers, as TMA only copies them
@@ -110,8 +106,6 @@ CUDA = DriverNames(
     functions={
         **{role: f"cu{name}" for role, name in _CUDA_NAMES.items()},
         "encode_tensor_map": "cuTensorMapEncodeTiled",
-        "capture_state": "cuStreamGetCaptureInfo_v2",
-        "capture_after": "cuStreamUpdateCaptureDependencies",
     },
     attributes={**_CUDA_ATTRIBUTES, "virtual_memory": 102},
     architecture="sm_",

@@ -86,8 +86,3 @@ class CFunction:
 
 Execute: TypeAlias = Callable[[Call], None]
 Prepared: TypeAlias = CFunction | Execute | Sequence[Execute]
-
-
-def uses_scratch(launches: Sequence[Execute]) -> bool:
-    """Say whether any of these may touch the workspace. One that does not can say so by an attribute of this name."""
-    return any(getattr(launch, "uses_scratch", True) for launch in launches)

@@ -65,7 +65,9 @@ def wave_size(architecture: str) -> int:
 
 
 @functools.cache
-def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: str, warps: int, stages: int) -> Binary:
+def compile_for(
+    function: Any, parameters: tuple[Parameter, ...], architecture: str, warps: int, stages: int, registers: int = 0
+) -> Binary:
     """Compile a `@triton.jit` function for an architecture. Triton keeps the result on disk too."""
     import triton
     from triton.experimental.gluon._runtime import GluonASTSource
@@ -83,11 +85,12 @@ def compile_for(function: Any, parameters: tuple[Parameter, ...], architecture: 
             hints.setdefault((position,), []).append(["tt.pointer_range", 32])
     source_type = GluonASTSource if function.is_gluon() else triton.compiler.ASTSource
     source = source_type(function, signature, constants, hints)
-    facts = (triton.__version__, source.hash(), architecture, warps, stages)
-    return binaries.kept(facts, lambda: _compiled(source, architecture, warps, stages))
+    facts = (triton.__version__, source.hash(), architecture, warps, stages, registers)
+    options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
+    return binaries.kept(facts, lambda: _compiled(source, architecture, options))
 
 
-def _compiled(source: Any, architecture: str, warps: int, stages: int) -> Binary:
+def _compiled(source: Any, architecture: str, options: dict[str, int]) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -97,7 +100,6 @@ def _compiled(source: Any, architecture: str, warps: int, stages: int) -> Binary
         target = GPUTarget("hip", architecture, wave_size(architecture))
     else:
         target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-    options = {"num_warps": warps, "num_stages": stages}
     try:
         compiled = triton.compile(source, target, options)
         _check_whole_elf(compiled.kernel)
@@ -156,6 +158,7 @@ class TritonLaunch:
         *arguments: Any,
         num_warps: int = 4,
         num_stages: int = 3,
+        maxnreg: int = 0,
         scratch: Pointer | None = None,
         **named: Any,
     ) -> None:
@@ -167,7 +170,7 @@ class TritonLaunch:
         parameters = tuple(map(functools.partial(_specialise, match), function.params, values))
         self._grid = _checked_grid(function, grid, _grid_limits(match.device, num_warps))
 
-        request = (function, parameters, match.device.architecture, num_warps, num_stages)
+        request = (function, parameters, match.device.architecture, num_warps, num_stages, maxnreg)
         # A second thread with the same request waits for the first one's result.
         with _compile_locks.setdefault(request, threading.Lock()):
             self.binary = compile_for(*request)
@@ -201,11 +204,6 @@ class TritonLaunch:
                 values.append(ffi.new("uintptr_t *", call.address(value)) if isinstance(value, Pointer) else value)
         function = call.driver.load(binary.image, binary.name, binary.shared_memory)
         call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
-
-    @property
-    def uses_scratch(self) -> bool:
-        pointers = (value.pointer if isinstance(value, TensorMap) else value for value in self._arguments)
-        return any(isinstance(pointer, Pointer) and pointer.target is None for pointer in pointers)
 
 
 def _largest_bytes(match: Match, pointer: Pointer) -> int:

@@ -26,7 +26,7 @@ from sdrt.cancelling import raise_if_cancelled, wait_for
 from sdrt.errors import KernelError
 from sdrt.graph.scaled import E4M3
 from sdrt.kernels import binaries
-from sdrt.kernels.call import Call, Execute, uses_scratch
+from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
 
@@ -129,10 +129,6 @@ class Autotuner:
             self(call)
         else:
             self._launches = launches
-
-    @property
-    def uses_scratch(self) -> bool:
-        return not self._launches or uses_scratch(self._launches)
 
     def _drop_winner(self, error: KernelError) -> None:
         """Go on without a stored winner that no longer runs, as when a vendor's library has changed.

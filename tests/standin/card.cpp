@@ -1,6 +1,5 @@
 // A ggml backend and a CUDA driver that share one stream. Work runs at once, or is recorded during a capture.
 // Its memory claims not to be the host's, so that the scheduler copies between it and the CPU.
-#include <algorithm>
 #include <array>
 #include <cstring>
 #include <functional>
@@ -13,16 +12,7 @@ namespace {
 
 using tasks = std::vector<std::function<int()>>;
 
-// A capture. Its nodes are numbered from 1.
-struct graph {
-    tasks                               work;
-    std::vector<std::vector<uintptr_t>> parents;
-    std::vector<uintptr_t>              last;  // what the next node waits for
-};
-
-graph *                  recording;
-uint64_t                 captures;
-int                      overtakings;
+tasks *                  recording;
 ggml_backend_t           cpu;
 ggml_backend             backend;
 ggml_backend_device      device;
@@ -31,23 +21,7 @@ int                      refused_op = -1;
 
 int enqueue(std::function<int()> task) {
     if (!recording) return task();
-    recording->work.push_back(task);
-    recording->parents.push_back(recording->last);
-    recording->last = { recording->work.size() };
-    return 0;
-}
-
-// Runs the latest node that is ready, again and again, so that a missing edge shows.
-int replay(const graph & captured) {
-    std::vector<bool> done(captured.work.size() + 1);
-    const auto        is_done = [&](uintptr_t node) -> bool { return done[node]; };
-    for (size_t count = 1; count < done.size(); count++) {
-        size_t node = captured.work.size();
-        while (done[node] || !std::all_of(captured.parents[node - 1].begin(), captured.parents[node - 1].end(), is_done)) node--;
-        overtakings += node > count;
-        done[node] = true;
-        if (int status = captured.work[node - 1]()) return status;
-    }
+    recording->push_back(task);
     return 0;
 }
 
@@ -134,7 +108,6 @@ ggml_backend_t standin_backend(ggml_backend_t real) {
 
 void * standin_stream() { return &recording; }
 int    standin_queued_copies() { return copies.size(); }
-int    standin_overtakings() { return overtakings; }
 void   standin_refuse(int op) { refused_op = op; }
 
 // A kernel: out[i] = 3 * x[i], for the arguments (x, out, count).
@@ -151,11 +124,10 @@ int cuCtxSetCurrent(void * context) { return context != &device; }
 int cuModuleLoadData(module ** loaded, const module * image) { return *loaded = new module(*image), 0; }
 int cuModuleGetFunction(module ** function, module * loaded, const char *) { return *function = loaded, 0; }
 int cuFuncSetAttribute(module *, int attribute, int) { return attribute != 8; }
-int cuGraphInstantiateWithFlags(graph ** executable, graph * captured, unsigned long long) { return *executable = new graph(*captured), 0; }
+int cuGraphInstantiateWithFlags(tasks ** executable, tasks * graph, unsigned long long) { return *executable = new tasks(*graph), 0; }
 int cuTensorMapEncodeTiled() { return 0; }  // no kernel that takes one can be interpreted
-int cuGraphDestroy(graph * captured) { return delete captured, 0; }
-int cuGraphLaunch(graph * executable, void *) { return replay(*executable); }
-int cuGraphExecDestroy(graph * executable) { return delete executable, 0; }
+int cuGraphDestroy(tasks * graph) { return delete graph, 0; }
+int cuGraphExecDestroy(tasks * executable) { return delete executable, 0; }
 
 // An sm_90 card with four multiprocessors and virtual memory.
 int cuDeviceGetAttribute(int * value, int attribute, int) {
@@ -181,25 +153,20 @@ int cuStreamSynchronize(void *) { return recording ? 900 : 0; }
 
 int cuStreamBeginCapture_v2(void *, int) {
     if (recording) return 900;
-    recording = new graph;
-    captures++;
+    recording = new tasks;
     return 0;
 }
 
-int cuStreamEndCapture(void *, graph ** captured) {
-    *captured = recording;
+int cuStreamEndCapture(void *, tasks ** graph) {
+    *graph    = recording;
     recording = nullptr;
     return 0;
 }
 
-int cuStreamGetCaptureInfo_v2(void *, int * status, uint64_t * number, void *, uintptr_t ** nodes, size_t * count) {
-    *status = recording != nullptr;
-    if (recording) *number = captures, *nodes = recording->last.data(), *count = recording->last.size();
+int cuGraphLaunch(tasks * executable, void *) {
+    for (auto & task : *executable) {
+        if (int status = task()) return status;
+    }
     return 0;
-}
-
-int cuStreamUpdateCaptureDependencies(void *, uintptr_t * nodes, size_t count, unsigned replace) {
-    recording->last.assign(nodes, nodes + count);
-    return replace != 1;
 }
 }

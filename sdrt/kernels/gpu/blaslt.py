@@ -29,7 +29,6 @@ _EPILOGUE_DEFAULT = 1
 _EPILOGUE_BIAS = 4
 _EPILOGUE_GELU = 32
 _PREF_MAX_WORKSPACE_BYTES = 1
-_WORKSPACE_BYTES_FIELD = 8  # in cuBLASLt's result of the heuristic, counted in words of 64 bits
 
 
 class Vendor(NamedTuple):
@@ -234,14 +233,11 @@ class Launch:
         self._data_type = _DATA_TYPES[x.dtype]
         flags = (_EPILOGUE_BIAS if bias else 0) | (_EPILOGUE_GELU if gelu else 0)
         self._epilogue = flags or _EPILOGUE_DEFAULT
-        self.uses_scratch = True
 
     def __call__(self, call: Call) -> None:
         blas = _library(call.match.device.kind)
         assert blas
         plan = _plan(blas, call.driver, self._data_type, self._sizes, self._epilogue)
-        needs_workspace = call.match.device.kind != "cuda" or plan.algorithm[_WORKSPACE_BYTES_FIELD] > 0
-        self.uses_scratch = needs_workspace or None in (self._x.target, self._weight.target, self._out.target)
         weight = c_void_p(call.address(self._weight))
         x = c_void_p(call.address(self._x))
         out = c_void_p(call.address(self._out))
@@ -268,6 +264,6 @@ class Launch:
             plan.out_layout,
             plan.algorithm,
             workspace,
-            c_size_t(_USABLE_WORKSPACE if self.uses_scratch else 0),
+            c_size_t(_USABLE_WORKSPACE),
             c_void_p(call.stream),
         )

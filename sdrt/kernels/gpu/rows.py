@@ -24,6 +24,7 @@ from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate
 
 _TILE_VALUES = 4096
+_F32_ROTATION_REGISTERS = 168  # the compiler would take 200, and an SM would hold fewer warps
 
 
 def input_formats(match: Match, expression: Expression, compute: DType) -> dict[Any, Any]:
@@ -86,8 +87,9 @@ def _launch_options(match: Match) -> dict[str, int]:
     """Choose the tile, aiming at two programs for each SM, and a warp for each 1,024 of its values."""
     region = match.detail.region
     block_n = triton.next_power_of_2(region.width if region.whole_rows else min(region.width, 1024))
-    if _spread_run(match):
-        return {"BLOCK_M": 1, "BLOCK_N": block_n, "num_warps": block_n // 2048}
+    if run := _spread_run(match):
+        registers = _F32_ROTATION_REGISTERS if run == 16 else 0
+        return {"BLOCK_M": 1, "BLOCK_N": block_n, "num_warps": block_n // 2048, "maxnreg": registers}
     rows_per_program = triton.next_power_of_2(triton.cdiv(region.rows, 2 * match.device.processors))
     block_m = max(min(_TILE_VALUES // block_n, rows_per_program), 1)
     max_warps = 8 if region.root.op.name == "rotate" else 16

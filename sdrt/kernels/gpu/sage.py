@@ -14,7 +14,7 @@ from sdrt.graph.dtypes import F16, F32
 from sdrt.kernels.gpu import attention, common, hopper
 from sdrt.kernels.gpu.attention import AttentionConfig, stride_arguments
 from sdrt.kernels.gpu.hopper import sage_kernels as hopper_kernels
-from sdrt.kernels.gpu.sage_kernels import V_PARTS, attend, quantise_keys, quantise_values
+from sdrt.kernels.gpu.sage_kernels import V_PARTS, attend, measure_kv, quantise_kv
 from sdrt.kernels.match import SAGE_PAYS_FROM, Match
 from sdrt.kernels.tensor_maps import TensorMap
 from sdrt.kernels.triton_launch import TritonLaunch
@@ -67,6 +67,7 @@ class _Sage:
         self.k_codes = match.scratch(tokens * self.head_size, "i8")
         self.k_scales = match.scratch(4 * tokens, F32)
         self.v_scales = match.scratch(4 * self.batch * self.kv_heads * self.head_size)
+        self.k_means = match.scratch(4 * self.batch * self.kv_heads * self.head_size)
         self.v_maxima = match.scratch(4 * self.batch * self.kv_heads * V_PARTS.value * self.head_size)
         if self.mode == "sage1":
             self.v_codes = match.scratch(2 * tokens * self.head_size, F16)
@@ -78,41 +79,32 @@ class _Sage:
     def _quantising(self, keys_per_scale: int) -> list[TritonLaunch]:
         match = self.match
         heads = self.batch * self.kv_heads
-        blocks = self.padded_keys // _BLOCK
         shared = {
+            "k": match.pointer("k"),
             "v": match.pointer("v"),
+            "k_means": self.k_means,
             "v_maxima": self.v_maxima,
             "heads": self.kv_heads,
             "keys": self.keys,
-            "padded_keys": self.padded_keys,
-            **stride_arguments(match, "v"),
+            **stride_arguments(match, "k", "v"),
             "D": self.head_size,
             "BLOCK": _BLOCK,
+            "num_warps": 8,
         }
-        of_keys = TritonLaunch(
+        quantising = TritonLaunch(
             match,
-            quantise_keys,
-            [heads, V_PARTS.value + blocks],
+            quantise_kv,
+            [heads, self.padded_keys // _BLOCK, 2],
             **shared,
-            k=match.pointer("k"),
             k_codes=self.k_codes,
             k_scales=self.k_scales,
-            **stride_arguments(match, "k"),
-            FOR_FP8=self.mode != "sage1",
-            KEYS_PER_SCALE=keys_per_scale,
-            num_warps=8,
-        )
-        of_values = TritonLaunch(
-            match,
-            quantise_values,
-            [heads, blocks],
-            **shared,
             v_codes=self.v_codes,
             v_scales=self.v_scales,
-            MAX_CODE=_MAX_V_CODE[self.mode],
-            num_warps=8,
+            padded_keys=self.padded_keys,
+            MAX_V_CODE=_MAX_V_CODE[self.mode],
+            KEYS_PER_SCALE=keys_per_scale,
         )
-        return [of_keys, of_values]
+        return [TritonLaunch(match, measure_kv, [heads, V_PARTS.value + 1], **shared), quantising]
 
     def _attending_arguments(self) -> dict[str, Any]:
         match = self.match

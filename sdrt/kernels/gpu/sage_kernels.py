@@ -1,4 +1,4 @@
-"""The Triton kernels of SageAttention: `quantise_keys`, `quantise_values`, and then `attend`.
+"""The Triton kernels of SageAttention: `measure_kv`, `quantise_kv`, and then `attend`.
 
 D is the head size. The quantised copies of k and v are padded to `padded_keys` tokens.
 """
@@ -24,9 +24,12 @@ def _to_int8(x: tl.tensor, GROUP: tl.constexpr) -> Any:
     Returns the codes, and each row's scale.
     """
     ROWS: tl.constexpr = x.shape[0]
-    row_max = tl.reshape(tl.max(tl.abs(x), 1), (ROWS // GROUP, GROUP))
-    group_max = tl.broadcast_to(tl.max(row_max, 1, keep_dims=True), row_max.shape)
-    scales = tl.reshape(group_max, (ROWS,)) / 127 + 1e-30
+    if GROUP == ROWS:  # which takes far fewer exchanges between threads
+        scales = tl.zeros((ROWS,), tl.float32) + (tl.max(tl.abs(x)) / 127 + 1e-30)
+    else:
+        row_max = tl.reshape(tl.max(tl.abs(x), 1), (ROWS // GROUP, GROUP))
+        group_max = tl.broadcast_to(tl.max(row_max, 1, keep_dims=True), row_max.shape)
+        scales = tl.reshape(group_max, (ROWS,)) / 127 + 1e-30
     return int8_codes(x, scales), scales
 
 
@@ -54,12 +57,54 @@ def _stored_position(token: tl.tensor) -> Any:
 
 
 @triton.jit(do_not_specialize=["heads", "keys"])
-def quantise_keys(
+def measure_kv(
     k: tl.tensor,
     v: tl.tensor,
+    k_means: tl.tensor,
+    v_maxima: tl.tensor,
+    heads: tl.tensor,
+    keys: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Find the largest magnitude of each channel in a part of a head's v. The last program finds k's mean.
+
+    Softmax ignores any vector that is taken from all keys, so the mean of an even sample will do.
+    """
+    batch_head = tl.program_id(0)
+    part = tl.program_id(1)
+    d = tl.arange(0, D)[None, :]
+    if part < V_PARTS:
+        v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
+        largest = tl.zeros((BLOCK, D), v.dtype.element_ty)
+        for start in range(part * BLOCK, keys, V_PARTS * BLOCK):
+            tokens = start + tl.arange(0, BLOCK)[:, None]
+            value = tl.load(v + tokens * v_token_stride + d, tokens < keys, 0.0)
+            largest = tl.maximum(largest, tl.abs(value)).to(largest.dtype)
+        tl.store(v_maxima + (batch_head * V_PARTS + part) * D + d, tl.max(largest.to(tl.float32), 0, keep_dims=True))
+    else:
+        k += batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride
+        sampled = (2 * tl.arange(0, _SAMPLED_KEYS)[:, None] + 1) * keys // (2 * _SAMPLED_KEYS)
+        total = tl.sum(tl.load(k + sampled * k_token_stride + d).to(tl.float32), 0, keep_dims=True)
+        tl.store(k_means + batch_head * D + d, total / _SAMPLED_KEYS)
+
+
+@triton.jit(do_not_specialize=["heads", "keys"])
+def quantise_kv(
+    k: tl.tensor,
+    v: tl.tensor,
+    k_means: tl.tensor,
+    v_maxima: tl.tensor,
     k_codes: tl.tensor,
     k_scales: tl.tensor,
-    v_maxima: tl.tensor,
+    v_codes: tl.tensor,
+    v_scales: tl.tensor,
     heads: tl.tensor,
     keys: tl.tensor,
     padded_keys: tl.tensor,
@@ -70,76 +115,34 @@ def quantise_keys(
     v_head_stride: tl.tensor,
     v_token_stride: tl.tensor,
     D: tl.constexpr,
-    FOR_FP8: tl.constexpr,
+    MAX_V_CODE: tl.constexpr,
     KEYS_PER_SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Quantise k, and measure v. A head's first programs have a part of v each, and the others a BLOCK of keys."""
-    batch_head = tl.program_id(0)
-    d = tl.arange(0, D)[None, :]
-    if tl.program_id(1) < V_PARTS:
-        v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
-        largest = tl.zeros((BLOCK, D), v.dtype.element_ty)
-        for start in range(tl.program_id(1) * BLOCK, keys, V_PARTS * BLOCK):
-            rows = start + tl.arange(0, BLOCK)[:, None]
-            value = tl.load(v + rows * v_token_stride + d, rows < keys, 0.0)
-            largest = tl.maximum(largest, tl.abs(value)).to(largest.dtype)
-        v_maxima += (batch_head * V_PARTS + tl.program_id(1)) * D
-        tl.store(v_maxima + d, tl.max(largest.to(tl.float32), 0, keep_dims=True))
-    else:
-        k += batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride
-        tokens = (tl.program_id(1) - V_PARTS) * BLOCK + tl.arange(0, BLOCK)
-        codes, scales = _quantised_keys(k + d, tokens[:, None], keys, k_token_stride, KEYS_PER_SCALE)
-        positions = _stored_position(tokens) if FOR_FP8 else tokens
-        tl.store(k_codes + (batch_head * padded_keys + positions[:, None]) * D + d, codes)
-        tl.store(k_scales + batch_head * padded_keys + tokens, scales)
+    """Quantise a BLOCK of a head's values, or of its keys.
 
-
-@triton.jit
-def _quantised_keys(
-    k: tl.tensor, tokens: tl.tensor, keys: tl.tensor, token_stride: tl.tensor, KEYS_PER_SCALE: tl.constexpr
-) -> Any:
-    """Return the INT8 codes and the scales of some keys, less the mean of their head's.
-
-    Softmax ignores any vector that is taken from all keys, so the mean of an even sample will do.
-    """
-    key = tl.load(k + tokens * token_stride, tokens < keys).to(tl.float32)
-    sampled = (2 * tl.arange(0, _SAMPLED_KEYS)[:, None] + 1) * keys // (2 * _SAMPLED_KEYS)
-    mean = tl.sum(tl.load(k + sampled * token_stride).to(tl.float32), 0, keep_dims=True) / _SAMPLED_KEYS
-    return _to_int8(tl.where(tokens < keys, key - mean, 0.0), KEYS_PER_SCALE)
-
-
-@triton.jit(do_not_specialize=["heads", "keys"])
-def quantise_values(
-    v: tl.tensor,
-    v_maxima: tl.tensor,
-    v_codes: tl.tensor,
-    v_scales: tl.tensor,
-    heads: tl.tensor,
-    keys: tl.tensor,
-    padded_keys: tl.tensor,
-    v_batch_stride: tl.tensor,
-    v_head_stride: tl.tensor,
-    v_token_stride: tl.tensor,
-    D: tl.constexpr,
-    MAX_CODE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Write a BLOCK of a head's values in F16 or FP8, with each channel scaled to reach MAX_CODE.
-
-    They are written with tokens innermost, which is how FP8 instructions read them.
+    Keys lose their mean, and become INT8. Values become F16 or FP8, with each channel scaled to
+    reach MAX_V_CODE, and have tokens innermost, which is how FP8 instructions read them.
     """
     batch_head = tl.program_id(0)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     d = tl.arange(0, D)[None, :]
-    v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
-    value = tl.load(v + tokens * v_token_stride + d, tokens < keys, 0.0)
-
-    maxima = tl.load(v_maxima + (batch_head * V_PARTS + tl.arange(0, V_PARTS)[:, None]) * D + d)
-    scale = (tl.max(maxima, 0, keep_dims=True) + 1e-30) / MAX_CODE
-    tl.store(v_scales + batch_head * D + d, scale, tl.program_id(1) == 0)
-    scaled = value.to(tl.float32) * (1 / scale)
-    tl.store(v_codes + (batch_head * D + d) * padded_keys + tokens, scaled.to(v_codes.dtype.element_ty))
+    if tl.program_id(2) == 0:
+        v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
+        value = tl.load(v + tokens * v_token_stride + d, tokens < keys, 0.0)
+        maxima = tl.load(v_maxima + (batch_head * V_PARTS + tl.arange(0, V_PARTS)[:, None]) * D + d)
+        scale = (tl.max(maxima, 0, keep_dims=True) + 1e-30) / MAX_V_CODE
+        tl.store(v_scales + batch_head * D + d, scale, tl.program_id(1) == 0)
+        scaled = value.to(tl.float32) * (1 / scale)
+        tl.store(v_codes + (batch_head * D + d) * padded_keys + tokens, scaled.to(v_codes.dtype.element_ty))
+    else:
+        k += batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride
+        key = tl.load(k + tokens * k_token_stride + d, tokens < keys).to(tl.float32)
+        centred = tl.where(tokens < keys, key - tl.load(k_means + batch_head * D + d), 0.0)
+        codes, scales = _to_int8(centred, KEYS_PER_SCALE)
+        positions = tokens if v_codes.dtype.element_ty == tl.float16 else _stored_position(tokens)
+        tl.store(k_codes + (batch_head * padded_keys + positions) * D + d, codes)
+        tl.store(k_scales + batch_head * padded_keys + tokens, scales[:, None])
 
 
 @triton.jit

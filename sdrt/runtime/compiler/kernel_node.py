@@ -1,18 +1,14 @@
 """A kernel step as the record that the bridge runs."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import CData, address_of, ffi
-from sdrt.graph.tensor import Tensor
-from sdrt.kernels.call import Call, CFunction, uses_scratch
-from sdrt.kernels.registry import is_built_in
+from sdrt.kernels.call import Call, CFunction
 from sdrt.runtime.compiler.program import KernelStep
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.memory import Span
-from sdrt.runtime.devices.overlap import Accesses
 
 NO_SOURCE = -1
 
@@ -34,8 +30,6 @@ class _PythonKernel:
         self._driver = device.driver
         self._arena = device.arena
         self._weights = weights
-        # Another's kernel may share memory that is not among its operands, so it keeps its place in a capture.
-        self._order = device.capture_order if is_built_in(step.choice.kernel.prepare) else None
 
     def run(self, c_call: CData) -> None:
         match = self._match
@@ -45,23 +39,8 @@ class _PythonKernel:
         stream = address_of(c_call.stream)
         owners = (self._arena.span, self._weights)  # of the memory at those addresses
         call = Call(match, inputs, outputs, workspace, stream, self._driver, owners)
-        is_captured = self._driver and self._driver.capture_state(stream)[0]
-        with self._order.placing(self._accesses(call), stream) if self._order and is_captured else nullcontext():
-            for function in self._functions:
-                function(call)
-
-    def _accesses(self, call: Call) -> Accesses:
-        match = self._match
-
-        def span(start: int, operand: str | int, tensor: Tensor) -> range:
-            return range(start, start + match.format(operand).nbytes(tensor.shape))
-
-        computed = (name for name, start in call.inputs.items() if start and not match.is_weight(name))
-        reads = [span(call.inputs[name], name, match[name]) for name in computed]
-        writes = [span(call.outputs[number], number, tensor) for number, tensor in enumerate(match.outputs)]
-        if uses_scratch(self._functions):
-            writes.append(range(call.workspace, call.workspace + match.workspace_bytes))
-        return Accesses(reads, writes)
+        for function in self._functions:
+            function(call)
 
 
 _pending_errors: list[BaseException] = []  # guarded by the device lock

@@ -19,7 +19,6 @@ from sdrt.runtime.devices import forks
 from sdrt.runtime.devices.loader import WeightLoader
 from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.devices.memory import Allocator, Arena, Span
-from sdrt.runtime.devices.overlap import CaptureOrder
 from sdrt.runtime.devices.store import WeightKey, WeightStore
 from sdrt.runtime.devices.streaming import WeightStreamer
 
@@ -55,7 +54,6 @@ class Device:
         self.description = text(lib.ggml_backend_dev_description(ggml_device)).strip()
         self.driver = driver
         self.stream = stream
-        self.capture_order = CaptureOrder(driver) if driver else None
         self.is_kernel_sound: Callable[[Any], bool] | None = None  # set on cards that are untried
 
         # The bridge's wrapper runs kernels between ggml's own nodes, captures them, and counts runs.

@@ -29,7 +29,7 @@ from sdrt.runtime.devices.packing import chunks_of, size_of
 
 DERIVE_WEIGHT = "derive_weight"  # the kernel's name, for `disable`
 SLAB_BYTES = 8 << 20
-MAX_THREADS = int(__import__('os').environ.get('LT', 8))
+MAX_THREADS = 8
 _LARGE = 1 << 18  # a weight of fewer values is not worth a thread or a kernel
 
 
