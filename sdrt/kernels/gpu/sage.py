@@ -14,7 +14,7 @@ from sdrt.graph.dtypes import F16, F32
 from sdrt.kernels.gpu import attention, common, hopper
 from sdrt.kernels.gpu.attention import AttentionConfig, stride_arguments
 from sdrt.kernels.gpu.hopper import sage_kernels as hopper_kernels
-from sdrt.kernels.gpu.sage_kernels import V_PARTS, attend, measure_kv, quantise_kv
+from sdrt.kernels.gpu.sage_kernels import V_CHANNELS, attend, quantise_kv
 from sdrt.kernels.match import SAGE_PAYS_FROM, Match
 from sdrt.kernels.tensor_maps import TensorMap
 from sdrt.kernels.triton_launch import TritonLaunch
@@ -67,8 +67,6 @@ class _Sage:
         self.k_codes = match.scratch(tokens * self.head_size, "i8")
         self.k_scales = match.scratch(4 * tokens, F32)
         self.v_scales = match.scratch(4 * self.batch * self.kv_heads * self.head_size)
-        self.k_means = match.scratch(4 * self.batch * self.kv_heads * self.head_size)
-        self.v_maxima = match.scratch(4 * self.batch * self.kv_heads * V_PARTS.value * self.head_size)
         if self.mode == "sage1":
             self.v_codes = match.scratch(2 * tokens * self.head_size, F16)
         else:
@@ -76,35 +74,30 @@ class _Sage:
         max_programs = self.batch * self.heads * triton.cdiv(self.queries, _MIN_BLOCK_M)
         self.descriptors = match.scratch(2 * common.TMA_DESCRIPTOR_BYTES * max_programs)
 
-    def _quantising(self, keys_per_scale: int) -> list[TritonLaunch]:
+    def _quantising(self, keys_per_scale: int) -> TritonLaunch:
         match = self.match
-        heads = self.batch * self.kv_heads
-        shared = {
-            "k": match.pointer("k"),
-            "v": match.pointer("v"),
-            "k_means": self.k_means,
-            "v_maxima": self.v_maxima,
-            "heads": self.kv_heads,
-            "keys": self.keys,
-            **stride_arguments(match, "k", "v"),
-            "D": self.head_size,
-            "BLOCK": _BLOCK,
-            "num_warps": 8,
-        }
-        quantising = TritonLaunch(
+        programs_per_head = self.head_size // V_CHANNELS.value + self.padded_keys // _BLOCK
+        return TritonLaunch(
             match,
             quantise_kv,
-            [heads, self.padded_keys // _BLOCK, 2],
-            **shared,
+            [self.batch * self.kv_heads * programs_per_head],
+            k=match.pointer("k"),
+            v=match.pointer("v"),
             k_codes=self.k_codes,
             k_scales=self.k_scales,
             v_codes=self.v_codes,
             v_scales=self.v_scales,
+            batch=self.batch,
+            heads=self.kv_heads,
+            keys=self.keys,
             padded_keys=self.padded_keys,
+            **stride_arguments(match, "k", "v"),
+            D=self.head_size,
             MAX_V_CODE=_MAX_V_CODE[self.mode],
             KEYS_PER_SCALE=keys_per_scale,
+            BLOCK=_BLOCK,
+            num_warps=8,
         )
-        return [TritonLaunch(match, measure_kv, [heads, V_PARTS.value + 1], **shared), quantising]
 
     def _attending_arguments(self) -> dict[str, Any]:
         match = self.match
@@ -137,7 +130,7 @@ class _Sage:
             scratch=self.descriptors,
             **config.launch_options(),
         )
-        return [*self._quantising(_BLOCK if self.mode == "sage1" else config.block_n), attending]
+        return [self._quantising(_BLOCK if self.mode == "sage1" else config.block_n), attending]
 
     def hopper_launches(self) -> list[TritonLaunch]:
         """Compile the kernel for sm_90."""
@@ -152,7 +145,7 @@ class _Sage:
             v_codes=TensorMap(self.v_codes, (kv_heads * self.head_size, self.padded_keys), (self.head_size, _BLOCK)),
             batch=self.batch,
         )
-        return [*self._quantising(_BLOCK), attending]
+        return [self._quantising(_BLOCK), attending]
 
 
 @common.gpu_kernel(

@@ -1,4 +1,4 @@
-"""The Triton kernels of SageAttention: `measure_kv`, `quantise_kv`, and then `attend`.
+"""The Triton kernels of SageAttention: `quantise_kv`, and then `attend`.
 
 D is the head size. The quantised copies of k and v are padded to `padded_keys` tokens.
 """
@@ -12,7 +12,8 @@ from sdrt.kernels.gpu import mainloop
 from sdrt.kernels.gpu.common import LOG2_E, ROUNDING_OFFSET
 
 HIDDEN = tl.constexpr(-(2**31))  # the score of a key past the end
-V_PARTS = tl.constexpr(16)  # of a head's tokens, in each of which one program finds v's largest magnitudes
+V_CHANNELS = tl.constexpr(32)  # that one program quantises
+_V_TOKENS = tl.constexpr(512)  # that it takes at a time
 _LEAST_SCALE = tl.constexpr(2e-8)  # of scores, so that a hidden key gets no weight even where q or k is zero
 _SAMPLED_KEYS = tl.constexpr(32)
 
@@ -24,12 +25,9 @@ def _to_int8(x: tl.tensor, GROUP: tl.constexpr) -> Any:
     Returns the codes, and each row's scale.
     """
     ROWS: tl.constexpr = x.shape[0]
-    if GROUP == ROWS:  # which takes far fewer exchanges between threads
-        scales = tl.zeros((ROWS,), tl.float32) + (tl.max(tl.abs(x)) / 127 + 1e-30)
-    else:
-        row_max = tl.reshape(tl.max(tl.abs(x), 1), (ROWS // GROUP, GROUP))
-        group_max = tl.broadcast_to(tl.max(row_max, 1, keep_dims=True), row_max.shape)
-        scales = tl.reshape(group_max, (ROWS,)) / 127 + 1e-30
+    row_max = tl.reshape(tl.max(tl.abs(x), 1), (ROWS // GROUP, GROUP))
+    group_max = tl.broadcast_to(tl.max(row_max, 1, keep_dims=True), row_max.shape)
+    scales = tl.reshape(group_max, (ROWS,)) / 127 + 1e-30
     return int8_codes(x, scales), scales
 
 
@@ -56,55 +54,15 @@ def _stored_position(token: tl.tensor) -> Any:
     return (token & -15) | ((token & 2) << 2) | ((token & 12) >> 1)
 
 
-@triton.jit(do_not_specialize=["heads", "keys"])
-def measure_kv(
-    k: tl.tensor,
-    v: tl.tensor,
-    k_means: tl.tensor,
-    v_maxima: tl.tensor,
-    heads: tl.tensor,
-    keys: tl.tensor,
-    k_batch_stride: tl.tensor,
-    k_head_stride: tl.tensor,
-    k_token_stride: tl.tensor,
-    v_batch_stride: tl.tensor,
-    v_head_stride: tl.tensor,
-    v_token_stride: tl.tensor,
-    D: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Find the largest magnitude of each channel in a part of a head's v. The last program finds k's mean.
-
-    Softmax ignores any vector that is taken from all keys, so the mean of an even sample will do.
-    """
-    batch_head = tl.program_id(0)
-    part = tl.program_id(1)
-    d = tl.arange(0, D)[None, :]
-    if part < V_PARTS:
-        v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
-        largest = tl.zeros((BLOCK, D), v.dtype.element_ty)
-        for start in range(part * BLOCK, keys, V_PARTS * BLOCK):
-            tokens = start + tl.arange(0, BLOCK)[:, None]
-            value = tl.load(v + tokens * v_token_stride + d, tokens < keys, 0.0)
-            largest = tl.maximum(largest, tl.abs(value)).to(largest.dtype)
-        tl.store(v_maxima + (batch_head * V_PARTS + part) * D + d, tl.max(largest.to(tl.float32), 0, keep_dims=True))
-    else:
-        k += batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride
-        sampled = (2 * tl.arange(0, _SAMPLED_KEYS)[:, None] + 1) * keys // (2 * _SAMPLED_KEYS)
-        total = tl.sum(tl.load(k + sampled * k_token_stride + d).to(tl.float32), 0, keep_dims=True)
-        tl.store(k_means + batch_head * D + d, total / _SAMPLED_KEYS)
-
-
-@triton.jit(do_not_specialize=["heads", "keys"])
+@triton.jit(do_not_specialize=["batch", "heads", "keys"])
 def quantise_kv(
     k: tl.tensor,
     v: tl.tensor,
-    k_means: tl.tensor,
-    v_maxima: tl.tensor,
     k_codes: tl.tensor,
     k_scales: tl.tensor,
     v_codes: tl.tensor,
     v_scales: tl.tensor,
+    batch: tl.tensor,
     heads: tl.tensor,
     keys: tl.tensor,
     padded_keys: tl.tensor,
@@ -119,30 +77,67 @@ def quantise_kv(
     KEYS_PER_SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Quantise a BLOCK of a head's values, or of its keys.
-
-    Keys lose their mean, and become INT8. Values become F16 or FP8, with each channel scaled to
-    reach MAX_V_CODE, and have tokens innermost, which is how FP8 instructions read them.
-    """
-    batch_head = tl.program_id(0)
-    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    d = tl.arange(0, D)[None, :]
-    if tl.program_id(2) == 0:
+    """Quantise k and v. The first programs have some channels of v each, and the others a BLOCK of keys."""
+    v_programs = batch * heads * (D // V_CHANNELS)
+    if tl.program_id(0) < v_programs:
+        batch_head = tl.program_id(0) // (D // V_CHANNELS)
         v += batch_head // heads * v_batch_stride + batch_head % heads * v_head_stride
-        value = tl.load(v + tokens * v_token_stride + d, tokens < keys, 0.0)
-        maxima = tl.load(v_maxima + (batch_head * V_PARTS + tl.arange(0, V_PARTS)[:, None]) * D + d)
-        scale = (tl.max(maxima, 0, keep_dims=True) + 1e-30) / MAX_V_CODE
-        tl.store(v_scales + batch_head * D + d, scale, tl.program_id(1) == 0)
-        scaled = value.to(tl.float32) * (1 / scale)
-        tl.store(v_codes + (batch_head * D + d) * padded_keys + tokens, scaled.to(v_codes.dtype.element_ty))
+        channels = tl.program_id(0) % (D // V_CHANNELS) * V_CHANNELS + tl.arange(0, V_CHANNELS)[None, :]
+        out_rows = batch_head * D + channels
+        _quantise_values(
+            v + channels, v_codes + out_rows * padded_keys, v_scales + out_rows, keys, padded_keys, v_token_stride,
+            MAX_V_CODE,
+        )  # fmt: skip
     else:
+        batch_head = (tl.program_id(0) - v_programs) % (batch * heads)
         k += batch_head // heads * k_batch_stride + batch_head % heads * k_head_stride
-        key = tl.load(k + tokens * k_token_stride + d, tokens < keys).to(tl.float32)
-        centred = tl.where(tokens < keys, key - tl.load(k_means + batch_head * D + d), 0.0)
-        codes, scales = _to_int8(centred, KEYS_PER_SCALE)
+        tokens = (tl.program_id(0) - v_programs) // (batch * heads) * BLOCK + tl.arange(0, BLOCK)
+        d = tl.arange(0, D)[None, :]
+        codes, scales = _quantised_keys(k + d, tokens[:, None], keys, k_token_stride, KEYS_PER_SCALE)
         positions = tokens if v_codes.dtype.element_ty == tl.float16 else _stored_position(tokens)
-        tl.store(k_codes + (batch_head * padded_keys + positions) * D + d, codes)
-        tl.store(k_scales + batch_head * padded_keys + tokens, scales[:, None])
+        tl.store(k_codes + (batch_head * padded_keys + positions[:, None]) * D + d, codes)
+        tl.store(k_scales + batch_head * padded_keys + tokens, scales)
+
+
+@triton.jit
+def _quantised_keys(
+    k: tl.tensor, tokens: tl.tensor, keys: tl.tensor, token_stride: tl.tensor, KEYS_PER_SCALE: tl.constexpr
+) -> Any:
+    """Return the INT8 codes and the scales of some keys, less the mean of their head's.
+
+    Softmax ignores any vector that is taken from all keys, so the mean of an even sample will do.
+    """
+    key = tl.load(k + tokens * token_stride, tokens < keys).to(tl.float32)
+    sampled = (2 * tl.arange(0, _SAMPLED_KEYS)[:, None] + 1) * keys // (2 * _SAMPLED_KEYS)
+    mean = tl.sum(tl.load(k + sampled * token_stride).to(tl.float32), 0, keep_dims=True) / _SAMPLED_KEYS
+    return _to_int8(tl.where(tokens < keys, key - mean, 0.0), KEYS_PER_SCALE)
+
+
+@triton.jit
+def _quantise_values(
+    v: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    keys: tl.tensor,
+    padded_keys: tl.tensor,
+    token_stride: tl.tensor,
+    MAX_CODE: tl.constexpr,
+) -> None:
+    """Write some channels of v in F16 or FP8, each scaled to reach MAX_CODE.
+
+    They are written with tokens innermost, which is how FP8 instructions read them.
+    """
+    offsets = tl.arange(0, _V_TOKENS)[:, None]
+    largest = tl.zeros((_V_TOKENS, V_CHANNELS), v.dtype.element_ty)
+    for start in range(0, keys, _V_TOKENS):
+        value = tl.load(v + (start + offsets) * token_stride, start + offsets < keys, 0.0)
+        largest = tl.maximum(largest, tl.abs(value)).to(largest.dtype)
+    scale = (tl.max(largest.to(tl.float32), 0, keep_dims=True) + 1e-30) / MAX_CODE
+    tl.store(scales, scale)
+    for start in range(0, padded_keys, _V_TOKENS):
+        value = tl.load(v + (start + offsets) * token_stride, start + offsets < keys, 0.0)
+        scaled = value.to(tl.float32) * (1 / scale)
+        tl.store(codes + start + offsets, scaled.to(codes.dtype.element_ty), start + offsets < padded_keys)
 
 
 @triton.jit
