@@ -122,6 +122,38 @@ def test_a_streamed_encoder_gives_the_same_bytes_through_our_kernels(gpu):
     assert np.isfinite(got).all() and got.tobytes() == wanted.tobytes()
 
 
+def test_a_new_prompt_leaves_the_denoiser_on_the_card(standin):
+    weight_bytes, draw = 4 * 256 * 256, np.random.default_rng(0)
+
+    class Chain(sdrt.nn.Module):
+        def __init__(self):
+            self.weights = [sdrt.Weight(draw.standard_normal((256, 256), np.float32) / 16) for _ in range(8)]
+
+        def __call__(self, x):
+            for weight in self.weights:
+                with sdrt.block("layer"):
+                    x = sdrt.ops.linear(x, weight)
+            return x
+
+    planner = Planner(budget.Budget(), [standin])
+    planner.budget.max_vram_bytes = planner.budget.reserve(standin) + 12 * weight_bytes
+    compile = Compiler({"te": [standin], "diffusion": [standin]}, planner, KernelOptions(stock=True), exact=True)
+    networks = {"te": Chain(), "diffusion": Chain()}
+    encode, denoise = (compile(role, network, network) for role, network in networks.items())
+    x = draw.standard_normal((1, 256), np.float32)
+    peak = watched(standin)
+
+    def is_denoiser_resident():
+        return all((id(weight), sdrt.Format()) in standin.weights for weight in networks["diffusion"].weights)
+
+    planner.plan(lambda: denoise(encode(x)), 0)
+    first = np.asarray(denoise(encode(x)))
+    encoded = encode(x)
+    assert is_denoiser_resident()
+    assert np.array_equal(denoise(encoded), first)
+    assert peak() <= 12 * weight_bytes
+
+
 def test_results_of_many_sizes_are_planned_at_what_they_hold(standin, monkeypatch):
     def network(x):
         for _ in range(12):

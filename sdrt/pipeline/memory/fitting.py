@@ -1,6 +1,7 @@
 """Choosing which of a function's blocks to stream, so that it fits a device's memory."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -59,35 +60,32 @@ def streamed(footprint: Footprint, device: Device, room: int, staging_room: int)
 def _stream_fewest_blocks(footprint: Footprint, device: Device, room: int, slots: int, staged: bool) -> Fit:
     """Stream one more block at a time until the function fits, and return the smallest fit seen."""
     all_resident = resident(footprint, device)
-    best = all_resident
+    resident_bytes: Counter[int] = Counter()  # by a weight's id
+    for (weight_id, _), size in all_resident.resident.items():
+        resident_bytes[weight_id] += size
+    places = defaultdict(list)  # likewise: the number of each block that has it, and its bytes in a slot
+    for number, block in enumerate(footprint.blocks):
+        for (weight_id, _), size in block.weights.items():
+            places[weight_id].append((number, aligned(size)))
+
+    other_bytes = least_bytes = all_resident.nbytes
+    bytes_in_slot = [0] * len(footprint.blocks)
     streamed_ids: frozenset[int] = frozenset()
+    best = StreamingConfig()
     for weight_ids in streaming_order(footprint.blocks):
-        if best.nbytes <= room:
+        if least_bytes <= room:
             break
+        for weight_id in weight_ids - streamed_ids:
+            other_bytes -= resident_bytes[weight_id]
+            for number, size in places[weight_id]:
+                bytes_in_slot[number] += size
         streamed_ids |= weight_ids
-        slot_bytes = max(_bytes_in_slot(block, streamed_ids) for block in footprint.blocks)
-        fit = Fit(
-            resident=_without(all_resident.resident, streamed_ids),
-            footprint=footprint,
-            streaming=StreamingConfig(streamed_ids, slots, slot_bytes, staged),
-            slot_bytes=slots * device.allocator.rounded(slot_bytes),
-        )
-        if fit.nbytes < best.nbytes:
-            best = fit
-    return best
-
-
-def _bytes_in_slot(block: Block, streamed_ids: frozenset[int]) -> int:
-    return sum(aligned(size) for (weight_id, _), size in block.weights.items() if weight_id in streamed_ids)
-
-
-def _without(weights: dict[WeightKey, int], streamed_ids: frozenset[int]) -> dict[WeightKey, int]:
-    kept = {}
-    for key, size in weights.items():
-        weight_id, _ = key
-        if weight_id not in streamed_ids:
-            kept[key] = size
-    return kept
+        nbytes = other_bytes + slots * device.allocator.rounded(max(bytes_in_slot))
+        if nbytes < least_bytes:
+            least_bytes = nbytes
+            best = StreamingConfig(streamed_ids, slots, max(bytes_in_slot), staged)
+    kept = {key: size for key, size in all_resident.resident.items() if key[0] not in best.weights}
+    return Fit(kept, footprint, best, best.slots * device.allocator.rounded(best.slot_bytes))
 
 
 class _Rank(NamedTuple):

@@ -97,6 +97,7 @@ class Planner:
 
         placements = {runner: self._place(runner, calls[runner]) for runner in calls}
         self._stage_repeating(placements, calls)
+        self._spare_repeating(placements, calls)
         for runner, placement in placements.items():
             runner.adopt(placement, {_signature(arguments) for arguments in calls[runner].arguments.values()})
         return self._report(placements)
@@ -117,6 +118,25 @@ class Planner:
         for runner in repeating:
             placements[runner] = self._place(runner, calls[runner], spare - self._staged_bytes)
             self._staged_bytes += placements[runner].staged_bytes
+
+    def _spare_repeating(self, placements: dict["Runner", Placement], calls: dict["Runner", _Calls]) -> None:
+        """Stream a text encoder through what the denoiser's weights leave of a GPU, if it would push them out.
+
+        Its own weights have to be read for each prompt either way.
+        """
+        whole_rooms = self._rooms
+        self._rooms = dict(whole_rooms)
+        for runner, placement in placements.items():
+            for device, fit in placement.fits.items():
+                if runner.repeats and device is not self._cpu:
+                    self._rooms[device] -= sum(fit.resident.values())
+        try:
+            for runner, placement in placements.items():
+                if runner.role == "te" and self._rooms != whole_rooms and self._excess(placement):
+                    beside = self._place(runner, calls[runner])
+                    placements[runner] = placement if self._excess(beside) else beside
+        finally:
+            self._rooms = whole_rooms
 
     def _place(self, runner: "Runner", calls: _Calls, staging_room: int = 0, may_stream: bool = True) -> Placement:
         """Keep a function whole if that fits. Otherwise cut it and stream blocks, if that comes nearer."""
