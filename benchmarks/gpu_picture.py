@@ -1,10 +1,11 @@
 """Whole pictures of FLUX.1 dev from files on disk, on a CUDA card: sdrt beside diffusers.
 
-    python benchmarks/gpu_picture.py /tmp/flux [--steps 4] [--no-peer] [--no-compile]
+    python benchmarks/gpu_picture.py /tmp/flux [--steps 4] [--peers eager,compiled,FP8]
 
 It first leaves a diffusers folder of 33 GB there, with random BF16 weights at the published sizes, and a LoRA of rank
 32 for every block. Each picture has a new prompt, so the text encoders run. "Command" is `sdrt generate` in a new
 process, with the files in the page cache. A full step of `firstblock` has the threshold 0, and a skipped one 10.
+The FP8 peer is compiled too, and needs `pip install torchao`.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import peers
 import torch
 from safetensors.torch import save_file
 
@@ -93,17 +95,22 @@ def time_ours(arguments: argparse.Namespace, fast: bool) -> None:
         show(f"{label}: step with a LoRA", step_times(**lora), "ms")
 
 
-def time_peer(arguments: argparse.Namespace) -> None:
+def time_peer(arguments: argparse.Namespace, kind: str) -> None:
     pipeline = diffusers.FluxPipeline.from_pretrained(arguments.folder / "model", dtype=torch.bfloat16)
     pipeline.to(arguments.device).set_progress_bar_config(disable=True)
-
-    def picture() -> None:
-        pipeline(next(PROMPTS), width=arguments.side, height=arguments.side, num_inference_steps=arguments.steps)
-
-    show("diffusers, eager: prompt to pixels", [seconds(picture) for _ in range(2 + arguments.repeats)][2:])
-    if not arguments.no_compile:
+    if kind == "FP8":
+        peers.quantise_to_fp8(pipeline.transformer)
+    if kind != "eager":
+        torch.compiler.reset()
         pipeline.transformer.compile_repeated_blocks()
-        show("diffusers, compiled: prompt to pixels", [seconds(picture) for _ in range(2 + arguments.repeats)][2:])
+
+    def picture(steps: int = arguments.steps) -> None:
+        pipeline(next(PROMPTS), width=arguments.side, height=arguments.side, num_inference_steps=steps)
+
+    times = [seconds(picture) for _ in range(2 + arguments.repeats)][2:]
+    show(f"diffusers, {kind}: prompt to pixels", times)
+    longer = [seconds(lambda: picture(arguments.steps + 10)) for _ in range(2)]
+    show(f"diffusers, {kind}: a further step", [100 * (each - statistics.median(times)) for each in longer], "ms")
 
 
 def make_parser(description: str) -> argparse.ArgumentParser:
@@ -114,13 +121,12 @@ def make_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--depth", type=float, default=1, help="the share of the blocks, for a quick trial")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--no-peer", action="store_true")
     return parser
 
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--peers", default="compiled,FP8", help="of eager, compiled and FP8")
     arguments = parser.parse_args()
     write_model(arguments.folder, arguments.depth, arguments.device)
     torch.cuda.empty_cache()
@@ -128,8 +134,8 @@ def main() -> None:
     time_command(arguments, "--fast")
     time_ours(arguments, fast=False)
     time_ours(arguments, fast=True)
-    if not arguments.no_peer:
-        time_peer(arguments)
+    for kind in filter(None, arguments.peers.split(",")):
+        time_peer(arguments, kind)
 
 
 if __name__ == "__main__":

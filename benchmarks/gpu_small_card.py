@@ -71,6 +71,7 @@ def in_own_process(function: Callable[..., None], *arguments: Any) -> None:
 def main() -> None:
     parser = gpu_picture.make_parser(__doc__)
     parser.add_argument("--caps", type=float, nargs="+", default=[8, 12], help="in GiB")
+    parser.add_argument("--no-peer", action="store_true")
     parser.set_defaults(repeats=2)
     arguments = parser.parse_args()
     in_own_process(gpu_picture.write_model, arguments.folder, arguments.depth, arguments.device)

@@ -13,7 +13,6 @@ has torchao's FP8 products, with a scale for each row, in its blocks.
 import argparse
 import functools
 import gc
-import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -53,19 +52,10 @@ def time_peer(name: str, with_fp8: bool) -> dict[str, float]:
     times = {"floor": floor * products, "peer, eager": milliseconds(step)}
     times["peer, compiled"] = time_compiled(name, network, step)
     if with_fp8:
-        from torchao import quantization
-
         torch.compiler.reset()
-        config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
-        quantization.quantize_(network, config, is_large_product)
+        peers.quantise_to_fp8(network)
         times["peer, FP8"] = time_compiled(name, network, step)
     return times
-
-
-def is_large_product(layer: torch.nn.Module, path: str) -> bool:
-    """Leave out modulation, which has one row, and gains nothing."""
-    is_in_block = re.search(r"\.\d+\.", path) and not re.search("norm|modulation", path)
-    return isinstance(layer, torch.nn.Linear) and bool(is_in_block)
 
 
 def time_compiled(name: str, network: Any, step: Callable[[], Any]) -> float:

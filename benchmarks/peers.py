@@ -1,5 +1,6 @@
 """The peers' networks at their published sizes, in PyTorch's default type and on its default device."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,18 @@ def network_and_arguments(name: str, pixels: int, **changes: Any) -> tuple[Any, 
     unet = diffusers.UNet2DConditionModel(**sizes, use_linear_projection=large).to(memory_format=torch.channels_last)
     added = {"text_embeds": randn(2, 1280), "time_ids": randn(2, 6)} if large else None
     return unet, (randn(2, 4, side, side), 1000 * half, randn(2, 77, sizes["cross_attention_dim"]), *[None] * 4, added)
+
+
+def quantise_to_fp8(network: torch.nn.Module) -> None:
+    """Give the blocks torchao's FP8 products, with a scale for each row. Modulation has one row, and gains nothing."""
+    from torchao import quantization
+
+    def is_large_product(layer: torch.nn.Module, path: str) -> bool:
+        is_in_block = re.search(r"\.\d+\.", path) and not re.search("norm|modulation", path)
+        return isinstance(layer, torch.nn.Linear) and bool(is_in_block)
+
+    config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+    quantization.quantize_(network, config, is_large_product)
 
 
 def card_of(name: str) -> str:
