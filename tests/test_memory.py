@@ -122,36 +122,44 @@ def test_a_streamed_encoder_gives_the_same_bytes_through_our_kernels(gpu):
     assert np.isfinite(got).all() and got.tobytes() == wanted.tobytes()
 
 
-def test_a_new_prompt_leaves_the_denoiser_on_the_card(standin):
-    weight_bytes, draw = 4 * 256 * 256, np.random.default_rng(0)
+class Chain(sdrt.nn.Module):
+    """Blocks of two weights, between which a row has this width."""
 
-    class Chain(sdrt.nn.Module):
-        def __init__(self):
-            self.weights = [sdrt.Weight(draw.standard_normal((256, 256), np.float32) / 16) for _ in range(8)]
+    def __init__(self, blocks, width):
+        draw = np.random.default_rng(width)
+        self.ups = [sdrt.Weight(draw.standard_normal((width, 128), np.float32) / 11) for _ in range(blocks)]
+        self.downs = [sdrt.Weight(draw.standard_normal((128, width), np.float32) / width**0.5) for _ in range(blocks)]
 
-        def __call__(self, x):
-            for weight in self.weights:
-                with sdrt.block("layer"):
-                    x = sdrt.ops.linear(x, weight)
-            return x
+    def __call__(self, x):
+        for up, down in zip(self.ups, self.downs, strict=True):
+            with sdrt.block("layer"):
+                x = sdrt.ops.linear(sdrt.ops.linear(x, up), down)
+        return x
 
+
+@pytest.mark.parametrize("denoiser_blocks", [8, 16], ids=["resident", "streamed"])
+def test_a_new_prompt_leaves_the_denoiser_as_it_lies(standin, denoiser_blocks, monkeypatch):
+    room = 12 * 2 * 4 * 256 * 128
     planner = Planner(budget.Budget(), [standin])
-    planner.budget.max_vram_bytes = planner.budget.reserve(standin) + 12 * weight_bytes
-    compile = Compiler({"te": [standin], "diffusion": [standin]}, planner, KernelOptions(stock=True), exact=True)
-    networks = {"te": Chain(), "diffusion": Chain()}
-    encode, denoise = (compile(role, network, network) for role, network in networks.items())
-    x = draw.standard_normal((1, 256), np.float32)
+    planner.budget.max_vram_bytes = planner.budget.reserve(standin) + room
+    networks = {"te": Chain(8, 288), "diffusion": Chain(denoiser_blocks, 256), "vae": Chain(1, 64)}
+    compile = Compiler(dict.fromkeys(networks, (standin,)), planner, KernelOptions(stock=True), exact=True)
+    encode, denoise, decode = (compile(role, network, network) for role, network in networks.items())
+    x = np.random.default_rng(0).standard_normal((1, 128), np.float32)
+
+    def picture():
+        return np.asarray(decode(np.repeat(np.asarray(denoise(denoise(encode(x)))), 100, 0)))
+
     peak = watched(standin)
-
-    def is_denoiser_resident():
-        return all((id(weight), sdrt.Format()) in standin.weights for weight in networks["diffusion"].weights)
-
-    planner.plan(lambda: denoise(encode(x)), 0)
-    first = np.asarray(denoise(encode(x)))
-    encoded = encode(x)
-    assert is_denoiser_resident()
-    assert np.array_equal(denoise(encoded), first)
-    assert peak() <= 12 * weight_bytes
+    planner.plan(picture, 0)
+    first, _, _ = picture(), picture(), picture()
+    before, loaded, add = standin.stats(), [], standin.weights._add
+    monkeypatch.setattr(standin.weights, "_add", lambda weight, *rest: (loaded.append(id(weight)), add(weight, *rest)))
+    assert np.array_equal(picture(), first)
+    assert peak() <= room
+    assert not set(loaded) & set(map(id, networks["diffusion"].named_weights().values()))
+    if denoiser_blocks == 16:
+        assert (standin.stats().eager_runs, standin.stats().captures) == (before.eager_runs, before.captures)
 
 
 def test_results_of_many_sizes_are_planned_at_what_they_hold(standin, monkeypatch):

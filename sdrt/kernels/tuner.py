@@ -239,7 +239,8 @@ def compiling_ahead(prepared: Iterable[object], every_variant: bool = False) -> 
     """
     candidates: list[Candidate] = []
     if not _forcings:
-        distinct = {kernel._key: kernel for kernel in prepared if isinstance(kernel, Autotuner)}
+        waiting = (kernel for kernel in prepared if isinstance(kernel, Autotuner) and not kernel._launches)
+        distinct = {kernel._key: kernel for kernel in waiting}
         for autotuner in distinct.values():
             candidates += autotuner.candidates if every_variant else autotuner._contenders()
     if not candidates:  # so that a plan on the CPU does not pay for counting the cores

@@ -1,6 +1,6 @@
 """Planning a generation's memory by rehearsing it: networks are traced and measured, and answer with zeros.
 
-Each function only has to fit by itself. When its turn comes, the weights of others make way, the oldest first.
+When a function's turn comes, the weights of others make way for it if they must, the oldest first.
 """
 
 import contextlib
@@ -16,53 +16,21 @@ import numpy as np
 from sdrt.errors import OutOfMemoryError
 from sdrt.graph.dtypes import activation_type
 from sdrt.graph.tensor import Tensor
-from sdrt.pipeline.memory import fitting
 from sdrt.pipeline.memory.budget import Budget
-from sdrt.pipeline.memory.fitting import Fit
+from sdrt.pipeline.memory.placing import Calls, Placement, Placer
 from sdrt.pipeline.memory.report import MemoryPlan, PartPlan, shortage
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.devices import discovery, loader
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
-from sdrt.runtime.footprint import Footprint, joined
 from sdrt.runtime.jit import Jitted
-from sdrt.runtime.traced import Traced
 from sdrt.runtime.trees import leaves, map_leaves
 
-_LOADING_COPIES = 3  # of the largest weight: the file's pages, its values and its layout
 _WRITABLE_BYTES = 256 << 20  # larger stand-in results take no memory at all
 
 
 class UnrehearsedCallWarning(ResourceWarning):
     """A network was called with shapes that the rehearsal did not meet. Python hides this; the tests fail on it."""
-
-
-@dataclass
-class _Calls:
-    """What a rehearsal saw of one function."""
-
-    arguments: dict[Traced, tuple[Any, ...]] = field(default_factory=dict)  # of one call for each trace
-    host_bytes: int = 0  # the most that its caller kept during a call
-    device_bytes: int = 0  # likewise, on the function's devices
-
-
-@dataclass(frozen=True)
-class Placement:
-    """How one function lies in memory: whole or cut at its blocks, and with which weights resident."""
-
-    jitted: Jitted
-    traces: list[Traced]
-    fits: dict[Device, Fit]
-    host_bytes: int  # beside sdrt's buffers
-    loading_bytes: int  # the part of those that one thread takes to load a weight
-
-    def peak_bytes(self, device: Device) -> int:
-        return self.fits[device].nbytes + (self.host_bytes if device.kind == "cpu" else 0)
-
-    @property
-    def staged_bytes(self) -> int:
-        """The streamed weights that are kept in host memory."""
-        return sum(fit.streamed for fit in self.fits.values() if fit.streaming.staged)
 
 
 class Planner:
@@ -74,7 +42,8 @@ class Planner:
         self._cpu = discovery.device("cpu")
         self._devices = list(dict.fromkeys([*devices, self._cpu]))
         self._rooms: dict[Device, int] = {}  # the bytes that sdrt may hold on each
-        self._rehearsal: dict[Runner, _Calls] | None = None
+        self._placer = Placer(self._rooms, self._cpu)
+        self._rehearsal: dict[Runner, Calls] | None = None
         self._host_bytes = 0  # that the caller keeps between calls
         self._device_bytes = 0
         self._staged_bytes = 0
@@ -85,7 +54,7 @@ class Planner:
         self._measure_rooms()
         self._host_bytes = host_bytes
         self._current = None
-        calls: dict[Runner, _Calls] = {}
+        calls: dict[Runner, Calls] = {}
         self._rehearsal = calls
         held_before = self._device_bytes
         try:
@@ -95,9 +64,10 @@ class Planner:
             self._rehearsal = None
             self._device_bytes = held_before
 
-        placements = {runner: self._place(runner, calls[runner]) for runner in calls}
-        self._stage_repeating(placements, calls)
-        self._spare_repeating(placements, calls)
+        placed = self._placer.place_all(list(calls.values()))
+        placements = {runner: placed[calls[runner]] for runner in calls}
+        if any(runner.repeats for runner in calls):
+            self._staged_bytes = sum(placement.staged_bytes for placement in placed.values())
         for runner, placement in placements.items():
             runner.adopt(placement, {_signature(arguments) for arguments in calls[runner].arguments.values()})
         return self._report(placements)
@@ -107,70 +77,6 @@ class Planner:
         for device in self._devices:
             self._rooms[device] = self.budget.room(device, staging if device is self._cpu else 0)
 
-    def _stage_repeating(self, placements: dict["Runner", Placement], calls: dict["Runner", _Calls]) -> None:
-        """Give the host's spare memory to the functions that stream their weights at every step."""
-        repeating = [runner for runner in placements if runner.repeats]
-        if not repeating:
-            return
-        host_peak = max(placement.peak_bytes(self._cpu) for placement in placements.values())
-        spare = self._rooms[self._cpu] - host_peak
-        self._staged_bytes = 0
-        for runner in repeating:
-            placements[runner] = self._place(runner, calls[runner], spare - self._staged_bytes)
-            self._staged_bytes += placements[runner].staged_bytes
-
-    def _spare_repeating(self, placements: dict["Runner", Placement], calls: dict["Runner", _Calls]) -> None:
-        """Stream a text encoder through what the denoiser's weights leave of a GPU, if it would push them out.
-
-        Its own weights have to be read for each prompt either way.
-        """
-        whole_rooms = self._rooms
-        self._rooms = dict(whole_rooms)
-        for runner, placement in placements.items():
-            for device, fit in placement.fits.items():
-                if runner.repeats and device is not self._cpu:
-                    self._rooms[device] -= sum(fit.resident.values())
-        try:
-            for runner, placement in placements.items():
-                if runner.role == "te" and self._rooms != whole_rooms and self._excess(placement):
-                    beside = self._place(runner, calls[runner])
-                    placements[runner] = placement if self._excess(beside) else beside
-        finally:
-            self._rooms = whole_rooms
-
-    def _place(self, runner: "Runner", calls: _Calls, staging_room: int = 0, may_stream: bool = True) -> Placement:
-        """Keep a function whole if that fits. Otherwise cut it and stream blocks, if that comes nearer."""
-        whole = self._lay_out(runner.whole, list(calls.arguments), calls, None)
-        if not self._excess(whole) or not may_stream:
-            return whole
-        traces = [runner.cut.traced_for(arguments) for arguments in calls.arguments.values()]
-        cut = self._lay_out(runner.cut, traces, calls, staging_room)
-        return min(whole, cut, key=self._excess)
-
-    def _lay_out(self, jitted: Jitted, traces: list[Traced], calls: _Calls, staging_room: int | None) -> Placement:
-        """Choose which weights are resident on each device. With no `staging_room`, all are."""
-        footprints = {self._cpu: Footprint()} | joined(trace.footprints for trace in traces)
-        for device in {plan.device for trace in traces for plan in trace.plans}:
-            footprints[device].kept = calls.device_bytes
-        largest_weight = max((size for each in footprints.values() for size in each.weights.values()), default=0)
-        loading_bytes = _LOADING_COPIES * largest_weight
-        host_bytes = calls.host_bytes + loading_bytes
-        fits = {}
-        for device, footprint in footprints.items():
-            if staging_room is None:
-                fits[device] = fitting.resident(footprint, device)
-            elif device is self._cpu:
-                fits[device] = fitting.streamed(footprint, device, self._rooms[device] - host_bytes, 0)
-            else:
-                fits[device] = fitting.streamed(footprint, device, self._rooms[device], staging_room)
-            if staging_room and fits[device].streaming.staged:
-                staging_room -= fits[device].streamed
-        return Placement(jitted, traces, fits, host_bytes, loading_bytes)
-
-    def _excess(self, placement: Placement) -> int:
-        """Count the bytes by which a placement is too large."""
-        return sum(max(0, placement.peak_bytes(device) - self._rooms[device]) for device in placement.fits)
-
     def _report(self, placements: dict["Runner", Placement]) -> MemoryPlan:
         parts = []
         for runner, placement in placements.items():
@@ -179,7 +85,7 @@ class Planner:
                 if not fit.footprint.workspace and peak <= self._rooms[device]:
                     continue  # it does nothing there
                 kernels = dict.fromkeys(label for trace in placement.traces for label in trace.labels(device))
-                resident = sum(fit.resident.values())
+                resident = placement.resident_bytes(device)
                 parts.append(PartPlan(runner.label, device.name, resident, fit.streamed, peak, tuple(kernels)))
 
         used = [device for device in self._devices if any(part.device == device.name for part in parts)]
@@ -197,7 +103,7 @@ class Planner:
         """Note a call, and answer it with zeros."""
         assert self._rehearsal is not None
         traced = runner.whole.traced_for(arguments)
-        calls = self._rehearsal.setdefault(runner, _Calls())
+        calls = self._rehearsal.setdefault(runner, Calls(runner.whole, runner.cut, runner.repeats, runner.role == "te"))
         calls.arguments[traced] = map_leaves(lambda leaf: leaf, arguments)  # the caller may change its lists
         calls.host_bytes = max(calls.host_bytes, self._host_bytes)
         calls.device_bytes = max(calls.device_bytes, self._device_bytes)
@@ -229,8 +135,9 @@ class Planner:
     def fits(self, runner: "Runner", arguments: tuple[Any, ...], streamed: bool) -> bool:
         if not self._rooms:
             return True
-        calls = _Calls({runner.whole.traced_for(arguments): arguments}, self._host_bytes, self._device_bytes)
-        return not self._excess(self._place(runner, calls, may_stream=streamed))
+        calls = Calls(runner.whole, runner.cut, host_bytes=self._host_bytes, device_bytes=self._device_bytes)
+        calls.arguments[runner.whole.traced_for(arguments)] = arguments
+        return not self._placer.excess(self._placer.place(calls, may_stream=streamed))
 
     def keep(self, device_bytes: int) -> None:
         if self.rehearsing:
