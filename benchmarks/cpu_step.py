@@ -3,10 +3,10 @@
     python benchmarks/cpu_step.py sd-1.5 sd-vae sdxl [--precision f32] [--threads N] [--checkpoint sd-1.5.safetensors]
     python benchmarks/cpu_step.py flux2-klein-4b:q8_0,q4_K,int8 z-image-turbo:q8_0,q4_K,int8 --peers stock,pytorch
 
-Weights are random, and in their published type unless others follow the model's name. "f16+fast" has --fast. Pictures are
-512 px, and SDXL's 1024. Transformers have their published widths, and only a few blocks.
-OpenVINO needs `pip install openvino`. With the file that tests/full_size.py leaves, it also measures the peak
-memory of `sdrt generate`, and times stable-diffusion-cpp-python if that is installed.
+Weights are random, and in their published type unless others follow the model's name; "f16+fast" has --fast.
+Pictures are 512 px, and SDXL's 1024. Transformers have their published widths, and only a few blocks. OpenVINO needs
+`pip install openvino`. With the file that tests/full_size.py leaves, it also measures the peak memory of
+`sdrt generate`, and times stable-diffusion-cpp-python if that is installed.
 """
 
 import argparse

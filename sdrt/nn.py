@@ -3,16 +3,34 @@
 Their weights have no values until `load` is called.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 from sdrt import ops
 from sdrt.graph.module import Module
+from sdrt.graph.ops import checks
 from sdrt.graph.padding import circular_axes
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import placeholder
 
-__all__ = ["Conv2d", "Embedding", "GroupNorm", "LayerNorm", "Linear", "Module", "RMSNorm", "placeholder"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "Embedding",
+    "GroupNorm",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "RMSNorm",
+    "placeholder",
+]
 
 
 class Linear(Module):
@@ -26,26 +44,80 @@ class Linear(Module):
         return ops.linear(x, self.weight, self.bias, self.low_rank)
 
 
-class Conv2d(Module):
+_Sizes = int | Sequence[Any]  # one for all axes, or one for each
+
+
+class _Convolution(Module):
+    """Unlike PyTorch's, it takes `bias` before the options that are seldom given, which go by name."""
+
+    _axes: ClassVar[int]
+    _op: ClassVar[Callable[..., Tensor]]
+
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: int,
-        stride: int = 1,
-        padding: int | Sequence[Any] = 0,
+        kernel_size: _Sizes,
+        stride: _Sizes = 1,
+        padding: _Sizes = 0,
         bias: bool = True,
+        *,
+        dilation: _Sizes = 1,
+        groups: int = 1,
     ) -> None:
-        self.weight = placeholder(out_channels, in_channels, kernel_size, kernel_size)
+        taps = checks.integers(type(self).__name__, "kernel_size", kernel_size, count=self._axes)
+        self.weight = placeholder(out_channels, in_channels // groups, *taps)
         self.bias = placeholder(out_channels) if bias else None
         self.stride = stride
         self.padding = padding
+        self.dilation = dilation
+        self.groups = groups
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return type(self)._op(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+class Conv1d(_Convolution):
+    _axes, _op = 1, ops.conv1d
+
+
+class Conv2d(_Convolution):
+    _axes = 2
 
     def __call__(self, x: Tensor) -> Tensor:
         padding = self.padding
         if padding and any(circular_axes.get()):
             x, padding = _wrapped(x, padding)
-        return ops.conv2d(x, self.weight, self.bias, self.stride, padding)
+        return ops.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class Conv3d(_Convolution):
+    _axes, _op = 3, ops.conv3d
+
+
+class _TransposedConvolution(_Convolution):
+    def __init__(
+        self, in_channels: int, out_channels: int, *sizes: Any, output_padding: _Sizes = 0, **named: Any
+    ) -> None:
+        super().__init__(in_channels, out_channels, *sizes, **named)
+        self.weight = placeholder(in_channels, out_channels // self.groups, *self.weight.shape[2:])
+        self.output_padding = output_padding
+
+    def __call__(self, x: Tensor) -> Tensor:
+        sizes = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
+        return type(self)._op(x, self.weight, self.bias, *sizes)
+
+
+class ConvTranspose1d(_TransposedConvolution):
+    _axes, _op = 1, ops.conv_transpose1d
+
+
+class ConvTranspose2d(_TransposedConvolution):
+    _axes, _op = 2, ops.conv_transpose2d
+
+
+class ConvTranspose3d(_TransposedConvolution):
+    _axes, _op = 3, ops.conv_transpose3d
 
 
 def _wrapped(x: Tensor, padding: int | Sequence[Any]) -> tuple[Tensor, list[tuple[int, int]]]:
@@ -70,6 +142,23 @@ class Embedding(Module):
 
     def __call__(self, ids: Tensor) -> Tensor:
         return ops.embedding(ids, self.weight)
+
+
+class BatchNorm2d(Module):
+    """It always uses its stored statistics, and takes any number of axes."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = True) -> None:
+        self.weight = placeholder(num_features) if affine else None
+        self.bias = placeholder(num_features) if affine else None
+        self.running_mean = placeholder(num_features)
+        self.running_var = placeholder(num_features)
+        self.eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.eps)
+
+
+BatchNorm1d = BatchNorm3d = BatchNorm2d
 
 
 class GroupNorm(Module):

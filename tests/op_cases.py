@@ -1,4 +1,4 @@
-"""Test cases for the pointwise ops and those on shapes. op_cases_of_layers.py adds the rest.
+"""Test cases for the pointwise ops and those on shapes. The other op_cases files add the rest.
 
 Each is a function that takes `draw` and returns a Case with random shapes.
 """

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import op_cases
 import op_cases_of_layers
+import op_cases_of_selection
 import pytest
 import torch
 from helpers import drawer, error
@@ -33,7 +34,7 @@ def check_case(name, seed, device, tolerance, as_weights=False, **options):
     got = sdrt.jit(ours, device, **options)(*arguments)
     pairs = zip(got, want, strict=True) if isinstance(want, tuple) else [(got, want)]
     for result, expected in pairs:
-        allowed = 0 if result.dtype == np.int32 else tolerance
+        allowed = 0 if result.dtype.kind in "ib" else tolerance
         assert error(result, expected) <= allowed, (seed, [x.shape for x in arguments])
 
 
@@ -57,7 +58,7 @@ def test_with_cuda_kernels(name, cuda):
 
 
 def test_every_op_has_a_case():
-    source = inspect.getsource(op_cases) + inspect.getsource(op_cases_of_layers)
+    source = "".join(map(inspect.getsource, (op_cases, op_cases_of_layers, op_cases_of_selection)))
     assert [name for name in ops.__all__ if name not in CASES and f"{name}(" not in source] == []
 
 

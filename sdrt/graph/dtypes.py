@@ -61,7 +61,8 @@ F16 = _plain("f16", 1, np.float16)
 BF16 = _plain("bf16", 30, ml_dtypes.bfloat16)
 I8 = _plain("i8", 24, np.int8)
 I32 = _plain("i32", 26, np.int32)
-ACTIVATION_TYPES = (F32, F16, BF16, I32)
+BOOL = _plain("bool", None, np.bool_)
+ACTIVATION_TYPES = (F32, F16, BF16, I32)  # and BOOL, which devices hold as I32
 
 ALL_TYPES = (
     *ACTIVATION_TYPES,
@@ -71,7 +72,7 @@ ALL_TYPES = (
     _plain("f64", 28, np.float64),
     _plain("f8_e4m3", 43, ml_dtypes.float8_e4m3fn),
     _plain("f8_e5m2", None, ml_dtypes.float8_e5m2),
-    _plain("bool", None, np.bool_),
+    BOOL,
     *(_plain(f"u{bits}", None, f"uint{bits}") for bits in (8, 16, 32, 64)),
     DType("q1_0", ggml=41, block_bytes=18, block=128),
     DType("q2_0", ggml=42, block_bytes=18, block=64),
@@ -122,9 +123,14 @@ def as_dtype(value: Any) -> DType:
 
 def activation_type(dtype: DType) -> DType:
     """Return the type that values of `dtype` have inside a graph."""
-    if dtype in ACTIVATION_TYPES:
+    if dtype in ACTIVATION_TYPES or dtype is BOOL:
         return dtype
     return F32 if dtype.is_float else I32
+
+
+def device_type(dtype: DType) -> DType:
+    """Return the type in which a device holds a graph's arguments and results."""
+    return I32 if dtype is BOOL else activation_type(dtype)
 
 
 def promote(*dtypes: DType) -> DType:
@@ -147,8 +153,6 @@ def as_host_array(value: Any, what: str) -> NDArray[Any]:
         dtype = as_dtype(array.dtype)
     except (RuntimeError, TypeError, ValueError):
         raise DTypeError(f"{what}: expected an array of real numbers, got {value!r:.80}") from None
-    if dtype == "bool":
-        raise DTypeError(f"{what}: got booleans; convert them, a mask with np.where(mask, 0, -np.inf)")
     narrow = array.astype(activation_type(dtype).numpy, order="C", copy=False)
     if not dtype.is_float and dtype is not I32 and not np.array_equal(narrow, array):
         raise DTypeError(f"{what}: integers must fit in 32 bits, got values from {array.min()} to {array.max()}")

@@ -1,4 +1,7 @@
-"""The table of every op that a graph can hold, by name."""
+"""The table of every op that a graph can hold, by name.
+
+A new op's name starts with "sdrt.", since a user's program may have defined the plain one.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

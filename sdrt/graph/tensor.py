@@ -44,6 +44,14 @@ class Node:
         self.present_inputs = [tensor for tensor in inputs if tensor is not None]
 
 
+_Operator = Callable[["Tensor", Any], "Tensor"]
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator]:
+    """Make the method that applies a binary op, and the one that has its operands the other way round."""
+    return lambda self, other: METHOD_OPS[name](self, other), lambda self, other: METHOD_OPS[name](other, self)
+
+
 class Tensor:
     """A shape and a type, in NumPy's axis order.
 
@@ -94,6 +102,15 @@ class Tensor:
     def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
         return METHOD_OPS["mean"](self, axis, keepdims)
 
+    def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
+        return METHOD_OPS["max"](self, axis, keepdims)
+
+    def min(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
+        return METHOD_OPS["min"](self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
+        return METHOD_OPS["argmax"](self, axis, keepdims)
+
     def __getitem__(self, key: Any) -> "Tensor":
         return METHOD_OPS["index"](self, key)
 
@@ -105,35 +122,13 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[i] for i in range(len(self)))
 
-    def __add__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["add"](self, other)
-
-    def __radd__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["add"](other, self)
-
-    def __sub__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["subtract"](self, other)
-
-    def __rsub__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["subtract"](other, self)
-
-    def __mul__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["multiply"](self, other)
-
-    def __rmul__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["multiply"](other, self)
-
-    def __truediv__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["divide"](self, other)
-
-    def __rtruediv__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["divide"](other, self)
-
-    def __matmul__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["matmul"](self, other)
-
-    def __rmatmul__(self, other: Any) -> "Tensor":
-        return METHOD_OPS["matmul"](other, self)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __matmul__, __rmatmul__ = _operators("matmul")
 
     def __pow__(self, exponent: float) -> "Tensor":
         return METHOD_OPS["power"](self, exponent)
@@ -144,25 +139,37 @@ class Tensor:
     def __abs__(self) -> "Tensor":
         return METHOD_OPS["abs"](self)
 
-    def __eq__(self, other: object) -> bool:
-        if other is self:
-            return True
-        if isinstance(other, Tensor | int | float) or hasattr(other, "__array__"):
-            self._has_no_values()
-        return False
+    def __eq__(self, other: object) -> Any:
+        return METHOD_OPS["equal"](self, other) if _is_numeric(other) else False
+
+    def __ne__(self, other: object) -> Any:
+        return METHOD_OPS["not_equal"](self, other) if _is_numeric(other) else True
+
+    __lt__, __gt__ = _operators("less")
+    __le__, __ge__ = _operators("less_equal")
+    __and__, __rand__ = _operators("logical_and")
+    __or__, __ror__ = _operators("logical_or")
+    __xor__, __rxor__ = _operators("logical_xor")
+
+    def __invert__(self) -> "Tensor":
+        return METHOD_OPS["logical_not"](self)
 
     __hash__ = object.__hash__
 
     def _has_no_values(self, *_: Any, **__: Any) -> NoReturn:
         raise GraphError(
-            f"{self} has no values while a function is traced, so Python and NumPy cannot read or compare it. "
+            f"{self} has no values while a function is traced, so Python and NumPy cannot read it, or branch on it. "
             "Use sdrt.ops inside a function wrapped in sdrt.jit, and read what that function returns."
         )
 
-    __array__ = __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = _has_no_values
+    __array__ = __bool__ = __float__ = __int__ = _has_no_values
 
     def __repr__(self) -> str:
         return f"Tensor({self.shape}, {self.dtype})"
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, int | float) or hasattr(value, "__array__")
 
 
 def _one_or_many(values: tuple[Any, ...]) -> Any:

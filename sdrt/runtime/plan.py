@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import GraphError
 from sdrt.ggml.library import CData, ffi, lib
+from sdrt.graph.dtypes import BOOL
 from sdrt.graph.graph import Graph
 from sdrt.graph.ops.indexing import EMBEDDING, check_ids
 from sdrt.graph.tensor import Node, Tensor, key_of, producer
@@ -113,9 +114,9 @@ class ExecutionPlan:
         self._compute(schedule, captures, profiler=ffi.NULL)
 
         results = []
-        for value, output in zip(self.program.outputs, schedule.outputs, strict=True):
+        for tensor, value, output in zip(self.graph.outputs, self.program.outputs, schedule.outputs, strict=True):
             dtype, shape = value.stored
-            result = DeviceArray(self.device, shape, dtype)
+            result = DeviceArray(self.device, shape, BOOL if tensor.dtype is BOOL else dtype)
             if output.device is self.device:
                 self.device.copy(result.span, output.span)
             else:

@@ -61,6 +61,15 @@ SHARED = {
         stored="f32",
         partner="quantise_rows",
     ),
+    "choices": Case(
+        " ".join(["elementwise"] * 5),
+        lambda a, b: ops.where(a < b, ops.maximum(a, b), ops.erf(ops.round(b))),
+        inputs=[(3, 1500), (3, 1500)],
+    ),
+    "positions": Case(
+        "extreme elementwise elementwise elementwise", lambda x: (x.argmax(-1) - 999) // 7 % 50, [(9, 5000)]
+    ),
+    "extremes": Case("extreme extreme", lambda x: x.max(-1).min(-1), [(5, 7, 33)]),
     "attention": build.attention((2, 70, 2, 40), 205),
     "attention grouped": build.attention((1, 150, 4, 64), 150, kv_heads=2, causal=True),
     "attention masked": build.attention((2, 9, 3, 52), 130, mask=(2, 1, 1, 130)),
@@ -85,6 +94,8 @@ CPU = SHARED | {
     **{name: replace(case, kernels="group_norm conv2d_winograd") for name, case in _WINOGRAD.items()},
     **{f"{name} and residual": build.in_8_bits(build.linear_residual(203, 350, 768), name) for name in _BLOCK_TYPES},
     **{f"{name}, few rows": build.in_8_bits(build.linear_residual(3, 350, 768), name) for name in _BLOCK_TYPES},
+    "sorting": Case("argsort", lambda x: ops.argsort(x, descending=True), [(5, 300)]),
+    "running sums": Case("argsort integer_cumsum", lambda x: ops.cumsum(ops.argsort(x)), [(5, 300)]),
     "q8_0 and GEGLU, one row": build.in_8_bits(build.linear_geglu(1, 400, 736), "q8_0"),
     "q5_1 and GEGLU, one row": build.in_8_bits(build.linear_geglu(1, 400, 736), "q5_1"),
     "q8_0 and GEGLU": build.in_8_bits(build.linear_geglu(40, 400, 736), "q8_0"),

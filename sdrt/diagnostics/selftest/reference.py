@@ -70,6 +70,17 @@ def _quantised(x: Any, codes: str) -> Any:
     return (x / scale).astype(E4M3.numpy).astype(float) * scale
 
 
+def _elementwise(a: Any, b: Any, condition: Any, operation: str) -> Any:
+    if operation == "where":
+        return np.where(condition, a, b)
+    function = np.vectorize(math.erf) if operation == "erf" else getattr(np, operation)
+    return function(a) if b is None else function(a, b)
+
+
+def _extreme(x: Any, largest: bool, gives_position: bool) -> Any:
+    return getattr(np, "arg" * gives_position + ("max" if largest else "min"))(x, -1)
+
+
 _GROUP = 32  # activations that share a scale, where the CPU multiplies them by ggml's blocks
 _SAME_NAME = "add subtract multiply divide abs exp log sqrt square sin cos tanh matmul"
 _OPS: dict[str, Callable[..., Any]] = {
@@ -91,6 +102,10 @@ _OPS: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "conv2d": _conv2d,
     "upsample": lambda x, scale: x.repeat(scale, 2).repeat(scale, 3),
+    "sdrt.elementwise": _elementwise,
+    "sdrt.extreme": _extreme,
+    "sdrt.argsort": lambda x, descending: np.argsort(-x if descending else x, kind="stable"),
+    "sdrt.cumsum": lambda x: x.cumsum(-1),
     "transpose": lambda x, axes: x.transpose(axes),
     "concat": lambda *parts, axis: np.concatenate(parts, axis),
 }

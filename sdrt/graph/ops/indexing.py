@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sdrt.errors import DTypeError, GraphError, ShapeError
-from sdrt.graph.dtypes import activation_type
+from sdrt.graph.dtypes import BOOL, activation_type
 from sdrt.graph.op_registry import declare
 from sdrt.graph.ops import checks
 from sdrt.graph.ops.products import rotate
@@ -32,7 +32,7 @@ def embedding(ids: Any, table: Any) -> Tensor:
     """
     ids = checks.tensor("embedding", ids)
     table = checks.tensor("embedding", table)
-    if ids.dtype.is_float:
+    if ids.dtype.is_float or ids.dtype is BOOL:
         raise DTypeError(f"embedding: ids must be integers, got {ids.dtype} of shape {ids.shape}")
     if table.ndim != 2 or len(table) > MAX_ROWS:
         raise ShapeError(f"embedding: the table must be (rows, width) with at most 2**24 rows, got {table.shape}")
@@ -54,6 +54,8 @@ def take(x: Any, indices: Any, axis: int = 0) -> Tensor:
     x = checks.tensor("take", x)
     indices = checks.tensor("take", indices)
     axis = checks.axis_of("take", x, axis)
+    if indices.dtype is BOOL:
+        raise DTypeError("take: a mask would pick an unknown number of values; use ops.where")
     if indices.dtype.is_float:
         raise DTypeError(f"take: indices must be integers, got {indices.dtype} of shape {indices.shape}")
     if isinstance(indices, Weight):
@@ -81,11 +83,15 @@ def take(x: Any, indices: Any, axis: int = 0) -> Tensor:
 def index(x: Tensor, key: Any) -> Tensor:
     """Compute `x[key]`.
 
-    The key is made of whole numbers, slices, None and an ellipsis, or is one array of indices along
-    the first axis.
+    The key is made of whole numbers, slices, None and an ellipsis, and at most one array of indices.
     """
-    if isinstance(key, Tensor | np.ndarray | list):
-        return take(x, key)
+    keys = list(key) if isinstance(key, tuple) else [key]
+    arrays = [place for place, each in enumerate(keys) if isinstance(each, Tensor | np.ndarray | list)]
+    if len(arrays) == 1 and not any(isinstance(each, numbers.Integral) for each in keys):
+        [place] = arrays
+        before, after = keys[:place], keys[place + 1 :]
+        axis = -1 - len(after) if any(each is ... for each in before) else len(before)
+        return take(index(x, (*before, slice(None), *after)), keys[place], axis)
     result = x
     shape = []
     axis = 0
@@ -116,7 +122,8 @@ def _subscripts(x: Tensor, key: Any) -> list[Any]:
             continue
         if isinstance(subscript, bool) or not isinstance(subscript, slice | numbers.Integral):
             raise GraphError(
-                f"index: cannot subscript shape {x.shape} with {subscript!r}; for arrays of indices use ops.take"
+                f"index: cannot subscript shape {x.shape} with {subscript!r}; one array of indices may stand beside "
+                "slices, and for more there are ops.take and ops.gather"
             )
         unnamed_axes -= 1
     if unnamed_axes < 0 or subscripts.count(...) > 1:
@@ -131,6 +138,11 @@ def _positions(x: Tensor, axis: int, subscript: Any) -> range:
 
     There must be some.
     """
+    if isinstance(subscript, slice) and any(isinstance(x, Tensor) for x in (subscript.start, subscript.stop)):
+        raise GraphError(
+            f"index: a slice of shape {x.shape} cannot have traced bounds, since shapes are fixed. "
+            "Use ops.dynamic_slice for a fixed size, or mask with ops.where."
+        )
     try:
         picked = range(x.shape[axis])[subscript]
     except (IndexError, TypeError, ValueError):

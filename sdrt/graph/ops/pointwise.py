@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from sdrt.errors import GraphError, ShapeError
-from sdrt.graph.dtypes import promote
+from sdrt.graph.dtypes import F32, promote
 from sdrt.graph.op_registry import Op, declare
 from sdrt.graph.ops import checks
-from sdrt.graph.ops.shapes import split
+from sdrt.graph.ops.elementwise import is_whole, of_integers
+from sdrt.graph.ops.shapes import cast, split
 from sdrt.graph.tensor import Tensor
 
 _ADD = declare("add", "a b", commutative=True)
@@ -28,9 +29,17 @@ def _apply_unary(op: Op, x: Any, **attrs: float) -> Tensor:
     return checks.apply(op, [x], x.shape, **attrs)
 
 
+def _as_floats(name: str, value: Any, beside: Any = None) -> Tensor:
+    """Integers and booleans take the type of the floats beside them, or else F32."""
+    x = checks.tensor(name, value)
+    if x.dtype.is_float:
+        return x
+    return cast(x, promote(beside.dtype) if isinstance(beside, Tensor) and beside.dtype.is_float else F32)
+
+
 def _apply_binary(op: Op, a: Any, b: Any) -> Tensor:
-    a = checks.floats(op.name, a)
-    b = checks.floats(op.name, b)
+    a = _as_floats(op.name, a, beside=b)
+    b = _as_floats(op.name, b, beside=a)
     return checks.apply(op, [a, b], checks.broadcast(op.name, a.shape, b.shape))
 
 
@@ -39,16 +48,17 @@ def _affine(name: str, x: Any, scale: float, shift: float) -> Tensor:
 
     A Python number joins a tensor in this way, as an attribute, and leaves its type as it is.
     """
-    return _apply_unary(_AFFINE, checks.floats(name, x), scale=float(scale), shift=float(shift))
+    return _apply_unary(_AFFINE, _as_floats(name, x), scale=float(scale), shift=float(shift))
 
 
 def _define_unary(
     name: str,
     doc: str,
     reference: Callable[[Tensor], Tensor] | None = None,
+    node_name: str = "",
 ) -> Callable[[Any], Tensor]:
     """Declare an op of one operand and no attributes, and return the function that applies it."""
-    op = declare(name, "x", reference)
+    op = declare(node_name or name, "x", reference)
 
     def function(x: Any) -> Tensor:
         return _apply_unary(op, x)
@@ -70,6 +80,7 @@ def _gelu_tanh_reference(x: Tensor) -> Tensor:
 
 
 abs = _define_unary("abs", "Compute |x|.")
+floor = _define_unary("floor", "Round down to a whole number.", node_name="sdrt.floor")
 exp = _define_unary("exp", "Compute e to the power x.")
 log = _define_unary("log", "Compute the natural logarithm.")
 sqrt = _define_unary("sqrt", "Compute the square root.")
@@ -106,6 +117,8 @@ def clip(x: Any, low: float | None = None, high: float | None = None) -> Tensor:
 
 def add(a: Any, b: Any) -> Tensor:
     """Compute a + b."""
+    if is_whole(a) and is_whole(b):
+        return of_integers("add", a, b)
     if checks.is_scalar(a):
         a, b = b, a
     if checks.is_scalar(b):
@@ -115,6 +128,8 @@ def add(a: Any, b: Any) -> Tensor:
 
 def subtract(a: Any, b: Any) -> Tensor:
     """Compute a - b."""
+    if is_whole(a) and is_whole(b):
+        return of_integers("subtract", a, b)
     if checks.is_scalar(b):
         return _affine("subtract", a, scale=1, shift=-float(b))
     if checks.is_scalar(a):
@@ -124,6 +139,8 @@ def subtract(a: Any, b: Any) -> Tensor:
 
 def multiply(a: Any, b: Any) -> Tensor:
     """Compute a * b."""
+    if is_whole(a) and is_whole(b):
+        return of_integers("multiply", a, b)
     if checks.is_scalar(a):
         a, b = b, a
     if checks.is_scalar(b):
@@ -137,7 +154,7 @@ def divide(a: Any, b: Any) -> Tensor:
         reciprocal = 1 / float(b) if b else math.copysign(math.inf, b)
         return _affine("divide", a, scale=reciprocal, shift=0)
     if checks.is_scalar(a):
-        b = checks.floats("divide", b)
+        b = _as_floats("divide", b)
         numerator = checks.tensor("divide", np.float32(a))
         return checks.apply(_DIVIDE, [numerator, b], b.shape, promote(b.dtype))
     return _apply_binary(_DIVIDE, a, b)

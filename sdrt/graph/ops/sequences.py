@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.errors import ShapeError
-from sdrt.graph.dtypes import Shape, promote
+from sdrt.graph.dtypes import BOOL, Shape, promote
 from sdrt.graph.op_registry import declare
 from sdrt.graph.ops import checks
+from sdrt.graph.ops.elementwise import additive_mask
 from sdrt.graph.ops.pointwise import clip, cos, exp, sin, tanh
 from sdrt.graph.ops.reductions import softmax
 from sdrt.graph.ops.shapes import broadcast_to, cast, concat, split, stack
@@ -114,6 +115,7 @@ def attention(
     keys 0 to i. With a `cap`, scores are cap * tanh(scores / cap) before the mask. `slopes`
     multiply the mask, as in ALiBi, and `sinks` are scores that add to softmax's denominator only;
     each has a value for each head. A query whose keys are all masked with -inf gives zeros.
+    A boolean mask is True where a key counts.
     """
     q, k, v = (checks.floats("attention", x) for x in (q, k, v))
     heads = _head_count(q)
@@ -145,7 +147,8 @@ def _head_count(x: Tensor) -> int:
 
 def _checked_mask(value: Any, scores_shape: Shape) -> Tensor:
     """Check that a mask broadcasts to the scores, and return it with four axes."""
-    mask = checks.floats("attention", value)
+    mask = checks.tensor("attention", value)
+    mask = additive_mask(mask) if mask.dtype is BOOL else checks.floats("attention", mask)
     if checks.broadcast("attention", mask.shape, scores_shape) != scores_shape:
         raise ShapeError(f"attention: a mask of shape {mask.shape} does not broadcast to the scores' {scores_shape}")
     if len(scores_shape) > 4 and mask.ndim > 3:  # merged batch axes do not broadcast

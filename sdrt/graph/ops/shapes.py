@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sdrt.errors import DTypeError, GraphError, ShapeError
-from sdrt.graph.dtypes import ACTIVATION_TYPES, activation_type, as_dtype
+from sdrt.graph.dtypes import ACTIVATION_TYPES, BOOL, I32, activation_type, as_dtype
 from sdrt.graph.op_registry import declare
 from sdrt.graph.ops import checks
 from sdrt.graph.tensor import Tensor
@@ -136,7 +136,8 @@ def concat(tensors: Sequence[Any], axis: int = 0) -> Tensor:
         return first
     length = sum(x.shape[axis] for x in parts)
     shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
-    dtype = None if first.dtype.is_float else activation_type(first.dtype)  # floats are promoted
+    whole_type = BOOL if all(x.dtype is BOOL for x in parts) else I32
+    dtype = None if first.dtype.is_float else whole_type  # floats are promoted
     return checks.apply(_CONCAT, parts, shape, dtype, axis=axis)
 
 
@@ -149,12 +150,16 @@ def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     return concat([expand_dims(x, axis) for x in parts], axis)
 
 
+def pad_widths(x: Tensor, widths: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
+    if not isinstance(widths, Sequence) or len(widths) != x.ndim:
+        raise ShapeError(f"pad: shape {x.shape} needs {x.ndim} (before, after) pairs, got {widths!r}")
+    return tuple(checks.integers("pad", "a width", pair, least=0, count=2) for pair in widths)
+
+
 def pad(x: Any, widths: Sequence[Sequence[int]]) -> Tensor:
     """Pad with zeros. `widths` has one (before, after) pair for each axis."""
     x = checks.floats("pad", x)
-    if not isinstance(widths, Sequence) or len(widths) != x.ndim:
-        raise ShapeError(f"pad: shape {x.shape} needs {x.ndim} (before, after) pairs, got {widths!r}")
-    pairs = tuple(checks.integers("pad", "a width", pair, least=0, count=2) for pair in widths)
+    pairs = pad_widths(x, widths)
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
     return x if shape == x.shape else checks.apply(_PAD, [x], shape, widths=pairs)
 
@@ -165,4 +170,6 @@ def cast(x: Any, dtype: Any) -> Tensor:
     target = as_dtype(dtype)
     if target not in ACTIVATION_TYPES:
         raise DTypeError(f"cast: cannot convert shape {x.shape} to {target}; a graph holds f32, f16, bf16 and i32")
+    if x.dtype is BOOL and target is I32:  # which it is held as
+        return checks.apply(_RESHAPE, [x], x.shape, I32)
     return x if x.dtype is target else checks.apply(_CAST, [x], x.shape, target)

@@ -35,7 +35,7 @@ _UPSAMPLE = declare("upsample", "x")
 _MAX_POOL2D = declare("max_pool2d", "x")
 
 
-def _picture(name: str, x: Any) -> Tensor:
+def picture(name: str, x: Any) -> Tensor:
     """Return x as a tensor of floats, which must have four axes."""
     result = checks.floats(name, x)
     if result.ndim != 4:
@@ -60,7 +60,7 @@ def conv2d(
     `padding` may also be ((top, bottom), (left, right)). `low_rank=(down, up)` adds
     conv2d(conv2d(x, down), up).
     """
-    x = _picture("conv2d", x)
+    x = picture("conv2d", x)
     weight = checks.floats("conv2d", weight)
     groups = checks.integer("conv2d", "groups", groups, least=1)
     if weight.ndim != 4 or x.shape[1] != weight.shape[1] * groups or len(weight) % groups:
@@ -95,7 +95,7 @@ def _output_length(padded_length: int, kernel_size: int, stride: int, dilation: 
 
 def upsample(x: Any, scale: int = 2, size: Sequence[int] | None = None) -> Tensor:
     """Resize by nearest neighbours, by a whole factor or to a `size` of (height, width)."""
-    x = _picture("upsample", x)
+    x = picture("upsample", x)
     batch, channels, height, width = x.shape
     scale = checks.integer("upsample", "scale", scale, least=1)
     if size is None:
@@ -122,7 +122,7 @@ def upsample(x: Any, scale: int = 2, size: Sequence[int] | None = None) -> Tenso
 
 def avg_pool2d(x: Any, size: int = 2) -> Tensor:
     """Average each whole `size` by `size` square. What is left over at the edges is dropped."""
-    x = _picture("avg_pool2d", x)
+    x = picture("avg_pool2d", x)
     size = checks.integer("avg_pool2d", "size", size, least=1)
     batch, channels, height, width = x.shape
     rows = height // size
@@ -136,7 +136,7 @@ def avg_pool2d(x: Any, size: int = 2) -> Tensor:
 
 def max_pool2d(x: Any, size: Pair = 2, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
     """Take the largest value in each window. The stride is the size, unless it is given. Padding never counts."""
-    x = _picture("max_pool2d", x)
+    x = picture("max_pool2d", x)
     sizes = checks.integers("max_pool2d", "size", size, least=1, count=2)
     strides = sizes if stride is None else checks.integers("max_pool2d", "stride", stride, least=1, count=2)
     pads = checks.integers("max_pool2d", "padding", padding, least=0, count=2)

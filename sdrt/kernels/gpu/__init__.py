@@ -11,6 +11,8 @@ a product, the result is (M, N) and the sum runs over K.
 from sdrt.kernels.gpu import (
     attention,
     convolution,
+    elementwise,
+    extreme,
     group_norm,
     int8_rows,
     join_channels,
@@ -25,6 +27,8 @@ from sdrt.kernels.gpu import (
 __all__ = [
     "attention",
     "convolution",
+    "elementwise",
+    "extreme",
     "group_norm",
     "int8_rows",
     "join_channels",

@@ -7,7 +7,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from sdrt.cancelling import raise_if_cancelled
-from sdrt.graph.dtypes import F32, I8, activation_type
+from sdrt.graph.dtypes import F32, I8, device_type
 from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import ALIGNMENT, Format, Layout, long_axes, plain, same_bytes
@@ -36,7 +36,7 @@ def assemble(
         builder = ProgramBuilder(devices, is_sound)
         assembler = _Assembler(builder, selector)
         for tensor in piece.graph.inputs:
-            form = passed_formats.get(key_of(tensor)) or Format(tensor.dtype)
+            form = passed_formats.get(key_of(tensor)) or Format(device_type(tensor.dtype))
             assembler.add_input(tensor, form)
         for unit in piece.units:
             assembler.add_unit(unit)
@@ -78,7 +78,7 @@ class _Assembler:
     def add_output(self, tensor: Tensor, is_result: bool) -> Value:
         """Make a tensor an output: in C order if the function returns it, or else as it lies."""
         if is_result:
-            form = Format(activation_type(tensor.dtype))
+            form = Format(device_type(tensor.dtype))
             value = self._read(tensor, form)
         else:
             value = self._value_of(tensor)

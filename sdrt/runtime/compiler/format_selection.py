@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from sdrt.errors import KernelError
-from sdrt.graph.dtypes import ACTIVATION_TYPES, I8, I32, activation_type
+from sdrt.graph.dtypes import ACTIVATION_TYPES, I8, I32, device_type
 from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, Layout, plain, same_bytes
@@ -86,7 +86,7 @@ class FormatSelector:
         """Add up the conversions that a tensor's readers would need, if it were written in `form`."""
         total: float = 0
         if self._graph.is_output(tensor):
-            total += _conversion_cost(tensor, form, [Format(activation_type(tensor.dtype))])
+            total += _conversion_cost(tensor, form, [Format(device_type(tensor.dtype))])
 
         readers: list[Unit] = [self._choice_of.get(node, node) for node in self._graph.users(tensor)]
         for reader in dict.fromkeys(readers):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sdrt.errors import DeviceError, DTypeError
 from sdrt.graph import dlpack
-from sdrt.graph.dtypes import ACTIVATION_TYPES, DType, Shape, as_dtype, as_host_array
+from sdrt.graph.dtypes import ACTIVATION_TYPES, BOOL, DType, Shape, as_dtype, as_host_array, device_type
 from sdrt.graph.ops.checks import check_shape
 from sdrt.runtime.devices import discovery
 from sdrt.runtime.devices.device import Device
@@ -45,7 +45,7 @@ class DeviceArray:
         self.device = device
         self.shape = shape
         self._type = dtype
-        self.span = device.allocator.allocate_pooled(dtype.nbytes(shape))
+        self.span = device.allocator.allocate_pooled(device_type(dtype).nbytes(shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -63,7 +63,8 @@ class DeviceArray:
         """Wait for the values, and copy them to the host."""
         with LOCK:
             self.device.activate()
-            return self.device.download(self.span).view(self.dtype).reshape(self.shape)
+            held = self.device.download(self.span).view(device_type(self._type).numpy)
+        return held.astype(self.dtype, copy=False).reshape(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -80,6 +81,8 @@ class DeviceArray:
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
         """Wait for the values, and lend their memory to another library."""
+        if self._type is BOOL:
+            raise BufferError("a device holds booleans as i32; read them with np.asarray, or return astype('i32')")
         location = self.__dlpack_device__()
         versioned = max_version is not None and max_version[0] >= 1
         if dl_device and tuple(dl_device) != location:
@@ -118,11 +121,11 @@ def from_dlpack(value: Any) -> Any:
     """
     if isinstance(value, np.ndarray | DeviceArray) or not hasattr(value, "__dlpack_device__"):
         return value
-    device_type, index = value.__dlpack_device__()
-    if device_type in dlpack.HOST_TYPES:
+    kind, index = value.__dlpack_device__()
+    if kind in dlpack.HOST_TYPES:
         return dlpack.imported(value).view()
 
-    device = _device_from_dlpack(device_type, index)
+    device = _device_from_dlpack(kind, index)
     theirs = dlpack.imported(value, device.stream)
     if theirs.dtype not in ACTIVATION_TYPES or not theirs.view().flags.c_contiguous:
         raise DTypeError(f"an array on a GPU must be contiguous, and f32, f16, bf16 or i32; this one is {theirs.dtype}")
@@ -134,11 +137,11 @@ def from_dlpack(value: Any) -> Any:
     return result
 
 
-def _device_from_dlpack(device_type: int, index: int) -> Device:
+def _device_from_dlpack(number: int, index: int) -> Device:
     for kind, known_type in dlpack.DEVICE_TYPES.items():
-        if known_type == device_type:
+        if known_type == number:
             return discovery.device(f"{kind}:{index}")
-    raise DeviceError(f"sdrt cannot reach DLPack's devices of type {int(device_type)}; move the array to the host")
+    raise DeviceError(f"sdrt cannot reach DLPack's devices of type {int(number)}; move the array to the host")
 
 
 def to_device(values: Any, device: str | Device | None = None) -> DeviceArray:

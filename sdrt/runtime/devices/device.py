@@ -177,6 +177,7 @@ class Device:
 
     def upload(self, to: Span, array: NDArray[Any]) -> None:
         """Copy from the host to the device. The array may change as soon as this returns."""
+        array = array.astype(np.int32) if array.dtype == bool else array
         source = ffi.from_buffer(array.reshape(-1).view(np.uint8))
         lib.ggml_backend_tensor_set_async(self.backend, to.tensor, source, 0, to.nbytes)
         if not self.driver:  # a driver has taken the values by now; other backends may read them later

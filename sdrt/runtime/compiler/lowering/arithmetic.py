@@ -23,6 +23,7 @@ _POINTWISE = {
     "silu": "silu",
     "softplus": "softplus",
     "square": "sqr",
+    "sdrt.floor": "floor",
     "gelu": "gelu_erf",
 }
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
@@ -64,6 +65,11 @@ def _register_all(table: dict[str, str], emit: Emit, any_order: bool) -> None:
 _register_all(_POINTWISE, _lower_unary, any_order=True)
 _register_all(_BINARY, _lower_binary, any_order=True)
 _register_all(_OVER_ROWS, _lower_unary, any_order=False)
+
+
+@lowers("sdrt.cumsum", when=lambda node, *_: node.present_inputs[0].dtype.is_float)
+def _cumsum(ctx: Context, out: Value, x: Dense) -> CData:
+    return ctx.cumsum(ctx.rows(x))
 
 
 @lowers("affine", any_order=True)

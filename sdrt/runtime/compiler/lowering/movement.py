@@ -187,3 +187,9 @@ def _embedding(ctx: Context, out: Value, ids: Dense, table: Dense) -> CData:
     float_ids = ctx.as_f32(ctx.shaped(ids.data, -1))
     clamped_ids = ctx.clamp(float_ids, 0, table.shape[0] - 1)
     return ctx.get_rows(ctx.rows(table), ctx.cast(clamped_ids, lib.GGML_TYPE_I32))
+
+
+@lowers("sdrt.set_rows")
+def _set_rows(ctx: Context, out: Value, x: Dense, ids: Dense, rows: Dense) -> CData:
+    """ggml writes in place, so it is given a copy. The ids have been clamped."""
+    return ctx.cont(ctx.set_rows(ctx.cont(ctx.rows(x)), ctx.rows(rows), ctx.shaped(ids.data, -1)))

@@ -71,6 +71,21 @@ def _linear(ctx: Context, out: Value, x: Dense, weight: Dense, bias: Dense | Non
     return scale_and_shift(ctx, Dense(product, out.shape), None, bias)
 
 
+def _suits_mul_mat_id(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
+    """On a GPU it cannot be captured. With some types of weight, it would hold activations or sums in F16."""
+    stored = read_weight_as_stored(node, 1).dtype
+    if device.kind != "cpu" or not stored.quantised:
+        return device.kind == "cpu" and stored is F32
+    return bool(lib.ggml_get_type_traits_cpu(stored.ggml).vec_dot_type != lib.GGML_TYPE_Q8_1)
+
+
+@lowers("sdrt.expert_linear", reads=read_weight_as_stored, when=_suits_mul_mat_id)
+def _expert_linear(ctx: Context, out: Value, x: Dense, weights: Dense, ids: Dense) -> CData:
+    return ctx.mul_mat_id(
+        ctx.shaped(weights.data, *weights.shape), ctx.shaped(x.data, -1, *x.shape[-2:]), ctx.rows(ids)
+    )
+
+
 def _read_second_transposed(node: Node, position: int) -> Format:
     """Ask for the second operand with its last two axes swapped, as ggml_mul_mat wants it."""
     if position == 0:
