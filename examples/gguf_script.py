@@ -6,7 +6,6 @@ python examples/gguf_script.py [MODEL.gguf]
 import sys
 import tempfile
 
-import gguf
 import numpy as np
 
 import sdrt
@@ -17,16 +16,9 @@ rng = np.random.default_rng(0)
 
 def write_sample(path: str) -> str:
     """Write a small GGUF with one random feed-forward layer, and return its path."""
-    writer = gguf.GGUFWriter(path, "llama")
-    q8_0 = gguf.GGMLQuantizationType.Q8_0
-    writer.add_tensor("blk.0.ffn_norm.weight", np.ones(256, np.float32))
-    for name, shape in {"gate": (512, 256), "up": (512, 256), "down": (256, 512)}.items():
-        blocks = gguf.quantize(rng.normal(0, 0.05, shape), q8_0)
-        writer.add_tensor(f"blk.0.ffn_{name}.weight", blocks, raw_dtype=q8_0)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    shapes = {"gate": (512, 256), "up": (512, 256), "down": (256, 512)}
+    layer = {f"blk.0.ffn_{name}.weight": sdrt.quantise(rng.normal(0, 0.05, x), "q8_0") for name, x in shapes.items()}
+    sdrt.save_weights(path, layer | {"blk.0.ffn_norm.weight": np.ones(256)}, {"general.architecture": "llama"})
     return path
 
 
@@ -47,6 +39,6 @@ def feed_forward(x: sdrt.Tensor) -> sdrt.Tensor:
 
 
 x = rng.normal(size=(1, len(norm)))
-print(gate)
+print(tensors.metadata["general.architecture"], gate)
 print(feed_forward.explain(x).listing())
 print(np.asarray(feed_forward(x))[0, :4])

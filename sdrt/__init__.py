@@ -38,6 +38,8 @@ _NAMES_BY_MODULE = {
     "runtime.jit": "jit",
     "diagnostics.selftest.yours": "check_kernel",
     "weights.files": "load_weights",
+    "weights.gguf_writer": "save_weights",
+    "weights.retype": "quantise",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
@@ -90,6 +92,8 @@ if TYPE_CHECKING:
     from sdrt.runtime.jit import jit as jit
     from sdrt.diagnostics.selftest.yours import check_kernel as check_kernel
     from sdrt.weights.files import load_weights as load_weights
+    from sdrt.weights.gguf_writer import save_weights as save_weights
+    from sdrt.weights.retype import quantise as quantise
 
 
 def _is_kernel_sound(device: "Device", kernel: "Kernel") -> bool:

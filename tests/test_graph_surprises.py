@@ -6,7 +6,7 @@ import gc
 import numpy as np
 import pytest
 import torch
-from helpers import drawer, error, kernels_of
+from helpers import drawer, error, kernels_of, run_cli
 
 import sdrt
 from sdrt import nn, ops
@@ -230,3 +230,78 @@ def test_a_kernel_is_refused_for_an_attribute_that_it_does_not_take(register, un
     assert ("mine.v1" in kernels_of(report)) == (untaken is None)
     assert untaken is None or f"does not take the attribute {untaken}" in report.listing()
     assert error(run(q, k, v), attend(q, k, v, None, 8**-0.5, False, 2)) < 1e-5
+
+
+def reasons_for(kernel, function, *arguments):
+    refusals = sdrt.jit(function, "cpu").explain(*arguments).refusals
+    return [refusal.reason for refusal in refusals if refusal.kernel == kernel.full_name]
+
+
+def test_one_op_twice_in_a_pattern_gives_its_attributes_by_label():
+    pattern = sdrt.Pattern("affine", sdrt.Pattern("affine", "x", label="inner"), label="outer")
+    function, x = lambda x: (x + 1) * 3, np.ones(4)
+    unlabelled = sdrt.numpy_kernel("my.flat", pattern, priority=200)(lambda x, **attrs: x)
+
+    @sdrt.numpy_kernel("my.twice", pattern)
+    def twice(x, inner, outer):
+        return (x * inner["scale"] + inner["shift"]) * outer["scale"] + outer["shift"]
+
+    assert "it does not take the attribute scale, shift" in reasons_for(unlabelled, function, x)
+    assert sdrt.check_kernel(twice, function, x, repeats=1).error == 0
+
+
+def test_check_kernel_sees_one_wrong_value_and_takes_infinities():
+    x = np.ones((1000, 1000), np.float32)
+    x[:, -1], x[0, 0] = 2, 0
+
+    def one_wrong(x):
+        result = np.exp(x)
+        result[5, 5] *= 1.01
+        return result
+
+    for op, function, wrong in [
+        ("sdrt.extreme", lambda x: x.argmax(), lambda x, **_: x.argmax() + 1),
+        ("exp", ops.exp, one_wrong),
+    ]:
+        with pytest.raises(sdrt.KernelError, match="differs from its reference"):
+            sdrt.check_kernel(
+                sdrt.numpy_kernel(f"my.{op}", op)(wrong), function, x, tolerance=1e-2 * (op != "exp") or None
+            )
+    with np.errstate(divide="ignore"):
+        assert (
+            sdrt.check_kernel(sdrt.numpy_kernel("my.log", "log")(lambda x: np.log(x)), ops.log, x, repeats=1).error
+            < 1e-6
+        )
+
+
+def test_selftest_checks_an_installed_kernel():
+    sdrt.numpy_kernel("my.mixer", "attention")(lambda q, k, v, mask, **_: q)
+    status, out, _ = run_cli("selftest", "--device", "cpu", "attention masked")
+    assert status == 1 and "my.mixer.v1" in out and "FAILED" in out
+
+
+def test_the_newest_version_runs_and_a_layout_needs_a_weight():
+    x = np.ones((2, 4), np.float32)
+    old, _ = (sdrt.numpy_kernel("my.exp", "exp", version=n)(lambda x, n=n: x * n) for n in (1, 2))
+    assert np.array_equal(sdrt.jit(ops.exp, "cpu")(x), 2 * x)
+    assert reasons_for(old, ops.exp, x) == ["outranked by my.exp.v2"]
+
+    packed = sdrt.kernel("my.packed", "linear", formats={"weight": sdrt.Layout("mine", "f32", np.copy)})(print)
+    assert "only a weight" in reasons_for(packed, ops.linear, x, x)[0]
+    assert np.array_equal(sdrt.jit(ops.linear, "cpu")(x, x), x @ x.T)
+
+
+def test_explain_says_why_a_kernel_was_not_used():
+    x = np.ones((2, 4), np.float32)
+    near = sdrt.numpy_kernel("my.near", sdrt.Pattern("square", sdrt.Pattern("relu", "x")))(lambda x: x)
+    picky = sdrt.numpy_kernel("my.picky", "exp", supports=lambda match: match.refuse("it is too small"))(lambda x: x)
+    function = lambda x: ops.square(ops.exp(x))
+    assert reasons_for(near, function, x) == ["its pattern has relu before square, and the graph exp"]
+    assert reasons_for(picky, function, x) == ["not supported: it is too small"]
+
+
+def test_numpys_sum_is_traced_and_pad_asks_for_pairs():
+    x = np.ones((1, 2, 3, 4), np.float32)
+    assert float(sdrt.jit(np.sum, "cpu")(x)) == 24
+    with pytest.raises(sdrt.ShapeError, match=r"4 \(before, after\) pairs"):
+        sdrt.jit(lambda x: ops.pad(x, (1, 1, 1, 1)), "cpu")(x)

@@ -38,7 +38,11 @@ def test_priority_supports_preferred_and_switches():
     constant_kernel("slow", 3, priority=3, preferred=lambda match: match["x"].size > 100)
     constant_kernel("wrong", 4, priority=4, supports=lambda match: match["x"].ndim == 3)
     assert np.all(np.asarray(jitted(X)) == 2)
-    assert reasons(jitted.explain(X)) == {"wrong.v1": "not supported", "slow.v1": "not preferred"}
+    assert reasons(jitted.explain(X)) == {
+        "wrong.v1": "not supported",
+        "slow.v1": "not preferred",
+        "low.v1": "outranked by middle.v1",
+    }
     assert np.all(np.asarray(jitted(draw(20, 6))) == 3)
     assert kernels_of(sdrt.jit(ops.relu, "cpu", disable=["middle"]).explain(X)) == ["low.v1"]
     assert np.array_equal(sdrt.jit(ops.relu, "cpu", stock=True)(X), np.maximum(X, 0))

@@ -52,6 +52,19 @@ def _operators(name: str) -> tuple[_Operator, _Operator]:
     return lambda self, other: METHOD_OPS[name](self, other), lambda self, other: METHOD_OPS[name](other, self)
 
 
+def _reduction(name: str) -> Callable[..., "Tensor"]:
+    """Make a method such as `sum`. NumPy's function of that name calls it too, with arguments of its own."""
+
+    def method(
+        self: "Tensor", axis: Any = None, keepdims: bool = False, *, dtype: None = None, out: None = None
+    ) -> "Tensor":
+        if dtype is not None or out is not None:
+            raise GraphError(f"{name}: a tensor takes no dtype or out; use astype")
+        return METHOD_OPS[name](self, axis, keepdims)
+
+    return method
+
+
 class Tensor:
     """A shape and a type, in NumPy's axis order.
 
@@ -96,20 +109,11 @@ class Tensor:
     def astype(self, dtype: Any) -> "Tensor":
         return METHOD_OPS["cast"](self, dtype)
 
-    def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
-        return METHOD_OPS["sum"](self, axis, keepdims)
-
-    def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
-        return METHOD_OPS["mean"](self, axis, keepdims)
-
-    def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
-        return METHOD_OPS["max"](self, axis, keepdims)
-
-    def min(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Tensor":
-        return METHOD_OPS["min"](self, axis, keepdims)
-
-    def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
-        return METHOD_OPS["argmax"](self, axis, keepdims)
+    sum = _reduction("sum")
+    mean = _reduction("mean")
+    max = _reduction("max")
+    min = _reduction("min")
+    argmax = _reduction("argmax")
 
     def __getitem__(self, key: Any) -> "Tensor":
         return METHOD_OPS["index"](self, key)

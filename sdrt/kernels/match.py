@@ -61,6 +61,7 @@ class Match:
         # These are filled in when the kernel is prepared.
         self.formats: dict[str | int, Format | Layout] = {}
         self.workspace_bytes = 0
+        self.reason = ""  # that `refuse` was given
 
     def __getitem__(self, name: str) -> Tensor:
         """Return an input that is present."""
@@ -68,6 +69,11 @@ class Match:
         if tensor is None:
             raise KernelError(f"this match has no input {name!r}; it has {self.inputs}")
         return tensor
+
+    def refuse(self, reason: str) -> bool:
+        """Return False, for `supports` or `preferred` to return. `explain` then shows the reason."""
+        self.reason = reason
+        return False
 
     def has(self, label: str) -> bool:
         """Say whether the op with this label (by default its name) is part of the match."""

@@ -152,6 +152,27 @@ def find(roots: Sequence[Pattern], node: Node, graph: Graph, free: Collection[No
         yield from _match_other_roots(roots[1:], binding, free)
 
 
+def mismatch(pattern: Pattern, node: Node) -> str | None:
+    """Say where a node and those before it first differ from a pattern, if its ops alone show that."""
+    if node.op.name != pattern.op:
+        return None
+    count = len(pattern.operands or node.inputs)
+    if count > len(node.inputs):
+        return f"its pattern gives {pattern.op} {count} operands, and that has {len(node.inputs)}"
+    for position, tensor in enumerate(node.inputs[count:], count):
+        if tensor is not None:
+            return f"its pattern has no place for operand {position} of {pattern.op}"
+    for wanted, tensor in zip(pattern.operands, node.inputs, strict=False):
+        if isinstance(wanted, Pattern) and not wanted.optional:
+            source = None if tensor is None else producer(tensor)
+            if source is None or source.op.name != wanted.op:
+                found = source.op.name if source else "no op"
+                return f"its pattern has {wanted.op} before {pattern.op}, and the graph {found}"
+            if deeper := mismatch(wanted, source):
+                return deeper
+    return None
+
+
 # Each of the functions below yields every extension of `binding` under which its patterns match.
 
 

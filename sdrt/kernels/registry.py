@@ -55,13 +55,10 @@ class Kernel:
         function = getattr(self.prepare, "numpy_function", None)
         if not function:
             return match.unrequested_attributes()
-        try:
-            parameters = inspect.signature(function).parameters
-        except ValueError:  # some functions written in C do not say
-            return match.attribute_names()
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return match.unrequested_attributes() - parameters.keys()
-        return match.attribute_names() - parameters.keys()
+        return _numpy_arguments(function, match)[1]
+
+    def stated_formats(self, match: Match) -> Formats:
+        return self.formats(match) if callable(self.formats) else self.formats
 
     def unregister(self) -> None:
         if _registry.kernels.get(self.full_name) is self:
@@ -156,7 +153,8 @@ def numpy_kernel(name: str, op: Any, **options: Any) -> Callable[[Callable[..., 
 
     The function takes the inputs in order (None for an absent one) and the matched ops' attributes
     by name, and returns an array for each output. It is not used where an op has an attribute that
-    it has no parameter for.
+    it has no parameter for. Where two ops have an attribute of one name, give each a label, and the
+    function a parameter of that label for its attributes.
     """
     is_captured = options.get("capture_safe") or options.get("replay_reusable")
     if options.get("device", "cpu") != "cpu" or is_captured:
@@ -167,15 +165,41 @@ def numpy_kernel(name: str, op: Any, **options: Any) -> Callable[[Callable[..., 
     def register(function: Callable[..., Any]) -> Kernel:
         @functools.wraps(function)
         def prepare(match: Match) -> Execute:
-            attrs: dict[str, Any] = {}
-            for node in match.binding.nodes.values():
-                attrs.update(node.attrs)
-            return functools.partial(_run_numpy, name, function, attrs)
+            return functools.partial(_run_numpy, name, function, _numpy_arguments(function, match)[0])
 
         vars(prepare)["numpy_function"] = function
         return kernel(name, op, **options)(prepare)
 
     return register
+
+
+def _numpy_arguments(function: Callable[..., Any], match: Match) -> tuple[dict[str, Any], set[str]]:
+    """Return the attributes to pass to a NumPy function, and the names of those that it would lose.
+
+    A parameter that has an op's label gets all of that op's. Others go by their own names, if only one op has them.
+    """
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # some functions written in C do not say
+        return {}, match.attribute_names()
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    by_name = list(parameters)[len(match.inputs) :]
+    labels = [pattern.label for pattern in match.binding.nodes]
+    passed: dict[str, Any] = {}
+    lost = set()
+    for pattern, node in match.binding.nodes.items():
+        if (
+            pattern.label in by_name
+            and pattern.label not in match.attribute_names()
+            and labels.count(pattern.label) == 1
+        ):
+            passed[pattern.label] = node.attrs
+            continue
+        for name, value in node.attrs.items():
+            is_taken = name in parameters or (takes_any and name not in match.unrequested_attributes())
+            if not is_taken or passed.setdefault(name, value) != value:
+                lost.add(name)
+    return passed, lost
 
 
 def _run_numpy(name: str, function: Callable[..., Any], attrs: Mapping[str, Any], call: Call) -> None:
@@ -192,12 +216,13 @@ def _run_numpy(name: str, function: Callable[..., Any], attrs: Mapping[str, Any]
 
 
 def registered_kernels(device: str | None = None) -> list[Kernel]:
-    """Return the kernels for one kind of device, or for all, highest priority first."""
+    """Return the kernels for one kind of device, or for all: by priority, and of one name the newest first."""
     for kind in [device] if device else _BUILT_IN:
         _load_built_in(kind)
     plugins.load("sdrt.kernels")
     kernels = [kernel for kernel in _registry.kernels.values() if device in (None, kernel.device)]
-    return sorted(kernels, key=lambda kernel: -kernel.priority)
+    first_places = {kernel.name: place for place, kernel in reversed(list(enumerate(kernels)))}
+    return sorted(kernels, key=lambda kernel: (-kernel.priority, first_places[kernel.name], -kernel.version))
 
 
 def revision(*kinds: str) -> int:

@@ -81,6 +81,7 @@ class Compiler:
             "precise": role != "diffusion",  # these run once for a picture
             "attention": self.options.attention if role == "diffusion" else "exact",
             "convolution": self.options.convolution if is_on_tiles and role != "te" else "exact",
+            "fold": False,  # folded weights would be held on the host, outside the memory plan
             "max_plans": _TRACES[role],
         }
         cut = jit(function, devices[0], cut=True, **options)

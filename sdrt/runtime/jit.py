@@ -25,8 +25,9 @@ from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 from sdrt.runtime.devices.lock import LOCK, gc_paused
 from sdrt.runtime.devices.streaming import StreamingConfig
+from sdrt.runtime.folding import folded
 from sdrt.runtime.plan import Argument, ExecutionPlan
-from sdrt.runtime.traced import BlockKey, PlanCallback, StreamedBlocks, Traced
+from sdrt.runtime.traced import BlockKey, PlanCallback, StreamedBlocks, Traced, with_new_outputs
 from sdrt.runtime.tracing import ArrayArgument, StaticArgument, trace
 from sdrt.runtime.trees import cache_key, leaves, map_leaves
 
@@ -164,6 +165,8 @@ class Jitted:
         if self._options.disable:
             _check_kernel_names(self._options.disable)
         graph, results = trace(name, self._function, signature)
+        if self._options.fold:
+            graph, results = with_new_outputs(folded(graph, device, self._options), graph, results)
         split = self.device_split or ((device, 1),)
         return Traced(graph, results, split, self._options, self._cut)
 
@@ -215,6 +218,7 @@ def jit(  # type: ignore[misc]
     stock: bool = False,
     disable: Iterable[str] = (),
     capture: bool = True,
+    fold: bool = True,
     cut: bool = False,
     max_plans: int = 8,
 ) -> Any:
@@ -233,6 +237,7 @@ def jit(  # type: ignore[misc]
     stock: use kernels only where stock ggml has nothing.
     disable: names of kernels to leave out.
     capture: record a GPU's work as a CUDA graph on the second run, and replay it from then on.
+    fold: compute expressions of weights alone once, and give products with weights to `linear`.
     cut: run each `sdrt.block` as a plan of its own.
     max_plans: how many traces to keep.
     """
@@ -248,6 +253,7 @@ def jit(  # type: ignore[misc]
         stock=stock,
         disable=frozenset([disable] if isinstance(disable, str) else disable),
         capture=capture,
+        fold=fold,
         precision=dtype,
         attention=attention,
         convolution=convolution,

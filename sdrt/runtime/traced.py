@@ -39,10 +39,8 @@ class Traced:
 
     def __init__(self, graph: Graph, results: Any, split: DeviceSplit, options: Options, cut: bool) -> None:
         """Compile a graph. `results` is what the function returned when it was traced."""
-        self.graph, self.plans = make_plans(graph, split, options, cut)
-        # Compiling may have copied the graph, and the results must refer to the copy.
-        new_outputs = dict(zip(map(key_of, graph.outputs), self.graph.outputs, strict=True))
-        self.results = _replace_tensors(results, new_outputs)
+        compiled, self.plans = make_plans(graph, split, options, cut)
+        self.graph, self.results = with_new_outputs(compiled, graph, results)
 
         self._shared_arguments = _find_shared_arguments(self.graph, self.plans)
         self._last_reader: dict[Hashable, ExecutionPlan] = {}
@@ -129,6 +127,11 @@ class Traced:
         for plan in self.plans:
             plan.set_streaming(assignments.get(plan))
         return in_use
+
+
+def with_new_outputs(copy: Graph, graph: Graph, results: Any) -> tuple[Graph, Any]:
+    """Return the copy of a graph, and what its function returned, which now refers to the copy."""
+    return copy, _replace_tensors(results, dict(zip(map(key_of, graph.outputs), copy.outputs, strict=True)))
 
 
 def _streamed_weights(plan: ExecutionPlan, config: StreamingConfig) -> list[BoundWeight]:

@@ -10,14 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import I8, as_dtype
 from sdrt.graph.scaled import ScaledWeight, scaled_weight
-from sdrt.graph.weight import Weight, derived_weight, release_pages, stored_bytes
+from sdrt.graph.weight import Weight, derived_weight, stored_bytes
 from sdrt.weights.checkpoint import Checkpoint, Part
+from sdrt.weights.gguf_writer import write_gguf
 from sdrt.weights.mapped import TensorFile
 
 VERSION = 1
@@ -95,42 +93,17 @@ def _json_object(file: TensorFile, key: str, optional: bool = False) -> dict[str
 
 def write_bundle(checkpoint: Checkpoint, path: Path, progress: Callable[[int, int], None] | None = None) -> None:
     """Write the file, one tensor at a time. `progress` is given the bytes written and the bytes in all."""
-    import gguf
-
     tensors, scaled = _stored_tensors(checkpoint)
-    writer = gguf.GGUFWriter(None, "sdrt")
-    writer.add_name(checkpoint.name.encode(errors="replace").decode())
-    writer.add_uint32(_VERSION_KEY, VERSION)
-    writer.add_string(_PARTS_KEY, json.dumps(_stored_configs(checkpoint)))
-    writer.add_string(_DEFAULTS_KEY, json.dumps(checkpoint.defaults))
-    writer.add_string(_SCALED_KEY, json.dumps(scaled))
+    metadata = {
+        "general.name": checkpoint.name.encode(errors="replace").decode(),
+        _VERSION_KEY: VERSION,
+        _PARTS_KEY: json.dumps(_stored_configs(checkpoint)),
+        _DEFAULTS_KEY: json.dumps(checkpoint.defaults),
+        _SCALED_KEY: json.dumps(scaled),
+    }
     if vocabulary := _llama_cpp_vocabulary(checkpoint):
-        writer.add_string(_VOCABULARY_KEY, json.dumps(vocabulary))
-
-    total = 0
-    for name, weight in tensors.items():
-        if weight.dtype.ggml is None:
-            raise ModelError(f"GGUF cannot hold {name}, which is {weight.dtype}. Choose a type with --type.")
-        type_id: Any = weight.dtype.ggml  # the package's own list of types is shorter than ggml's
-        nbytes = weight.dtype.nbytes(weight.shape)
-        writer.add_tensor_info(name, weight.shape, np.dtype(np.int8), nbytes, type_id)
-        total += nbytes
-
-    written = 0
-    try:
-        writer.write_header_to_file(path)
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for weight in tensors.values():
-            raw = stored_bytes(weight)
-            writer.write_tensor_data(raw)
-            release_pages(weight)
-            written += raw.nbytes
-            raise_if_cancelled()
-            if progress:
-                progress(written, total)
-    finally:
-        writer.close()
+        metadata[_VOCABULARY_KEY] = json.dumps(vocabulary)
+    write_gguf(path, tensors, metadata, progress)
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> tuple[dict[str, Weight], dict[str, Any]]:

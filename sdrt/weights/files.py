@@ -19,11 +19,24 @@ from sdrt.weights.other_quants import refuse_other_layouts
 _MAX_TEXT_BYTES = 100_000_000
 
 
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Weight]:
-    """Map the tensors of one GGUF, safetensors or PyTorch file, or of an index of shards, by name."""
+class Weights(dict[str, Weight]):
+    """A file's tensors by name. `metadata` is its header, which in llama.cpp's files includes the tokenizer."""
+
+    def __init__(self, file: TensorFile) -> None:
+        super().__init__(file.tensors)
+        self.metadata = file.metadata
+
+
+def load_weights(path: str | os.PathLike[str]) -> Weights:
+    """Map the tensors of a GGUF, safetensors or PyTorch file, or of an index of shards.
+
+    Any part of a split GGUF brings the others.
+    """
     path = Path(path)
-    file = _open_with_shards(path) if _is_index(path) else read_tensors(MappedFile(path))
-    return _decode_quantised(file, {}).tensors
+    file = None if _is_index(path) else read_tensors(MappedFile(path))
+    if file is None or "split.count" in file.metadata:
+        file = _open_with_shards(path)
+    return Weights(_decode_quantised(file, {}))
 
 
 def open_tensors(path: Path, quantization: Mapping[str, Any] | None = None) -> TensorFile:

@@ -49,6 +49,21 @@ def retyped(name: str, weight: Weight, wanted: DType) -> Weight:
     return _stored_as(weight, wanted)
 
 
+def quantise(values: Any, type: str) -> Weight:
+    """Make a weight of another type, such as "q8_0" or "f16", from a weight or an array.
+
+    The work is done when its values are read. A type with blocks needs rows of whole blocks.
+    """
+    weight = values if isinstance(values, Weight) else Weight(values)
+    dtype = storage_type(type)
+    is_scaled = dtype.name in _SCALED
+    block = min(GROUPS) if is_scaled else dtype.block
+    if not weight.dtype.is_float or (is_scaled and weight.ndim != 2) or (1, *weight.shape)[-1] % block:
+        needed = f"{'a matrix' if is_scaled else 'floats'} whose rows are a multiple of {block} long"
+        raise SettingError(f"{dtype} needs {needed}, and {weight} is not that. Choose another type.")
+    return _stored_as(weight, dtype)
+
+
 def is_quantisable(name: str, weight: Weight, dtype: DType) -> bool:
     block = min(GROUPS) if dtype.name in _SCALED else dtype.block
     return weight.ndim == 2 and weight.shape[1] % block == 0 and bool(_QUANTISABLE.fullmatch(name))
@@ -90,10 +105,10 @@ def _encode_rows(weight: Weight, rows: slice, encode: Callable[[slice, NDArray[A
 def _encoded(weight: Weight, dtype: DType, values: NDArray[Any]) -> NDArray[Any]:
     """Convert some of a weight's values to a float type, or to the blocks of one of ggml's."""
     if dtype.quantised:
-        from sdrt.ggml.quants import quantise
+        from sdrt.ggml import quants
 
         assert dtype.ggml is not None
-        return quantise(_finite_f32(weight, values), dtype.ggml)
+        return quants.quantise(_finite_f32(weight, values), dtype.ggml)
     try:
         with np.errstate(over="raise"):
             return values.astype(dtype.numpy)

@@ -18,6 +18,7 @@ from sdrt.graph.dtypes import Shape
 from sdrt.graph.tensor import Tensor
 from sdrt.graph.weight import Weight, reshaped
 from sdrt.kernels import tuner
+from sdrt.kernels.registry import is_built_in, registered_kernels
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.jit import jit
@@ -85,7 +86,7 @@ def _precision_of(case: Case, precision: str) -> str:
 
 def _jitted(case: Case, function: Callable[..., Tensor], device: Device, precision: str) -> Any:
     options = {"precise": case.precise, "attention": case.attention, "convolution": case.convolution}
-    return jit(function, device, precision=precision, capture=False, **options)
+    return jit(function, device, precision=precision, capture=False, fold=False, **options)
 
 
 def _quantises(case: Case, device: Device, precision: str) -> bool:
@@ -146,8 +147,11 @@ def check(
     variants = 1  # the first run tells how many there are
     while number < variants:
         run = _jitted(case, function, device, precision)
-        used = [step.kernel.split(".")[1] for step in run.explain(*inputs).steps if step.kernel]
-        if used[-len(wanted) :] != wanted:
+        names = [step.kernel for step in run.explain(*inputs).steps if step.kernel]
+        others = [each.full_name for each in registered_kernels(device.kind) if not is_built_in(each.prepare)]
+        installed = [name for name in others if name in names]  # which are checked in place of ours
+        used = [name.split(".")[1] for name in names]
+        if used[-len(wanted) :] != wanted and not installed:
             raise NotUsedError(f"it ran on {used or 'stock ggml'} instead of {wanted}")
 
         with tuner.forcing(number) as choices:
@@ -160,7 +164,9 @@ def check(
                     raise
                 outcome = Outcome(_names(choices), 0.0, 0.0, refusal=str(error))
             else:
-                outcome = Outcome(_names(choices), _error(case, result, expected), limit, result)
+                outcome = Outcome(
+                    ", ".join(installed) or _names(choices), _error(case, result, expected), limit, result
+                )
         yield outcome
         number += 1
         variants = max([variants, *(choice.variants for choice in choices)])

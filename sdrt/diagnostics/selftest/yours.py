@@ -1,5 +1,6 @@
 """Checking and timing a kernel of one's own."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ _TOLERANCES = {None: 1e-4, "f32": 1e-4, "f16": 2e-3, "bf16": 1e-2}
 class KernelCheck:
     """What `check_kernel` has measured."""
 
-    error: float  # relative, in the 2-norm, of the worst result
+    error: float  # relative, of the worst result
     seconds: float
     seconds_without: float | None  # None where nothing else can run the op
 
@@ -97,9 +98,19 @@ def _require_use(kernel: Kernel, report: PlanReport) -> None:
 
 
 def _error(got: Any, wanted: Any) -> float:
-    """Return the relative error in the 2-norm."""
+    """Return the relative error in the 2-norm, or a fifth of the largest value's if that is more.
+
+    Integers, infinities and NaNs must be the same, or it is infinite.
+    """
+    is_whole = np.asarray(got).dtype.kind in "ib"
     got = np.asarray(got).astype(float)
     wanted = np.asarray(wanted).astype(float)
     if got.shape != wanted.shape:
         raise KernelError(f"the reference gives the shape {wanted.shape}, and the function {got.shape}")
-    return float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1))
+    is_exact = np.full(got.shape, is_whole) | ~np.isfinite(wanted)
+    if not np.array_equal(got[is_exact], wanted[is_exact], equal_nan=True):
+        return math.inf
+    sizes = np.abs(wanted[~is_exact])
+    differences = np.abs(got[~is_exact] - wanted[~is_exact])
+    overall = np.linalg.norm(differences) / (np.linalg.norm(sizes) or 1)
+    return float(np.maximum(overall, differences.max(initial=0) / (sizes.max(initial=0) or 1) / 5))

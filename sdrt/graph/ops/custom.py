@@ -5,9 +5,15 @@ from typing import Any
 
 from sdrt.errors import DTypeError, GraphError
 from sdrt.graph.dtypes import ACTIVATION_TYPES, DType, Shape, as_dtype
-from sdrt.graph.op_registry import declare
+from sdrt.graph.op_registry import Op, declare
 from sdrt.graph.ops import checks
 from sdrt.graph.tensor import Node, outputs_of
+
+_users_ops: set[Op] = set()
+
+
+def is_users(op: Op) -> bool:
+    return op in _users_ops
 
 
 def define_op(
@@ -22,6 +28,7 @@ def define_op(
     kernel takes it. Attributes are numbers, strings, None, and tuples of these.
     """
     op = declare(name, "", reference)
+    _users_ops.add(op)
 
     def call(*operands: Any, **attrs: Any) -> Any:
         inputs = [None if value is None else checks.tensor(name, value) for value in operands]

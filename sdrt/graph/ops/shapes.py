@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from sdrt.errors import DTypeError, GraphError, ShapeError
 from sdrt.graph.dtypes import ACTIVATION_TYPES, BOOL, I32, activation_type, as_dtype
 from sdrt.graph.op_registry import declare
@@ -151,7 +153,8 @@ def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
 
 
 def pad_widths(x: Tensor, widths: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
-    if not isinstance(widths, Sequence) or len(widths) != x.ndim:
+    are_pairs = isinstance(widths, Sequence) and all(map(np.iterable, widths))
+    if not are_pairs or len(widths) != x.ndim:
         raise ShapeError(f"pad: shape {x.shape} needs {x.ndim} (before, after) pairs, got {widths!r}")
     return tuple(checks.integers("pad", "a width", pair, least=0, count=2) for pair in widths)
 

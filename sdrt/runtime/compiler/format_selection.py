@@ -24,7 +24,7 @@ def supported_formats(choice: KernelChoice) -> SupportedFormats:
     """Ask a kernel which formats it takes for each present input and each output, and check them."""
     kernel = choice.kernel
     match = choice.match
-    stated = kernel.formats(match) if callable(kernel.formats) else kernel.formats
+    stated = kernel.stated_formats(match)
     operands: dict[str | int, Tensor | None] = dict([*match.inputs.items(), *enumerate(match.outputs)])
     if unknown := set(stated) - set(operands):
         raise KernelError(

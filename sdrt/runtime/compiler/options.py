@@ -19,3 +19,4 @@ class Options:
     attention: str = "exact"
     convolution: str = "exact"
     precise: bool = False
+    fold: bool = True

@@ -13,8 +13,9 @@ from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Node, Tensor, outputs_of, producer
 from sdrt.graph.weight import Weight
 from sdrt.kernels import pattern
+from sdrt.kernels.formats import Layout
 from sdrt.kernels.match import DeviceInfo, Match
-from sdrt.kernels.registry import Kernel, registered_kernels
+from sdrt.kernels.registry import Kernel, is_built_in, registered_kernels
 from sdrt.runtime.compiler import lowering
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.compiler.report import Refusal
@@ -110,6 +111,13 @@ def rewrite(
     return Rewritten(graph, selector.units_in_order(), refusals)
 
 
+def nodes_for_users_kernels(graph: Graph, device: DeviceInfo, options: Options) -> set[Node]:
+    """Find the nodes that kernels other than sdrt's would take."""
+    selector = _KernelSelector(graph, device, options, None)
+    selector.match_kernels(device, last_resort=False, only_users=True)
+    return set(selector.chosen)
+
+
 def _describe(node: Node) -> str:
     """Write a node as in `add(f32[4, 6], f32[6])`."""
     operands = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in node.present_inputs)
@@ -124,7 +132,8 @@ class _KernelSelector:
         self.device = device
         self.options = options
         self.is_sound = is_sound
-        self.unmatched = dict.fromkeys(graph.nodes)  # an ordered set
+        self._all_nodes = dict.fromkeys(graph.nodes)  # an ordered set
+        self.unmatched = dict(self._all_nodes)
         self.chosen: dict[Node, KernelChoice] = {}
         self.refusals: dict[Node, list[Refusal]] = defaultdict(list)
 
@@ -132,19 +141,41 @@ class _KernelSelector:
         """Say whether stock ggml can run a node."""
         return lowering.can_lower(node, self.device, self.options.precision)
 
-    def match_kernels(self, device: DeviceInfo, last_resort: bool) -> None:
+    def match_kernels(self, device: DeviceInfo, last_resort: bool, only_users: bool = False) -> None:
         """Let a device's kernels take the unmatched nodes, highest priority first.
 
         Later nodes are tried first, so that a pattern takes its longest epilogue.
         As a `last_resort`, a kernel need not be preferred, but takes only what stock ggml cannot run.
         """
         for kernel in registered_kernels(device.kind):
+            is_users = not is_built_in(kernel.prepare)
+            if only_users and not is_users:
+                continue
             last_ops = pattern.root_ops(kernel.patterns[0])
             operand_names = pattern.operand_names(kernel.patterns)
             for node in reversed(self.graph.nodes):
-                if node.op.name in last_ops and node in self.unmatched:
+                if node.op.name not in last_ops:
+                    continue
+                refusals_before = len(self.refusals[node])
+                if node in self.unmatched:
                     raise_if_cancelled()
                     self._match_at(node, kernel, operand_names, device, last_resort)
+                if is_users and not last_resort and len(self.refusals[node]) == refusals_before:
+                    self._note_a_miss(node, kernel)
+
+    def _note_a_miss(self, node: Node, kernel: Kernel) -> None:
+        """Tell a kernel's author why it was not even offered a node that its pattern ends in."""
+        if node in self.chosen and self.chosen[node].kernel is kernel:
+            return
+        binding = next(pattern.find(kernel.patterns, node, self.graph, self._all_nodes), None)
+        if binding:
+            takers = (
+                self.chosen[member].kernel.full_name for member in binding.nodes.values() if member in self.chosen
+            )
+            reason = f"outranked by {next(takers, 'another')}"
+        else:
+            reason = pattern.mismatch(kernel.patterns[0], node) or "the rest of its pattern is not there"
+        self.refusals[node].append(Refusal(kernel.full_name, _describe(node), reason))
 
     def _match_at(
         self, node: Node, kernel: Kernel, operand_names: Sequence[str], device: DeviceInfo, last_resort: bool
@@ -199,9 +230,13 @@ class _KernelSelector:
         if untaken := kernel.untaken_attributes(match):
             return f"it does not take the attribute {', '.join(sorted(untaken))}"
         if kernel.supports and not kernel.supports(match):
-            return "not supported"
+            return f"not supported: {match.reason}".removesuffix(": ")
         if kernel.preferred and not last_resort and not kernel.preferred(match):
-            return "not preferred"
+            return f"not preferred: {match.reason}".removesuffix(": ")
+        if not is_built_in(kernel.prepare):
+            for name, form in kernel.stated_formats(match).items():
+                if isinstance(form, Layout) and match.inputs.get(name) is not None and not match.is_weight(name):
+                    return f"it wants {name} in a Layout, which only a weight can have"
         if self.is_sound and not is_fallback and not self.is_sound(kernel):
             return "it gave wrong results on this device"
         return None
