@@ -34,6 +34,8 @@ __all__ = [
 
 
 class Linear(Module):
+    """Apply `ops.linear`, with `weight` and `bias`."""
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.weight = placeholder(out_features, in_features)
         self.bias = placeholder(out_features) if bias else None
@@ -78,10 +80,14 @@ class _Convolution(Module):
 
 
 class Conv1d(_Convolution):
+    """Apply `ops.conv1d`, with `weight` and `bias`."""
+
     _axes, _op = 1, ops.conv1d
 
 
 class Conv2d(_Convolution):
+    """Apply `ops.conv2d`, with `weight` and `bias`."""
+
     _axes = 2
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -92,6 +98,8 @@ class Conv2d(_Convolution):
 
 
 class Conv3d(_Convolution):
+    """Apply `ops.conv3d`, with `weight` and `bias`."""
+
     _axes, _op = 3, ops.conv3d
 
 
@@ -109,14 +117,20 @@ class _TransposedConvolution(_Convolution):
 
 
 class ConvTranspose1d(_TransposedConvolution):
+    """Apply `ops.conv_transpose1d`, with `weight` and `bias`. The other arguments are those of `Conv1d`."""
+
     _axes, _op = 1, ops.conv_transpose1d
 
 
 class ConvTranspose2d(_TransposedConvolution):
+    """Apply `ops.conv_transpose2d`, with `weight` and `bias`. The other arguments are those of `Conv2d`."""
+
     _axes, _op = 2, ops.conv_transpose2d
 
 
 class ConvTranspose3d(_TransposedConvolution):
+    """Apply `ops.conv_transpose3d`, with `weight` and `bias`. The other arguments are those of `Conv3d`."""
+
     _axes, _op = 3, ops.conv_transpose3d
 
 
@@ -137,6 +151,8 @@ def _wrapped(x: Tensor, padding: int | Sequence[Any]) -> tuple[Tensor, list[tupl
 
 
 class Embedding(Module):
+    """Look up rows of `weight` by their ids."""
+
     def __init__(self, rows: int, width: int) -> None:
         self.weight = placeholder(rows, width)
 
@@ -145,7 +161,7 @@ class Embedding(Module):
 
 
 class BatchNorm2d(Module):
-    """It always uses its stored statistics, and takes any number of axes."""
+    """Apply `ops.batch_norm`, always with the stored statistics. It takes any number of axes."""
 
     def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = True) -> None:
         self.weight = placeholder(num_features) if affine else None
@@ -162,6 +178,8 @@ BatchNorm1d = BatchNorm3d = BatchNorm2d
 
 
 class GroupNorm(Module):
+    """Apply `ops.group_norm`, with `weight` and `bias`."""
+
     def __init__(self, groups: int, channels: int, eps: float = 1e-5) -> None:
         self.weight = placeholder(channels)
         self.bias = placeholder(channels)
@@ -173,6 +191,8 @@ class GroupNorm(Module):
 
 
 class LayerNorm(Module):
+    """Apply `ops.layer_norm`, with `weight` and `bias`."""
+
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         self.weight = placeholder(width)
         self.bias = placeholder(width)
@@ -183,6 +203,8 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
+    """Apply `ops.rms_norm`, with `weight`."""
+
     def __init__(self, width: int, eps: float = 1e-6) -> None:
         self.weight = placeholder(width)
         self.eps = eps

@@ -17,7 +17,7 @@ import sdrt
 from sdrt import ops
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-EXAMPLES = [path for path in EXAMPLES if path.stem != "asyncio_service"]  # which has its own test
+EXAMPLES = [path for path in EXAMPLES if path.stem not in ("asyncio_service", "classify")]  # tested elsewhere
 X = drawer(0)(4, 6)
 
 
