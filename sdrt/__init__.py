@@ -37,6 +37,7 @@ _NAMES_BY_MODULE = {
     "runtime.devices.discovery": "device devices",
     "runtime.jit": "jit",
     "diagnostics.selftest.yours": "check_kernel",
+    "runtime.state": "KVCache State",
     "weights.files": "load_weights",
     "weights.gguf_writer": "save_weights",
     "weights.retype": "quantise",
@@ -91,6 +92,8 @@ if TYPE_CHECKING:
     from sdrt.runtime.devices.discovery import device as device, devices as devices
     from sdrt.runtime.jit import jit as jit
     from sdrt.diagnostics.selftest.yours import check_kernel as check_kernel
+    from sdrt.runtime.state import KVCache as KVCache
+    from sdrt.runtime.state import State as State
     from sdrt.weights.files import load_weights as load_weights
     from sdrt.weights.gguf_writer import save_weights as save_weights
     from sdrt.weights.retype import quantise as quantise

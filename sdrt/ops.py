@@ -3,6 +3,7 @@
 Each takes tensors, arrays or nested lists, and checks them.
 """
 
+from sdrt.graph.ops.cached_attention import cached_attention
 from sdrt.graph.ops.constants import arange, full, tril, triu
 from sdrt.graph.ops.convolutions import conv1d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from sdrt.graph.ops.einsum import einsum
@@ -87,6 +88,7 @@ __all__ = [
     "avg_pool2d",
     "batch_norm",
     "broadcast_to",
+    "cached_attention",
     "cast",
     "clip",
     "concat",

@@ -223,3 +223,20 @@ def expert_linear(draw):
 def boolean_attention_mask(draw):
     keeps = booleans(draw, 5, 5) | np.eye(5, dtype=bool)
     return Case(ops.attention, F.scaled_dot_product_attention, [*draw(3, 1, 2, 5, 8), keeps])
+
+
+@case
+def cached_attention(draw):
+    tokens, capacity = draw.rng.choice([1, 1, 3, 200]), draw.rng.choice([1, 40, 400])
+    (heads, group), (size, value_size) = draw.sizes(2, 1, 3), draw.rng.choice([5, 16, 48], 2)
+    length = draw.size(-1, capacity + 1)
+    keys, values = draw(capacity, heads, size), draw(capacity, heads, value_size)
+    keys[max(length, 0) :] = values[max(length, 0) :] = np.nan
+
+    def oracle(q, k, v, keys, values, length):
+        k, v = (torch.cat([old[: max(length, 0)], new]).swapaxes(0, 1) for old, new in [(keys, k), (values, v)])
+        sees = torch.ones(len(q), k.shape[1], dtype=bool).tril(k.shape[1] - len(q))
+        return F.scaled_dot_product_attention(q.swapaxes(0, 1), k, v, sees, enable_gqa=True).swapaxes(0, 1)
+
+    new = [draw(tokens, heads * group, size), draw(tokens, heads, size), draw(tokens, heads, value_size)]
+    return Case(ops.cached_attention, oracle, [*new, keys, values, np.array(length)])

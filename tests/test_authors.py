@@ -16,8 +16,9 @@ from helpers import drawer, error
 import sdrt
 from sdrt import ops
 
+TESTED_ELSEWHERE = ("asyncio_service", "chat", "classify", "transcribe")
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-EXAMPLES = [path for path in EXAMPLES if path.stem not in ("asyncio_service", "classify")]  # tested elsewhere
+EXAMPLES = [path for path in EXAMPLES if path.stem not in TESTED_ELSEWHERE]
 X = drawer(0)(4, 6)
 
 

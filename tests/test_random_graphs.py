@@ -100,6 +100,13 @@ JUMPING = {
     ),
 }
 ROUNDING = {
+    "cached_attention": (
+        lambda x, y, n: ops.cached_attention(x[0] / 64, y[0], x[1], y[1], y[0], 1)[None],
+        lambda x, y, n: F.scaled_dot_product_attention(
+            *(each.swapaxes(0, 1) for each in (x[0] / 64, torch.cat([y[1, :1], y[0]]), torch.cat([y[0, :1], x[1]]))),
+            torch.ones(x.shape[1], x.shape[1] + 1, dtype=bool).tril(1),
+        ).swapaxes(0, 1)[None],
+    ),
     "erf": both(lambda m, x, y, n: m.erf(x / 4) * y),
     "var": (lambda x, y, n: ops.var(x, n, True) + y, lambda x, y, n: x.var(n, False, True) + y),
     "einsum": both(lambda m, x, y, n: m.einsum("abij,abkj->bika", x, y)),

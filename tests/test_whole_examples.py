@@ -1,5 +1,6 @@
 """The examples that run published models, against transformers. And the pages that teach graphs."""
 
+import io
 import re
 import runpy
 import subprocess
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from llama_files import REPOSITORY, write_smollm
 from PIL import Image
 
 import sdrt
@@ -17,11 +19,16 @@ import sdrt
 ROOT = Path(__file__).parents[1]
 
 
+def run_example(name, monkeypatch, *arguments):
+    """Run it as a program, and return its variables."""
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
 @pytest.mark.slow
 def test_the_classifier_matches_transformers(monkeypatch, capsys):
     path = ROOT / "docs/demo.png"
-    monkeypatch.setattr(sys, "argv", ["classify.py", str(path)])
-    example = runpy.run_path(str(ROOT / "examples/classify.py"), run_name="__main__")
+    example = run_example("classify.py", monkeypatch, path)
 
     oracle = transformers.ResNetForImageClassification.from_pretrained(example["REPOSITORY"])
     processor = transformers.ConvNextImageProcessorPil.from_pretrained(example["REPOSITORY"])
@@ -32,6 +39,42 @@ def test_the_classifier_matches_transformers(monkeypatch, capsys):
     assert np.abs(np.asarray(run(example["pixels"])) - want).max() < 1e-3
     printed = [line.partition("%  ")[2] for line in capsys.readouterr().out.splitlines()]
     assert printed == [oracle.config.id2label[index] for index in np.argsort(-want[0])[:5]]
+
+
+@pytest.mark.slow
+def test_the_chat_matches_transformers(monkeypatch, capsys, tmp_path):
+    questions = ["What is the capital of France? Answer in 1 sentence.", "And of Italy?"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(questions)))
+    chat = run_example("chat.py", monkeypatch, write_smollm(tmp_path / "a.gguf"), "--temperature", 0)["chat"]
+
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32)
+    tokenizer, text, replies = transformers.AutoTokenizer.from_pretrained(REPOSITORY), "", ""
+    for question in questions:
+        text += f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        whole = oracle.generate(ids, do_sample=False, max_new_tokens=200)
+        reply = tokenizer.decode(whole[0, ids.shape[1] : -1])
+        text, replies = f"{text}{reply}<|im_end|>\n", f"{replies}{reply}\n\n"
+    assert capsys.readouterr().out == replies and "Rome" in replies
+    with torch.no_grad():
+        assert np.abs(chat.read([chat.end]) - oracle(whole).logits[0, -1].numpy()).max() < 1e-3
+
+
+@pytest.mark.slow
+def test_the_transcript_matches_transformers(monkeypatch, capsys):
+    example = run_example("transcribe.py", monkeypatch, ROOT / "tests/data/speech.wav")  # spoken by eSpeak NG
+    assert "how are you today" in capsys.readouterr().out.lower()
+
+    oracle = transformers.WhisperForConditionalGeneration.from_pretrained(example["REPOSITORY"])
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(example["REPOSITORY"])
+    features = extractor(example["samples"], sampling_rate=16000, return_tensors="pt").input_features
+    assert example["tokens"] == oracle.generate(features, task="transcribe")[0].tolist()
+
+    ids = np.array([50258, 50259, 50359, 50363, *example["tokens"]])
+    _, logits = example["model"].choose(ids[-1:], np.int32(len(ids) - 1), np.ones(example["WORDS"], bool))
+    with torch.no_grad():
+        want = oracle(features, decoder_input_ids=torch.tensor(ids[None])).logits[0, -1].numpy()
+    assert np.abs(np.asarray(logits) - want).max() < 1e-3
 
 
 def test_the_reference_page_is_current():

@@ -194,6 +194,12 @@ def outputs_of(node: Node) -> list[Tensor]:
     return [Tensor(shape, dtype, node, index) for index, (shape, dtype) in enumerate(node.results)]
 
 
+class BoundInput(Tensor):
+    """An input that is the same device array in every call, so that a plan reads it where it lies."""
+
+    __slots__ = ()
+
+
 def another_handle(tensor: Tensor) -> Tensor:
     """Return a new handle on the same value, which must be a node's result."""
     return Tensor(tensor.shape, tensor.dtype, tensor._node, tensor._index)

@@ -27,8 +27,9 @@ from sdrt.runtime.devices.lock import LOCK, gc_paused
 from sdrt.runtime.devices.streaming import StreamingConfig
 from sdrt.runtime.folding import folded
 from sdrt.runtime.plan import Argument, ExecutionPlan
+from sdrt.runtime.state import apply_writes, array_of, state_uses
 from sdrt.runtime.traced import BlockKey, PlanCallback, StreamedBlocks, Traced, with_new_outputs
-from sdrt.runtime.tracing import ArrayArgument, StaticArgument, trace
+from sdrt.runtime.tracing import ArrayArgument, Results, StaticArgument, apart_from_other_traces, trace
 from sdrt.runtime.trees import cache_key, leaves, map_leaves
 
 
@@ -62,7 +63,12 @@ class Jitted:
             return self._function(*args, **kwargs)  # called while another function is traced
         with LOCK:
             traced, arrays = self._prepare(args, kwargs)
-            return self._run(traced, arrays)
+            if state_uses.get() is not None and (traced.results.read or traced.results.writes):
+                return self._function(*args, **kwargs)  # it belongs to each call of the function that is traced
+            results = self._run(traced, arrays)
+            if results.writes:
+                apply_writes(results.writes, traced.plans[-1].device)
+            return results.returned
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Bind `self`, so that `sdrt.jit` can decorate a method."""
@@ -78,7 +84,7 @@ class Jitted:
             return traced.report
 
     def profile(self, *args: Any, **kwargs: Any) -> list[tuple[StepReport, float]]:
-        """Time each step apart from the others, in seconds, after one ordinary run."""
+        """Time each step apart from the others, in seconds, after one ordinary run. No state is written."""
         timings: list[tuple[StepReport, float]] = []
 
         def time_steps(plan: ExecutionPlan, arguments: list[Argument]) -> None:
@@ -118,7 +124,7 @@ class Jitted:
             key: block for key, block in self._streamed_blocks.items() if _is_streamed(key, configs)
         }
 
-    def _run(self, traced: Traced, arrays: list[Argument], after_plan: PlanCallback | None = None) -> Any:
+    def _run(self, traced: Traced, arrays: list[Argument], after_plan: PlanCallback | None = None) -> Results:
         if self._streaming and traced not in self._streaming_traces:
             self._streamed_blocks |= traced.set_streaming(self._streaming, self._streamed_blocks)
             self._streaming_traces.add(traced)
@@ -148,10 +154,10 @@ class Jitted:
         key = (cache_key(signature), device, discovery.device("cpu").info, circular_axes.get())
         traced = self._traces.get(key)
         if traced is None:
-            with gc_paused():
+            with gc_paused(), apart_from_other_traces():
                 traced = self._trace(name, signature, device)
                 self._traces[key] = traced
-        return traced, arrays
+        return traced, arrays + [array_of(state, device) for state in traced.results.read]
 
     def _drop_stale_traces(self, device: Device) -> None:
         """Drop every trace if the registered kernels, or any module's weights, have changed."""

@@ -189,7 +189,7 @@ class ExecutionPlan:
             self._fetch_streamed_weights(self._streaming)
         if not self._schedule or not self._schedule.is_current:
             self._schedule = None  # which frees the old one before the new one allocates
-            self._schedule = self._make_schedule()
+            self._schedule = self._make_schedule(arguments)
             if self._may_capture and not self._captures:
                 self._adopt_captures()
 
@@ -201,15 +201,16 @@ class ExecutionPlan:
                 self.device.upload(span, argument)
         return self._schedule
 
-    def _make_schedule(self) -> Schedule:
+    def _make_schedule(self, arguments: Sequence[Any]) -> Schedule:
         """Allocate and upload, while the kernels compile on other threads."""
         streamed = {}
         if self._streaming:
             slot = self.device.streamer.span(self._streaming.slot)
             streamed = self._streaming.block.addresses_in(slot)
         may_derive = self.may_derive
+        bound_inputs = {position: arguments[position].span for position in self.program.bound_inputs}
         with compiling_ahead(self.kernels), gc_paused():
-            return Schedule(self.program, self.devices, self.measurement, streamed, may_derive)
+            return Schedule(self.program, self.devices, self.measurement, streamed, may_derive, bound_inputs)
 
     def _fetch_streamed_weights(self, streaming: SlotAssignment) -> None:
         """Bring this plan's block into its slot, unless it has been prefetched."""

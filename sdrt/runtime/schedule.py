@@ -87,7 +87,8 @@ def measure(program: Program, devices: Sequence[Device]) -> Measurement:
     def placeholder_for(weight: BoundWeight) -> Span:
         return device_of_weight(weight, devices).arena.placeholder
 
-    emitted = GgmlGraph(program, devices, placeholder_for)
+    bound_inputs = dict.fromkeys(program.bound_inputs, devices[0].arena.placeholder)
+    emitted = GgmlGraph(program, devices, placeholder_for, bound_inputs)
     trial = _Scheduler(emitted, devices, [device.arena.measuring_type for device in devices])
 
     workspaces = tuple(map(trial.workspace_on, devices))
@@ -109,6 +110,7 @@ class Schedule(_Scheduler):
         measurement: Measurement,
         streamed: Mapping[WeightKey, Span],
         may_derive: bool,
+        bound_inputs: Mapping[int, Span],
     ) -> None:
         """Allocate the workspace and load the weights, except those with a place in `streamed`."""
         resident = [bound for bound in program.weights if bound.on_cpu or bound.key not in streamed]
@@ -128,9 +130,11 @@ class Schedule(_Scheduler):
                 return streamed[bound.key]
             return device_of_weight(bound, devices).weights.get(bound.weight, bound.layout)
 
-        emitted = GgmlGraph(program, devices, locate)
+        emitted = GgmlGraph(program, devices, locate, bound_inputs)
         super().__init__(emitted, devices, [device.arena.buffer_type for device in devices])
-        self.inputs = {position: span_of(leaf) for position, leaf in emitted.inputs.items()}
+        self.inputs = {
+            position: span_of(leaf) for position, leaf in emitted.inputs.items() if position not in bound_inputs
+        }
         self.outputs: list[ScheduledOutput] = []
         for tensor in emitted.outputs:
             device = self.device_of(tensor.view_src or tensor)

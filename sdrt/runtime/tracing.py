@@ -1,10 +1,11 @@
 """Calling a function on symbolic tensors to get its graph."""
 
+import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from sdrt.graph.dtypes import DType, Shape
 from sdrt.graph.graph import Graph, reachable_nodes
 from sdrt.graph.ops import checks
 from sdrt.graph.tensor import Tensor, another_handle, key_of, made_while_tracing, producer
+from sdrt.runtime.state import State, StateUses, Write, state_uses
 from sdrt.runtime.trees import leaves, map_leaves
 
 
@@ -32,8 +34,16 @@ class StaticArgument:
     value: Any = field(compare=False)
 
 
-def trace(name: str, function: Callable[..., Any], signature: Any) -> tuple[Graph, Any]:
-    """Call a function on symbolic tensors, and return its graph and what it returned.
+class Results(NamedTuple):
+    """What a function returned, and what it does with states."""
+
+    returned: Any
+    read: list[State]  # which are its graph's last inputs
+    writes: list[Write]
+
+
+def trace(name: str, function: Callable[..., Any], signature: Any) -> tuple[Graph, Results]:
+    """Call a function on symbolic tensors, and return its graph and its results.
 
     `signature` is the call's (args, kwargs), with the two classes above as leaves.
     Python runs the function only this once, so a tensor that it keeps would never be updated, and
@@ -47,10 +57,20 @@ def trace(name: str, function: Callable[..., Any], signature: Any) -> tuple[Grap
     if leaked := _still_alive(seen):
         raise GraphError(
             f"{name} keeps the traced value {leaked[-1]} in an attribute, a list or another object that outlives the "
-            "call, where later calls would not update it. To keep state, take it as an argument and return its new "
-            "value: `y, state = step(x, state)`."
+            "call, where later calls would not update it. To keep state, write it to an `sdrt.State`, or take it as an "
+            "argument and return its new value: `y, state = step(x, state)`."
         )
     return graph, results
+
+
+@contextlib.contextmanager
+def apart_from_other_traces() -> Iterator[None]:
+    """Make tensors that do not count as kept by a function that is being traced around this."""
+    token = made_while_tracing.set(None)
+    try:
+        yield
+    finally:
+        made_while_tracing.reset(token)
 
 
 def _still_alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
@@ -60,7 +80,7 @@ def _still_alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
 
 def _trace_with_own_handles(
     name: str, function: Callable[..., Any], signature: Any, seen: list[weakref.ref[Tensor]]
-) -> tuple[Graph, Any]:
+) -> tuple[Graph, Results]:
     """Trace a function, and add to `seen` every Tensor object that it was given or made.
 
     The result holds none of those objects, only other handles on the same values. So any that
@@ -76,24 +96,27 @@ def _trace_with_own_handles(
         return tensor
 
     args, kwargs = map_leaves(make_argument, signature)
-    seen.extend(map(weakref.ref, inputs))
-    token = made_while_tracing.set(seen)
+    uses = StateUses()
+    tokens = made_while_tracing.set(seen), state_uses.set(uses)
     try:
         returned = function(*args, **kwargs)
     finally:
-        made_while_tracing.reset(token)
+        made_while_tracing.reset(tokens[0])
+        state_uses.reset(tokens[1])
+    inputs += uses.inputs.values()
+    seen.extend(map(weakref.ref, inputs))
 
     def array_as_constant(leaf: Any) -> Any:
         return checks.tensor(name, leaf) if isinstance(leaf, np.ndarray) else leaf
 
-    results = map_leaves(array_as_constant, returned)
+    results = Results(map_leaves(array_as_constant, returned), list(uses.inputs), uses.writes)
     outputs = {key_of(leaf): leaf for leaf in leaves(results) if isinstance(leaf, Tensor)}
     if not outputs:
         raise GraphError(
             f"{name} must return tensors, alone or in tuples, lists or dicts; it returned {returned!r:.80}"
         )
 
-    own_inputs = {id(tensor): Tensor(tensor.shape, tensor.dtype) for tensor in inputs}
+    own_inputs = {id(tensor): type(tensor)(tensor.shape, tensor.dtype) for tensor in inputs}
 
     def own_handle(leaf: Any) -> Any:
         if isinstance(leaf, Tensor) and producer(leaf):

@@ -78,6 +78,14 @@ def attention(q: Shape, keys: int, kv_heads: int = 0, mask: Shape = (), by_head:
     return Case("attention", function, inputs, weights)
 
 
+def cached_attention(tokens: int) -> Case:
+    """Build grouped attention over a cache that is partly in use."""
+    shapes: list[Shape] = [(tokens, 4, 64), (tokens, 2, 64), (tokens, 2, 64), (300, 2, 64), (300, 2, 64)]
+    return Case(
+        "cached_attention", lambda q, k, v, keys, values: ops.cached_attention(q, k, v, keys, values, 211), shapes
+    )
+
+
 def sage(mode: str, q: Shape, keys: int, kv_heads: int = 0) -> Case:
     """Build Sage attention, on keys whose channels have means far from zero."""
     exact = attention(q, keys, kv_heads)

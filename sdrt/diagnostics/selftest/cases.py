@@ -94,6 +94,8 @@ CPU = SHARED | {
     **{name: replace(case, kernels="group_norm conv2d_winograd") for name, case in _WINOGRAD.items()},
     **{f"{name} and residual": build.in_8_bits(build.linear_residual(203, 350, 768), name) for name in _BLOCK_TYPES},
     **{f"{name}, few rows": build.in_8_bits(build.linear_residual(3, 350, 768), name) for name in _BLOCK_TYPES},
+    "cached attention": build.cached_attention(70),
+    "cached attention, one token": build.cached_attention(1),
     "sorting": Case("argsort", lambda x: ops.argsort(x, descending=True), [(5, 300)]),
     "running sums": Case("argsort integer_cumsum", lambda x: ops.cumsum(ops.argsort(x)), [(5, 300)]),
     "q8_0 and GEGLU, one row": build.in_8_bits(build.linear_geglu(1, 400, 736), "q8_0"),

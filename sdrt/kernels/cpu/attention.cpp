@@ -23,6 +23,22 @@ struct f32_attention_params : attention_params {
     int64_t thread_floats() const { return block_panels * panel_floats() + block_keys * panel_width; }
 };
 
+// Reads the keys or the values of one head. The first `cached` rows are in a cache, which has the same strides.
+struct key_rows {
+    const float * fresh;
+    const float * cache;
+    int64_t       cached;
+    int64_t       stride;
+
+    const float * operator[](int64_t key) const {
+        return key < cached ? cache + key * stride : fresh + (key - cached) * stride;
+    }
+};
+
+// Where cached attention has its other inputs, in place of a mask.
+constexpr int cache_offset = 2;  // from k and v
+constexpr int length_input = 5;
+
 // Returns the start of one head of an input, or null if the input is absent.
 const float * input_head(const sdrt_call * call, input_number number, const strides & stride,
                          int64_t sample, int64_t head) {
@@ -30,21 +46,30 @@ const float * input_head(const sdrt_call * call, input_number number, const stri
     return start ? start + stride.index(sample, head, 0) : nullptr;
 }
 
+key_rows rows_of(const sdrt_call * call, input_number number, const strides & stride, int64_t sample, int64_t head,
+                 int64_t cached) {
+    const auto * cache = cached ? static_cast<const float *>(call->inputs[number + cache_offset]) : nullptr;
+    return { input_head(call, number, stride, sample, head), cache ? cache + stride.index(sample, head, 0) : nullptr,
+             cached, stride.token };
+}
+
 // Packs one block of one head: its keys as [key][channel], and then its values as [channel][key].
-void pack_kv_block(const sdrt_call * call, const f32_attention_params & params, int64_t block,
-                   float * packed) {
+void pack_kv_block(const sdrt_call * call, const f32_attention_params & params, int64_t cached,
+                   int64_t block, float * packed) {
     const int64_t batch_head = block / params.key_blocks();
     const int64_t first_key  = block % params.key_blocks() * block_keys;
     const int64_t sample     = batch_head / params.kv_heads;
     const int64_t head       = batch_head % params.kv_heads;
 
-    const float * k = input_head(call, k_input, params.k, sample, head) + first_key * params.k.token;
-    const float * v = input_head(call, v_input, params.v, sample, head) + first_key * params.v.token;
-    float *       packed_values = packed + block_keys * params.head_size;
+    const key_rows k = rows_of(call, k_input, params.k, sample, head, cached);
+    const key_rows v = rows_of(call, v_input, params.v, sample, head, cached);
+
+    float * packed_values = packed + block_keys * params.head_size;
     for (int64_t key = 0; key < std::min(block_keys, params.keys - first_key); key++) {
-        std::copy_n(k + key * params.k.token, params.head_size, packed + key * params.head_size);
+        std::copy_n(k[first_key + key], params.head_size, packed + key * params.head_size);
+        const float * value = v[first_key + key];
         for (int64_t channel = 0; channel < params.value_size; channel++) {
-            packed_values[channel * block_keys + key] = v[key * params.v.token + channel];
+            packed_values[channel * block_keys + key] = value[channel];
         }
     }
 }
@@ -83,8 +108,8 @@ void online_softmax(float * scores, int64_t keys, float * running, float * outpu
 }
 
 // Computes the output of up to block_queries queries of one head.
-void attend(const sdrt_call * call, const f32_attention_params & params, int64_t batch_head,
-            int64_t first_query, const float * packed, float * scratch) {
+void attend(const sdrt_call * call, const f32_attention_params & params, const float * masks, int64_t cached,
+            int64_t batch_head, int64_t first_query, const float * packed, float * scratch) {
     const int64_t sample       = batch_head / params.heads;
     const int64_t head         = batch_head % params.heads;
     const int64_t panel_floats = params.panel_floats();
@@ -92,7 +117,7 @@ void attend(const sdrt_call * call, const f32_attention_params & params, int64_t
     const int64_t panels       = ceil_div(queries, panel_width);
 
     const float * q = input_head(call, q_input, params.q, sample, head) + first_query * params.q.token;
-    const float * mask   = input_head(call, mask_input, params.mask, sample, head);
+    const float * mask   = masks ? masks + params.mask.index(sample, head, 0) : nullptr;
     float *       scores = scratch + block_panels * panel_floats;
 
     // The three parts of a panel's scratch memory.
@@ -118,14 +143,15 @@ void attend(const sdrt_call * call, const f32_attention_params & params, int64_t
 
     const int64_t batch_kv_head = batch_head / (params.heads / params.kv_heads);
     packed += batch_kv_head * params.key_blocks() * params.block_floats();
-    const int64_t end = params.causal ? std::min(params.keys, first_query + queries) : params.keys;
+    const int64_t end = params.causal ? std::min(params.keys, cached + first_query + queries) : params.keys;
     for (int64_t first_key = 0; first_key < end; first_key += block_keys) {
         const int64_t keys = std::min(block_keys, end - first_key);
         for (int64_t panel = 0; panel < panels; panel++) {
             const strided_rows k{ packed, params.head_size };
             gemm(k, keys, q_of(panel), params.head_size, scores, /*accumulate=*/false);
-            if (mask || params.causal) {
-                apply_masks(params, mask, first_query + panel * panel_width, first_key, keys, scores);
+            const int64_t panel_start = first_query + panel * panel_width;
+            if (mask || (params.causal && first_key + keys > cached + panel_start)) {
+                apply_masks(params, mask, panel_start, first_key - cached, keys, scores);
             }
             online_softmax(scores, keys, running_of(panel), output_of(panel), params.value_size);
             const strided_rows v{ packed + block_keys * params.head_size, block_keys };
@@ -149,6 +175,69 @@ void attend(const sdrt_call * call, const f32_attention_params & params, int64_t
     }
 }
 
+void attend_in_panels(const sdrt_call * call, const f32_attention_params & params, const float * masks, int64_t cached) {
+    float * packed  = cache_aligned<float>(call->workspace);
+    float * scratch = packed + params.packed_floats() + call->thread * params.thread_floats();
+
+    const int64_t query_blocks = ceil_div(params.queries, block_queries);
+    const int64_t kv_blocks    = params.batch * params.kv_heads * params.key_blocks();
+    parallel_for(call, kv_blocks, [&](int64_t block) {
+        pack_kv_block(call, params, cached, block, packed + block * params.block_floats());
+    });
+    parallel_for(call, params.batch * params.heads * query_blocks, [&](int64_t task) {
+        const int64_t batch_head  = task / query_blocks;
+        const int64_t first_query = task % query_blocks * block_queries;
+        attend(call, params, masks, cached, batch_head, first_query, packed, scratch);
+    });
+}
+
+// Computes one head of a lone query, which sees every key. Channels lie along the vectors, and nothing is packed.
+void attend_alone(const sdrt_call * call, const f32_attention_params & params, int64_t cached, int64_t head) {
+    constexpr int64_t block = 4 * lanes;  // keys
+
+    const int64_t  kv_head = head / (params.heads / params.kv_heads);
+    const key_rows k       = rows_of(call, k_input, params.k, 0, kv_head, cached);
+    const key_rows v       = rows_of(call, v_input, params.v, 0, kv_head, cached);
+    const float *  q       = input_head(call, q_input, params.q, 0, head);
+    float *        out     = static_cast<float *>(call->outputs[0]) + head * params.out.head;
+
+    std::fill_n(out, params.value_size, 0.0f);
+    float maximum = -3e38f;
+    float total   = 0;
+    for (int64_t first = 0; first < params.keys; first += block) {
+        const int64_t keys        = std::min(block, params.keys - first);
+        const float   old_maximum = maximum;
+
+        float scores[block];
+        std::fill_n(scores, block, -INFINITY);
+        for (int64_t key = 0; key < keys; key++) {
+            const float * row = k[first + key];
+            floats        sums = {};
+            for (int64_t at = 0; at < params.head_size; at += lanes) sums += load(q + at) * load(row + at);
+            scores[key] = horizontal_sum(sums) * float(params.scale);
+            maximum     = std::max(maximum, scores[key]);
+        }
+
+        const float rescale = std::exp(old_maximum - maximum);
+        floats      sums    = {};
+        for (float * at = scores; at < scores + block; at += lanes) {
+            const floats shifted = load(at) - maximum;
+            store(at, shifted < -80.0f ? floats{} : exp(shifted));
+            sums += load(at);
+        }
+        total = total * rescale + horizontal_sum(sums);
+
+        for (int64_t at = 0; at < params.value_size; at += lanes) store(out + at, load(out + at) * rescale);
+        for (int64_t key = 0; key < keys; key++) {
+            const float * row = v[first + key];
+            for (int64_t at = 0; at < params.value_size; at += lanes) {
+                store(out + at, load(out + at) + scores[key] * load(row + at));
+            }
+        }
+    }
+    for (int64_t at = 0; at < params.value_size; at++) out[at] /= total;
+}
+
 }  // namespace
 
 // The workspace is the packed keys and values, and each thread's scratch memory.
@@ -157,19 +246,22 @@ SDRT_EXPORT int64_t sdrt_attention_workspace(const f32_attention_params * params
 }
 
 SDRT_EXPORT int sdrt_attention(const sdrt_call * call) {
-    const auto & params  = *static_cast<const f32_attention_params *>(call->state);
-    float *      packed  = cache_aligned<float>(call->workspace);
-    float *      scratch = packed + params.packed_floats() + call->thread * params.thread_floats();
+    const auto & params = *static_cast<const f32_attention_params *>(call->state);
+    attend_in_panels(call, params, static_cast<const float *>(call->inputs[mask_input]), /*cached=*/0);
+    return 0;
+}
 
-    const int64_t query_blocks = ceil_div(params.queries, block_queries);
-    const int64_t kv_blocks    = params.batch * params.kv_heads * params.key_blocks();
-    parallel_for(call, kv_blocks, [&](int64_t block) {
-        pack_kv_block(call, params, block, packed + block * params.block_floats());
-    });
-    parallel_for(call, params.batch * params.heads * query_blocks, [&](int64_t task) {
-        const int64_t batch_head  = task / query_blocks;
-        const int64_t first_query = task % query_blocks * block_queries;
-        attend(call, params, batch_head, first_query, packed, scratch);
-    });
+// Its state counts the keys of a full cache and of the new tokens. Only those in use are read.
+SDRT_EXPORT int sdrt_cached_attention(const sdrt_call * call) {
+    auto          params = *static_cast<const f32_attention_params *>(call->state);
+    const int64_t length = *static_cast<const int32_t *>(call->inputs[length_input]);
+    const int64_t cached = std::clamp<int64_t>(length, 0, params.keys - params.queries);
+    params.keys          = cached + params.queries;
+
+    if (params.queries == 1 && params.head_size % lanes == 0 && params.value_size % lanes == 0) {
+        parallel_for(call, params.heads, [&](int64_t head) { attend_alone(call, params, cached, head); });
+    } else {
+        attend_in_panels(call, params, /*masks=*/nullptr, cached);
+    }
     return 0;
 }

@@ -53,12 +53,6 @@ const float * run_load(const instruction & load, const float * input, int64_t ro
     return out;
 }
 
-float horizontal_sum(floats x) {
-    float sum = 0;
-    for (int lane = 0; lane < lanes; lane++) sum += x[lane];
-    return sum;
-}
-
 // Computes the layer norm of a row, or without `centre` its RMS norm, with no weight or bias.
 void normalise(const float * x, int64_t count, float eps, bool centre, float * out) {
     floats sums = {};

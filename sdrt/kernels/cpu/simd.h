@@ -164,6 +164,12 @@ SDRT_INLINE floats silu(floats x) {
     return x / (1.0f + exp(-x));
 }
 
+SDRT_INLINE float horizontal_sum(floats x) {
+    float sum = 0;
+    for (int lane = 0; lane < lanes; lane++) sum += x[lane];
+    return sum;
+}
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }

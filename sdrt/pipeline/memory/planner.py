@@ -107,7 +107,7 @@ class Planner:
         calls.arguments[traced] = map_leaves(lambda leaf: leaf, arguments)  # the caller may change its lists
         calls.host_bytes = max(calls.host_bytes, self._host_bytes)
         calls.device_bytes = max(calls.device_bytes, self._device_bytes)
-        return map_leaves(_zeros, traced.results)
+        return map_leaves(_zeros, traced.results.returned)
 
     def plan_late(self, runner: "Runner", arguments: tuple[Any, ...]) -> None:
         """Place a function for a call that was not rehearsed, so that the cap holds all the same."""

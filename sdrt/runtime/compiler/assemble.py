@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from sdrt.cancelling import raise_if_cancelled
 from sdrt.graph.dtypes import F32, I8, device_type
-from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
+from sdrt.graph.tensor import BoundInput, Node, Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.formats import ALIGNMENT, Format, Layout, long_axes, plain, same_bytes
 from sdrt.kernels.match import DeviceInfo
@@ -58,6 +58,8 @@ class _Assembler:
     def add_input(self, tensor: Tensor, form: Format) -> None:
         value = self._builder.new_value(tensor.shape, form)
         self._values[key_of(tensor)] = value
+        if isinstance(tensor, BoundInput):
+            self._program.bound_inputs.append(len(self._program.inputs))
         self._program.inputs.append(value)
 
     def add_unit(self, unit: Unit) -> None:

@@ -1,7 +1,7 @@
 """Making a program's ggml graph."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sdrt.ggml.library import CData, ffi, lib
 from sdrt.graph.dtypes import I8, DType
@@ -16,16 +16,28 @@ from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.memory import Span
 
 
+def _point_at(leaf: CData, span: Span) -> None:
+    """Give a leaf memory of its own, which ggml's allocator then leaves alone."""
+    leaf.buffer = span.buffer
+    leaf.data = ffi.cast("void *", span.address)
+
+
 class GgmlGraph:
     """A program's ggml graph, and everything that it points at.
 
     A scheduler edits its graph, so each needs its own.
     """
 
-    def __init__(self, program: Program, devices: Sequence[Device], locate: Callable[[BoundWeight], Span]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        devices: Sequence[Device],
+        locate: Callable[[BoundWeight], Span],
+        bound_inputs: Mapping[int, Span],
+    ) -> None:
         """Emit a program.
 
-        `devices` is the plan's, then the CPU; `locate` gives a weight's memory.
+        `devices` is the plan's, then the CPU; `locate` gives a weight's memory, and `bound_inputs` that of inputs.
         """
         self._device = devices[0]
         self._cpu = devices[-1]
@@ -42,11 +54,11 @@ class GgmlGraph:
         self._weight_spans = [locate(bound) for bound in program.weights]
         self._weight_storages = {bound.value.storage for bound in program.weights}
         for bound, span in zip(program.weights, self._weight_spans, strict=True):
-            leaf = self._emit_leaf(bound.value)
-            leaf.buffer = span.buffer
-            leaf.data = ffi.cast("void *", span.address)
+            _point_at(self._emit_leaf(bound.value), span)
 
         self.inputs = self._emit_inputs(program)  # by position among the arguments
+        for position in self.inputs.keys() & bound_inputs.keys():
+            _point_at(self.inputs[position], bound_inputs[position])
         self._input_storages = {program.inputs[position].storage for position in self.inputs}
         tensors_by_step = [self._emit_step(step) for step in program.steps]
         self.outputs = [self._emit_output(value) for value in program.outputs]

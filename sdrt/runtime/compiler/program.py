@@ -83,6 +83,7 @@ class Program:
     """
 
     inputs: list[Value] = field(default_factory=list)
+    bound_inputs: list[int] = field(default_factory=list)  # the positions of those that are read where they lie
     weights: list[BoundWeight] = field(default_factory=list)
     steps: list[StockStep | KernelStep] = field(default_factory=list)
     concats: list[InPlaceConcat] = field(default_factory=list)
