@@ -15,7 +15,7 @@ import numpy as np
 import sdrt
 from sdrt.runtime.jit import Jitted
 
-PROMPT, DECODED, ROUNDS = 512, 128, 5
+PROMPT, DECODED, ROUNDS = 512, 128, 3
 Llama = runpy.run_path(str(Path(__file__).parents[1] / "examples/chat.py"))["Llama"]
 
 
@@ -31,6 +31,7 @@ def our_rates(run: Jitted, ids: np.ndarray) -> tuple[float, float]:
 
 def their_rates(path: str, threads: int) -> list[float]:
     flags = ["-m", path, "-t", threads, "-p", PROMPT, "-n", DECODED, "-r", 1, "-o", "json"]
+    flags += ["-fa", 1, "-dev", "none", "-nopo", 1]  # flash attention and no BLAS, which is three times as fast
     printed = subprocess.run(["llama-bench", *map(str, flags)], capture_output=True, check=True).stdout
     return [result["avg_ts"] for result in json.loads(printed)]
 
