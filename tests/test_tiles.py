@@ -125,7 +125,7 @@ def test_bad_choices_are_refused(monkeypatch):
         tile_unit()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_on_an_emulated_processor(monkeypatch):
     monkeypatch.delenv("SDRT_CPU_BF16")
     if tile_unit() == "amx":
