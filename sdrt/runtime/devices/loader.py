@@ -1,13 +1,14 @@
 """Writing weights' copies into a device's memory.
 
-On a GPU, several threads each take a weight and move it in slabs: from the file into a pinned buffer, and from
+On a GPU, several threads each take a weight, and others move its slabs: from the file into a pinned buffer, and from
 there to the card on the thread's own stream. So reading overlaps copying. A weight that follows from another
 (a `Derivation`) is uploaded as that other, and computed on the card.
 """
 
+import functools
 import importlib.util
 import queue
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -62,7 +63,12 @@ class WeightLoader:
         self._pinned_allocator = pinned
         self._pinned: list[Span] = []
 
-    @property
+    @functools.cached_property
+    def _uploaders(self) -> futures.ThreadPoolExecutor:
+        assert self._driver
+        return futures.ThreadPoolExecutor(MAX_THREADS, "sdrt-uploader", self._driver.activate)
+
+    @functools.cached_property
     def can_derive(self) -> bool:
         return self._info.kind in TRITON_KINDS and bool(self._driver and importlib.util.find_spec("triton"))
 
@@ -89,24 +95,35 @@ class WeightLoader:
         if not self._driver or all(transfer.weight.size < _LARGE for transfer in transfers):
             for transfer in transfers:
                 raise_if_cancelled()
-                _write_from_host(transfer, None)
+                _write_from_host(transfer, _copy)
             return
 
         derivations = [self.derivation(each.weight, each.layout) if may_derive else None for each in transfers]
-        threads = min(self.threads, host.cpu_count(), len(transfers))
+        slabs = sum(1 + size_of(each.weight, each.layout) // SLAB_BYTES for each in transfers)
+        threads = min(self.threads, host.cpu_count(), slabs)
         free_lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         for lane in self._lanes(threads, list(filter(None, derivations)), to_host):
             free_lanes.put(lane)
 
-        def write_one(transfer: Transfer, derivation: Derivation | None) -> None:
+        def in_a_lane(work: Callable[..., None], *arguments: Any) -> None:
             lane = free_lanes.get()
             try:
-                if derivation:
-                    self._derive(transfer, derivation, lane)
-                else:
-                    _write_from_host(transfer, None if to_host else lane.pinned)
+                work(*arguments, lane)
             finally:
                 free_lanes.put(lane)
+
+        def upload_in_slabs(to: Span, offset: int, data: NDArray[Any]) -> None:
+            """A streamed block has few weights, so the threads must share its largest."""
+            starts = range(0, data.nbytes, SLAB_BYTES)
+            submit = functools.partial(self._uploaders.submit, in_a_lane, _upload, to)
+            for job in futures.wait([submit(offset + at, data[at : at + SLAB_BYTES]) for at in starts]).done:
+                job.result()
+
+        def write_one(transfer: Transfer, derivation: Derivation | None) -> None:
+            if derivation:
+                in_a_lane(self._derive, transfer, derivation)
+            else:
+                _write_from_host(transfer, _copy if to_host else upload_in_slabs)
 
         pool = futures.ThreadPoolExecutor(threads, "sdrt-loader", self._driver.activate)
         jobs: list[futures.Future[None]] = []
@@ -150,8 +167,8 @@ class WeightLoader:
         down_address = up_address = 0
         if derivation.low_rank and lane.factors:
             down, up = (np.ascontiguousarray(factor, np.float32) for factor in derivation.low_rank())
-            _upload(lane.factors, 0, as_bytes(down), lane.pinned)
-            _upload(lane.factors, down.nbytes, as_bytes(up), lane.pinned)
+            _upload(lane.factors, 0, as_bytes(down), lane)
+            _upload(lane.factors, down.nbytes, as_bytes(up), lane)
             down_address = lane.factors.address
             up_address = down_address + down.nbytes
 
@@ -160,7 +177,7 @@ class WeightLoader:
         slab_rows = SLAB_BYTES // max(source.shape[1], row_bytes + 4)
         for first in range(0, height, slab_rows):
             rows = source[first : first + slab_rows]
-            _upload(lane.source, 0, rows.reshape(-1), lane.pinned)
+            _upload(lane.source, 0, rows.reshape(-1), lane)
             values_offset = transfer.offset + first * row_bytes
             scales_offset = transfer.offset + aligned(weight.size) + 4 * first
             if lane.result:
@@ -180,28 +197,28 @@ class WeightLoader:
         release_pages(weight)
 
 
-def _write_from_host(transfer: Transfer, pinned: Span | None) -> None:
+def _write_from_host(transfer: Transfer, write: Callable[[Span, int, NDArray[Any]], None]) -> None:
     """Make a copy's bytes on the host, and write them."""
     weight, layout, to, start = transfer
     chunks = chunks_of(weight, layout)
     if chunks[-1].end > size_of(weight, layout):
         raise KernelError(f"{layout} is larger than {weight}, so it must state its size")
     for offset, data in chunks:
-        _upload(to, start + offset, data, pinned)
+        write(to, start + offset, data)
     release_pages(weight)
 
 
-def _upload(to: Span, offset: int, data: NDArray[Any], pinned: Span | None) -> None:
-    """Copy bytes to a span, through a `pinned` buffer if there is one, and wait for them."""
-    if not pinned:
-        lib.ggml_backend_tensor_set(to.tensor, ffi.from_buffer(data), offset, data.nbytes)
-        return
-    pointer = ffi.cast("char *", pinned.address)
-    buffer = np.frombuffer(ffi.buffer(pointer, pinned.nbytes), np.uint8)
-    for start in range(0, data.nbytes, pinned.nbytes):
-        piece = data[start : start + pinned.nbytes]
+def _copy(to: Span, offset: int, data: NDArray[Any]) -> None:
+    lib.ggml_backend_tensor_set(to.tensor, ffi.from_buffer(data), offset, data.nbytes)
+
+
+def _upload(to: Span, offset: int, data: NDArray[Any], lane: _Lane) -> None:
+    """Copy bytes to a span through a lane's pinned buffer, and wait for them."""
+    buffer = np.frombuffer(ffi.buffer(lane.pinned.pointer, lane.pinned.nbytes), np.uint8)
+    for start in range(0, data.nbytes, buffer.nbytes):
+        piece = data[start : start + buffer.nbytes]
         buffer[: piece.nbytes] = piece
-        lib.ggml_backend_tensor_set(to.tensor, pointer, offset + start, piece.nbytes)
+        _copy(to, offset + start, buffer[: piece.nbytes])
 
 
 def _download(source: Span, offset: int, host_address: int, nbytes: int) -> None:
