@@ -125,6 +125,7 @@ def test_a_gpus_arrays_never_pass_through_the_host(standin, monkeypatch):
 
     assert Foreign().__dlpack_device__() == (2, 0)
     with monkeypatch.context() as patch:
+        patch.setattr("sdrt.runtime.devices.discovery._by_name", {})
         patch.setattr("sdrt.runtime.devices.discovery._open_gpu", lambda kind, index: standin)
         patch.setattr(standin, "upload", None)
         patch.setattr(standin, "download", None)

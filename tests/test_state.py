@@ -1,5 +1,7 @@
 """Arrays that stay on a device and are updated in place."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -50,6 +52,14 @@ def test_rows_are_written_at_a_traced_place_and_the_rest_is_not_copied(device):
     assert look_up.explain(np.array([0, 1])).workspace_bytes < want.nbytes / 10
 
 
+def test_many_states_are_written_at_once(device):
+    states = [sdrt.State((3, 2001 + i), ["f16", "f32"][i % 2], device) for i in range(9)]
+    row = np.arange(2010) % 1000
+    sdrt.jit(lambda x, at: [s.write(x[None, : s.shape[1]] + i, at) for i, s in enumerate(states)], device)(row, np.int32(1))
+    for i, state in enumerate(states):
+        assert np.array_equal(state.numpy(), np.outer([0, 1, 0], row[: 2001 + i] + i))
+
+
 def test_a_write_that_does_not_fit_changes_no_state(cpu):
     large, small = sdrt.State((9, 2), device=cpu), sdrt.State((3, 2), device=cpu)
 
@@ -73,6 +83,31 @@ def test_states_as_arguments_are_told_apart_and_inner_functions_write_in_each_ca
     count(b)
     assert [float(outer(np.float32(10))) for _ in range(3)] == [12, 14, 16]
     assert (a.numpy(), b.numpy()) == (6, 1)
+
+
+def test_states_are_swapped_and_one_gives_the_row_to_write(device):
+    a, b, row = (sdrt.State(shape, kind, device) for shape, kind in [((2,), "f32"), ((2,), "f32"), ((), "i32")])
+    log = sdrt.State((3, 2), device=device)
+    a.set([1, 2])
+
+    def swap():
+        first, second, at = a.read(), b.read(), row.read()
+        a.write(second), b.write(first), row.write(at + 1), log.write(first[None] + 1, at)
+
+    run = sdrt.jit(swap, device)
+    run(), run(), run()
+    assert log.numpy().tolist() == [[2, 3], [1, 1], [2, 3]]
+    assert (a.numpy().tolist(), b.numpy().tolist(), row.numpy()) == ([0, 0], [1, 2], 3)
+
+
+def test_an_array_in_a_garbage_cycle_goes_back_to_the_pool_unfreed(cpu):
+    cycle = [sdrt.to_device(np.ones(777), cpu)]
+    cycle.append(cycle)
+    gc.collect()
+    held, address = cpu.allocator.allocated, cycle[0].span.address
+    del cycle
+    gc.collect()
+    assert sdrt.to_device(np.ones(777), cpu).span.address == address and cpu.allocator.allocated == held
 
 
 def test_misuse_is_refused(cpu):
@@ -101,4 +136,4 @@ def test_decoding_with_a_cache_equals_causal_attention(stock, device):
     got = np.concatenate([run(q[a:b], k[a:b], v[a:b], np.int32(a)) for a, b in spans])
     heads_first = (torch.tensor(x).swapaxes(0, 1) for x in (q, k, v))
     want = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
-    assert error(got, want.swapaxes(0, 1)) < (1e-5 if device.kind == "cpu" else 3e-3)
+    assert error(got, want.swapaxes(0, 1)) < (3e-3 if stock and device.kind != "cpu" else 1e-5)

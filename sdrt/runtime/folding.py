@@ -22,6 +22,7 @@ from sdrt.runtime.compiler.rewrite import nodes_for_users_kernels
 from sdrt.runtime.devices import discovery
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.traced import Traced
+from sdrt.runtime.tracing import Results
 
 _MAX_GROWTH = 1 << 20  # values, by which a result may exceed the weights that it is made of
 
@@ -34,7 +35,8 @@ def folded(graph: Graph, device: Device, options: Options) -> Graph:
     """Return a graph with the same inputs and results. What a user's kernel matches is left for it."""
     reserved = nodes_for_users_kernels(graph, device.info, options)
     folder = _Folder(graph, reserved, is_exact=options.precision is F32)
-    return Graph(graph.inputs, graph.rebuilt(folder.replace))
+    outputs = zip(graph.outputs, graph.rebuilt(folder.replace), strict=True)
+    return Graph(graph.inputs, [folder.operand(old, new) for old, new in outputs])
 
 
 def _shared(formula: Hashable, sources: list[Weight], make: Callable[[], Weight]) -> Weight:
@@ -63,8 +65,8 @@ class _Folder:
             return None
         shape, dtype = node.results[0]
         if node.op.name == "matmul" and (weight := self._transposed_weight(node.present_inputs[1])) is not None:
-            return [linear(self._operand(node.inputs[0], inputs[0]), self._multiplied(weight)).astype(dtype)]
-        operands = [self._operand(old, new) for old, new in zip(node.inputs, inputs, strict=True)]
+            return [linear(self.operand(node.inputs[0], inputs[0]), self._multiplied(weight)).astype(dtype)]
+        operands = [self.operand(old, new) for old, new in zip(node.inputs, inputs, strict=True)]
         if node.op.name == "linear":
             operands[1] = self._multiplied(operands[1])
         elif node.op.name == "slice" and type(table := operands[0]) is Weight and len(shape) > 1:
@@ -95,7 +97,8 @@ class _Folder:
             self._formulas[key_of(result)] = hashlib.sha256(described.encode()).digest()
             self._weights[key_of(result)] = weights
 
-    def _operand(self, old: Tensor | None, new: Tensor | None) -> Any:
+    def operand(self, old: Tensor | None, new: Tensor | None) -> Any:
+        """Return the weight that stands for a constant, or else the tensor's copy."""
         is_expression = old is not None and key_of(old) in self._formulas
         return self._computed(old) if old is not None and is_expression else new
 
@@ -109,7 +112,8 @@ class _Folder:
                 return outputs_of(Node(node.op, [handles.get(id(x), x) for x in inputs], node.attrs, node.results))
 
             [result] = Graph([], [tensor]).rebuilt(from_handles)
-            plan = Traced(Graph([], [result]), result, ((discovery.device("cpu"), 1),), Options(stock=True), cut=False)
+            on_cpu = ((discovery.device("cpu"), 1),)
+            plan = Traced(Graph([], [result]), Results(result, [], []), on_cpu, Options(stock=True), cut=False)
             return Weight(np.asarray(plan.run([])), weights[0].name)
 
         return _shared(self._formula(tensor), weights, compute)

@@ -10,27 +10,23 @@ from cachetools import LRUCache
 
 from sdrt.errors import GraphError, SettingError
 from sdrt.graph import module
-from sdrt.graph.dtypes import BF16, F16, F32, activation_type, as_dtype, as_host_array
-from sdrt.graph.ops import checks
+from sdrt.graph.dtypes import BF16, F16, F32, as_dtype
 from sdrt.graph.padding import circular_axes
-from sdrt.graph.tensor import Tensor
-from sdrt.graph.weight import Weight
 from sdrt.kernels import registry
+from sdrt.runtime.calls import Call
 from sdrt.runtime.compiler.options import ATTENTIONS, CONVOLUTIONS, Options
 from sdrt.runtime.compiler.report import PlanReport, StepReport
 from sdrt.runtime.cutting import DeviceSplit
 from sdrt.runtime.devices import discovery
-from sdrt.runtime.devices.array import DeviceArray, from_dlpack
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 from sdrt.runtime.devices.lock import LOCK, gc_paused
 from sdrt.runtime.devices.streaming import StreamingConfig
 from sdrt.runtime.folding import folded
 from sdrt.runtime.plan import Argument, ExecutionPlan
-from sdrt.runtime.state import apply_writes, array_of, state_uses
+from sdrt.runtime.state import state_uses
 from sdrt.runtime.traced import BlockKey, PlanCallback, StreamedBlocks, Traced, with_new_outputs
-from sdrt.runtime.tracing import ArrayArgument, Results, StaticArgument, apart_from_other_traces, trace
-from sdrt.runtime.trees import cache_key, leaves, map_leaves
+from sdrt.runtime.tracing import apart_from_other_traces, trace
 
 
 class Jitted:
@@ -46,6 +42,7 @@ class Jitted:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
+        self._name = getattr(function, "__name__", type(function).__name__)
         self._device = device
         self._options = options
         self._cut = cut
@@ -59,16 +56,14 @@ class Jitted:
         self._streaming_traces: weakref.WeakSet[Traced] = weakref.WeakSet()  # those set up for it
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(leaf, Tensor) and not isinstance(leaf, Weight) for leaf in leaves((args, kwargs))):
-            return self._function(*args, **kwargs)  # called while another function is traced
+        call = Call(self._name, args, kwargs)
+        if call.is_traced:
+            return self._function(*args, **kwargs)
         with LOCK:
-            traced, arrays = self._prepare(args, kwargs)
+            traced, arrays = self._prepare(call)
             if state_uses.get() is not None and (traced.results.read or traced.results.writes):
                 return self._function(*args, **kwargs)  # it belongs to each call of the function that is traced
-            results = self._run(traced, arrays)
-            if results.writes:
-                apply_writes(results.writes, traced.plans[-1].device)
-            return results.returned
+            return self._run(traced, arrays)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Bind `self`, so that `sdrt.jit` can decorate a method."""
@@ -80,7 +75,7 @@ class Jitted:
         Nothing is allocated or run.
         """
         with LOCK:
-            traced, _ = self._prepare(args, kwargs)
+            traced, _ = self._prepare(Call(self._name, args, kwargs))
             return traced.report
 
     def profile(self, *args: Any, **kwargs: Any) -> list[tuple[StepReport, float]]:
@@ -91,7 +86,7 @@ class Jitted:
             timings.extend(plan.profile(arguments))
 
         with LOCK:
-            traced, arrays = self._prepare(args, kwargs)
+            traced, arrays = self._prepare(Call(self._name, args, kwargs))
             self._run(traced, arrays, after_plan=time_steps)
         return timings
 
@@ -109,7 +104,7 @@ class Jitted:
 
     def traced_for(self, args: tuple[Any, ...]) -> Traced:
         """Trace and compile for these arguments, without reading their values or running anything."""
-        traced, _ = self._prepare(args, {}, shapes_only=True)
+        traced, _ = self._prepare(Call(self._name, args, {}), shapes_only=True)
         return traced
 
     def set_streaming(self, configs: dict[Device, StreamingConfig]) -> None:
@@ -124,74 +119,45 @@ class Jitted:
             key: block for key, block in self._streamed_blocks.items() if _is_streamed(key, configs)
         }
 
-    def _run(self, traced: Traced, arrays: list[Argument], after_plan: PlanCallback | None = None) -> Results:
+    def _run(self, traced: Traced, arrays: list[Argument], after_plan: PlanCallback | None = None) -> Any:
         if self._streaming and traced not in self._streaming_traces:
             self._streamed_blocks |= traced.set_streaming(self._streaming, self._streamed_blocks)
             self._streaming_traces.add(traced)
         return traced.run(arrays, after_plan)
 
-    def _prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes_only: bool = False
-    ) -> tuple[Traced, list[Argument]]:
+    def _prepare(self, call: Call, shapes_only: bool = False) -> tuple[Traced, list[Argument]]:
         """Find or make the trace for a call, and return it with the call's arrays."""
-        name = getattr(self._function, "__name__", type(self._function).__name__)
-        call = map_leaves(from_dlpack, (args, kwargs))
-        device = discovery.device(self._device or _device_of_first_array(call))
-        arrays: list[Argument] = []
+        device = discovery.device(self._device or call.device)
+        described, arrays = call.describe(device, shapes_only)
+        self._drop_stale_traces()
+        threads = discovery.device("cpu").info.processors  # which the CPU's kernels are prepared for
+        key = (described, device, threads, circular_axes.get())
+        try:
+            return self._traces[key], arrays
+        except KeyError:
+            pass  # tracing here would chain its errors to this one
+        self._drop_stale_traces(device.kind, "cpu", *(split_device.kind for split_device, _ in self.device_split))
+        with gc_paused(), apart_from_other_traces():
+            traced = self._traces[key] = self._trace(call.signature(arrays), device)
+        return traced, arrays
 
-        def describe(leaf: Any) -> ArrayArgument | StaticArgument:
-            if isinstance(leaf, Weight) or not hasattr(leaf, "__array__"):
-                return _static_argument(name, leaf)
-            is_on_device = isinstance(leaf, DeviceArray) and leaf.device is device
-            array = leaf if shapes_only or is_on_device else as_host_array(leaf, name)
-            arrays.append(array)
-            shape = checks.check_shape(name, array.shape)
-            return ArrayArgument(shape, activation_type(as_dtype(array.dtype)))
-
-        signature = map_leaves(describe, call)
-        self._drop_stale_traces(device)
-        # The CPU's info is in the key because kernels are prepared for its number of threads.
-        key = (cache_key(signature), device, discovery.device("cpu").info, circular_axes.get())
-        traced = self._traces.get(key)
-        if traced is None:
-            with gc_paused(), apart_from_other_traces():
-                traced = self._trace(name, signature, device)
-                self._traces[key] = traced
-        return traced, arrays + [array_of(state, device) for state in traced.results.read]
-
-    def _drop_stale_traces(self, device: Device) -> None:
-        """Drop every trace if the registered kernels, or any module's weights, have changed."""
-        split_kinds = [split_device.kind for split_device, _ in self.device_split]
-        revisions = (registry.revision(device.kind, "cpu", *split_kinds), module.revision())
+    def _drop_stale_traces(self, *kinds: str) -> None:
+        """Load these kinds of device's kernels. Drop every trace if kernels or any module's weights have changed."""
+        revisions = (registry.revision(*kinds), module.revision())
         if revisions != self._revisions:
             self._traces.clear()
             self._revisions = revisions
 
-    def _trace(self, name: str, signature: Any, device: Device) -> Traced:
+    def _trace(self, signature: Any, device: Device) -> Traced:
         if self._options.disable:
             _check_kernel_names(self._options.disable)
-        graph, results = trace(name, self._function, signature)
+        graph, results = trace(self._name, self._function, signature)
+        for state in (*results.read, *(write.state for write in results.writes)):
+            state.check_device(device)
         if self._options.fold:
             graph, results = with_new_outputs(folded(graph, device, self._options), graph, results)
         split = self.device_split or ((device, 1),)
         return Traced(graph, results, split, self._options, self._cut)
-
-
-def _device_of_first_array(call: Any) -> Device | None:
-    for leaf in leaves(call):
-        if isinstance(leaf, DeviceArray):
-            return leaf.device
-    return None
-
-
-def _static_argument(name: str, value: Any) -> StaticArgument:
-    if isinstance(value, Weight):
-        return StaticArgument((Weight, id(value)), value)
-    if not isinstance(value, Hashable):
-        raise GraphError(f"{name}: an argument must be an array or hashable, got {type(value).__name__}")
-    # In hex, NaN equals itself, and 0.0 differs from -0.0.
-    comparable = value.hex() if isinstance(value, float) else value
-    return StaticArgument((type(value), comparable), value)
 
 
 def _check_kernel_names(names: frozenset[str]) -> None:

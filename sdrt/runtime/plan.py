@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -27,6 +27,7 @@ from sdrt.runtime.devices.array import DeviceArray
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 from sdrt.runtime.devices.lock import LOCK, gc_paused
+from sdrt.runtime.devices.memory import Span
 from sdrt.runtime.devices.streaming import SlotAssignment
 from sdrt.runtime.schedule import Measurement, Schedule, measure
 
@@ -85,6 +86,10 @@ class ExecutionPlan:
         self._options = options
         self._refusals = refusals
         self._lookups = _embedding_lookups(graph)
+        self._result_types = [
+            (value.stored[1], BOOL if tensor.dtype is BOOL else value.stored[0])
+            for tensor, value in zip(graph.outputs, program.outputs, strict=True)
+        ]
         self._may_capture = options.capture and device.driver is not None
 
         self._signature = program.signature()
@@ -106,21 +111,25 @@ class ExecutionPlan:
             return False
         return not device.is_kernel_sound or device.is_kernel_sound(DERIVE_WEIGHT)
 
-    def run(self, arguments: Sequence[Argument]) -> list[DeviceArray]:
-        """Queue one run, and return its results, which are copied out of the shared workspace."""
+    def run(self, arguments: Sequence[Argument], unkept: Collection[int]) -> list[DeviceArray | Span]:
+        """Queue one run, and return its results, which are copied out of the shared workspace.
+
+        Those whose numbers are in `unkept` may be left there, until the device's next run.
+        """
         raise_if_cancelled()
         schedule = self._load(arguments)
-        captures = self._captures.handle if self._captures else ffi.NULL
-        self._compute(schedule, captures, profiler=ffi.NULL)
+        self._compute(schedule, self._captures.handle if self._captures else ffi.NULL, ffi.NULL)
 
-        results = []
-        for tensor, value, output in zip(self.graph.outputs, self.program.outputs, schedule.outputs, strict=True):
-            dtype, shape = value.stored
-            result = DeviceArray(self.device, shape, BOOL if tensor.dtype is BOOL else dtype)
-            if output.device is self.device:
-                self.device.copy(result.span, output.span)
+        results: list[DeviceArray | Span] = []
+        for number, (span, device) in enumerate(schedule.outputs):
+            if number in unkept and self.device.arena.holds(span):
+                results.append(span)
+                continue
+            result = DeviceArray(self.device, *self._result_types[number])
+            if device is self.device:
+                device.copy(result.span, span)
             else:
-                self.device.upload(result.span, output.device.download(output.span))
+                self.device.upload(result.span, device.download(span))
             results.append(result)
         return results
 
@@ -195,10 +204,10 @@ class ExecutionPlan:
 
         for position, span in self._schedule.inputs.items():
             argument = arguments[position]
-            if isinstance(argument, DeviceArray):
+            if isinstance(argument, DeviceArray) and argument.device is self.device:
                 self.device.copy(span, argument.span)
             else:
-                self.device.upload(span, argument)
+                self.device.upload(span, np.asarray(argument))
         return self._schedule
 
     def _make_schedule(self, arguments: Sequence[Any]) -> Schedule:

@@ -15,7 +15,7 @@ from sdrt.runtime.compiler.program import BoundWeight, Program
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.interrupts import raise_if_interrupted
 from sdrt.runtime.devices.lock import LOCK
-from sdrt.runtime.devices.memory import Arena, Span, span_of
+from sdrt.runtime.devices.memory import Span, span_of
 from sdrt.runtime.devices.store import WeightKey
 
 
@@ -119,11 +119,10 @@ class Schedule(_Scheduler):
             device.weights.load(own, may_derive)
         LOCK.collect()  # which frees the loader's buffers before the workspace is allocated
 
-        self._arena_generations: list[tuple[Arena, int]] = []
         for device, nbytes in zip(devices, measurement.workspaces, strict=True):
             device.arena.reserve(nbytes)
-            if nbytes:
-                self._arena_generations.append((device.arena, device.arena.generation))
+        self._arenas = [device.arena for device, nbytes in zip(devices, measurement.workspaces, strict=True) if nbytes]
+        self._generations = [arena.generation for arena in self._arenas]
 
         def locate(bound: BoundWeight) -> Span:
             if bound.key in streamed and not bound.on_cpu:
@@ -143,7 +142,7 @@ class Schedule(_Scheduler):
     @property
     def is_current(self) -> bool:
         """Whether the arenas that it works in are still where they were."""
-        return all(arena.generation == generation for arena, generation in self._arena_generations)
+        return [arena.generation for arena in self._arenas] == self._generations
 
     def compute(self, captures: CData, profiler: CData) -> None:
         """Queue the work, and raise any kernel's error. Either argument may be NULL."""

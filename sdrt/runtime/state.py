@@ -17,14 +17,14 @@ from sdrt.errors import DeviceError, DTypeError, GraphError, ShapeError
 from sdrt.graph.dtypes import ACTIVATION_TYPES, as_dtype, as_host_array
 from sdrt.graph.ops import checks
 from sdrt.graph.tensor import BoundInput, Tensor
-from sdrt.runtime.devices.array import DeviceArray, to_device
+from sdrt.runtime.devices.array import to_device
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.devices.memory import Span
 
 
 class Write(NamedTuple):
-    """Rows for a state, and the first row that they replace. They are tensors in a trace, and arrays after a run."""
+    """Rows for a state, and the first row that they replace, which may be traced."""
 
     state: "State"
     rows: Any
@@ -50,8 +50,8 @@ class State:
         self.dtype = as_dtype(dtype)
         if self.dtype not in ACTIVATION_TYPES:
             raise DTypeError(f"a State holds f32, f16, bf16 or i32, not {self.dtype}")
-        self._array = to_device(np.zeros(self.shape, self.dtype.numpy), device)
-        self.device = self._array.device
+        self.array = to_device(np.zeros(self.shape, self.dtype.numpy), device)
+        self.device = self.array.device
 
     def read(self) -> Tensor:
         """Return its value in a traced function. Before any `write` of this call, that copies nothing."""
@@ -77,7 +77,7 @@ class State:
     def numpy(self) -> NDArray[Any]:
         """Copy its values to the host."""
         _refuse_in_a_trace("numpy", "read")
-        return self._array.numpy()
+        return self.array.numpy()
 
     def set(self, values: Any) -> None:
         """Replace its values from the host, by an array or a number that broadcasts to its shape."""
@@ -87,7 +87,11 @@ class State:
             raise ShapeError(f"set: values of shape {array.shape} do not fit {self}")
         with LOCK:
             self.device.activate()
-            self.device.upload(self._array.span, np.broadcast_to(array, self.shape).astype(self.dtype.numpy, "C"))
+            self.device.upload(self.array.span, np.broadcast_to(array, self.shape).astype(self.dtype.numpy, "C"))
+
+    def check_device(self, device: Device) -> None:
+        if self.device is not device:
+            raise DeviceError(f"{self} is used on {device.name}. Give the State and sdrt.jit the same device.")
 
     def __repr__(self) -> str:
         return f"State({self.shape}, {self.dtype}, {self.device.name})"
@@ -120,27 +124,19 @@ def _refuse_in_a_trace(method: str, instead: str) -> None:
         raise GraphError(f"a State's {method} would run only once, while the function is traced. Use its {instead}.")
 
 
-def array_of(state: State, device: Device) -> DeviceArray:
-    """Return a state's own memory, for a function that runs on `device`."""
-    if state.device is not device:
-        raise DeviceError(f"{state} is used on {device.name}. Give the State and sdrt.jit the same device.")
-    return state._array
-
-
-def apply_writes(writes: Sequence[Write], device: Device) -> None:
+def apply_writes(writes: Sequence[Write], rows: Sequence[Span], starts: Sequence[int]) -> None:
     """Copy a call's rows into their states: all of them, or none if any would not fit."""
-    starts = {id(write.at): write.at for write in writes}  # many writes share one, which is read once
-    starts = {key: int(at) for key, at in starts.items()}
-    copies = []
-    for state, rows, at in writes:
-        first, count, room = starts[id(at)], (*rows.shape, 1)[0], (*state.shape, 1)[0]
+    targets = []
+    for (state, tensor, _), source, first in zip(writes, rows, starts, strict=True):
+        count, room = (tensor.shape[0], state.shape[0]) if state.shape else (1, 1)
         if not 0 <= first <= room - count:
             raise ShapeError(
                 f"write: rows {first} to {first + count - 1} are outside {state}, so no state was changed. "
                 "Make it larger, or start again from row 0."
             )
-        whole = array_of(state, device).span
-        to = Span(whole.buffer, whole.address + first * (whole.nbytes // room), rows.span.nbytes)
-        copies.append((to, rows.span))
-    for to, source in copies:
-        device.copy(to, source)
+        whole = state.array.span
+        targets.append(Span(whole.buffer, whole.address + first * (whole.nbytes // room), source.nbytes))
+    device, pairs = writes[0].state.device, list(zip(targets, rows, strict=True))
+    are_apart = len({write.state for write in writes}) == len(writes)
+    for together in [pairs] if are_apart else [[pair] for pair in pairs]:
+        device.copy_all(together)

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Tensor, key_of
 from sdrt.kernels.tuner import compiling_ahead
@@ -12,13 +14,16 @@ from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.compiler.program import BoundWeight
 from sdrt.runtime.compiler.report import PlanReport, concatenated
 from sdrt.runtime.cutting import DeviceSplit, make_plans
-from sdrt.runtime.devices.array import DeviceArray, to_device
+from sdrt.runtime.devices.array import to_device
 from sdrt.runtime.devices.device import Device
+from sdrt.runtime.devices.memory import Span
 from sdrt.runtime.devices.store import WeightKey
 from sdrt.runtime.devices.streaming import SlotAssignment, StreamedBlock, StreamingConfig
 from sdrt.runtime.footprint import Footprint, LiveArray, footprints
 from sdrt.runtime.plan import Argument, ExecutionPlan
-from sdrt.runtime.trees import map_leaves
+from sdrt.runtime.state import apply_writes
+from sdrt.runtime.tracing import Results
+from sdrt.runtime.trees import leaves, map_leaves
 
 PlanCallback: TypeAlias = Callable[[ExecutionPlan, list[Argument]], None]
 
@@ -34,11 +39,21 @@ class BlockKey(NamedTuple):
 StreamedBlocks: TypeAlias = dict[BlockKey, StreamedBlock]
 
 
+class _Turn(NamedTuple):
+    """A plan, and the keys of the values that it reads, makes, and is the last to need."""
+
+    plan: ExecutionPlan
+    reads: list[Hashable]
+    makes: list[Hashable]
+    frees: list[Hashable]
+    unkept: frozenset[int]  # the numbers of the results that need not outlast its workspace
+
+
 class Traced:
     """A function, compiled for one signature of its arguments."""
 
-    def __init__(self, graph: Graph, results: Any, split: DeviceSplit, options: Options, cut: bool) -> None:
-        """Compile a graph. `results` is what the function returned when it was traced."""
+    def __init__(self, graph: Graph, results: Results, split: DeviceSplit, options: Options, cut: bool) -> None:
+        """Compile a graph. `results` are from its trace."""
         compiled, self.plans = make_plans(graph, split, options, cut)
         self.graph, self.results = with_new_outputs(compiled, graph, results)
 
@@ -49,6 +64,24 @@ class Traced:
                 self._last_reader[key_of(tensor)] = plan
         # The first plan starts on its own kernels when it loads.
         self._uncompiled_kernels = [kernel for plan in self.plans[1:] for kernel in plan.kernels]
+
+        # A call only looks things up, by the keys that are found here.
+        self._input_keys = _keys(self.graph.inputs)
+        self._states = [state.array for state in self.results.read]
+        self._rows_keys = _keys([write.rows for write in self.results.writes])
+        starts = [write.at for write in self.results.writes]
+        self._start_keys = [key_of(at) if isinstance(at, Tensor) else None for at in starts]
+        self._turns = [self._turn_of(plan) for plan in self.plans]
+
+    def _turn_of(self, plan: ExecutionPlan) -> _Turn:
+        reads, makes = _keys(plan.graph.inputs), _keys(plan.graph.outputs)
+        kept = {*_keys(leaves(self.results.returned)), *self._start_keys}
+        needed = {*kept, *self._rows_keys}
+        frees = [key for key in (*reads, *makes) if self._last_reader.get(key, plan) is plan and key not in needed]
+        # The last plan's rows can go from its workspace straight to their states.
+        is_direct = plan is self.plans[-1] and all(write.state.device is plan.device for write in self.results.writes)
+        unkept = frozenset(number for number, key in enumerate(makes) if is_direct and key not in kept)
+        return _Turn(plan, reads, makes, list(dict.fromkeys(frees)), unkept)
 
     @functools.cached_property
     def footprints(self) -> dict[Device, Footprint]:
@@ -61,33 +94,35 @@ class Traced:
         return concatenated([plan.report() for plan in self.plans])
 
     def run(self, arguments: Sequence[Argument], after_plan: PlanCallback | None = None) -> Any:
-        """Run the plans in turn, and return device arrays in the structure of the function's results.
+        """Run the plans in turn, write the states, and return device arrays in the structure of the function's results.
 
-        `after_plan` is called with each plan and its arguments, once that plan has run.
+        `after_plan` is called with each plan and its arguments, once that plan has run. Then no state is written.
         """
-        values: dict[Hashable, Argument] = dict(zip(map(key_of, self.graph.inputs), arguments, strict=True))
-        returned: dict[Hashable, Argument] = {}
+        values: dict[Hashable, Any] = dict(zip(self._input_keys, (*arguments, *self._states), strict=True))
         if self._uncompiled_kernels:  # a block by itself has too few kernels to keep the cores busy
             with compiling_ahead(self._uncompiled_kernels):
                 self._uncompiled_kernels = []
         for key, shared in self._shared_arguments.items():
             values[key] = to_device(values[key], shared.device)
 
-        for plan in self.plans:
-            input_keys = [key_of(tensor) for tensor in plan.graph.inputs]
-            for key in input_keys:
-                values[key] = _readable_on(plan.device, values[key])
-            inputs = [values[key] for key in input_keys]
-            for tensor, result in zip(plan.graph.outputs, plan.run(inputs), strict=True):
-                values[key_of(tensor)] = result
-                if self.graph.is_output(tensor):
-                    returned[key_of(tensor)] = result
+        for plan, reads, makes, frees, unkept in self._turns:
+            inputs = [values[key] for key in reads]
+            values.update(zip(makes, plan.run(inputs, unkept), strict=True))
             if after_plan:
                 after_plan(plan, inputs)
-            # Free what no later plan reads.
             del inputs
-            values = {key: value for key, value in values.items() if self._last_reader.get(key, plan) is not plan}
-        return _replace_tensors(self.results, returned)
+            for key in frees:
+                del values[key]
+        if self._rows_keys and not after_plan:
+            self._write_states(values)
+        return _replace_tensors(self.results.returned, values)
+
+    def _write_states(self, values: dict[Hashable, Any]) -> None:
+        writes = self.results.writes
+        traced_starts = {key: np.asarray(values[key]).item() for key in set(self._start_keys) - {None}}
+        starts = [traced_starts.get(key, write.at) for key, write in zip(self._start_keys, writes, strict=True)]
+        rows = [values[key] for key in self._rows_keys]
+        apply_writes(writes, [each if isinstance(each, Span) else each.span for each in rows], starts)
 
     @functools.cached_property
     def _kernels_by_device(self) -> set[tuple[str, str | None]]:
@@ -177,12 +212,9 @@ def _find_shared_arguments(graph: Graph, plans: Sequence[ExecutionPlan]) -> dict
     return shared
 
 
-def _readable_on(device: Device, value: Argument) -> Argument:
-    """Bring an array that is on another device to the host, from where a plan uploads it."""
-    if isinstance(value, DeviceArray) and value.device is not device:
-        return value.numpy()
-    return value
+def _keys(items: Sequence[Any]) -> list[Hashable]:
+    return [key_of(item) for item in items if isinstance(item, Tensor)]
 
 
 def _replace_tensors(tree: Any, by_key: Mapping[Hashable, Any]) -> Any:
-    return map_leaves(lambda leaf: by_key[key_of(leaf)] if isinstance(leaf, Tensor) else leaf, tree)
+    return map_leaves(lambda leaf: by_key.get(key_of(leaf), leaf) if isinstance(leaf, Tensor) else leaf, tree)

@@ -3,8 +3,9 @@
 import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,8 +31,7 @@ class ArrayArgument:
 class StaticArgument:
     """Any other argument. It is part of the signature, so a new value traces again."""
 
-    key: Hashable
-    value: Any = field(compare=False)
+    value: Any
 
 
 class Results(NamedTuple):
@@ -64,13 +64,17 @@ def trace(name: str, function: Callable[..., Any], signature: Any) -> tuple[Grap
 
 
 @contextlib.contextmanager
-def apart_from_other_traces() -> Iterator[None]:
-    """Make tensors that do not count as kept by a function that is being traced around this."""
-    token = made_while_tracing.set(None)
+def _set_to(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        made_while_tracing.reset(token)
+        variable.reset(token)
+
+
+def apart_from_other_traces() -> contextlib.AbstractContextManager[None]:
+    """Make tensors that do not count as kept by a function that is being traced around this."""
+    return _set_to(made_while_tracing, None)
 
 
 def _still_alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
@@ -97,12 +101,8 @@ def _trace_with_own_handles(
 
     args, kwargs = map_leaves(make_argument, signature)
     uses = StateUses()
-    tokens = made_while_tracing.set(seen), state_uses.set(uses)
-    try:
+    with _set_to(made_while_tracing, seen), _set_to(state_uses, uses):
         returned = function(*args, **kwargs)
-    finally:
-        made_while_tracing.reset(tokens[0])
-        state_uses.reset(tokens[1])
     inputs += uses.inputs.values()
     seen.extend(map(weakref.ref, inputs))
 
@@ -110,7 +110,10 @@ def _trace_with_own_handles(
         return checks.tensor(name, leaf) if isinstance(leaf, np.ndarray) else leaf
 
     results = Results(map_leaves(array_as_constant, returned), list(uses.inputs), uses.writes)
-    outputs = {key_of(leaf): leaf for leaf in leaves(results) if isinstance(leaf, Tensor)}
+    input_ids = set(map(id, inputs))
+    computed_starts = [write.at for write in uses.writes if id(write.at) not in input_ids]
+    wanted = leaves((results.returned, [write.rows for write in uses.writes], computed_starts))
+    outputs = {key_of(leaf): leaf for leaf in wanted if isinstance(leaf, Tensor)}
     if not outputs:
         raise GraphError(
             f"{name} must return tensors, alone or in tuples, lists or dicts; it returned {returned!r:.80}"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ from sdrt.runtime.devices.streaming import WeightStreamer
 
 _MAX_THREADS = 512  # ggml's limit
 _GPU_ALLOCATION_GRANULARITY = 2 << 20
+_MANY_COPIES = 8
+_SMALL_COPY_BYTES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Device:
         self.description = text(lib.ggml_backend_dev_description(ggml_device)).strip()
         self.driver = driver
         self.stream = stream
+        self._is_host = info.kind == "cpu"  # which queues no work
         self.is_kernel_sound: Callable[[Any], bool] | None = None  # set on cards that are untried
 
         # The bridge's wrapper runs kernels between ggml's own nodes, captures them, and counts runs.
@@ -67,7 +70,7 @@ class Device:
         self.arena = Arena(self.allocator)
         self.streamer = WeightStreamer(self.backend, self.allocator, has_streams=driver is not None)
         self.loader = WeightLoader(info, driver, self.allocator, self.streamer.staging)
-        self.weights = WeightStore(self.allocator, self.loader, is_host=info.kind == "cpu")
+        self.weights = WeightStore(self.allocator, self.loader, is_host=self._is_host)
 
         self.plans: weakref.WeakSet[Any] = weakref.WeakSet()
         # Both caches outlive plans, and are keyed by a program's signature, so equal plans share them.
@@ -75,7 +78,7 @@ class Device:
         self.spare_captures: LRUCache[bytes, Any] = LRUCache(maxsize=16)  # of plans that are gone
         self.measurement_count = 0
 
-        if info.kind != "cpu":
+        if not self._is_host:
             forks.tie_to_process(self)
 
     @property
@@ -166,19 +169,22 @@ class Device:
             self.release()
             self.weights.evict(excess(), kept=weights)
             LOCK.collect()
-            if self.kind == "cpu":
+            if self._is_host:
                 host.trim_heap()
 
     def activate(self) -> None:
         """Make this the calling thread's current device, as cudaSetDevice does."""
-        forks.refuse_inherited([self])
+        if not self._is_host:
+            forks.refuse_inherited([self])
         if self.driver:
             self.driver.activate()
 
     def upload(self, to: Span, array: NDArray[Any]) -> None:
-        """Copy from the host to the device. The array may change as soon as this returns."""
-        array = array.astype(np.int32) if array.dtype == bool else array
-        source = ffi.from_buffer(array.reshape(-1).view(np.uint8))
+        """Copy a contiguous array from the host to the device. It may change as soon as this returns."""
+        source = ffi.from_buffer(array.astype(np.int32) if array.dtype.kind == "b" else array)
+        if self._is_host:
+            ffi.memmove(to.pointer, source, to.nbytes)
+            return
         lib.ggml_backend_tensor_set_async(self.backend, to.tensor, source, 0, to.nbytes)
         if not self.driver:  # a driver has taken the values by now; other backends may read them later
             lib.ggml_backend_synchronize(self.backend)
@@ -192,11 +198,27 @@ class Device:
 
     def copy(self, to: Span, source: Span) -> None:
         """Copy within the device, after the work that is queued."""
-        if self.driver:
+        if self._is_host:
+            ffi.memmove(to.pointer, source.pointer, to.nbytes)
+        elif self.driver:
             self.driver.copy(to.address, source.address, to.nbytes, self.stream)
         else:
             lib.ggml_backend_synchronize(self.backend)
             lib.ggml_backend_tensor_copy(source.tensor, to.tensor)
+
+    def copy_all(self, pairs: Sequence[tuple[Span, Span]]) -> None:
+        """Do as `copy` does for each pair. None may write where another reads or writes."""
+        are_small = len(pairs) >= _MANY_COPIES and all(to.nbytes <= _SMALL_COPY_BYTES for to, _ in pairs)
+        if not (are_small and self.driver and self.kind == "cuda" and self.loader.can_derive):
+            for to, source in pairs:
+                self.copy(to, source)
+            return
+        from sdrt.kernels.gpu import copies  # which imports Triton
+
+        rows = np.array([(to.address, source.address, to.nbytes) for to, source in pairs], np.int64)
+        table = self.allocator.allocate_pooled(rows.nbytes)
+        self.upload(table, rows)
+        copies.launch(self.driver, self.info, self.stream, table.address, len(rows))
 
     def __repr__(self) -> str:
         return f"Device({self.name!r}, {self.description!r})"

@@ -19,6 +19,7 @@ _log = logging.getLogger("sdrt")
 _LOCAL_GPU_KINDS = [kind for kind in gpu_backends.BACKENDS if kind != "rpc"]
 _LOCAL_NAME = re.compile(r"(?P<kind>[a-z]+):?(?P<index>\d*)")  # cpu, cuda, cuda:1 or cuda1
 _REMOTE_NAME = re.compile(r"rpc:(?P<hostname>[\w.-]+):(?P<port>\d+)(?:/(?P<index>\d+))?")
+_by_name: dict[str, Device] = {}  # as users have spelled them
 
 
 def device(name: str | Device | None = None) -> Device:
@@ -28,11 +29,14 @@ def device(name: str | Device | None = None) -> Device:
     """
     if isinstance(name, Device):
         return name
+    if opened := _by_name.get(str(name)):
+        return opened
     with LOCK:
         try:
-            return _open_by_name(name)
+            opened = _open_by_name(name)
         finally:
             triton_start.wait_for_import()
+    return _by_name.setdefault(str(name), opened)
 
 
 def devices() -> list[Device]:

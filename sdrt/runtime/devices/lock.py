@@ -27,7 +27,7 @@ class _DeviceLock:
 
     def __exit__(self, *_: object) -> None:
         try:
-            if self._depth == 1:
+            if self._deferred_frees and self._depth == 1:
                 self.collect()
         finally:
             self._depth -= 1
@@ -42,10 +42,10 @@ class _DeviceLock:
 
     def free_with(self, owner: object, free: Callable[[], Any]) -> None:
         """Call `free` once `owner` is gone and no device work is under way."""
-        finalizer = weakref.finalize(owner, self._free_when_idle, free)
+        finalizer = weakref.finalize(owner, self.free_when_idle, free)
         finalizer.atexit = False
 
-    def _free_when_idle(self, free: Callable[[], Any]) -> None:
+    def free_when_idle(self, free: Callable[[], Any]) -> None:
         self._deferred_frees.append(free)
         # If the lock is held, here or in another thread, its holder frees on the way out.
         if self._lock.acquire(blocking=False):

@@ -1,7 +1,9 @@
 """Buffers on a device, and the arena that all of its plans work in."""
 
 import functools
+import sys
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ from sdrt.runtime.devices.lock import LOCK
 
 POOL_LIMIT = 256 << 20  # the most bytes of freed arrays that a device keeps for reuse
 _HOST_BUFFER_ALIGNMENT = 64
+_VOID_POINTER = ffi.typeof("void *")
 
 
 class Span:
@@ -24,6 +27,10 @@ class Span:
         self.nbytes = nbytes
         self.owner = owner
 
+    @property
+    def pointer(self) -> CData:
+        return ffi.cast(_VOID_POINTER, self.address)
+
     @functools.cached_property
     def tensor(self) -> CData:
         """The span as a ggml tensor of one row of bytes, for ggml's copy functions."""
@@ -32,9 +39,21 @@ class Span:
             "ne": [self.nbytes, 1, 1, 1],
             "nb": [1, self.nbytes, self.nbytes, self.nbytes],
             "buffer": self.buffer,
-            "data": ffi.cast("void *", self.address),
+            "data": self.pointer,
         }
         return ffi.new("struct ggml_tensor *", fields)
+
+
+class _Loan(Span):
+    """A pooled buffer, which goes back when this is gone. `weakref.finalize` would slow a small call down."""
+
+    def __init__(self, allocation: Span, give_back: Callable[[], None]) -> None:
+        super().__init__(allocation.buffer, allocation.address, allocation.nbytes)
+        self._give_back = give_back
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            LOCK.free_when_idle(self._give_back)
 
 
 def span_of(tensor: CData) -> Span:
@@ -67,6 +86,8 @@ class Allocator:
         self.buffer_type = buffer_type or lib.ggml_backend_dev_buffer_type(ggml_device)
         self._pool: dict[int, list[Span]] = defaultdict(list)  # by size
         self._pooled_bytes = 0
+        # By address. Held by its loan alone, a buffer in a garbage cycle would be freed and then pooled.
+        self._lent: dict[int, Span] = {}
         self.allocated = 0  # bytes, the pool's included
         self.peak = 0
         self.card: CData = None  # a GPU's backend, which must be working for a buffer to be freed
@@ -110,9 +131,8 @@ class Allocator:
             allocation = self._pool[nbytes].pop()
         else:
             allocation = self.allocate(nbytes, "an array")
-        loan = Span(allocation.buffer, allocation.address, nbytes)
-        LOCK.free_with(loan, functools.partial(self._return_to_pool, allocation))
-        return loan
+        self._lent[allocation.address] = allocation
+        return _Loan(allocation, functools.partial(self._return_to_pool, allocation.address))
 
     def empty_pool(self) -> None:
         """Free the pooled buffers."""
@@ -144,7 +164,8 @@ class Allocator:
             return  # on a card that has failed, ggml's free would end the process
         lib.ggml_backend_buffer_free(buffer)
 
-    def _return_to_pool(self, span: Span) -> None:
+    def _return_to_pool(self, address: int) -> None:
+        span = self._lent.pop(address)
         if self._pooled_bytes + span.nbytes > POOL_LIMIT:
             self._pool.clear()
             self._pooled_bytes = 0
@@ -171,6 +192,9 @@ class Arena:
     @property
     def nbytes(self) -> int:
         return self.span.nbytes if self.span else 0
+
+    def holds(self, span: Span) -> bool:
+        return self.span is not None and 0 <= span.address - self.span.address < self.span.nbytes
 
     def reserve(self, nbytes: int) -> None:
         """Grow to `nbytes`, if the arena is smaller. That moves it."""

@@ -1,0 +1,34 @@
+"""Many small copies in one launch. The driver's would each take the card two microseconds."""
+
+import triton
+import triton.language as tl
+
+from sdrt.ggml.driver import Driver
+from sdrt.ggml.library import ffi
+from sdrt.kernels import triton_launch
+from sdrt.kernels.match import DeviceInfo
+from sdrt.kernels.triton_launch import Parameter
+
+_BLOCK = 2048
+
+
+@triton.jit
+def copy_many(table: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """A program has one row of the table: where to, where from, and how many bytes, which is an even number."""
+    row = table + 3 * tl.program_id(0)
+    to = tl.load(row).to(tl.pointer_type(tl.int16))
+    source = tl.load(row + 1).to(tl.pointer_type(tl.int16))
+    count = tl.load(row + 2).to(tl.int32) // 2
+    for start in range(0, count, BLOCK):
+        offsets = start + tl.arange(0, BLOCK)
+        tl.store(to + offsets, tl.load(source + offsets, offsets < count), offsets < count)
+
+
+def launch(driver: Driver, device: DeviceInfo, stream: int, table: int, rows: int) -> None:
+    """Queue the kernel, which is compiled on its first use. `table` is an address on the card."""
+    parameters = (Parameter("table", "*i64"), Parameter("BLOCK", "constexpr", _BLOCK))
+    binary = triton_launch.compile_for(copy_many, parameters, device.architecture, 8, 1)
+    function = driver.load(binary.image, binary.name, binary.shared_memory)
+    null = ffi.new("uintptr_t *")  # for the two pointers that Triton appends
+    arguments = [ffi.new("uintptr_t *", table), null, null]
+    driver.launch(function, [rows], binary.threads, binary.shared_memory, stream, arguments)
