@@ -1,13 +1,14 @@
 """Tokens a second of examples/chat.py beside llama.cpp, on the same GGUF files and threads.
 
-llama.cpp's `llama-bench` must be on the path; conda-forge's package llama.cpp has it.
+llama.cpp's `llama-bench` must be on the path. Build it for this processor: conda-forge's decodes Q4_K slowly.
 """
 
 import argparse
 import json
-import runpy
 import subprocess
+import sys
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,10 @@ import numpy as np
 import sdrt
 from sdrt.runtime.jit import Jitted
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from llama_files import Llama
+
 PROMPT, DECODED, ROUNDS = 512, 128, 3
-Llama = runpy.run_path(str(Path(__file__).parents[1] / "examples/chat.py"))["Llama"]
 
 
 def our_rates(run: Jitted, ids: np.ndarray) -> tuple[float, float]:
@@ -36,11 +39,20 @@ def their_rates(path: str, threads: int) -> list[float]:
     return [result["avg_ts"] for result in json.loads(printed)]
 
 
+def small_call_seconds() -> float:
+    """Time a whole call of a cached graph that has almost nothing to compute, and the freeing of its result."""
+    x, weight = np.ones((1, 8), np.float32), np.ones((8, 8), np.float32)
+    run = sdrt.jit(lambda x: sdrt.ops.silu(sdrt.ops.linear(x, weight)) + x, "cpu")
+    return float(np.median(timeit.repeat(lambda: run(x), number=1000, repeat=15))) / 1000
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+")
+    parser.add_argument("files", nargs="*")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
+    sdrt.device("cpu").set_threads(1)
+    print(f"a small call: {small_call_seconds() * 1e6:.1f} µs")
     sdrt.device("cpu").set_threads(args.threads)
     ids = np.random.default_rng(0).integers(0, 30000, PROMPT)
     for path in args.files:

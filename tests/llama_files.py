@@ -1,6 +1,7 @@
-"""SmolLM2 as a GGUF file with llama.cpp's names, header and order of rows."""
+"""Models for examples/chat.py, with llama.cpp's names, header and order of rows."""
 
 import json
+import runpy
 from pathlib import Path
 
 import gguf
@@ -8,12 +9,15 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import sdrt
+from sdrt.diagnostics.random_models import random_weight
+from sdrt.graph.dtypes import F32, as_dtype
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Llama = runpy.run_path(str(Path(__file__).parents[1] / "examples/chat.py"))["Llama"]
 
 
 def write_smollm(path):
-    """Write it in F32, with the `gguf` package alone."""
+    """Write SmolLM2 in F32, with the `gguf` package alone."""
     config, tokenizer = (
         json.loads(Path(hf_hub_download(REPOSITORY, f"{x}.json")).read_bytes()) for x in ("config", "tokenizer")
     )
@@ -49,3 +53,30 @@ def write_smollm(path):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+class RandomLlama(dict):
+    """What `sdrt.load_weights` would give for a GGUF file. By default it is as wide as Llama 3 8B."""
+
+    def __init__(self, kind, layers, width=4096, words=128256):
+        hidden, kv_width = width * 7 // 2, width // 4
+        shapes = {"token_embd": (words, width), "output": (words, width)}
+        shapes["output_norm"] = (width,)
+        block = {"attn_norm": (width,), "attn_q": (width, width), "attn_output": (width, width)}
+        block |= {"attn_k": (kv_width, width), "attn_v": (kv_width, width), "ffn_norm": (width,)}
+        block |= {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
+        shapes |= {f"blk.{number}.{name}": shape for number in range(layers) for name, shape in block.items()}
+        for name, shape in shapes.items():  # a number in its name has every matrix quantised, as llama.cpp does
+            self[f"{name}.weight"] = random_weight(f"all.0.{name}.weight", shape, as_dtype(kind) if shape[1:] else F32)
+        self.metadata = {
+            "block_count": layers,
+            "embedding_length": width,
+            "feed_forward_length": hidden,
+            "attention.head_count": width // 128,
+            "attention.head_count_kv": kv_width // 128,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+            "rope.freq_base": 5e5,
+        }
+
+    def bytes_per_token(self):
+        return sum(weight.dtype.nbytes(weight.shape) for name, weight in self.items() if "embd" not in name)

@@ -18,8 +18,11 @@ from published_widths import noise_drawn_in_f32
 import sdrt
 from sdrt import ops
 from sdrt.diagnostics import selftest
+from sdrt.diagnostics.random_models import random_weight
 from sdrt.diagnostics.selftest.tile_cases import BY_UNIT
+from sdrt.graph.dtypes import F16
 from sdrt.kernels.cpu.native import tile_unit
+from sdrt.nets import qwen_vae
 
 
 @pytest.fixture(params=["avx512", "amx"])
@@ -64,6 +67,14 @@ def test_int8_convolutions_keep_samples_apart_and_leave_a_residual_stream_alone(
     changed = np.asarray(compiled(normed, "int8")(x))
     assert np.array_equal(changed[1], rounded[1])
     assert np.isnan(changed[2]).all()
+
+
+def test_qwens_vae_convolves_in_int8(unit):
+    resnet = qwen_vae.Resnet(32, 32)
+    resnet.load({name: random_weight(name, weight.shape, F16) for name, weight in resnet.named_weights().items()})
+    x = np.random.default_rng(0).standard_normal((1, 32, 6, 6), np.float32)
+    exact, rounded = (sdrt.jit(resnet, "cpu", precision="bf16", convolution=kind)(x) for kind in ("exact", "int8"))
+    assert 1e-3 < error(rounded, exact) < 2e-2
 
 
 @on_amx

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from llama_files import REPOSITORY, write_smollm
+from helpers import error
+from llama_files import REPOSITORY, Llama, RandomLlama, write_smollm
 from PIL import Image
 
 import sdrt
@@ -58,6 +59,23 @@ def test_the_chat_matches_transformers(monkeypatch, capsys, tmp_path):
     assert capsys.readouterr().out == replies and "Rome" in replies
     with torch.no_grad():
         assert np.abs(chat.read([chat.end]) - oracle(whole).logits[0, -1].numpy()).max() < 1e-3
+
+
+def test_a_card_decodes_with_the_q8_0_patterns(gpu):
+    model = Llama(RandomLlama("q8_0", layers=1, width=512, words=64), 64, gpu)
+    plan = sdrt.jit(model, gpu).explain(np.array([7]), np.int32(3))
+    kernels = {step.kernel for step in plan.steps}
+    assert kernels >= {f"cuda.{name}.v1" for name in ("q8_triple", "q8_gate_and_up", "cached_attention")}
+    assert plan.splits == 1 and not plan.fallbacks
+
+
+def test_a_card_decodes_as_the_cpu_does(cuda):
+    weights = RandomLlama("q8_0", layers=4, width=2048, words=1000)
+    run = sdrt.jit(Llama(weights, 128, cuda), cuda)
+    exact = sdrt.jit(Llama(weights, 128, "cpu"), "cpu", precision="f32")
+    for ids, position in [(range(40), 0), *(([7 * position], position) for position in range(40, 128))]:
+        arguments = np.array(ids), np.int32(position)
+        assert error(run(*arguments), exact(*arguments)) < 1e-4
 
 
 @pytest.mark.slow

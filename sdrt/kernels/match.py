@@ -75,6 +75,10 @@ class Match:
         self.reason = reason
         return False
 
+    def needs(self, conditions: Mapping[str, Any]) -> bool:
+        """Say whether all the conditions hold, or else `refuse` with the description of the first that does not."""
+        return all(holds or self.refuse(f"it needs {description}") for description, holds in conditions.items())
+
     def has(self, label: str) -> bool:
         """Say whether the op with this label (by default its name) is part of the match."""
         return any(pattern.label == label for pattern in self.binding.nodes)

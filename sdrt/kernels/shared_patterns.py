@@ -48,10 +48,13 @@ def convolution_addend(match: Match) -> AddendStrides | None:
 
 
 def supports_convolution(match: Match) -> bool:
-    """Say whether a match has no groups, no upsampling but by 2, and an addend that fits."""
-    if match.has("upsample") and match.attrs("upsample")["scale"] != 2:
-        return False
-    return match.attrs("conv2d")["groups"] == 1 and convolution_addend(match) is not None
+    return match.needs(
+        {
+            "no upsampling but by 2": not match.has("upsample") or match.attrs("upsample")["scale"] == 2,
+            "a single group": match.attrs("conv2d")["groups"] == 1,
+            "an addend for each channel or each pixel": convolution_addend(match) is not None,
+        }
+    )
 
 
 def is_packed(weight: Tensor) -> bool:

@@ -74,6 +74,8 @@ SHARED = {
     "attention grouped": build.attention((1, 150, 4, 64), 150, kv_heads=2, causal=True),
     "attention masked": build.attention((2, 9, 3, 52), 130, mask=(2, 1, 1, 130)),
     "attention, wide head": build.attention((1, 40, 1, 384), 40),
+    "cached attention": build.cached_attention(70),
+    "cached attention, one token": build.cached_attention(1),
     "join and gate": Case(
         "rows",
         lambda a, b, gate: ops.concat([a, b]) * gate,
@@ -94,8 +96,6 @@ CPU = SHARED | {
     **{name: replace(case, kernels="group_norm conv2d_winograd") for name, case in _WINOGRAD.items()},
     **{f"{name} and residual": build.in_8_bits(build.linear_residual(203, 350, 768), name) for name in _BLOCK_TYPES},
     **{f"{name}, few rows": build.in_8_bits(build.linear_residual(3, 350, 768), name) for name in _BLOCK_TYPES},
-    "cached attention": build.cached_attention(70),
-    "cached attention, one token": build.cached_attention(1),
     "sorting": Case("argsort", lambda x: ops.argsort(x, descending=True), [(5, 300)]),
     "running sums": Case("argsort integer_cumsum", lambda x: ops.cumsum(ops.argsort(x)), [(5, 300)]),
     "q8_0 and GEGLU, one row": build.in_8_bits(build.linear_geglu(1, 400, 736), "q8_0"),
@@ -163,6 +163,7 @@ LARGE = {
     "large FP8": build.in_8_bits(build.linear_residual(2100, 2056, 1024), "fp8"),
     "large INT8 from q6_K": build.requantised(build.linear_gelu(2100, 2056, 3072), "q6_K"),
     "large q4_K with a LoRA": build.linear_lora(2040, 2040, 2048, "q4_K", rank=24),
+    "cached attention, long prompt": build.cached_attention(1100),
     "large causal attention": build.attention((2, 1100, 8, 128), 1100, kv_heads=4, causal=True),
     **{
         f"attention by {size}": build.attention((1, 1100, 8, size), 530)

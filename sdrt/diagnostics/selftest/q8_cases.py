@@ -15,11 +15,12 @@ def _glu_of_concat(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     return ops.glu(ops.linear(ops.concat([a, b], -1), weight), "silu")
 
 
-def _pair(rows: int, depth: int) -> Case:
-    def function(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return _together(ops.linear(x, a), ops.linear(x, b))
+def _several(rows: int, depth: int, widths: tuple[int, ...] = (21, 70)) -> Case:
+    def function(x: Tensor, *weights: Tensor) -> Tensor:
+        return _together(*(ops.linear(x, weight) for weight in weights))
 
-    return Case("q8_pair", function, [(rows, depth)], [(21, depth), (70, depth)], stored="q8_0")
+    kernel = "q8_pair" if len(widths) == 2 else "q8_triple"
+    return Case(kernel, function, [(rows, depth)], [(width, depth) for width in widths], stored="q8_0")
 
 
 def _gate_and_up(rows: int, depth: int, clamp: float | None, raw: bool) -> Case:
@@ -63,9 +64,11 @@ CASES = {
     "q8_0, one row": Case("linear", ops.linear, [(1, 1088)], [(22, 1088)], stored="q8_0"),
     "q8_0, one row, odd blocks": Case("linear", ops.linear, [(1, 1056)], [(22, 1056)], stored="q8_0"),
     "q8_0, one joined row": Case("linear", _glu_of_concat, [(1, 256), (1, 512)], [(22, 768)], stored="q8_0"),
-    "q8_0 pair": _pair(1, 192),
-    "q8_0 pair, odd blocks": _pair(1, 160),
-    "q8_0 pair, few rows": _pair(5, 160),
+    "q8_0 pair": _several(1, 192),
+    "q8_0 pair, odd blocks": _several(1, 160),
+    "q8_0 pair, few rows": _several(5, 160),
+    "q8_0 triple": _several(1, 192, (21, 70, 9)),
+    "q8_0 triple, few rows": _several(5, 160, (70, 9, 21)),
     "q8_0 gate and up": _gate_and_up(1, 192, 0.5, raw=False),
     "q8_0 gate and up, odd blocks": _gate_and_up(1, 96, 0.5, raw=False),
     "q8_0 gate and up, raw": _gate_and_up(3, 96, None, raw=True),

@@ -77,21 +77,25 @@ def shape_of(match: Match, weight_type: DType | None = None) -> ConvShape:
 
 
 def supports_direct(match: Match) -> bool:
-    return match.is_weight("weight") and shared.supports_convolution(match)
+    return match.needs({"a constant weight": match.is_weight("weight")}) and shared.supports_convolution(match)
 
 
 def supports_winograd(match: Match) -> bool:
     attrs = match.attrs("conv2d")
     _, channels, *taps = match["weight"].shape
     is_dense = attrs["stride"] == attrs["dilation"] == (1, 1)
-    return is_dense and taps == [3, 3] and channels % 16 == 0 and supports_direct(match)
+    needed = {"3x3 taps with no stride or dilation": is_dense and taps == [3, 3], "channels in 16s": channels % 16 == 0}
+    return match.needs(needed) and supports_direct(match)
 
 
 def prefers_winograd(match: Match) -> bool:
     """Say whether Winograd pays. The batch has no say, so that a picture is the same in any batch."""
     channels = match["x"].shape[1]
     _, out_channels, height, width = match.outputs[0].shape
-    return min(height, width) >= 3 and height * width >= 36 and min(channels, out_channels) >= 32
+    is_large = min(height, width) >= 3 and height * width >= 36
+    return match.needs(
+        {"36 pixels, in three rows and columns": is_large, "32 channels": min(channels, out_channels) >= 32}
+    )
 
 
 @kernel(

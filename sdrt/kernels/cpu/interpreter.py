@@ -32,10 +32,10 @@ def can_run(match: Match) -> bool:
     expression: Expression = match.detail
     for instruction in expression.instructions:
         if instruction.op not in _OPCODES:
-            return False
+            return match.refuse(f"it has no {instruction.op}")
         if instruction.op == "load" and len(instruction.attrs["load"].terms) > _MAX_TERMS:
-            return False
-    return len(expression.instructions) <= _MAX_INSTRUCTIONS
+            return match.refuse("an operand is broadcast along too many axes")
+    return match.needs({"a shorter chain of ops": len(expression.instructions) <= _MAX_INSTRUCTIONS})
 
 
 def program(match: Match) -> bytes:

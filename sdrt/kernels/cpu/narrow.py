@@ -10,6 +10,10 @@ def multiplies_in_bf16(match: Match) -> bool:
     return match.precision is BF16 and bool(native.tile_unit())
 
 
+def supports_bf16(match: Match) -> bool:
+    return match.needs({'precision="bf16", and AMX or AVX-512 BF16': multiplies_in_bf16(match)})
+
+
 def narrow_first(match: Match, *orders: tuple[int, ...] | None) -> list[Format]:
     """List an operand's formats. A result is written in BF16 only if all that read it would round it anyway."""
     dtypes = [BF16, F32] if multiplies_in_bf16(match) else [F32]

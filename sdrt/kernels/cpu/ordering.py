@@ -27,6 +27,10 @@ def argsort(match: Match) -> CFunction:
     return CFunction(library.sdrt_argsort, _state(match, match.attrs()["descending"]))
 
 
-@kernel("cpu.integer_cumsum", "sdrt.cumsum", priority=10, supports=lambda match: not match["x"].dtype.is_float)
+def _has_integers(match: Match) -> bool:
+    return match.needs({"integers": not match["x"].dtype.is_float})
+
+
+@kernel("cpu.integer_cumsum", "sdrt.cumsum", priority=10, supports=_has_integers)
 def integer_cumsum(match: Match) -> CFunction:
     return CFunction(library.sdrt_integer_cumsum, _state(match))

@@ -10,6 +10,7 @@ a product, the result is (M, N) and the sum runs over K.
 
 from sdrt.kernels.gpu import (
     attention,
+    cached_attention,
     convolution,
     elementwise,
     extreme,
@@ -26,6 +27,7 @@ from sdrt.kernels.gpu import (
 
 __all__ = [
     "attention",
+    "cached_attention",
     "convolution",
     "elementwise",
     "extreme",

@@ -87,6 +87,23 @@ def stride_arguments(match: Match, *operands: str | int) -> dict[str, Any]:
     return arguments
 
 
+def combining_launch(match: Match, parts: Pointer, log_sum_exp: Pointer | None, splits: int) -> TritonLaunch:
+    """Compile the launch that merges the results of splits of the keys into the match's."""
+    value_size = match.outputs[0].shape[-1]
+    return TritonLaunch(
+        match,
+        combine,
+        [match.outputs[0].size // value_size],
+        parts=parts,
+        log_sum_exp=log_sum_exp,
+        out=match.pointer(0),
+        count=splits,
+        E=value_size,
+        BLOCK_E=triton.next_power_of_2(value_size),
+        PARTS=triton.next_power_of_2(splits),
+    )
+
+
 class _Attention:
     """The sizes of one match, and the variants that can run it."""
 
@@ -209,21 +226,7 @@ class _Attention:
             CAUSAL=self.attrs["causal"],
             **config.launch_options(),
         )
-        if not partials:
-            return [attending]
-        combining = TritonLaunch(
-            match,
-            combine,
-            [out_size // self.value_size],
-            parts=partials,
-            log_sum_exp=log_sum_exp,
-            out=match.pointer(0),
-            count=used_splits,
-            E=self.value_size,
-            BLOCK_E=triton.next_power_of_2(self.value_size),
-            PARTS=triton.next_power_of_2(used_splits),
-        )
-        return [attending, combining]
+        return [attending, combining_launch(match, partials, log_sum_exp, used_splits)] if partials else [attending]
 
     def suits_cudnn(self) -> bool:
         """Say whether this is plain 16-bit attention, of sizes that cuDNN takes and may win at."""
@@ -249,7 +252,9 @@ class _Attention:
 def _supports(match: Match) -> bool:
     head_size = max(match["q"].shape[-1], match["v"].shape[-1])
     limit = _MAX_F32_HEAD_SIZE if match.product_type("q", "k", "v") is F32 else _MAX_HEAD_SIZE
-    return head_size <= limit and match.attrs()["scale"] > 0
+    return match.needs(
+        {f"heads of at most {limit}": head_size <= limit, "a positive scale": match.attrs()["scale"] > 0}
+    )
 
 
 _PATTERN = Pattern("attention", "q", "k", "v", "mask", "slopes", "sinks", takes=["cap"])

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import tile_ops
+from sdrt.kernels.gpu import early, tile_ops
 from sdrt.kernels.gpu.common import LOG2_E, multiply_add
 
 
@@ -23,7 +23,7 @@ def _scores_in_chunks(q_ptrs: tl.tensor, k_ptrs: tl.tensor, column_mask: tl.tens
 
 
 @triton.jit
-def _softmax_step(
+def softmax_step(
     state: tl.tuple,
     query: tl.tensor,
     k: tl.tensor,
@@ -90,6 +90,25 @@ def _softmax_step(
     row_sum = row_sum * rescale + tl.sum(p, 1)
     acc = multiply_add(p, value, acc * rescale[:, None], value.dtype)
     return new_max, row_sum, acc
+
+
+@triton.jit
+def store_result(
+    state: tl.tuple,
+    out: tl.tensor,
+    log_sum_exp: tl.tensor,
+    row_starts: tl.tensor,
+    e: tl.tensor,
+    row_mask: tl.tensor,
+    e_mask: tl.tensor,
+    E: tl.constexpr,
+) -> None:
+    """Finish the softmax, and store the channels `e` of each row. `log_sum_exp` is for `combine`, and may be absent."""
+    row_max, row_sum, acc = state
+    result = (acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]).to(out.dtype.element_ty)
+    tl.store(out + row_starts[:, None] + e[None, :], result, row_mask[:, None] & e_mask)
+    if log_sum_exp is not None:
+        tl.store(log_sum_exp + row_starts // E, row_max + tl.log2(row_sum), row_mask)
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "keys", "keys_per_split"])
@@ -179,23 +198,18 @@ def attend(
     edge = tl.maximum(seen_by_all // BLOCK_N * BLOCK_N, begin)
     key_strides = (k_token_stride, v_token_stride, mask_key_stride)
     for start in range(begin, edge, BLOCK_N):
-        state = _softmax_step(
+        state = softmax_step(
             state, query, k, v, attn_mask, rows, start, keys, key_strides, scale, slope,
             d_mask, e_mask, CAP, CAUSAL, EDGE=False, D=D, BLOCK_N=BLOCK_N,
         )  # fmt: skip
     for start in tl.range(edge, end, BLOCK_N, num_stages=1):
-        state = _softmax_step(
+        state = softmax_step(
             state, query, k, v, attn_mask, rows, start, keys, key_strides, scale, slope,
             d_mask, e_mask, CAP, CAUSAL, EDGE=True, D=D, BLOCK_N=BLOCK_N,
         )  # fmt: skip
 
-    row_max, row_sum, acc = state
     head_start = split * out_split_stride + batch * out_batch_stride + head * out_head_stride
-    row_starts = head_start + rows * out_token_stride
-    result = (acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]).to(out.dtype.element_ty)
-    tl.store(out + row_starts[:, None] + e[None, :], result, (rows < queries)[:, None] & e_mask)
-    if log_sum_exp is not None:
-        tl.store(log_sum_exp + row_starts // E, row_max + tl.log2(row_sum), rows < queries)
+    store_result(state, out, log_sum_exp, head_start + rows * out_token_stride, e, rows < queries, e_mask, E)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -213,6 +227,7 @@ def combine(
     `log_sum_exp` holds their log-sum-exps, and PARTS is `count` rounded up to a power of two. A program
     has one query of one head.
     """
+    early.wait_for_inputs()
     rows = tl.arange(0, PARTS) * tl.num_programs(0) + tl.program_id(0)
     e = tl.arange(0, BLOCK_E)
     part_mask = tl.arange(0, PARTS) < count

@@ -51,7 +51,8 @@ def gpu_kernel(
     def all_supported(match: Match) -> bool:
         operands = (*match.inputs.values(), *match.outputs)
         fits_int32 = all(tensor.size < 2**31 for tensor in operands if tensor is not None)
-        return has_tensor_cores(match.device) and fits_int32 and supports(match)
+        needed = {"tensor cores": has_tensor_cores(match.device), "tensors of under 2**31 values": fits_int32}
+        return match.needs(needed) and supports(match)
 
     options = {"priority": 10, "supports": all_supported, "replay_reusable": True, **options}
 

@@ -32,7 +32,8 @@ def _group_size(match: Match) -> int:
 
 
 def _supports(match: Match) -> bool:
-    return _group_size(match) <= _TILE_VALUES and max(match["x"].shape[:2]) <= common.MAX_GRID_SIZE
+    fits_grid = max(match["x"].shape[:2]) <= common.MAX_GRID_SIZE
+    return match.needs({"smaller groups": _group_size(match) <= _TILE_VALUES, "fewer samples and channels": fits_grid})
 
 
 class _GroupNorm:

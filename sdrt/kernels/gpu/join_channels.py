@@ -32,7 +32,8 @@ def _supports(match: Match) -> bool:
     """Take wide pictures. Those of a few channels would leave most of a program idle."""
     result = match.outputs[0]
     is_picture = result.ndim == 4 and result.dtype is F32
-    return is_picture and match.attrs()["axis"] == 1 and result.shape[1] >= _BLOCK // 4
+    is_wide = is_picture and match.attrs()["axis"] == 1 and result.shape[1] >= _BLOCK // 4
+    return match.needs({f"a join of F32 pictures into {_BLOCK // 4} channels or more": is_wide})
 
 
 @gpu_kernel(

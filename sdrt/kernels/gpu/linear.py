@@ -47,7 +47,10 @@ class _LibraryEpilogue(NamedTuple):
 def _preferred(match: Match) -> bool:
     """Turn down the other quantised types, whose weights would be dequantised and kept so."""
     weights = [match[name] for name in fusion.names(match, "w")]
-    return all(stays_quantised(weight) or not is_packed(weight) for weight in weights)
+    is_known = all(stays_quantised(weight) or not is_packed(weight) for weight in weights)
+    region = match.detail.region
+    is_idle = region.head_size and region.rows == 1  # a program would have a whole head, so there would be few
+    return match.needs({"a type of weight that it can keep quantised": is_known, "more rows for heads": not is_idle})
 
 
 def _formats(match: Match) -> Formats:
@@ -143,14 +146,15 @@ def _product_launch(
         tile_lines += product_loops.whole_epilogue(epilogue)
 
     programs = config.tile_count(problem.m, problem.n)
+    waiting = expressions.waiting_lines(problem.match)
     if config.persistent:
         programs = min(programs, config.programs_per_sm * problem.match.device.processors)
         arguments["programs"] = programs
         tiles = "tl.program_id(0), tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), programs"
         for_each_tile = f"for tile in tl.range({tiles}, flatten={config.programs_per_sm == 1}):"
-        body = [*loop.prologue, for_each_tile, *product_loops.indented(tile_lines)]
+        body = [*waiting, *loop.prologue, for_each_tile, *product_loops.indented(tile_lines)]
     else:
-        body = [*loop.prologue, "tile = tl.program_id(0)", *tile_lines]
+        body = [*loop.prologue, *waiting, "tile = tl.program_id(0)", *tile_lines]
 
     ks = [problem.k, *(part.k for part in problem.x_parts)]
     return expressions.launch(

@@ -57,9 +57,10 @@ def _batch_size(tensor: Tensor) -> int:
 
 
 def _supports(match: Match) -> bool:
-    """Take operands that have the whole batch, or one matrix for all of it."""
     batch = _batch_size(match.outputs[0])
-    return batch <= common.MAX_GRID_SIZE and all(_batch_size(match[name]) in (1, batch) for name in ("a", "b"))
+    is_whole = all(_batch_size(match[name]) in (1, batch) for name in ("a", "b"))
+    needed = {"a smaller batch": batch <= common.MAX_GRID_SIZE, "operands with the whole batch or none": is_whole}
+    return match.needs(needed)
 
 
 def _formats(match: Match) -> Formats:

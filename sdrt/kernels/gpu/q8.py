@@ -59,7 +59,11 @@ def _split_count(match: Match) -> int:
     return min(splits_to_fill_card, k // _MIN_K_PER_SPLIT)
 
 
-@_q8_kernel("split", _q8_linear("w"), priority=11, preferred=lambda match: _split_count(match) > 1)
+def _prefers_split(match: Match) -> bool:
+    return match.needs({"a deep product with few outputs": _split_count(match) > 1})
+
+
+@_q8_kernel("split", _q8_linear("w"), priority=11, preferred=_prefers_split)
 def split(match: Match) -> Autotuner:
     """Prepare split-K, for a product with too few outputs to fill the card."""
     m = rows_in(match["x"])
@@ -89,22 +93,26 @@ def split(match: Match) -> Autotuner:
     return autotuned(match, m, match["w"], launches)
 
 
-def _supports_pair(match: Match) -> bool:
-    """Turn down a width of 1: Triton would make it a constant, which the other width could not replace."""
-    return min(len(match["a"]), len(match["b"])) > 1
+def _supports_several(match: Match) -> bool:
+    """Turn down a width of 1: Triton would make it a constant, which another width could not replace."""
+    return match.needs({"two outputs from each weight": all(result.shape[-1] > 1 for result in match.outputs)})
 
 
-@_q8_kernel("pair", [_q8_linear("a"), _q8_linear("b")], priority=12, supports=_supports_pair)
-def pair(match: Match) -> Autotuner:
-    """Prepare two products of one input."""
+@_q8_kernel("triple", [_q8_linear(name) for name in "abc"], priority=13, supports=_supports_several)
+@_q8_kernel("pair", [_q8_linear(name) for name in "ab"], priority=12, supports=_supports_several)
+def several(match: Match) -> Autotuner:
+    """Prepare two or three products of one input, such as q, k and v."""
     m = rows_in(match["x"])
     n, k = match["a"].shape
-    second_n = len(match["b"])
+    widths = [result.shape[-1] for result in match.outputs]
+    others: dict[str, Any] = {}
+    for number, ordinal, name in [(1, "second", "b"), (2, "third", "c")][: len(widths) - 1]:
+        others |= {f"{ordinal}_w": match.pointer(name), f"{ordinal}_out": match.pointer(number)}
+        others[f"{ordinal}_N"] = widths[number]
 
     def launches(config: Config) -> list[TritonLaunch]:
-        grid = [triton.cdiv(n, config.block_n) + triton.cdiv(second_n, config.block_n)]
-        second = {"second_w": match.pointer("b"), "second_out": optional_output(match, 1), "second_N": second_n}
-        return [project_launch(match, config, grid, m, n, k, w=match.pointer("a"), **second)]
+        grid = [sum(triton.cdiv(width, config.block_n) for width in widths)]
+        return [project_launch(match, config, grid, m, n, k, w=match.pointer("a"), **others)]
 
     return autotuned(match, m, match["a"], launches)
 
@@ -115,7 +123,8 @@ _GROUPED = Pattern("matmul", "x", Pattern("transpose", "w", where=_is_q8))
 def _supports_grouped(match: Match) -> bool:
     x = match["x"]
     w = match["w"]
-    return x.ndim == w.ndim == 3 and len(x) == len(w) and match.attrs("transpose")["axes"] == (0, 2, 1)
+    is_grouped = x.ndim == w.ndim == 3 and len(x) == len(w) and match.attrs("transpose")["axes"] == (0, 2, 1)
+    return match.needs({"a matrix for each group of rows": is_grouped})
 
 
 def _grouped_formats(match: Match) -> Formats:
@@ -147,7 +156,7 @@ _SWIGLU = Pattern(
 
 
 def _supports_gate_and_up(match: Match) -> bool:
-    return match["gate"].shape == match["up"].shape
+    return match.needs({"weights of one shape": match["gate"].shape == match["up"].shape})
 
 
 def _clamp_bound(match: Match, label: str, side: str) -> float | None:
@@ -193,6 +202,10 @@ _EXPAND = Pattern(
 
 
 def _supports_expand(match: Match) -> bool:
+    return match.needs({f"the shapes of a hyper-connection of up to {_MAX_STREAMS} streams": _is_expansion(match)})
+
+
+def _is_expansion(match: Match) -> bool:
     """Check that every shape is that of a hyper-connection whose result is (m, streams, n)."""
     if match.outputs[0].ndim != 3 or match.attrs("transpose")["axes"] != (0, 2, 1):
         return False
@@ -236,7 +249,7 @@ _DECODE = Pattern("cast", _OPTIONAL_TRANSPOSE, where=_is_q8_or_its_transpose)
 
 
 def _supports_decode(match: Match) -> bool:
-    return _is_q8(match["w"]) and match.outputs[0].dtype.is_float
+    return match.needs({"a cast of Q8_0 to floats": _is_q8(match["w"]) and match.outputs[0].dtype.is_float})
 
 
 def _decode_formats(match: Match) -> Formats:

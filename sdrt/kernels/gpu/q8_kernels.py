@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import blocks, mainloop, q8_vector, tile_ops
+from sdrt.kernels.gpu import blocks, early, mainloop, q8_vector, tile_ops
 
 
 @triton.jit
@@ -38,6 +38,22 @@ def _product_tile(
 
 
 @triton.jit
+def _wait_for_inputs(
+    w: tl.tensor,
+    first_row: tl.tensor,
+    height: tl.tensor,
+    K: tl.tensor,
+    start: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Wait for the kernels before this one. Meanwhile, a product of one row fetches its weights."""
+    if BLOCK_M == 1:
+        q8_vector.prefetch(w, first_row, height, K, start, BLOCK_N)
+    early.wait_for_inputs()
+
+
+@triton.jit
 def _store(out: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     """Store in the output's type, unless it is absent."""
     if out is not None:
@@ -45,16 +61,19 @@ def _store(out: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tenso
 
 
 # No pointer gets buffer loads: Triton's AMD compiler fails to make them where an `if` chooses between pointers.
-@triton.jit(do_not_specialize=["M", "x", "w", "second_w", "out", "second_out"])
+@triton.jit(do_not_specialize=["M", "x", "w", "second_w", "third_w", "out", "second_out", "third_out"])
 def project(
     x: tl.tensor,
     w: tl.tensor,
     second_w: tl.tensor,
+    third_w: tl.tensor,
     out: tl.tensor,
     second_out: tl.tensor,
+    third_out: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     second_N: tl.tensor,
+    third_N: tl.tensor,
     K: tl.tensor,
     k_per_split: tl.tensor,
     x_group_stride: tl.tensor,
@@ -64,9 +83,9 @@ def project(
     BLOCK_K: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    """Compute x @ w.T, and perhaps x @ second_w.T, into (splits, groups, M, N).
+    """Compute x @ w.T, and perhaps the same with a second and a third weight, into (splits, groups, M, N).
 
-    Grid axis 0 has the blocks of columns of one weight and then of the other, axis 1 the groups and
+    Grid axis 0 has the blocks of columns of one weight after another, axis 1 the groups and
     their blocks of rows, and axis 2 the splits of K.
     """
     n = tl.program_id(0) * BLOCK_N
@@ -77,6 +96,12 @@ def project(
             N = second_N
             w = second_w
             out = second_out
+    if third_w is not None:  # noqa: SIM102
+        if n >= N:
+            n -= tl.cdiv(N, BLOCK_N) * BLOCK_N
+            N = third_N
+            w = third_w
+            out = third_out
     group = tl.program_id(1) // row_blocks
     split = tl.program_id(2)
     rows = (tl.program_id(1) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
@@ -85,6 +110,7 @@ def project(
 
     start = split * k_per_split
     end = tl.minimum(start + k_per_split, K)
+    _wait_for_inputs(w, group * N + n, group * N + N, K, start, BLOCK_M, BLOCK_N)
     acc = _product_tile(x, w, group * N + n, group * N + N, K, start, end, BLOCK_N, BLOCK_K, COMPUTE)
     groups = tl.num_programs(1) // row_blocks
     matrix = split * groups + group
@@ -100,6 +126,7 @@ def sum_splits(
     BLOCK: tl.constexpr,
 ) -> None:
     """Sum `partials`, (splits, size), over the splits. A program has BLOCK values."""
+    early.wait_for_inputs()
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((BLOCK,), tl.float32)
     for split in range(splits):
@@ -146,6 +173,7 @@ def gate_and_up(
     x += tl.minimum(rows, M - 1) * K
     mask = (rows < M) & (columns < N)
 
+    _wait_for_inputs(gate_w, n, N, K, 0, BLOCK_M, BLOCK_N)
     gate = _product_tile(x, gate_w, n, N, K, 0, K, BLOCK_N, BLOCK_K, COMPUTE)
     up = _product_tile(x, up_w, n, N, K, 0, K, BLOCK_N, BLOCK_K, COMPUTE)
     offsets = rows * N + columns
@@ -190,6 +218,7 @@ def expand(
     mask = (rows < M) & (columns < N)
     first_stream = clamped_rows * STREAMS
 
+    _wait_for_inputs(w, n, N, K, 0, BLOCK_M, BLOCK_N)
     branch = _product_tile(x, w, n, N, K, 0, K, BLOCK_N, BLOCK_K, COMPUTE)
     _store(raw, rows * N + columns, branch, mask)
     if addend is not None:

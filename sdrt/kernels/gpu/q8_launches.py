@@ -46,12 +46,10 @@ def project_launch(
     """Compile `project`. Without overrides, it does one whole product of x in C order."""
     arguments = {
         "x": match.pointer("x"),
-        "second_w": None,
         "out": match.pointer(0),
-        "second_out": None,
+        **dict.fromkeys(["second_w", "second_out", "second_N", "third_w", "third_out", "third_N"]),
         "M": m,
         "N": n,
-        "second_N": 0,
         "K": k,
         "k_per_split": k,
         "x_group_stride": 0,

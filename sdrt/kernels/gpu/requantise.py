@@ -41,7 +41,8 @@ def requantise_row(
 
 
 def _supports(match: Match) -> bool:
-    return match["w"].dtype.name in blocks.BLOCK_TYPES and match["w"].shape[1] <= MAX_WIDTH
+    is_known = match["w"].dtype.name in blocks.BLOCK_TYPES
+    return match.needs({"a type that it can decode": is_known, "shorter rows": match["w"].shape[1] <= MAX_WIDTH})
 
 
 def _formats(match: Match) -> Formats:

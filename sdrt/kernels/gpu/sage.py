@@ -45,12 +45,13 @@ def _mode(match: Match) -> str:
 def _supports(match: Match) -> bool:
     mode = _mode(match)
     if mode not in _CONFIGS:
-        return False
+        return match.refuse('it needs attention="sage", or "auto" and many keys')
     card_has_mode = mode == "sage1" or common.capability(match.device) >= 89
     is_unmasked = match.inputs["mask"] is None and not match.attrs()["causal"]
     head_size = match["q"].shape[-1]
     head_fits = head_size in (64, 128) and match["v"].shape[-1] == head_size
-    return card_has_mode and is_unmasked and head_fits and match.attrs()["scale"] > 0
+    needed = {"sm_89 for this mode": card_has_mode, "no mask": is_unmasked, "heads of 64 or 128": head_fits}
+    return match.needs(needed | {"a positive scale": match.attrs()["scale"] > 0})
 
 
 class _Sage:

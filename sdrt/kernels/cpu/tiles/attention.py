@@ -5,7 +5,7 @@ import struct
 from sdrt.kernels import shared_patterns as shared
 from sdrt.kernels.call import CFunction
 from sdrt.kernels.cpu import attention
-from sdrt.kernels.cpu.narrow import in_bf16, multiplies_in_bf16, narrow_first
+from sdrt.kernels.cpu.narrow import in_bf16, narrow_first, supports_bf16
 from sdrt.kernels.cpu.native import tile_library
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats, kernel
@@ -16,7 +16,8 @@ _WIDEST_HEAD = 768  # `max_tiles` tiles of channels
 
 def _supports(match: Match) -> bool:
     fits = max(match["q"].shape[-1], match["v"].shape[-1]) <= _WIDEST_HEAD
-    return multiplies_in_bf16(match) and fits and match.attrs()["scale"] > 0
+    needed = {f"heads of at most {_WIDEST_HEAD}": fits, "a positive scale": match.attrs()["scale"] > 0}
+    return supports_bf16(match) and match.needs(needed)
 
 
 def _formats(match: Match) -> Formats:

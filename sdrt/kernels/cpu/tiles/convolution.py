@@ -8,7 +8,7 @@ from sdrt.graph.tensor import producer
 from sdrt.kernels import shared_patterns as shared
 from sdrt.kernels.call import CFunction
 from sdrt.kernels.cpu import convolution, native
-from sdrt.kernels.cpu.narrow import in_bf16, multiplies_in_bf16, narrow_first
+from sdrt.kernels.cpu.narrow import in_bf16, narrow_first, supports_bf16
 from sdrt.kernels.cpu.tiles import blocking as blocks
 from sdrt.kernels.cpu.tiles.weights import INT8_PANELS, PANELS, PHASES
 from sdrt.kernels.formats import CHANNELS_LAST, Format
@@ -21,22 +21,28 @@ _LEAST_INT8_CHANNELS = 32  # which leaves out a network's first and last layers
 
 
 def _supports(match: Match) -> bool:
-    if not multiplies_in_bf16(match) or not convolution.supports_direct(match):
+    if not supports_bf16(match) or not convolution.supports_direct(match):
         return False
     attrs = match.attrs("conv2d")
     taps = math.prod(match["weight"].shape[2:])
-    return attrs["dilation"] == (1, 1) and max(attrs["stride"]) <= 2 and taps <= blocks.MAX_STEPS
+    is_dense = attrs["dilation"] == (1, 1) and max(attrs["stride"]) <= 2
+    return match.needs({"no dilation, and a stride of 1 or 2": is_dense, "fewer taps": taps <= blocks.MAX_STEPS})
 
 
 def _preferred(match: Match) -> bool:
     """Without AMX, BF16 is only twice as quick as F32, and Winograd saves more than that."""
     suits_winograd = convolution.supports_winograd(match) and convolution.prefers_winograd(match)
-    return match["x"].shape[1] >= _LEAST_CHANNELS and (native.has_amx() or _is_int8(match) or not suits_winograd)
+    beats_winograd = native.has_amx() or _is_int8(match) or not suits_winograd
+    return match.needs(
+        {"more channels": match["x"].shape[1] >= _LEAST_CHANNELS, "AMX to beat Winograd": beats_winograd}
+    )
 
 
 def _is_int8(match: Match) -> bool:
     """Only a norm's result is rounded. In a residual stream, a few huge channels would wipe the rest out."""
     activation = producer(match["x"])
+    if activation and activation.op.name == "transpose":  # a norm across channels has them last
+        activation = producer(activation.present_inputs[0])
     if match.convolution != "int8" or match.has("upsample") or not activation or activation.op.name != "silu":
         return False
     norm = producer(activation.present_inputs[0])

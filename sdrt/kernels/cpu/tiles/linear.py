@@ -5,7 +5,7 @@ import struct
 from sdrt.kernels import fusion
 from sdrt.kernels.call import CFunction
 from sdrt.kernels.cpu import linear, native
-from sdrt.kernels.cpu.narrow import in_bf16, multiplies_in_bf16, narrow_first
+from sdrt.kernels.cpu.narrow import in_bf16, narrow_first, supports_bf16
 from sdrt.kernels.cpu.tiles import blocking as blocks
 from sdrt.kernels.cpu.tiles.weights import PANELS
 from sdrt.kernels.match import Match
@@ -23,13 +23,15 @@ def _is_quantised(match: Match) -> bool:
 
 
 def _supports(match: Match) -> bool:
-    return multiplies_in_bf16(match) and (native.has_amx() or not _is_quantised(match)) and linear.supports(match)
+    needed = {"AMX for quantised weights": native.has_amx() or not _is_quantised(match)}
+    return supports_bf16(match) and match.needs(needed) and linear.supports(match)
 
 
 def _preferred(match: Match) -> bool:
     """A large weight in blocks that few rows meet is left to `cpu.linear`, which does not unpack it."""
     if linear.is_gguf(match):
-        return match.detail.region.rows >= linear.LEAST_GGUF_ROWS or match["w0"].size <= linear.SMALL_WEIGHT
+        pays = match.detail.region.rows >= linear.LEAST_GGUF_ROWS or match["w0"].size <= linear.SMALL_WEIGHT
+        return match.needs({f"{linear.LEAST_GGUF_ROWS} rows": pays})
     return linear.preferred(match)
 
 
