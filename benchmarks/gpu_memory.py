@@ -2,6 +2,7 @@
 
     python benchmarks/gpu_memory.py flux1-dev:q8_0 --caps 8 4
     python benchmarks/gpu_memory.py sdxl --caps 4 --side 2048
+    python benchmarks/gpu_memory.py wan2.2-ti2v-5b --caps 8 --settings '{"steps": 2, "cfg_scale": 1}'
 
 Each run is a process of its own, and its peak is the largest fall in the card's free memory, so nothing else may use
 the card. Weights are random, and the text encoders have all their layers. A streamed step is held against the larger
@@ -9,11 +10,13 @@ of the uncapped step and the time that its streamed bytes take from pinned memor
 """
 
 import argparse
+import json
 import multiprocessing
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,29 +37,33 @@ class Run(NamedTuple):
     plan: str
 
 
-def generate(model: str, device: str, side: int | None, cap: float | None) -> Run:
+def generate(model: str, device: str, settings: dict[str, Any], cap: float | None) -> Run:
     name, _, kind = model.partition(":")
     checkpoint = random_checkpoint(catalogue.find_card(name), kind or None, shallow=False)
     pipeline = sdrt.Pipeline(checkpoint, device, max_vram=cap)
-    settings, times = {"steps": STEPS, "width": side, "height": side}, []
+    steps, times = settings["steps"], []
     plan = pipeline.plan(PROMPT, **settings)
     calls: list[str] = []  # of networks, from the second step on
 
     def stepped(*_: int) -> None:
         times.append(time.perf_counter())
-        pipeline.loaded.planner.watch = (lambda runner, *_: calls.append(runner.label)) if len(times) < STEPS else None
+        pipeline.loaded.planner.watch = (lambda runner, *_: calls.append(runner.label)) if len(times) < steps else None
 
     [picture] = pipeline.generate(PROMPT, progress=stepped, **settings)
-    decoding, step = time.perf_counter() - times[-1], statistics.median(np.diff(times[bench.WARM_UPS :]))
-    passes = len(calls) // (STEPS - 1)
+    decoding, step = (
+        time.perf_counter() - times[-1],
+        statistics.median(np.diff(times[min(bench.WARM_UPS, steps - 2) :])),
+    )
+    passes = len(calls) // (steps - 1)
     streamed = passes * sum(part.streamed_bytes for part in plan.parts if part.name == "denoiser")
-    return Run(np.asarray(picture, float), step, decoding, streamed, str(plan))
+    return Run(np.asarray(picture), step, decoding, streamed, str(plan))
 
 
-def watched(device: sdrt.Device, model: str, side: int | None, cap: float | None) -> tuple[Run, int]:
+def watched(device: sdrt.Device, work: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
+    """Do some work in another process. Return its result, and the most that it took of the card's memory."""
     before = lowest = device.memory()[0]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        future = pool.submit(generate, model, device.name, side, cap)
+        future = pool.submit(work, *arguments)
         while not future.done():
             lowest = min(lowest, device.memory()[0])
             time.sleep(0.002)
@@ -74,18 +81,20 @@ def main() -> None:
     parser.add_argument("model", metavar="MODEL[:TYPE]")
     parser.add_argument("--caps", type=float, nargs="+", required=True, metavar="GIB")
     parser.add_argument("--side", type=int, help="in pixels (default: the model's)")
+    parser.add_argument("--settings", type=json.loads, default={}, help="further arguments of generate, as JSON")
     parser.add_argument("--device", default="cuda:0")
     arguments = parser.parse_args()
     bandwidth = pinned_bandwidth(device := sdrt.device(arguments.device))
     print(f"{device.description}; {bandwidth / 1e9:.1f} GB/s from pinned memory")
-    free, peak = watched(device, arguments.model, arguments.side, None)
+    settings = {"steps": STEPS, "width": arguments.side, "height": arguments.side, **arguments.settings}
+    free, peak = watched(device, generate, arguments.model, device.name, settings, None)
     print(
         f"no cap: peak {peak / GIB:.2f} GiB, step {free.step * 1e3:.1f} ms, decoding {free.decoding:.1f} s", flush=True
     )
     for cap in arguments.caps:
-        run, peak = watched(device, arguments.model, arguments.side, cap)
+        run, peak = watched(device, generate, arguments.model, device.name, settings, cap)
         ratio = run.step / max(free.step, run.streamed / bandwidth)
-        squared = np.mean((run.picture - free.picture) ** 2)
+        squared = np.mean(np.square(np.subtract(run.picture, free.picture, dtype=np.float32)))
         likeness = f"{10 * np.log10(255**2 / squared):.1f} dB" if squared else "the same picture"
         times = f"step {run.step * 1e3:.1f} ms ({ratio:.2f} x), decoding {run.decoding:.1f} s"
         print(f"cap {cap:g}: peak {peak / GIB:.2f} GiB, {times}, {likeness}")

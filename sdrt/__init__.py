@@ -30,6 +30,7 @@ _NAMES_BY_MODULE = {
     "kernels.triton_launch": "TritonLaunch",
     "pipeline.loading": "download load",
     "pipeline.upscaling": "UpscalePipeline load_upscaler",
+    "pictures.video": "Video",
     "pictures.writing": "save",
     "pipeline.pipeline": "Pipeline",
     "runtime.devices.array": "DeviceArray to_device",
@@ -85,6 +86,7 @@ if TYPE_CHECKING:
     from sdrt.kernels.triton_launch import TritonLaunch as TritonLaunch
     from sdrt.pipeline.loading import download as download, load as load
     from sdrt.pipeline.upscaling import UpscalePipeline as UpscalePipeline, load_upscaler as load_upscaler
+    from sdrt.pictures.video import Video as Video
     from sdrt.pictures.writing import save as save
     from sdrt.pipeline.pipeline import Pipeline as Pipeline
     from sdrt.runtime.devices.array import DeviceArray as DeviceArray, to_device as to_device

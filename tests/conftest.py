@@ -124,3 +124,24 @@ def flow(tmp_path_factory):
         )
 
     return get
+
+
+@pytest.fixture(scope="session")
+def wan(tmp_path_factory):
+    """As `flow`, for Wan's variants. `ours` and `reference` give the variant's key frames too."""
+    import wan_miniatures as mini
+
+    @functools.cache
+    def get(variant):
+        pipeline, folder = mini.build(variant), tmp_path_factory.mktemp("wan")
+        pipeline.save_pretrained(folder)
+        key_frames = mini.KEY_FRAMES.get(variant, {})
+
+        def ours(prompt=mini.PROMPT, model=folder, load=None, **settings):
+            loaded = sdrt.load(model, **{"device": "cpu", **(load or {})})
+            return loaded.generate(prompt, **mini.SETTINGS | key_frames | settings)[0]
+
+        reference = functools.cache(lambda **changes: mini.clip(pipeline, **key_frames | changes))
+        return types.SimpleNamespace(pipeline=pipeline, folder=folder, reference=reference, ours=ours)
+
+    return get

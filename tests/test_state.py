@@ -55,7 +55,9 @@ def test_rows_are_written_at_a_traced_place_and_the_rest_is_not_copied(device):
 def test_many_states_are_written_at_once(device):
     states = [sdrt.State((3, 2001 + i), ["f16", "f32"][i % 2], device) for i in range(9)]
     row = np.arange(2010) % 1000
-    sdrt.jit(lambda x, at: [s.write(x[None, : s.shape[1]] + i, at) for i, s in enumerate(states)], device)(row, np.int32(1))
+    sdrt.jit(lambda x, at: [s.write(x[None, : s.shape[1]] + i, at) for i, s in enumerate(states)], device)(
+        row, np.int32(1)
+    )
     for i, state in enumerate(states):
         assert np.array_equal(state.numpy(), np.outer([0, 1, 0], row[: 2001 + i] + i))
 

@@ -70,7 +70,7 @@ def test_int8_convolutions_keep_samples_apart_and_leave_a_residual_stream_alone(
 
 
 def test_qwens_vae_convolves_in_int8(unit):
-    resnet = qwen_vae.Resnet(32, 32)
+    resnet = qwen_vae.Resnet(qwen_vae.QwenVaeConfig(), 32, 32)
     resnet.load({name: random_weight(name, weight.shape, F16) for name, weight in resnet.named_weights().items()})
     x = np.random.default_rng(0).standard_normal((1, 32, 6, 6), np.float32)
     exact, rounded = (sdrt.jit(resnet, "cpu", precision="bf16", convolution=kind)(x) for kind in ("exact", "int8"))

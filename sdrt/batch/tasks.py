@@ -20,7 +20,8 @@ from sdrt.declarations.pictures import PICTURES
 from sdrt.declarations.settings import SETTINGS
 from sdrt.errors import SdrtError, SettingError
 from sdrt.pictures.references import listed
-from sdrt.pictures.writing import FORMATS, encoded
+from sdrt.pictures.video import usual_suffix
+from sdrt.pictures.writing import ALL_FORMATS, FORMATS, check_format, encoded, format_of
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.weights.fingerprints import file_fingerprint
 
@@ -65,12 +66,12 @@ def draw(pipeline: Pipeline, task: Task) -> Image.Image | SdrtError:
 
 def as_file(task: Task, picture: Image.Image) -> Made:
     """Encode a task's picture, with its record."""
-    content = encoded(picture, FORMATS[Path(task.file).suffix.lower()])
+    content = encoded(picture, format_of(Path(task.file), ALL_FORMATS))
     return Made(content, json.loads(picture.info["sdrt"])["arguments"])
 
 
 def plan_tasks(
-    source: Path, rows: Sequence[Row], common: Mapping[str, Any], pipeline: Pipeline, suffix: str
+    source: Path, rows: Sequence[Row], common: Mapping[str, Any], pipeline: Pipeline, suffix: str | None
 ) -> list[Task]:
     """`common` are the settings of rows that do not give their own. Pictures are found from the `source`'s folder."""
     maker = _TaskMaker(source.parent, common, pipeline, suffix)
@@ -111,10 +112,12 @@ def is_plain_name(name: str) -> bool:
 class _TaskMaker:
     """Turns rows into tasks. It reads each file once, however many rows use it."""
 
-    def __init__(self, folder: Path, common: Mapping[str, Any], pipeline: Pipeline, suffix: str) -> None:
+    def __init__(self, folder: Path, common: Mapping[str, Any], pipeline: Pipeline, suffix: str | None) -> None:
         self._folder = folder
         self._common = common
-        self._suffix = suffix
+        makes_video = pipeline.loaded.model.makes_video
+        self._formats = ALL_FORMATS if makes_video else FORMATS
+        self._suffix = suffix or (usual_suffix() if makes_video else ".png")
         self._check = pipeline.checker()
         self._fingerprint = functools.cache(file_fingerprint)
         self._seen = Counter[str]()
@@ -132,6 +135,7 @@ class _TaskMaker:
         picture_files = [Path(path) for paths in pictures.values() for path in listed(paths)]
         stated = checking.check(stated)
         request = self._check(stated | pictures)
+        check_format(format_of(Path(self._named_file(name, None) or f"a{self._suffix}"), ALL_FORMATS), request.frames)
         for notice in request.notices:
             logging.getLogger("sdrt").warning("%s", notice)
         stated.pop("batch_count", None)
@@ -183,7 +187,7 @@ class _TaskMaker:
         if not name:
             return ""
         stem, suffix = os.path.splitext(name)
-        if suffix.lower() not in FORMATS:
+        if suffix.lower() not in self._formats:
             stem, suffix = name, self._suffix
         return stem + suffix if number is None else f"{stem}_{number}{suffix}"
 

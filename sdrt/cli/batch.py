@@ -26,7 +26,7 @@ def add_to(commands: common.Commands) -> None:
     add = parser.add_argument
     add("prompts", metavar="PROMPTS", type=Path, help="text with one on each line, or CSV or JSON Lines with settings")
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="for the pictures and their manifest")
-    add("--format", choices=["png", "jpg", "webp"], default="png", help="(default: %(default)s)")
+    add("--format", choices=["png", "jpg", "webp", "mp4", "webm", "gif"], help="(default: png, or mp4 for video)")
     add("--encoding", help="of that file, such as cp1251 or shift_jis (default: Unicode or Windows-1252)")
     ray_flags.add_to(add)
     flags.add_model_flags(parser)
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     typed = vars(arguments) | {"model": flags.chosen_model(arguments)}
     loaded_with = {name: str(typed[name]) for name in migration.MODEL_ARGUMENTS if typed[name]}
     with _each_notice_once():
-        wanted = tasks.plan_tasks(source, rows, shared, pipeline, f".{arguments.format}")
+        wanted = tasks.plan_tasks(source, rows, shared, pipeline, arguments.format and f".{arguments.format}")
         inputs = Inputs([source, *(file.path for file in pipeline.files), *(x for task in wanted for x in task.reads)])
         with manifest.opened(folder, wanted, inputs, loaded_with) as record:
             missing = record.missing(wanted, inputs)
@@ -60,9 +60,11 @@ def run(arguments: argparse.Namespace) -> None:
 def _make(arguments: argparse.Namespace, pipeline: "Pipeline", missing: list["Task"], record: "Manifest") -> int:
     """Make and write the pictures, and return how many failed."""
     from sdrt.batch.tasks import Made, as_file, draw
+    from sdrt.pictures.writing import keeping_frames
 
     def write(task: "Task", result: Any) -> None:
-        record.add(task, result if isinstance(result, Made) else as_file(task, result))  # Ray's workers encode
+        with keeping_frames(result, Path(os.path.expanduser(arguments.output), task.file)):
+            record.add(task, result if isinstance(result, Made) else as_file(task, result))  # Ray's workers encode
 
     if arguments.ray is not None and missing:
         results = _on_ray(arguments, missing)

@@ -23,7 +23,7 @@ def add_to(commands: common.Commands) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=flags.MODEL_HELP)
     add("--real-weights", action="store_true", help="download a catalogue model, instead of drawing random weights")
-    flags.add_declared(add, SETTINGS, "width", "height")
+    flags.add_declared(add, SETTINGS, "width", "height", "video_frames")
     add("-b", "--batch-count", type=int, help="pictures in the step (default: as many as generate makes at once)")
     add("--cfg-scale", type=float, help="1 times a single pass (default: the model's)")
     add("--repeats", type=int, default=9, help="timed steps, after the warm-up (default: %(default)s)")
@@ -44,12 +44,13 @@ def run(arguments: argparse.Namespace) -> None:
     card = None if arguments.real_weights or os.path.exists(arguments.model) else catalogue.find_card(arguments.model)
     checkpoint = random_checkpoint(card, arguments.type) if card else open_checkpoint(arguments.model)
     subject = bench.StepBench(checkpoint, **options)
-    step = subject.step(flags.values_of(arguments, ["width", "height", "batch_count", "cfg_scale"]))
+    step = subject.step(flags.values_of(arguments, ["width", "height", "video_frames", "batch_count", "cfg_scale"]))
     [seconds] = bench.median_seconds([step], arguments.repeats)
 
     device = subject.device
     plan = subject.explain()
     size = f"{subject.settings.width}x{subject.settings.height}"
+    size += f", {subject.settings.video_frames} frames" if subject.settings.video_frames else ""
     threads = f", {device.info.processors} threads" if device.kind == "cpu" else ""
     weights = size_text(device.stats().weight_bytes)
     workspace = size_text(plan.workspace_bytes)

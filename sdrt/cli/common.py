@@ -40,19 +40,19 @@ def add_output_flags(add_first: Callable[..., Any], add: Callable[..., Any]) -> 
         "-o",
         "--output",
         metavar="FILE",
-        help=".png, .jpg or .webp; %%03d counts (default: output.png, or the next free)",
+        help=".png, .jpg, .webp, .mp4, .webm, .gif; %%03d counts (default: a free name)",
     )
     add("--output-begin-idx", type=int, metavar="N", help="the first number of several pictures (default: 0)")
-    add("--compression-quality", type=int, metavar="N", help="of JPEG and WebP, from 0 to 100 (default: 95)")
+    add("--compression-quality", type=int, metavar="N", help="of JPEG, WebP and video, from 0 to 100 (default: 95)")
     add("--disable-image-metadata", action="store_true", help="do not record the settings in the picture")
 
 
-def picture_output(arguments: argparse.Namespace, count: int) -> Output:
+def picture_output(arguments: argparse.Namespace, count: int, **options: Any) -> Output:
     from sdrt.pictures import writing
 
     if (arguments.output_begin_idx or 0) < 0 or not 0 <= (arguments.compression_quality or 0) <= 100:
         raise SettingError("--output-begin-idx must be at least 0, and --compression-quality from 0 to 100")
-    return writing.picture_output(arguments.output, count, arguments.output_begin_idx or 0)
+    return writing.picture_output(arguments.output, count, arguments.output_begin_idx or 0, **options)
 
 
 def save(picture: Any, output: Output, arguments: argparse.Namespace) -> None:

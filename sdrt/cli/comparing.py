@@ -49,7 +49,8 @@ def compare(arguments: argparse.Namespace, load: flags.Loader) -> None:
     for cell in cells.values():
         asked = drawing.asked_by(cell)
         drawing.checked_output(cell, 1)
-        load(cell).checker()(asked)
+        if load(cell).checker()(asked).frames:
+            raise SettingError("--compare is for pictures; for videos, give each value a row of `sdrt batch`")
         drawing.protect_inputs(load(cell), asked, [output, *previews.outputs])
     if arguments.dry_run:
         last = cells[places[-1]]

@@ -4,6 +4,7 @@ import argparse
 import functools
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -12,8 +13,9 @@ from sdrt.atomic import Inputs, Output, check_writable, default_output
 from sdrt.cli import common, flags
 from sdrt.declarations import checking
 from sdrt.declarations.pictures import PICTURES
+from sdrt.declarations.settings import Settings
 from sdrt.errors import SettingError
-from sdrt.pictures import writing
+from sdrt.pictures import video, writing
 from sdrt.pictures.references import listed
 from sdrt.pictures.sheets import sheet
 from sdrt.pipeline.pipeline import Pipeline
@@ -21,9 +23,16 @@ from sdrt.pipeline.pipeline import Pipeline
 
 def draw(arguments: argparse.Namespace, load: flags.Loader) -> None:
     asked = asked_by(arguments)
-    output = checked_output(arguments, 1 if arguments.sheet else arguments.batch_count or 1)
+    count = 1 if arguments.sheet else arguments.batch_count or 1
+    output = checked_output(arguments, count, formats=writing.ALL_FORMATS)  # before any download
     previews = PreviewWriter(arguments, output)
     pipeline = load(arguments)
+    if pipeline.loaded.model.makes_video:
+        output = _video_output(arguments, count, pipeline.checker()(asked).settings)
+    elif arguments.mode == "vid_gen":
+        raise SettingError(f"{pipeline.name} makes pictures. For --mode vid_gen, use a model such as wan2.2-ti2v-5b.")
+    else:
+        writing.format_of(output.path)
     protect_inputs(pipeline, asked, [output, *previews.outputs])
     if arguments.dry_run:
         print(pipeline.plan(**asked, **previews.keywords))
@@ -31,7 +40,9 @@ def draw(arguments: argparse.Namespace, load: flags.Loader) -> None:
     written = []
 
     def write(batch: list[Any]) -> None:
-        common.save(sheet(batch) if arguments.sheet else batch[0], output, arguments)
+        made = sheet(batch) if arguments.sheet else batch[0]
+        with writing.keeping_frames(made, output.path, not arguments.disable_image_metadata):
+            common.save(made, output, arguments)
         written.append(f"{common.printable(output.path)} ({_seeds_text(batch[0], batch[-1])})")
 
     device = pipeline.device
@@ -49,6 +60,19 @@ def draw(arguments: argparse.Namespace, load: flags.Loader) -> None:
             print(line)
 
 
+def _video_output(arguments: argparse.Namespace, count: int, settings: Settings) -> Output:
+    """Check the flags that bear on a video, now that the model is known to make one."""
+    if arguments.sheet:
+        raise SettingError("--sheet is for pictures; leave it out of a video")
+    if arguments.high_noise_sampling_method not in (None, settings.sampling_method):
+        raise SettingError("the two experts share one sampler; give it with --sampling-method")
+    as_frames = bool(arguments.output) and writing.is_for_frames(Path(arguments.output))
+    files = count * settings.video_frames if as_frames else count
+    output = checked_output(arguments, files, usual=video.usual_suffix(), formats=writing.ALL_FORMATS)
+    video.require_encoder(writing.format_of(output.path, writing.ALL_FORMATS))
+    return output
+
+
 def _seeds_text(first: Image.Image, last: Image.Image) -> str:
     names = [name for name in ("seed", "variation_seed") if name in first.info]
     ranges = {name: dict.fromkeys(str(each.info[name]) for each in (first, last)) for name in names}
@@ -61,8 +85,8 @@ def asked_by(arguments: argparse.Namespace) -> dict[str, Any]:
     return checking.check(flags.setting_values(arguments)) | flags.values_of(arguments, PICTURES)
 
 
-def checked_output(arguments: argparse.Namespace, count: int) -> Output:
-    output = common.picture_output(arguments, count)
+def checked_output(arguments: argparse.Namespace, count: int, **options: Any) -> Output:
+    output = common.picture_output(arguments, count, **options)
     _refuse_if_read(arguments, output)
     return output
 

@@ -23,6 +23,7 @@ _TITLES = {
     "inpainting": "masks and outpainting",
     "control": "ControlNet and IP-Adapter",
     "faces": "ADetailer, PhotoMaker and PuLID",
+    "video": "length, rate, the last frame, and two experts",
     "output": "files, sheets and previews",
     "runtime": "devices, memory and precision",
     "sdcpp": "from stable-diffusion.cpp",
@@ -82,7 +83,7 @@ def add_setting_flags(parser: Parser) -> None:
     """Add a flag for every setting but the prompt, and for the add-ons."""
     add_declared(parser.add_argument, SETTINGS, *_FIRST_PAGE)
     add_declared(page(parser, "settings"), SETTINGS, *(x for x in GROUPS["basic"] if x not in ("prompt", *_FIRST_PAGE)))
-    for name in ("sampling", "upscaling", "inpainting", "control", "faces"):
+    for name in ("sampling", "upscaling", "inpainting", "control", "faces", "video"):
         add_declared(page(parser, name), GROUPS[name])
     for name in ADD_ONS:
         add_declared(page(parser, _ADD_ON_PAGES.get(name, "control")), ADD_ONS, name)

@@ -23,12 +23,11 @@ _USED_BY_MODE = {
     "metadata": {"image", "init_img"},
     "upscale": {"init_img", "upscale_model", "upscale_repeats", "models_dir", "type", *_OUTPUT},
 }
-_LACKING_MODES = {"vid_gen": "It makes no video"}
 
 
 def add_to(commands: common.Commands) -> None:
     parser = common.add_command(
-        commands, "generate", "make pictures", run, usage='%(prog)s -m MODEL -p "PROMPT" [flags]'
+        commands, "generate", "make pictures or videos", run, usage='%(prog)s -m MODEL -p "PROMPT" [flags]'
     )
     parser.epilog = f"catalogue (see `sdrt models`): {' '.join(card.name for card in catalogue.cards())}"
     parser.set_defaults(run=functools.partial(run, parser))
@@ -43,6 +42,7 @@ def add_flags(parser: Parser) -> None:
     flags.add_declared(add, PICTURES, "init_img", "ref_images")
     flags.add_declared(flags.page(parser, "inpainting"), PICTURES, "mask")
     flags.add_declared(flags.page(parser, "control"), PICTURES, "control_image", "ip_adapter_image")
+    flags.add_declared(flags.page(parser, "video"), PICTURES, "end_img")
     add("--from", dest="source", metavar="PICTURE", help="take the flags that are not given from this picture's record")
     add("--compare", action="append", metavar="NAME=A,B", help="try these values side by side; twice makes a grid")
 
@@ -65,9 +65,10 @@ def add_flags(parser: Parser) -> None:
     flags.add_runtime_flags(parser)
 
     add = flags.page(parser, "sdcpp")
-    modes = "img_gen (the default), adetailer (as --ad-only), or upscale, convert or metadata, which are commands here"
-    add("-M", "--mode", choices=["img_gen", "adetailer", *_USED_BY_MODE, *_LACKING_MODES], metavar="X", help=modes)
+    modes = "img_gen or vid_gen (which the model implies), adetailer (as --ad-only), upscale, convert or metadata"
+    add("-M", "--mode", choices=["img_gen", "vid_gen", "adetailer", *_USED_BY_MODE], metavar="X", help=modes)
     add("--image", help="the picture for --mode metadata")
+    add("--high-noise-sampling-method", metavar="X", help="accepted if it is the sampler of all the steps")
     add("--list-devices", action="store_true", help="as `sdrt devices`")
     sdcpp_flags.add_idle_flags(add)
 
@@ -97,10 +98,6 @@ def run(parser: Parser, arguments: argparse.Namespace, load: flags.Loader | None
 
 def _check_mode(parser: Parser, arguments: argparse.Namespace) -> None:
     """Refuse a flag that the mode has no use for."""
-    if arguments.mode in _LACKING_MODES:
-        raise SettingError(
-            f"sdrt lacks stable-diffusion.cpp's --mode {arguments.mode}. {_LACKING_MODES[arguments.mode]}."
-        )
     if arguments.mode in _USED_BY_MODE:
         given = {name for name, value in vars(arguments).items() if value != parser.get_default(name)}
         if unused := given - _USED_BY_MODE[arguments.mode] - _HARMLESS:

@@ -14,7 +14,7 @@ def add_to(commands: common.Commands) -> None:
     add = common.add_command(
         commands, "inspect", "say what a model holds, or print the command that made a picture", run
     ).add_argument
-    add("model", metavar="MODEL|PICTURE", help=f"a picture, or {flags.MODEL_HELP}")
+    add("model", metavar="MODEL|PICTURE", help=f"a picture, a video, or {flags.MODEL_HELP}")
     add("--tensors", action="store_true", help="list every tensor")
 
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     from sdrt.weights.folders import is_part_folder
     from sdrt.weights.locate import open_checkpoint, open_part
 
-    if arguments.model.lower().endswith((".png", ".jpg", ".jpeg", ".webp")):
+    if arguments.model.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".mp4", ".webm")):
         return records.print_command(Path(arguments.model))
     path = Path(arguments.model)
     checkpoint = open_part(path) if is_part_folder(path) else open_checkpoint(arguments.model)

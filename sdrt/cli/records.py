@@ -98,9 +98,9 @@ def _file_named(name: str, value: str, picture: Path) -> str:
 
 def _read_record(path: Path) -> dict[str, Any]:
     from sdrt.pictures.metadata import is_from_comfyui, recorded_arguments
-    from sdrt.pictures.reading import open_picture
+    from sdrt.pictures.video import open_for_record
 
-    picture = open_picture(path)
+    picture = open_for_record(path)
     if recorded := recorded_arguments(picture):
         return recorded
     if is_from_comfyui(picture):

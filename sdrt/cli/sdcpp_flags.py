@@ -11,22 +11,24 @@ from sdrt.errors import SettingError
 IDLE_SWITCHES = """
     --diffusion-fa --fa --vae-tiling --offload-to-cpu --vae-conv-direct --diffusion-conv-direct --mmap --color
     --stream-layers --eager-load --control-net-cpu --force-sdxl-vae-conv-scale --disable-prefetch
+    --temporal-tiling
 """.split()  # noqa: SIM905
 IDLE_VALUES = """
     --vae-tile-size --vae-tile-overlap --vae-relative-tile-size --lora-apply-mode --upscale-tile-size
     --hires-upscale-tile-size --params-backend --split-mode --flash-attn --conv-direct --batched-cfg
-    --conditioning-cache-size --linear-scale --attn-scale --auto-fit
+    --conditioning-cache-size --linear-scale --attn-scale --auto-fit --extra-tiling-args
 """.split()  # noqa: SIM905
 _CHROMA_MASKS = ("chroma_use_dit_mask", "chroma_use_t5_mask", "chroma_t5_mask_pad")
 _TIME_ZERO = "qwen_image_zero_cond_t"
 
 _MISSING = {
-    "It makes no video": """
-        --video-frames --fps --end-img --control-video --motion-module --audio-vae --embeddings-connectors
-        --moe-boundary --vace-strength --temporal-tiling --extra-tiling-args --ref-video --ref-video-audio --ref-audio
-        --high-noise-diffusion-model --high-noise-steps --high-noise-cfg-scale --high-noise-img-cfg-scale
-        --high-noise-guidance --high-noise-slg-scale --high-noise-skip-layer-start --high-noise-skip-layer-end
-        --high-noise-eta --high-noise-sampling-method --high-noise-skip-layers
+    "Its video models are Wan's, without VACE, sound or references": """
+        --control-video --motion-module --audio-vae --embeddings-connectors --vace-strength --ref-video
+        --ref-video-audio --ref-audio
+    """,
+    "Its two experts share one sampler, and differ only in their steps and their CFG scale": """
+        --high-noise-img-cfg-scale --high-noise-guidance --high-noise-slg-scale --high-noise-skip-layer-start
+        --high-noise-skip-layer-end --high-noise-eta --high-noise-skip-layers
     """,
     "It does not run the models that need it": """
         --uncond-diffusion-model --qwen-image-layers --timestep-shift --img-cfg-scale

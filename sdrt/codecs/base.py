@@ -1,5 +1,7 @@
 """What every codec provides."""
 
+from collections.abc import Generator, Sequence
+
 import numpy as np
 
 from sdrt.errors import SettingError
@@ -13,6 +15,7 @@ class Codec:
     """
 
     can_encode = False
+    time_reduction = 0  # of a codec for video: how many frames each latent frame but the first stands for
 
     def __init__(self, channels: int = 3, reduction: int = 1, packing: int = 1) -> None:
         self.channels = channels  # of a latent
@@ -25,6 +28,17 @@ class Codec:
 
     def decode(self, latents: Array) -> Array:
         return latents
+
+    def encode_clip(self, frames: Sequence[Array]) -> Array:
+        """Return the mean of a clip's latent, (channels, frames, height, width). A frame has no batch axis."""
+        raise NotImplementedError
+
+    def decode_clip(self, latent: Array) -> Generator[Array, None, None]:
+        """Yield the frames of one clip."""
+        raise NotImplementedError
+
+    def latent_frames(self, frames: int) -> int:
+        return (frames - 1) // self.time_reduction + 1
 
     def unpacked(self, latents: Array) -> Array:
         """Spread packed cells out over the plane, where they can be interpolated."""

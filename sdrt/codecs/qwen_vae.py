@@ -3,9 +3,11 @@
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from typing import Any
+
+import numpy as np
 
 from sdrt.errors import ModelError
 from sdrt.graph.weight import Weight, derived_weight
@@ -64,9 +66,20 @@ class QwenVaeComponent(Component):
 
 def qwen_vae_part(part: Part) -> Part:
     """Bring a part into our names, and size it. Its configuration is empty if it is not such a VAE."""
-    if "encoder_widths" in part.config:  # one of ours
-        return part
-    tensors = _by_level({_renamed(name): _last_frame(weight) for name, weight in part.tensors.items()})
+    named = part if "encoder_widths" in part.config else in_our_names(part)
+    has_frames_side_by_side = "patch_size" in named.config  # as in a file that sdrt converted for Wan
+
+    def for_a_picture(weight: Weight, name: str) -> Weight:
+        is_causal = has_frames_side_by_side and re.search(r"\.conv(\d|_in|_out)\.weight$", name)
+        return _last_frame(weight, weight.shape[1] // 3) if is_causal or weight.ndim == 5 else weight
+
+    config = {key: value for key, value in named.config.items() if key != "patch_size"}
+    return replace(named, config=config, tensors={name: for_a_picture(x, name) for name, x in named.tensors.items()})
+
+
+def in_our_names(part: Part) -> Part:
+    """Do as `qwen_vae_part` does for a file of others', but leave its filters their frames."""
+    tensors = _by_level({_renamed(name): weight for name, weight in part.tensors.items()})
     if "decoder.norm_out.weight" not in tensors or "decoder.mid_block.to_qkv.weight" not in tensors:
         return Part({}, tensors)
     config = _sizes(tensors)
@@ -83,12 +96,14 @@ def _renamed(name: str) -> str:
     return name
 
 
-def _last_frame(weight: Weight) -> Weight:
-    """A causal convolution sees zeros before the first frame, so only its last slice in time counts."""
-    if weight.ndim != 5:
-        return weight
-    shape = (*weight.shape[:2], *weight.shape[3:])
-    return derived_weight(weight, shape, weight.dtype, lambda: weight.numpy()[:, :, -1])
+def _last_frame(weight: Weight, channels: int) -> Weight:
+    """A causal convolution sees zeros before the first frame, so only its last slice in time counts.
+
+    That is along an axis of its own, or else the last so many `channels`.
+    """
+    last = np.s_[:, :, -1] if weight.ndim == 5 else np.s_[:, -channels:]
+    shape = np.broadcast_to(0, weight.shape)[last].shape
+    return derived_weight(weight, shape, weight.dtype, lambda: weight.numpy()[last])
 
 
 def _by_level(tensors: Tensors) -> Tensors:

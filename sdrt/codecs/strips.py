@@ -97,7 +97,7 @@ class _Level:
         height = x.shape[2]
         downsamples = graph.outputs[0].shape[2] < height
         unit = 2 if downsamples else 1  # strides must keep their phase
-        halo = _rounded_up(_reach(graph, height) + 1, unit)
+        halo = _rounded_up(reach_of(graph, height) + 1, unit)
         blanks = [np.zeros((*outputs_of(norm)[0].shape[:2], 1, 1), np.float32) for norm in norms]
         blank_moments = [Moments(blank, blank) for blank in blanks]
 
@@ -133,7 +133,7 @@ class _Level:
         return result
 
 
-def _reach(graph: Graph, height: int) -> float:
+def reach_of(graph: Graph, height: int) -> float:
     """Count the rows of the input, above or below, on which a row of the result depends."""
     rows = 0.0
     for node in graph.nodes:

@@ -140,6 +140,8 @@ def resolve(asked: Mapping[str, Any], defaults: Mapping[str, Any], size_multiple
     """Take what was asked for, then the model's defaults, then the table's. Round the size up to `size_multiple`."""
     usual = check({name: value for name, value in defaults.items() if name in SETTINGS})
     given = {name: value for name, value in check(asked).items() if not is_off(name, value)}
+    if "cfg_scale" in given:  # which is then for both experts
+        usual.pop("high_noise_cfg_scale", None)
     values = usual | given
 
     if values.get("cfg_scale") == 0:  # how diffusers, and so the makers of Turbo models, say "no guidance"

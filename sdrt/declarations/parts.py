@@ -14,10 +14,11 @@ PathLike: TypeAlias = str | os.PathLike[str]
 class ModelParts:
     """Each is a file or a folder. A family's components name the ones that it takes."""
 
+    high_noise_diffusion_model: PathLike | None = declare(None, "the first of Wan 2.2's two experts")
     vae: PathLike | None = declare(None, "the VAE, in place of the model's own")
     clip_l: PathLike | None = declare(None, "the first CLIP text encoder", long_flag="--clip_l")
     clip_g: PathLike | None = declare(None, "the second CLIP text encoder, of SDXL and SD 3", long_flag="--clip_g")
-    t5xxl: PathLike | None = declare(None, "the T5 text encoder")
+    t5xxl: PathLike | None = declare(None, "the T5 or UMT5 text encoder")
     llm: PathLike | None = declare(None, "the language model that encodes the text")
     llm_vision: PathLike | None = declare(None, "its vision tower (mmproj), for editing", long_flag="--llm_vision")
     tokenizer: PathLike | None = declare(None, "the vocabulary, as a tokenizer.json or its folder")

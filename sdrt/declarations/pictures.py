@@ -17,10 +17,11 @@ PictureSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | Image.Im
 class InputPictures:
     init_img: PictureSource | None = declare(
         None,
-        "a picture to start from; it also sets the default size",
+        "a picture to start from, or a video's first frame; it also sets the default size",
         short_flag="-i",
         other_names="init_images image init_image input_image source_image img",
     )
+    end_img: PictureSource | None = declare(None, "a video's last frame", other_names="last_image end_image last_frame")
     mask: PictureSource | None = declare(
         None,
         "white where that picture is to be repainted",

@@ -47,15 +47,15 @@ _STATED_KEYS = ("axes_dims_rope", "axes_dims", "rope_theta", "rope_scale", "norm
 class FlowTransformer:
     """Runs a `StagedTransformer` with `embed_text`, `patch`, and `channels` and `text_width` in its `config`."""
 
-    def __init__(self, network: Any, compile: Compile) -> None:
+    def __init__(self, network: Any, compile: Compile, name: str = "denoiser") -> None:
         self.config = network.config
         self.patch: int = network.patch
-        self._embed_text = compile("diffusion", network, network.embed_text, wide=True, label="denoiser's text layers")
+        self._embed_text = compile("diffusion", network, network.embed_text, wide=True, label=f"{name}'s text layers")
         if hasattr(network, "embed_reference"):
-            label = "denoiser's reference layers"
+            label = f"{name}'s reference layers"
             self._embed_reference = compile("diffusion", network, network.embed_reference, wide=True, label=label)
-        self._velocity = compile("diffusion", network, functools.partial(_velocity, network), wide=True)
-        self._stages = CompiledStages(network, compile, wide=True)
+        self._velocity = compile("diffusion", network, functools.partial(_velocity, network), wide=True, label=name)
+        self._stages = CompiledStages(network, compile, wide=True, label=name)
 
     def embed_text(self, *arguments: Any) -> Any:
         """Run the layers that need not run at each step. Their results stay on the device."""
@@ -100,6 +100,7 @@ class TransformerComponent(Component):
     sizes: Callable[[Tensors], dict[str, Any]]  # gives its configuration, from its tensors in our names
     stored_less_one: str = "(?!)"  # a pattern for the files' names of norms that multiply by 1 + weight
     vectors: str = "(?!)"  # a pattern for our names of the tables that we keep flat, and so never quantise
+    stated_keys: Sequence[str] = _STATED_KEYS
 
     def is_in(self, part: Part) -> bool:
         names = under(part.tensors, *self.prefixes, "").keys()
@@ -112,7 +113,7 @@ class TransformerComponent(Component):
             tensors[norm] = changed(tensors[norm], lambda values: values + 1)
         tensors = self.layouts_for(tensors).renamed(tensors)
         tensors = {key: reshaped(weight, self.shape_of(key, tensors)) for key, weight in tensors.items()}
-        stated = {key: given.config[key] for key in _STATED_KEYS if key in given.config}
+        stated = {key: given.config[key] for key in self.stated_keys if key in given.config}
         return Part(self.sizes(tensors) | stated, tensors)
 
     def build(self, config: Mapping[str, Any]) -> Module:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sdrt.encoders.llm import LlmEncoder
+from sdrt.pipeline.clips import stand_in_frame
 from sdrt.pipeline.conditioning import condition
 from sdrt.pipeline.memory.planner import Runner
 from sdrt.pipeline.pipeline import Pipeline
@@ -44,7 +45,7 @@ class StepBench(Pipeline):
         for encoder in model.encoders:
             if isinstance(encoder, LlmEncoder):
                 asked = {"prompt": "x" * (_TEXT_TOKENS - len(encoder.tokens([]).ids) + encoder.skipped), **asked}
-        [request] = self.read(asked)
+        [request] = self.read({**stand_in_frame(model), **asked})
         plan_request(self.loaded, request)
         self.loaded.planner.watch = self._remember
         self.settings = request.settings

@@ -19,6 +19,7 @@ import sdrt
 from sdrt.errors import KernelError, ModelError, NotFiniteError
 from sdrt.families.base import can_encode
 from sdrt.graph.dtypes import BF16, F16, F32, DType
+from sdrt.pipeline.clips import stand_in_frame
 from sdrt.pipeline.loaded import LoadedModel
 from sdrt.pipeline.memory.planner import Runner
 from sdrt.pipeline.pipeline import Pipeline
@@ -63,6 +64,8 @@ def _short_settings(pipeline: Pipeline, width: int | None, height: int | None) -
         settings["prompt"] = _PROMPT
         if pipeline.defaults.get("cfg_scale") not in (0, 1):
             settings["negative_prompt"] = _NEGATIVE_PROMPT
+    if model.makes_video:  # a later frame's call cannot be repeated by itself
+        settings |= {"video_frames": 1, **stand_in_frame(model)}
     if can_encode(model):
         colours = np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8)
         settings["init_img"] = Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sdrt.encoders.llm_files import LlmComponent
 from sdrt.encoders.subword import SubwordVocabulary
 from sdrt.encoders.t5 import T5Component
+from sdrt.encoders.umt5 import Umt5Component
 from sdrt.graph.dtypes import F32, DType, Shape
 from sdrt.graph.scaled import Codes, ScaledWeight
 from sdrt.graph.weight import Weight, derived_weight, lazy_weight, stored_bytes
@@ -23,6 +24,7 @@ _LARGE = 1 << 20  # a matrix of this many values repeats rows from a pool, which
 _POOL_ROWS = 509
 # The depth of a language model, and of T5, has no bearing on a step.
 _SHALLOW: dict[type, dict[str, int]] = {LlmComponent: {"layers": 4}, T5Component: {"num_layers": 1}}
+_SHALLOW[Umt5Component] = _SHALLOW[T5Component]
 _SPECIAL = ("<pad>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>", "[INST]")
 
 

@@ -50,8 +50,10 @@ KEYS = Keys(
 
 
 class T5Encoder(SubwordEncoder):
+    tokenizer_kind = "t5"
+
     def __init__(self, network: T5, vocabulary: Mapping[str, Any], compile: Compile) -> None:
-        super().__init__("t5xxl", "t5", network, vocabulary, compile)
+        super().__init__("t5xxl", self.tokenizer_kind, network, vocabulary, compile)
         self._pad = self.tokenizer.id_of("<pad>")
 
     def tokens(self, spans: Sequence[Span]) -> Tokens:
@@ -102,9 +104,9 @@ class T5Component(Component):
         return LAYOUTS.aliases(paths)
 
 
-def t5_part(part: Part) -> Part:
+def t5_part(part: Part, layouts: Layouts = LAYOUTS) -> Part:
     """Bring a part into our names, and size it. Its configuration is empty if it is not a T5."""
-    tensors = LAYOUTS.renamed(part.tensors)
+    tensors = layouts.renamed(part.tensors)
     if not {"embed_tokens.weight", "position_bias.weight", "layers.0.mlp.up.weight"} <= tensors.keys():
         return Part({}, tensors)
     vocabulary_size, width = tensors["embed_tokens.weight"].shape

@@ -45,6 +45,8 @@ class Family(ABC):
     reference_rule: ReferenceRule | None = None  # for a model that takes reference pictures
     steering: Steering | None = None  # for a model that has ControlNets
     without_references = "Use a model that edits, such as flux2-klein-4b"  # the remedy, if it is given one
+    key_frames: Collection[str] = ()  # those of init_img and end_img that a video model takes
+    needs_key_frame = False
 
     def __init__(self, checkpoint: Checkpoint, compile: Compile) -> None:
         problems = self._assemble(checkpoint)
@@ -118,6 +120,13 @@ class Family(ABC):
 
     # Generating
 
+    @property
+    def makes_video(self) -> bool:
+        return self.codec.time_reduction > 0
+
+    def check(self, settings: Settings) -> None:  # noqa: B027
+        """Raise SettingError for settings that this model cannot obey."""
+
     def idle_settings(self, settings: Settings) -> Collection[str]:
         """Name the settings that have no effect on this model's picture."""
         return ()
@@ -142,15 +151,20 @@ class Family(ABC):
         """Do as `denoiser` does, with the latents of some references."""
         raise NotImplementedError(f"{self.name} has a reference_rule, and so needs editor")
 
+    def encode_key_frames(self, settings: Settings, first: Array, last: Array | None) -> Array:
+        """Turn the pixels of a clip's first frame, and of any last one, into the reference that `editor` gets."""
+        raise NotImplementedError(f"{self.name} has key_frames, and so needs encode_key_frames")
+
     def inpainting_channels(self, painted: Array, masked_latents: Array) -> Array:
         """Make what an inpainting model takes after the sample. `painted` is 1 at the pixels to paint."""
         masks = latent_mask(painted, *masked_latents.shape[-2:]).repeat(len(masked_latents), 0)
         return np.concatenate([masks, masked_latents], 1)
 
     def latent_shape(self, settings: Settings) -> tuple[int, ...]:
-        """Return the shape of one picture's latent."""
+        """Return the shape of one picture's latent, or one clip's."""
         codec = self.codec
-        return codec.channels, settings.height // codec.reduction, settings.width // codec.reduction
+        frames = [codec.latent_frames(settings.video_frames)] if self.makes_video else []
+        return codec.channels, *frames, settings.height // codec.reduction, settings.width // codec.reduction
 
     def encode(self, pixels: Array) -> tuple[Array, Array]:
         """Return the mean and the standard deviation of the latents."""

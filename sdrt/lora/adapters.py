@@ -12,7 +12,7 @@ from sdrt.graph.module import Module
 from sdrt.graph.scaled import GROUPS, INT8, RequantisedWeight, ScaledWeight
 from sdrt.graph.weight import Derivation, Weight, alias, derived_weight
 from sdrt.lora.changes import Change, LowRank
-from sdrt.lora.matching import Aliases, Lora, Matcher, Slot
+from sdrt.lora.matching import HIGH_NOISE_PART, Aliases, Lora, Matcher, Slot
 from sdrt.weights.named_files import Stamp, stamp_of
 from sdrt.weights.retype import with_row_scales
 
@@ -38,7 +38,7 @@ class Adapters:
 
     def check(self, lora: Lora) -> None:
         """Raise what `apply` would for this one, and change nothing."""
-        self._matcher().changes(lora)
+        self._matcher(lora.is_for_high_noise).changes(lora)
 
     def apply(self, loras: Sequence[Lora]) -> None:
         """Apply exactly these, as their files are now. If one cannot be applied, nothing changes."""
@@ -49,10 +49,10 @@ class Adapters:
         if wanted == self._applied:
             return
 
-        matcher = self._matcher()
+        matcher = functools.cache(self._matcher)
         changes: dict[Slot, list[Change]] = defaultdict(list)
         for lora in loras:
-            for slot, change in matcher.changes(lora):
+            for slot, change in matcher(lora.is_for_high_noise).changes(lora):
                 changes[slot].append(change)
 
         self._applied = None  # in case this is interrupted
@@ -62,8 +62,12 @@ class Adapters:
         self._originals = {slot: self._originals[slot] for slot in changes}
         self._applied = wanted
 
-    def _matcher(self) -> Matcher:
-        return Matcher(self._family, self._networks, self._aliases, self._original)
+    def _matcher(self, for_high_noise: bool) -> Matcher:
+        """The layers of two experts have the same names, so a matcher sees only one."""
+        networks = dict(self._networks)
+        if (expert := networks.pop(HIGH_NOISE_PART, None)) and for_high_noise:
+            networks["transformer"] = expert
+        return Matcher(self._family, networks, self._aliases, self._original)
 
     def _original(self, slot: Slot) -> Weight:
         """Return a weight as it is without any LoRA.

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,9 @@ from sdrt.weights.named_files import NamedFile
 from sdrt.weights.names import under
 
 Aliases = Callable[[str, Collection[str]], Mapping[str, Sequence[str]]]  # as `Family.aliases`
+HIGH_NOISE_PART = "high_noise_transformer"  # the first of two experts
+HIGH_NOISE_NAME = r"(?i)high[\W_]?noise|(?<![a-z])high(?![a-z])"  # in the names of its files
+HIGH_NOISE_TAG = "|high_noise|"  # before a LoRA's name in a prompt, as in stable-diffusion.cpp
 
 
 class Slot(NamedTuple):
@@ -37,6 +41,12 @@ class Lora(NamedTuple):
     strength: float  # on the denoiser
     text_strength: float  # on the text encoders
     prefix: str = ""  # of its tensors' names, in a file that has others too
+    has_high_noise_tag: bool = False
+
+    @property
+    def is_for_high_noise(self) -> bool:
+        """Which of two experts it changes. Without the tag, its name says."""
+        return self.has_high_noise_tag or bool(re.search(HIGH_NOISE_NAME, self.file.path.name))
 
     @property
     def paths(self) -> list[Path]:

@@ -38,7 +38,7 @@ _BY_LAYER_NAME = [
     (r"layers_\d+_proj_", Origin("MOSS-Image", ("moss-image",))),
     (r"transformer_blocks_\d+_(img|txt)_(mlp|mod)", Origin("Qwen-Image", ("qwen-image", "qwen-image-2.1"))),
     (r"blocks_\d+_(cross|self)_attn_(q|output)_proj", Origin("Anima", ("anima",))),
-    (r"blocks_\d+_cross_attn_", Origin("Wan")),
+    (r"blocks_\d+_cross_attn_", Origin("Wan", ("wan",))),
 ]
 
 

@@ -16,12 +16,12 @@ Network: TypeAlias = StagedTransformer[Any]
 class CompiledStages:
     """States and residuals stay on the device. Each stage is a plan of its own, and is captured like any other."""
 
-    def __init__(self, network: Network, compile: Compile, wide: bool = False) -> None:
+    def __init__(self, network: Network, compile: Compile, wide: bool = False, label: str = "") -> None:
         def run_stage(stage: Callable[..., Any], *arguments: Any) -> Any:
             return stage(network, *arguments)
 
         # As traces of one function, the stages are planned together, and do not evict one another.
-        self._run = compile("diffusion", network, run_stage, wide)
+        self._run = compile("diffusion", network, run_stage, wide, label)
 
     @property
     def rehearsing(self) -> bool:
@@ -61,7 +61,7 @@ def _first_block(network: Network, *arguments: Any) -> tuple[Any, Tensor]:
 def _mean_magnitudes(network: Network, new: Tensor, old: Tensor) -> Tensor:
     """Each token's mean comes first, since one long sum would leave most of a GPU idle."""
     by_token = [ops.mean(ops.abs(values), -1) for values in (new - old, old)]
-    return ops.mean(ops.stack(by_token), -1)
+    return ops.mean(ops.stack(by_token).reshape(2, -1), -1)
 
 
 def _other_blocks(network: Network, state: Any) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -37,6 +37,10 @@ class QwenVaeConfig:
     def reduction(self) -> int:
         return 1 << (len(self.encoder_widths) - 1)
 
+    def convolution(self, in_channels: int, out_channels: int, is_normed: bool = True) -> nn.Conv2d:
+        """Make one of those that in Wan's VAEs also reach back in time. `is_normed` says that a norm feeds it."""
+        return nn.Conv2d(in_channels, out_channels, 3, padding=1)
+
 
 class NormAndSilu(nn.RMSNorm):
     """RMS norm across each pixel's channels, and then SiLU."""
@@ -50,11 +54,11 @@ class NormAndSilu(nn.RMSNorm):
 
 
 class Resnet(nn.Module):
-    def __init__(self, in_channels: int, out_channels: int) -> None:
+    def __init__(self, config: QwenVaeConfig, in_channels: int, out_channels: int) -> None:
         self.norm1 = NormAndSilu(in_channels)
-        self.conv1 = nn.Conv2d(in_channels, out_channels, 3, padding=1)
+        self.conv1 = config.convolution(in_channels, out_channels)
         self.norm2 = NormAndSilu(out_channels)
-        self.conv2 = nn.Conv2d(out_channels, out_channels, 3, padding=1)
+        self.conv2 = config.convolution(out_channels, out_channels)
         self.conv_shortcut = nn.Conv2d(in_channels, out_channels, 1) if in_channels != out_channels else None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -66,8 +70,8 @@ class Resnet(nn.Module):
 class MidBlock(nn.Module):
     """Self-attention among all pixels, between two resnets."""
 
-    def __init__(self, channels: int) -> None:
-        self.resnets = [Resnet(channels, channels), Resnet(channels, channels)]
+    def __init__(self, config: QwenVaeConfig, channels: int) -> None:
+        self.resnets = _resnets(config, channels, channels, 2)
         self.norm = nn.RMSNorm(channels, _EPS)
         self.to_qkv = nn.Linear(channels, 3 * channels)
         self.proj = nn.Linear(channels, channels)
@@ -81,8 +85,8 @@ class MidBlock(nn.Module):
         return self.resnets[1](x)
 
 
-def _resnets(in_channels: int, out_channels: int, count: int) -> list[Resnet]:
-    return [Resnet(out_channels if i else in_channels, out_channels) for i in range(count)]
+def _resnets(config: QwenVaeConfig, in_channels: int, out_channels: int, count: int) -> list[Resnet]:
+    return [Resnet(config, out_channels if i else in_channels, out_channels) for i in range(count)]
 
 
 class DownLevel(Stage):
@@ -92,24 +96,32 @@ class DownLevel(Stage):
         widths = config.encoder_widths
         self.width = widths[number]
         is_last = number == len(widths) - 1
-        self.resnets = _resnets(widths[max(number - 1, 0)], self.width, config.depth)
+        self.resnets = _resnets(config, widths[max(number - 1, 0)], self.width, config.depth)
         self.resample = None if is_last else nn.Conv2d(self.width, self.width, 3, stride=2, padding=((0, 1), (0, 1)))
         self.has_shortcut = config.has_shortcuts
         self.halves_time = not is_last and config.halves_time[number]
 
     def __call__(self, x: Tensor) -> Tensor:
-        h = apply_layers(self.resnets, x)
-        if self.resample:
-            h = self.resample(h)
-        return h + self._shortcut(x) if self.has_shortcut else h
+        h = self.halved(x)
+        return h + self.shortcut(x) if self.has_shortcut else h
 
-    def _shortcut(self, x: Tensor) -> Tensor:
-        """Fold pixels into channels, and average runs of those. Where time is halved, a frame of zeros comes first."""
-        channels = x.shape[1]
-        x = pixel_unshuffle(x, 2) if self.resample else x
-        batch, _, height, width = x.shape
-        x = x.reshape(batch, channels, -1, height * width)
-        if self.halves_time:
+    def halved(self, x: Tensor) -> Tensor:
+        h = apply_layers(self.resnets, x)
+        return self.resample(h) if self.resample else h
+
+    def shortcut(self, x: Tensor, before: Tensor | None = None) -> Tensor:
+        """Fold pixels into channels, and average runs of those. To halve time, a frame or zeros come `before`."""
+        batch, channels, height, width = x.shape
+        if self.resample:
+            height, width = height // 2, width // 2
+
+        def folded(frame: Tensor) -> Tensor:
+            return (pixel_unshuffle(frame, 2) if self.resample else frame).reshape(batch, channels, -1, height * width)
+
+        x = folded(x)
+        if before is not None:
+            x = ops.concat([folded(before), x], 2)
+        elif self.halves_time:
             x = ops.pad(x, [(0, 0), (0, 0), (x.shape[2], 0), (0, 0)])
         return x.reshape(batch, self.width, -1, height * width).mean(2).reshape(batch, self.width, height, width)
 
@@ -122,7 +134,8 @@ class UpLevel(Stage):
         self.width = widths[number]
         narrowing = 1 if config.has_shortcuts else 2  # of the channels, at each doubling
         is_last = number == len(widths) - 1
-        self.resnets = _resnets(widths[number - 1] // narrowing if number else self.width, self.width, config.depth + 1)
+        in_channels = widths[number - 1] // narrowing if number else self.width
+        self.resnets = _resnets(config, in_channels, self.width, config.depth + 1)
         self.resample = None if is_last else nn.Conv2d(self.width, self.width // narrowing, 3, padding=1)
         self.has_shortcut = config.has_shortcuts and not is_last
         self.doubles_time = not is_last and config.halves_time[-1 - number]
@@ -131,14 +144,15 @@ class UpLevel(Stage):
         h = apply_layers(self.resnets, x)
         if self.resample:
             h = self.resample(ops.upsample(h, 2))
-        return h + self._shortcut(x) if self.has_shortcut else h
+        return h + self.shortcut(x) if self.has_shortcut else h
 
-    def _shortcut(self, x: Tensor) -> Tensor:
-        """Spread each run of channels over the frames and the 2x2 pixels of one channel, and keep the last frame."""
+    def shortcut(self, x: Tensor, is_last_frame: bool = True) -> Tensor:
+        """Spread each run of channels over the frames and the 2x2 pixels of one channel, and keep one frame."""
         batch, channels, height, width = x.shape
         run = channels // self.width
         places = 8 if self.doubles_time else 4
-        picks = [place * run // places for place in range(places - 4, places)]
+        first = places - 4 if is_last_frame else 0
+        picks = [place * run // places for place in range(first, first + 4)]
         if len(set(picks)) == 1:
             return ops.upsample(x[:, picks[0] :: run], 2)
         pixels = ops.stack([x[:, pick::run] for pick in picks], 2)
@@ -146,43 +160,46 @@ class UpLevel(Stage):
 
 
 class Encoder(nn.Module):
-    def __init__(self, config: QwenVaeConfig) -> None:
+    def __init__(self, config: QwenVaeConfig, level: type[Any]) -> None:
         widths = config.encoder_widths
-        self.conv_in = nn.Conv2d(config.pixel_channels, widths[0], 3, padding=1)
-        self.levels = [DownLevel(config, number) for number in range(len(widths))]
-        self.mid_block = MidBlock(widths[-1])
+        self.conv_in = config.convolution(config.pixel_channels, widths[0], is_normed=False)
+        self.levels = [level(config, number) for number in range(len(widths))]
+        self.mid_block = MidBlock(config, widths[-1])
         self.norm_out = NormAndSilu(widths[-1])
-        self.conv_out = nn.Conv2d(widths[-1], 2 * config.channels, 3, padding=1)
+        self.conv_out = config.convolution(widths[-1], 2 * config.channels)
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: QwenVaeConfig) -> None:
+    def __init__(self, config: QwenVaeConfig, level: type[Any]) -> None:
         widths = config.decoder_widths
-        self.conv_in = nn.Conv2d(config.channels, widths[0], 3, padding=1)
-        self.mid_block = MidBlock(widths[0])
-        self.levels = [UpLevel(config, number) for number in range(len(widths))]
+        self.conv_in = config.convolution(config.channels, widths[0], is_normed=False)
+        self.mid_block = MidBlock(config, widths[0])
+        self.levels = [level(config, number) for number in range(len(widths))]
         self.norm_out = NormAndSilu(widths[-1])
-        self.conv_out = nn.Conv2d(widths[-1], config.pixel_channels, 3, padding=1)
+        self.conv_out = config.convolution(widths[-1], config.pixel_channels)
 
 
 class QwenVae(nn.Module):
     """It is used as `Vae` is. Each channel of its latents is standardised."""
 
+    config_type: ClassVar[type[QwenVaeConfig]] = QwenVaeConfig
+    level_types: ClassVar[tuple[type[DownLevel], type[UpLevel]]] = DownLevel, UpLevel
+
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.config = config = from_json(QwenVaeConfig, values)
-        self.encoder = Encoder(config)
-        self.decoder = Decoder(config)
+        self.config = config = from_json(self.config_type, values)
+        self.encoder = Encoder(config, self.level_types[0])
+        self.decoder = Decoder(config, self.level_types[1])
         self.quant_conv = nn.Conv2d(2 * config.channels, 2 * config.channels, 1)
         self.post_quant_conv = nn.Conv2d(config.channels, config.channels, 1)
 
     def encoding(self) -> list[Layer]:
         half = self.encoder
-        ends: list[Layer] = [half.mid_block, half.norm_out, half.conv_out, self.quant_conv, self._posterior]
+        ends: list[Layer] = [half.mid_block, half.norm_out, half.conv_out, self.quant_conv, self.posterior]
         return [self._with_alpha, half.conv_in, *half.levels, *ends]
 
     def decoding(self) -> list[Layer]:
         half = self.decoder
-        starts: list[Layer] = [self._unstandardised, self.post_quant_conv, half.conv_in, half.mid_block]
+        starts: list[Layer] = [self.unstandardised, self.post_quant_conv, half.conv_in, half.mid_block]
         return [*starts, *half.levels, half.norm_out, half.conv_out]
 
     def _with_alpha(self, pixels: Tensor) -> Tensor:
@@ -196,11 +213,11 @@ class QwenVae(nn.Module):
             Weight(np.reshape(x, (-1, 1, 1)).astype(float)) for x in (self.config.latents_mean, self.config.latents_std)
         ]
 
-    def _posterior(self, moments: Tensor) -> tuple[Tensor, Tensor]:
+    def posterior(self, moments: Tensor) -> tuple[Tensor, Tensor]:
         shift, scale = self._mean_and_std()
         mean, log_variance = ops.split(moments, 2, axis=1)
         return (mean - shift) / scale, ops.exp(ops.clip(log_variance, -30, 20) / 2) / scale
 
-    def _unstandardised(self, latents: Tensor) -> Tensor:
+    def unstandardised(self, latents: Tensor) -> Tensor:
         shift, scale = self._mean_and_std()
         return latents * scale + shift

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from sdrt.graph.dtypes import DType
 from sdrt.graph.module import Module
 
 
@@ -12,6 +13,14 @@ class Runnable(Protocol):
 
     @property
     def rehearsing(self) -> bool: ...
+
+    @property
+    def device(self) -> Any:
+        """Where the function's states belong."""
+
+    @property
+    def precision(self) -> DType:
+        """The type that it multiplies in."""
 
     def __call__(self, *arguments: Any) -> Any: ...
 

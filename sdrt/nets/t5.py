@@ -1,4 +1,4 @@
-"""The encoder of T5 1.1 (Raffel and others, 2020): transformers' T5EncoderModel."""
+"""The encoder of T5 1.1 (Raffel and others, 2020) and of UMT5: transformers' T5EncoderModel and UMT5EncoderModel."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,8 +47,12 @@ def _relative_position_buckets(tokens: int, config: T5Config) -> NDArray[Any]:
     return np.where(offset > 0, bucket + per_direction, bucket)
 
 
+def _bias_table(config: T5Config) -> nn.Embedding:
+    return nn.Embedding(config.relative_attention_num_buckets, config.num_heads)
+
+
 class Layer(nn.Module):
-    def __init__(self, config: T5Config) -> None:
+    def __init__(self, config: T5Config, has_own_bias: bool) -> None:
         width = config.d_model
         inner = config.num_heads * config.d_kv
         self.head_size = config.d_kv
@@ -59,6 +63,7 @@ class Layer(nn.Module):
         self.v = nn.Linear(width, inner, bias=False)
         self.out = nn.Linear(inner, width, bias=False)
         self.mlp = FeedForward(width, config.d_ff, geglu, bias=False)
+        self.position_bias = _bias_table(config) if has_own_bias else None
 
     def __call__(self, x: Tensor, position_bias: Tensor) -> Tensor:
         with block("t5"):
@@ -71,20 +76,22 @@ class Layer(nn.Module):
 
 
 class T5(nn.Module):
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], bias_in_every_layer: bool = False) -> None:
         self.config = config = from_json(T5Config, values)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.d_model)
-        self.position_bias = nn.Embedding(config.relative_attention_num_buckets, config.num_heads)
-        self.layers = [Layer(config) for _ in range(config.num_layers)]
+        self.position_bias = _bias_table(config)  # the first layer's, which in T5 serves them all
+        self.layers = [Layer(config, bias_in_every_layer and number > 0) for number in range(config.num_layers)]
         self.norm = nn.RMSNorm(config.d_model, config.layer_norm_epsilon)
 
     def __call__(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Encode `x`: rows of `embed_tokens` that the caller has looked up, as (tokens, width)."""
         buckets = _relative_position_buckets(len(x), self.config)
-        bias = ops.embedding(buckets, self.position_bias.weight)
-        bias = bias.transpose(2, 0, 1)  # (heads, queries, keys)
-        if mask is not None:
-            bias = bias + mask
+
+        def looked_up(table: nn.Embedding) -> Tensor:
+            bias = ops.embedding(buckets, table.weight).transpose(2, 0, 1)  # (heads, queries, keys)
+            return bias if mask is None else bias + mask
+
+        shared = looked_up(self.position_bias)
         for layer in self.layers:
-            x = layer(x, bias)
+            x = layer(x, looked_up(layer.position_bias) if layer.position_bias else shared)
         return self.norm(x)

@@ -13,6 +13,7 @@ from sdrt.pictures.a1111_reading import parse_parameters
 from sdrt.pictures.reading import exif_value
 
 VERSION = 1
+RECORD_KEYS = ("parameters", "sdrt")
 _UNICODE = b"UNICODE\0"
 
 
@@ -37,7 +38,7 @@ def record_upscaling(picture: Image.Image, source: Image.Image, upscaler: str, r
 
 def save_options(picture: Image.Image, kind: str) -> dict[str, Any]:
     """What makes Pillow write the record."""
-    texts = {key: picture.info[key] for key in ("parameters", "sdrt") if key in picture.info}
+    texts = {key: picture.info[key] for key in RECORD_KEYS if key in picture.info}
     if "parameters" not in texts:
         return {}
     if kind == "PNG":
@@ -45,6 +46,8 @@ def save_options(picture: Image.Image, kind: str) -> dict[str, Any]:
         for key, text in texts.items():
             chunks.add_text(key, text)
         return {"pnginfo": chunks}
+    if kind == "GIF":
+        return {"comment": texts.get("sdrt", "")}
     exif = Image.Exif()
     if "sdrt" in texts:
         exif[ExifTags.Base.ImageDescription] = texts["sdrt"]
@@ -75,7 +78,8 @@ def is_from_comfyui(picture: Image.Image) -> bool:
 def _own_record(picture: Image.Image) -> tuple[Any, dict[str, Any]]:
     """Return its version, which is None if there is none, and its arguments."""
     try:
-        ours = json.loads(picture.info.get("sdrt") or exif_value(picture, ExifTags.Base.ImageDescription))
+        text = picture.info.get("sdrt") or exif_value(picture, ExifTags.Base.ImageDescription)
+        ours = json.loads(text or picture.info["comment"])
         return ours["version"], dict(ours["arguments"])
     except (KeyError, RecursionError, TypeError, ValueError):
         return None, {}

@@ -19,6 +19,7 @@ from sdrt.declarations.settings import Settings
 from sdrt.declarations.table import declare, table_of
 from sdrt.encoders.base import PromptEmbeds
 from sdrt.errors import ModelError, SettingError
+from sdrt.families.base import Family
 from sdrt.lora.matching import Lora
 from sdrt.pictures.reading import open_picture
 from sdrt.sampling.noise import Array
@@ -75,7 +76,7 @@ class GenerateArguments(InputPictures, Settings):
 ARGUMENTS = table_of(GenerateArguments)
 
 
-def for_each_prompt(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+def for_each_prompt(arguments: Mapping[str, Any], model: Family) -> list[dict[str, Any]]:
     """Check the names of a call's arguments, and divide it into one for each prompt. Seeds run on through them all."""
     checking.refuse_unknown(arguments, ARGUMENTS)
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -95,7 +96,7 @@ def for_each_prompt(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
             raise SettingError(f"{name} has {len(values)} items; give one, or one for each prompt")
 
     counts = checking.check({name: given.get(name) for name in ("seed", "batch_count")})
-    latents = None if "latents" not in given else float_array("latents", given["latents"], 4)
+    latents = None if "latents" not in given else latent_batch(given["latents"], model)
     if latents is not None:
         counts.setdefault("batch_count", max(len(latents) // prompts, 1))
     each = counts.get("batch_count", 1)
@@ -139,6 +140,10 @@ def _listed(name: str, value: Any) -> list[Any]:
     if name.endswith("embeds"):
         return list(float_array(name, value, 2 if "pooled" in name else 3)[:, None])
     return list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+
+
+def latent_batch(latents: Any, model: Family) -> Array:
+    return float_array("latents", latents, 5 if model.makes_video else 4)
 
 
 def float_array(name: str, value: Any, axes: int) -> Array:

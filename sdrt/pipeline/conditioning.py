@@ -45,11 +45,17 @@ class Conditioned:
     schedule: list[Step]  # which a refiner shares with the pass before it
     denoisers: list[Denoiser]  # one for each step of the schedule, with that step's prompts and controls
     steps: range  # the numbers of those that this pass takes
+    high_noise_steps: int  # how many of the first go to the first of two experts
+
+    def settings_at(self, step: int) -> Settings:
+        return self.of.settings.for_high_noise if step < self.high_noise_steps else self.of.settings
 
 
 def condition(request: Request, run: Run) -> list[Conditioned]:
     """Prepare each pass of a request."""
     references = [encode_picture(request.model, to_pixels(x.picture)[None], run).mean[0] for x in request.references]
+    if request.key_frames:
+        references = [run.finite("vae", request.key_frames.encode(request.model, request.settings))]
     image = steering.image_tokens(request, run)
     face = identity.pulid_face(request)
     passes: list[Conditioned] = []
@@ -60,6 +66,8 @@ def condition(request: Request, run: Run) -> list[Conditioned]:
         levels = variants[0].levels
         schedule = passes[-1].schedule if each.continues else each.schedule(levels)
         by_step = [variants[each.variant_at(step)] for step in range(len(schedule))]
+        high_noise_steps = each.high_noise_steps(schedule, levels)
+        by_step[:high_noise_steps] = [denoiser.high_noise or denoiser for denoiser in by_step[:high_noise_steps]]
         if request.portraits and not each.continues:
             variants = [_denoiser_with_person(request, settings, run) for settings in each.variants()]
             first = identity.first_step_with_person(each, len(schedule))
@@ -68,7 +76,7 @@ def condition(request: Request, run: Run) -> list[Conditioned]:
         steps = each.own_steps(schedule, passes[-1].denoisers[0].levels if each.continues else levels)
         if each.continues and not steps:
             logging.getLogger("sdrt").warning("no step is left for the refiner; lower refiner_switch_at, or add steps")
-        passes.append(Conditioned(each, source, schedule, denoisers, steps))
+        passes.append(Conditioned(each, source, schedule, denoisers, steps, high_noise_steps))
     return passes
 
 

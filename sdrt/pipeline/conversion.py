@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sdrt.atomic import Inputs, Output, check_writable
-from sdrt.codecs import qwen_vae, vae
+from sdrt.codecs import qwen_vae, vae, wan_vae
 from sdrt.declarations.parts import HUB_OPTIONS, MODEL_OPTIONS, PARTS, HubOptions, ModelParts, PathLike
 from sdrt.declarations.signatures import takes
 from sdrt.declarations.spellings import refuse_unknown_options
@@ -19,6 +19,7 @@ from sdrt.declarations.table import declare, table_of
 from sdrt.encoders import clip_files
 from sdrt.encoders.llm_files import LlmComponent, llm_part
 from sdrt.encoders.t5 import T5Component, t5_part
+from sdrt.encoders.umt5 import Umt5Component, umt5_part
 from sdrt.encoders.vision_files import VisionComponent
 from sdrt.errors import ModelError, SettingError
 from sdrt.families.base import Family, harmless_tensors, part_flags
@@ -174,7 +175,7 @@ def _denoiser_alone(family: type[Family], checkpoint: Checkpoint, stated: dict[s
 
 def _encoder_or_vae(part: Part) -> dict[str, Part]:
     """Return the part under its name, without what no family uses. Empty if it is neither a text encoder nor a VAE."""
-    for component, encoder in ((T5Component(), t5_part), (LlmComponent(), llm_part)):
+    for component, encoder in ((Umt5Component(), umt5_part), (T5Component(), t5_part), (LlmComponent(), llm_part)):
         recognised = encoder(part)
         if recognised.config:
             _check_encoder(component, part, recognised)
@@ -184,6 +185,8 @@ def _encoder_or_vae(part: Part) -> dict[str, Part]:
                 _log.warning("its vision tower is left out; to edit, give the original file with --llm_vision")
             return parts
 
+    if (recognised := wan_vae.wan_vae_part(part)).config:  # which Qwen-Image's reads too
+        return {"vae": recognised}
     if (recognised := qwen_vae.qwen_vae_part(part)).config:
         return {"vae": _without(qwen_vae.QwenVaeComponent.unused, recognised)}
 

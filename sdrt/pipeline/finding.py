@@ -11,7 +11,7 @@ from sdrt.families.base import Family, latent_space_of, part_flags
 from sdrt.pipeline.identify import blaming, identify
 from sdrt.weights.checkpoint import Checkpoint
 from sdrt.weights.locate import read_apart
-from sdrt.weights.model_folders import ModelFolders
+from sdrt.weights.model_folders import ModelFolders, shelf_of
 from sdrt.weights.opened import recording_opened_files
 
 _SHAPES_TELL = ("", "flux2")  # the latent spaces whose VAE no other resembles
@@ -57,7 +57,8 @@ def _problems(checkpoint: Checkpoint) -> set[str]:
 def _candidates(family: type[Family], flag: str, folders: ModelFolders) -> Iterator[Path]:
     """The largest comes first, as the most precise. A VAE that others resemble must have a telling name."""
     space = latent_space_of(family) if flag == "vae" else ""
-    files = folders.listed("vae" if flag == "vae" else "text_encoder")
+    named = next(each.named for each in family.components.values() if each.flag == flag)
+    files = [file for file in folders.listed(shelf_of(flag)) if named in file.name.lower()]
     for file in sorted(files, key=lambda file: -os.path.getsize(file.path)):
         if space in _SHAPES_TELL or space_named(file.name.rpartition("/")[2]) == space:
             yield file.path

@@ -6,7 +6,7 @@ from typing import Any
 
 from sdrt.declarations.parts import ADD_ONS, MODEL_OPTIONS
 from sdrt.declarations.pictures import PICTURES
-from sdrt.declarations.settings import SETTINGS, Settings
+from sdrt.declarations.settings import GROUPS, SETTINGS, Settings
 from sdrt.families.base import Family
 from sdrt.pictures.inputs import Inputs, Size
 from sdrt.sampling.solvers import SOLVERS
@@ -18,6 +18,10 @@ _FAINT = 16  # of 255; a mask of zeros and ones is a common slip
 def reasons(model: Family, settings: Settings, has: Mapping[str, Any]) -> dict[str, str]:
     """Say for each idle setting why it has no effect. `has` holds the arguments that others need, but no settings."""
     idle = dict.fromkeys(model.idle_settings(settings), "on this model")
+    if not model.makes_video:
+        idle |= dict.fromkeys(GROUPS["video"], "on this model")
+    if settings.high_noise_steps:
+        idle.setdefault("moe_boundary", "beside high_noise_steps")
     if not settings.is_guided and model.encoders and "cfg_scale" not in idle:
         idle["negative_prompt"] = "without guidance (cfg_scale 1)"
     if "negative_prompt" in idle:
@@ -44,8 +48,8 @@ def reasons(model: Family, settings: Settings, has: Mapping[str, Any]) -> dict[s
 
 
 def cleared(settings: Settings, reasons: Mapping[str, str]) -> Settings:
-    """Empty the prompts that are idle, so that nothing in them is looked up or recorded."""
-    empty: dict[str, Any] = {name: "" for name in _PROMPTS if name in reasons}
+    """Empty the prompts and the settings for video that are idle, so that nothing acts on them."""
+    empty = {name: SETTINGS[name].default for name in (*_PROMPTS, *GROUPS["video"]) if name in reasons}
     return dataclasses.replace(settings, **empty)
 
 
@@ -63,6 +67,11 @@ def changes(given: Mapping[str, Any], settings: Settings, inputs: Inputs | None,
         for name, own, used in zip(("width", "height"), own_size, size, strict=True)
         if given.get(name, own) != used
     ]
+    if 0 < given.get("video_frames", 0) < settings.video_frames:
+        lines.append(
+            f"video_frames {given['video_frames']} is rounded up to {settings.video_frames}, "
+            "the next that this model can make"
+        )
     if settings.sigmas and given.get("steps", settings.steps) != settings.steps:
         lines.append(f"steps has no effect beside sigmas, which make {settings.steps}")
     if inputs and inputs.mask and not any(inputs.mask.histogram()[_FAINT:]):

@@ -52,8 +52,14 @@ class Pass:
         if settings.sigmas:
             steps = given_steps(settings.sigmas, levels)
         else:
-            steps = plan_steps(settings.scheduler, levels, settings.steps)
+            steps = plan_steps(settings.scheduler, levels, settings.steps + settings.high_noise_steps)
         return steps_for_strength(steps, levels, settings.strength) if self.start == "picture" else steps
+
+    def high_noise_steps(self, schedule: list[Step], levels: Levels) -> int:
+        """Count the steps that the first of two experts takes."""
+        if self.settings.high_noise_steps or not self.settings.moe_boundary:
+            return self.settings.high_noise_steps
+        return sum(levels.timestep(step.sigma) >= self.settings.moe_boundary for step in schedule)
 
     def own_steps(self, schedule: list[Step], levels: Levels) -> range:
         """Return the numbers of the steps that this pass takes. As in diffusers, the switch is by timestep."""
@@ -68,7 +74,8 @@ def plan_passes(
     model: Family, refiner: Family | None, settings: Settings, prompts: Prompts, inputs: Inputs | None
 ) -> list[Pass]:
     """List the passes that the settings ask for."""
-    passes = [Pass(model, settings, prompts.schedule(settings.steps), "picture" if inputs else "noise")]
+    steps = settings.steps if settings.sigmas else settings.steps + settings.high_noise_steps
+    passes = [Pass(model, settings, prompts.schedule(steps), "picture" if inputs else "noise")]
     if settings.hires:
         _check_hires(model, settings, inputs)
         enlarged = _hires_settings(settings, model.size_multiple)

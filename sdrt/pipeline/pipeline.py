@@ -23,11 +23,11 @@ from sdrt.encoders.base import PromptEmbeds, read_spans
 from sdrt.errors import NotFiniteError, OutOfMemoryError, SdrtError, SettingError
 from sdrt.graph.padding import circular
 from sdrt.lora.matching import Lora
-from sdrt.pictures.arrays import to_picture
 from sdrt.pictures.inputs import InputCache
 from sdrt.pipeline import recipe
 from sdrt.pipeline.add_ons import AddOnSources
-from sdrt.pipeline.arguments import GenerateArguments, Loras, float_array, for_each_prompt
+from sdrt.pipeline.arguments import GenerateArguments, Loras, for_each_prompt, latent_batch
+from sdrt.pipeline.clips import stand_in_frame
 from sdrt.pipeline.conditioning import encode_picture
 from sdrt.pipeline.defaults import choose_defaults, default_settings, describe_defaults
 from sdrt.pipeline.fast import made_fast
@@ -142,9 +142,8 @@ class Pipeline:
         model = self.loaded.model
         if not model.encoders:
             raise SettingError(f"{self.family} models take no prompt")
-        requests = self.checked(
-            {"prompt": prompt, "prompt_syntax": prompt_syntax, "clip_skip": clip_skip, "loras": loras}
-        )
+        asked = {"prompt": prompt, "prompt_syntax": prompt_syntax, "clip_skip": clip_skip, "loras": loras}
+        requests = self.checked(asked | stand_in_frame(model))
         variants = [variant for request in requests for variant in request.passes[0].variants()]
         if len(variants) > 1:
             raise SettingError("encode_prompt takes one prompt, which does not change from step to step")
@@ -156,24 +155,22 @@ class Pipeline:
 
     def encode(self, picture: PictureSource, *, width: int | None = None, height: int | None = None) -> Array:
         """Return a picture's latent as (channels, height, width). The picture is read and sized as `init_img` is."""
+        if self.loaded.model.makes_video:
+            raise SettingError("encode is for models that make pictures; give a video's first frame as init_img")
         [request] = self.checked({"init_img": picture, "width": width, "height": height})
         if not request.inputs:
             raise SettingError("encode needs a picture: a path, a PIL image or a NumPy array")
         pixels = request.inputs.pixels(request.inputs.picture.size)
         return self._run_alone(lambda run: encode_picture(request.model, pixels[None], run)).mean[0]
 
-    def decode(self, latents: ArrayLike) -> list[Image.Image]:
-        """Turn a latent, or a list or batch of them, into pictures."""
-        batch = float_array("latents", latents, 4)
-        [request] = self.checked({"upscale_repeats": 0})
+    def decode(self, latents: ArrayLike) -> list[Image.Image | Any]:
+        """Turn a latent, or a list or batch of them, into pictures or videos."""
+        batch = latent_batch(latents, self.loaded.model)
+        [request] = self.checked({"upscale_repeats": 0, **stand_in_frame(self.loaded.model)})
         channels = request.passes[0].latent_shape[0]
         if batch.shape[1] != channels:
             raise SettingError(f"this model's latents have {channels} channels, and those given have {batch.shape[1]}")
-
-        def decode_one(latent: Array, run: Run) -> Array:
-            return run.finite("vae", request.decode(latent[None]))[0]
-
-        return [to_picture(self._run_alone(functools.partial(decode_one, latent))) for latent in batch]
+        return [self._run_alone(functools.partial(recipe.decode, request, latent[None]))[0] for latent in batch]
 
     def checker(self) -> Callable[[Mapping[str, Any]], Request]:
         """Make a function that checks the arguments of `generate`, given as a dict, without running a network.
@@ -183,7 +180,7 @@ class Pipeline:
         adapters = self.loaded.adapters
         check_lora = functools.cache(lambda file: adapters.check(Lora(file, 1, 1)))
         reader = dataclasses.replace(self._reader(InputCache(_CHECKED_INPUT_PIXELS)), check_lora=check_lora)
-        return lambda arguments: [reader(call) for call in for_each_prompt(arguments)][0]  # noqa: RUF015
+        return lambda arguments: [reader(call) for call in for_each_prompt(arguments, reader.model)][0]  # noqa: RUF015
 
     def close(self) -> None:
         """Give back the memory of the weights and the workspace. Other threads' calls end with `CancelledError`."""
@@ -208,7 +205,7 @@ class Pipeline:
         """Read the arguments of `generate` into a request for each prompt."""
         forks.refuse_inherited(self.devices)
         reader = self._reader(self._last_inputs)
-        return [reader(call) for call in for_each_prompt(arguments)]
+        return [reader(call) for call in for_each_prompt(arguments, reader.model)]
 
     def read(self, arguments: Mapping[str, Any]) -> list[Request]:
         """Read requests that are about to be run, and tell the user what was chosen for them."""

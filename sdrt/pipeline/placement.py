@@ -18,8 +18,9 @@ from sdrt.runtime.jit import jit
 ROLES = {"diffusion": "denoiser", "te": "text encoder", "vae": "VAE"}
 Place: TypeAlias = str | Device | Sequence[str | Device] | None
 Devices: TypeAlias = Place | Mapping[str, Place]
-# A step cache takes four traces for each branch and pass. Strips take one for each group norm, at several sizes.
-_TRACES = {"diffusion": 16, "te": 8, "vae": 24}
+# A step cache takes four traces for each branch and pass. Strips take one for each group norm, at several sizes,
+# and a video VAE's three for each stage of each strip.
+_TRACES = {"diffusion": 16, "te": 8, "vae": 112}
 
 
 def devices_by_role(devices: Devices) -> dict[str, list[Device]]:
@@ -91,9 +92,10 @@ class Compiler:
             self.planner,
             whole,
             cut,
+            device=devices[0],
             role=role,
             label=self.owner + (label or ROLES[role]),
-            repeats=role == "diffusion" and not label,
+            repeats=role == "diffusion" and (not label or label.endswith(ROLES[role])),
             quantised=any(dtype.quantised for dtype in weight_types),
         )
         self.runners.append(runner)

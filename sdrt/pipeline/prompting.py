@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from sdrt.declarations.settings import Settings
 from sdrt.errors import SettingError
-from sdrt.lora.matching import Lora
+from sdrt.lora.matching import HIGH_NOISE_TAG, Lora
 from sdrt.text.emphasis import parse_emphasis
 from sdrt.text.scheduling import Schedule, parse_schedule
-from sdrt.text.tags import split_lora_tags
+from sdrt.text.tags import Strengths, split_lora_tags
 from sdrt.weights.embeddings import Embeddings, Mention
 from sdrt.weights.named_files import NamedFile, NamedFiles
 
@@ -53,8 +53,13 @@ def read_prompts(settings: Settings, lora_folder: NamedFiles, embeddings: Embedd
     prompts = Prompts(prompt, negative, syntax, [], [])
     texts = dict.fromkeys(text for variant in prompts.schedule(settings.steps).variants for text in variant)
     named = dict.fromkeys(file for text in texts for file in _named_embeddings(text, syntax, embeddings))
-    loras = [Lora(lora_folder.find(name), strengths.denoiser, strengths.text) for name, strengths in tags.items()]
+    loras = [_tagged_lora(name, strengths, lora_folder) for name, strengths in tags.items()]
     return replace(prompts, loras=loras, embeddings=list(named))
+
+
+def _tagged_lora(name: str, strengths: Strengths, folder: NamedFiles) -> Lora:
+    file = folder.find(name.removeprefix(HIGH_NOISE_TAG))
+    return Lora(file, strengths.denoiser, strengths.text, has_high_noise_tag=name.startswith(HIGH_NOISE_TAG))
 
 
 def _named_embeddings(text: str, syntax: str, embeddings: Embeddings) -> Iterator[NamedFile]:

@@ -22,7 +22,7 @@ from sdrt.pictures.inputs import InputCache, Inputs, Size, read_inputs
 from sdrt.pictures.masks import MaskOptions
 from sdrt.pictures.reading import read_picture
 from sdrt.pictures.references import Reference, listed, read_references
-from sdrt.pipeline import arguments, idle, recording
+from sdrt.pipeline import arguments, clips, idle, recording
 from sdrt.pipeline.add_ons import AddOns
 from sdrt.pipeline.caching import check_cache
 from sdrt.pipeline.controls import plan_controls, read_control_pictures
@@ -58,11 +58,13 @@ class RequestReader:
         """`call` is one of those that `arguments.for_each_prompt` gives."""
         given = checking.check({name: call.get(name) for name in SETTINGS})
         given = self._size_of_latents(call) | given
-        inputs = self._read_inputs(call, given)
+        key_frames = clips.read_key_frames(self.model, call, given)
+        inputs = None if key_frames else self._read_inputs(call, given)
         references = self._read_references(call)
         control_pictures = read_control_pictures(listed(call.get("control_image")))
-        own_size = inputs.own_size if inputs else self._size_of(references, control_pictures, given)
-        stated = self._resolve(given, own_size)
+        proportioned = [key_frames.first] if key_frames else control_pictures
+        own_size = inputs.own_size if inputs else self._size_of(references, proportioned, given)
+        stated = clips.with_whole_length(self._resolve(given, own_size), self.model)
 
         has: dict[str, Any] = {"init_img": inputs, "mask": inputs and inputs.mask, "control_image": control_pictures}
         portraits = read_portraits(call, self.add_ons)
@@ -108,6 +110,7 @@ class RequestReader:
             embeddings=self.embeddings,
             inputs=inputs,
             references=references,
+            key_frames=key_frames,
             crop=crop,
             controls=controls,
             image_prompt=read_picture(call["ip_adapter_image"], "white") if extras.ip_adapter else None,
@@ -131,7 +134,11 @@ class RequestReader:
         if "latents" not in call:
             return {}
         rows, columns = call["latents"].shape[-2:]
-        return {"width": columns * self.model.codec.reduction, "height": rows * self.model.codec.reduction}
+        codec = self.model.codec
+        size = {"width": columns * codec.reduction, "height": rows * codec.reduction}
+        if self.model.makes_video:
+            size["video_frames"] = (call["latents"].shape[2] - 1) * codec.time_reduction + 1
+        return size
 
     def _resolve(self, given: Mapping[str, Any], own_size: Size | None) -> Settings:
         """Complete the settings. An input picture's own size comes before the model's."""
@@ -187,7 +194,7 @@ class RequestReader:
     def _size_of(
         self, references: list[Reference], controls: list[Image.Image], given: Mapping[str, Any]
     ) -> Size | None:
-        """A reference sets the default size, and a control picture the default proportions."""
+        """A reference sets the default size, and a control picture or a first frame the default proportions."""
         rule = self.model.reference_rule
         if rule and references:
             return references[rule.sets_size].size
@@ -208,6 +215,8 @@ class RequestReader:
             if settings.ad_only:
                 raise SettingError("ad_only (--mode adetailer) makes pictures with a detector; give --ad-model")
             return None
+        if self.model.makes_video:
+            raise SettingError("ADetailer is for pictures; leave --ad-model out of a video")
         detailing = plan_detailing(self.model, settings, call, prompts, self.lora_folder, self.embeddings)
         for each in filter(None, detailing.passes):
             check_cache(self.model, each.settings)
@@ -242,7 +251,7 @@ class RequestReader:
             names = [recording.name_of(source) for source in sources if isinstance(source, str | os.PathLike)]
             if names and len(names) == len(sources):
                 recorded[name] = names if declared.repeated else names[0]
-            elif sources and name not in ("init_img", "mask"):
+            elif sources and (self.model.makes_video or name not in ("init_img", "mask")):  # else strength tells
                 unrecorded.append(name)
         folders = self.given_folders
         used = {

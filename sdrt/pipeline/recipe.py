@@ -3,6 +3,7 @@
 The memory planner rehearses this same function, with networks that answer zeros.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from PIL import Image
 
 from sdrt.graph.padding import Axes, circular
 from sdrt.pictures import metadata
+from sdrt.pictures.video import Video
 from sdrt.pipeline import regions
 from sdrt.pipeline.caching import make_cache
 from sdrt.pipeline.conditioning import Conditioned, condition
@@ -43,7 +45,7 @@ def generate(request: Request, run: Run, first: int = 0) -> Iterator[Iterator[An
             continue
         else:
             run.begin_stage("decode")
-            pictures = [run.picture(pixels) for pixels in run.finite("vae", request.decode(latents))]
+            pictures = decode(request, latents, run)
         run.begin_stage("finish")
         seeds = noise.seeds_by_picture
         pictures = [finish(request, picture, seeds[number], run) for number, picture in enumerate(pictures)]
@@ -59,6 +61,7 @@ def sample(request: Request, conditioned: Conditioned, earlier: Array | None, no
     for number in run.steps_to_take(conditioned.steps, conditioned.denoisers):
         step = conditioned.schedule[number]
         denoise.denoiser = conditioned.denoisers[number]
+        denoise.guidance = conditioned.settings_at(number).guidance_terms
         denoise.next_sigma = step.next_sigma
         denoise.run = cache.at_step(number)
         x = solver.step(denoise, x, step, state)
@@ -68,8 +71,21 @@ def sample(request: Request, conditioned: Conditioned, earlier: Array | None, no
     return x
 
 
-def finish(request: Request, picture: Image.Image, seeds: Mapping[str, int], run: Run) -> Image.Image:
+def decode(request: Request, latents: Array, run: Run) -> list[Any]:
+    """Turn a batch of latents into pictures, or into videos."""
+    if not request.frames:
+        return [run.picture(pixels) for pixels in run.finite("vae", request.decode(latents))]
+    videos = []
+    for latent in latents:
+        with contextlib.closing(request.model.codec.decode_clip(latent)) as frames:
+            videos.append(Video((run.picture(run.finite("vae", frame)) for frame in frames), request.settings.fps))
+    return videos
+
+
+def finish(request: Request, picture: Image.Image | Video, seeds: Mapping[str, int], run: Run) -> Any:
     """Paste back what a mask keeps, and run ADetailer and the upscaler."""
+    if isinstance(picture, Video):
+        return Video((finish(request, frame, seeds, run) for frame in picture), picture.fps)
     if request.inputs:
         picture = request.inputs.paste_back(picture)
     elif request.crop:

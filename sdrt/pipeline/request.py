@@ -16,6 +16,7 @@ from sdrt.pictures.inputs import Inputs, Size
 from sdrt.pictures.masks import Box
 from sdrt.pictures.references import Reference
 from sdrt.pipeline.add_ons import AddOns
+from sdrt.pipeline.clips import KeyFrames
 from sdrt.pipeline.controls import ControlPicture
 from sdrt.pipeline.detailing import Detailing
 from sdrt.pipeline.extras import Extras
@@ -36,6 +37,7 @@ class Request:
     embeddings: Embeddings  # the textual inversions that prompts may name
     inputs: Inputs | None
     references: list[Reference]
+    key_frames: KeyFrames | None
     crop: Box | None  # takes off the padding that a reference was given, from a result of its size
     controls: list[ControlPicture]
     image_prompt: Image.Image | None  # for the IP-Adapter
@@ -83,6 +85,15 @@ class Request:
         )
         path = self.extras.upscale_model
         return self.add_ons.upscaler(path).size_after(size, self.settings.upscale_repeats) if path else size
+
+    @property
+    def frames(self) -> int:
+        """The length of each of its clips, or 0 if it is for pictures."""
+        return self.settings.video_frames if self.model.makes_video else 0
+
+    def still(self, latents: Array) -> Array:
+        """Take what a preview shows of a batch: its first picture, or the middle of its first clip."""
+        return latents[:1, :, latents.shape[2] // 2] if self.frames else latents[:1]
 
     def decode(self, latents: Array) -> Array:
         return self._tiny_decode(latents) if self.extras.taesd else self.model.decode(latents)

@@ -59,7 +59,8 @@ class Run:
         """Give a preview of a batch's first picture, if the step in hand is due one."""
         if self.preview and (self._steps_done + 1) % self.preview_interval == 0:
             is_rough = request.preview_method == "proj"
-            pixels = self.project(estimate[0]) if is_rough else request.decode_preview(estimate[:1])[0]
+            still = request.still(estimate)
+            pixels = self.project(still[0]) if is_rough else request.decode_preview(still)[0]
             self.preview(to_picture(np.nan_to_num(pixels)))
 
     def after_step(self, latents: Array, step: Step) -> Array:
@@ -105,7 +106,7 @@ class Rehearsal(Run):
 
     def show(self, request: Request, estimate: Array) -> None:
         if request.preview_method in ("tae", "vae"):
-            request.decode_preview(estimate[:1])
+            request.decode_preview(request.still(estimate))
 
     def after_step(self, latents: Array, step: Step) -> Array:
         return latents

@@ -31,7 +31,7 @@ def start_pass(
     elif earlier is not None and not this.continues:
         clean = _upscaled(request, this, earlier, draw, run)
 
-    denoise = GuidedDenoiser(conditioned.denoisers[0], this.settings.guidance_terms)
+    denoise = GuidedDenoiser(conditioned.denoisers[0], this.settings.guidance_terms, kept=conditioned.denoisers[0].kept)
     if source.painted is not None and source.masked_picture:
         denoise.extra_channels = this.model.inpainting_channels(source.painted, _drawn(source.masked_picture, draw))
     elif source.painted is not None and clean is not None:

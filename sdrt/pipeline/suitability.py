@@ -8,13 +8,14 @@ from sdrt.nets.unet import UNet
 
 
 def check_suitable(model: Family, settings: Settings) -> None:
+    model.check(settings)
     networks = model.networks.values()
     if any(settings.circular_axes) and not any(isinstance(network, UNet) for network in networks):
         raise SettingError(
             f"{model.name} has no convolutions to wrap around, and cannot tile. Use SD or SDXL for that."
         )
     if settings.slg_scale:
-        blocks = sum(network.block_count for network in networks if isinstance(network, StagedTransformer))
+        blocks = max((each.block_count for each in networks if isinstance(each, StagedTransformer)), default=0)
         if not blocks:
             raise SettingError(f"sdrt has no skip-layer guidance for {model.name}; leave slg_scale out")
         if max(settings.skip_layers) >= blocks:

@@ -6,10 +6,11 @@ from typing import Any
 
 from sdrt.errors import OutOfMemoryError
 from sdrt.pictures.inputs import Size
+from sdrt.pipeline.clips import stand_in_frame
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.pipeline.run import Run
 
-_SMALL = {"width": 64, "height": 64, "steps": 1, "hires": False, "upscale_repeats": 0}
+_SMALL = {"width": 64, "height": 64, "video_frames": 1, "steps": 1, "hires": False, "upscale_repeats": 0}
 _STEPS = 3  # a plan is tuned on its first run and captured on its second, and a refiner takes the last
 
 
@@ -35,4 +36,5 @@ def probe(pipeline: Pipeline) -> None:
 
 def _make_picture(pipeline: Pipeline, settings: Mapping[str, Any]) -> None:
     arguments = {**settings, "prompt": "a red kite", "batch_count": 1, "sigmas": None, "hires_sigmas": None}
+    arguments |= stand_in_frame(pipeline.loaded.model)
     list(pipeline.fulfil(pipeline.checked(arguments), Run()))

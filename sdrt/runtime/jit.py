@@ -156,7 +156,7 @@ class Jitted:
             state.check_device(device)
         if self._options.fold:
             graph, results = with_new_outputs(folded(graph, device, self._options), graph, results)
-        split = self.device_split or ((device, 1),)
+        split = self.device_split if self.device_split and not results.read else ((device, 1),)  # states stay put
         return Traced(graph, results, split, self._options, self._cut)
 
 

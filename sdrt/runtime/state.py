@@ -4,6 +4,7 @@ A plan reads a state where it lies, and never writes to it. The rows to write ar
 copied in after the call. So capturing, tuning and profiling may run a plan any number of times.
 """
 
+import functools
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,7 +18,8 @@ from sdrt.errors import DeviceError, DTypeError, GraphError, ShapeError
 from sdrt.graph.dtypes import ACTIVATION_TYPES, as_dtype, as_host_array
 from sdrt.graph.ops import checks
 from sdrt.graph.tensor import BoundInput, Tensor
-from sdrt.runtime.devices.array import to_device
+from sdrt.runtime.devices import discovery
+from sdrt.runtime.devices.array import DeviceArray
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.devices.memory import Span
@@ -50,8 +52,25 @@ class State:
         self.dtype = as_dtype(dtype)
         if self.dtype not in ACTIVATION_TYPES:
             raise DTypeError(f"a State holds f32, f16, bf16 or i32, not {self.dtype}")
-        self.array = to_device(np.zeros(self.shape, self.dtype.numpy), device)
-        self.device = self.array.device
+        self.device = discovery.device(device)
+
+    @functools.cached_property
+    def array(self) -> DeviceArray:
+        """Its memory, which it takes when it is first used."""
+        with LOCK:
+            self.device.activate()
+            array = DeviceArray(self.device, self.shape, self.dtype)
+            self.device.fill_with_zeros(array.span)
+        return array
+
+    def clear(self) -> None:
+        """Make it zeros again, and give its memory back until it is next used."""
+        _refuse_in_a_trace("clear", "write")
+        with LOCK:
+            if vars(self).pop("array", None) is not None:
+                for plan in self.device.plans:
+                    if plan.program.bound_inputs:  # which may have its address
+                        plan.unload()
 
     def read(self) -> Tensor:
         """Return its value in a traced function. Before any `write` of this call, that copies nothing."""

@@ -67,7 +67,6 @@ class Traced:
 
         # A call only looks things up, by the keys that are found here.
         self._input_keys = _keys(self.graph.inputs)
-        self._states = [state.array for state in self.results.read]
         self._rows_keys = _keys([write.rows for write in self.results.writes])
         starts = [write.at for write in self.results.writes]
         self._start_keys = [key_of(at) if isinstance(at, Tensor) else None for at in starts]
@@ -98,7 +97,8 @@ class Traced:
 
         `after_plan` is called with each plan and its arguments, once that plan has run. Then no state is written.
         """
-        values: dict[Hashable, Any] = dict(zip(self._input_keys, (*arguments, *self._states), strict=True))
+        states = [state.array for state in self.results.read]
+        values: dict[Hashable, Any] = dict(zip(self._input_keys, (*arguments, *states), strict=True))
         if self._uncompiled_kernels:  # a block by itself has too few kernels to keep the cores busy
             with compiling_ahead(self._uncompiled_kernels):
                 self._uncompiled_kernels = []

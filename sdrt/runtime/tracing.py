@@ -64,7 +64,8 @@ def trace(name: str, function: Callable[..., Any], signature: Any) -> tuple[Grap
 
 
 @contextlib.contextmanager
-def _set_to(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def set_to(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable a value for the length of a block."""
     token = variable.set(value)
     try:
         yield
@@ -74,7 +75,7 @@ def _set_to(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 def apart_from_other_traces() -> contextlib.AbstractContextManager[None]:
     """Make tensors that do not count as kept by a function that is being traced around this."""
-    return _set_to(made_while_tracing, None)
+    return set_to(made_while_tracing, None)
 
 
 def _still_alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
@@ -101,7 +102,7 @@ def _trace_with_own_handles(
 
     args, kwargs = map_leaves(make_argument, signature)
     uses = StateUses()
-    with _set_to(made_while_tracing, seen), _set_to(state_uses, uses):
+    with set_to(made_while_tracing, seen), set_to(state_uses, uses):
         returned = function(*args, **kwargs)
     inputs += uses.inputs.values()
     seen.extend(map(weakref.ref, inputs))

@@ -22,9 +22,9 @@ def flatten(tree: Any, found: list[Any]) -> Hashable:
     if not isinstance(tree, _BRANCHES):
         found.append(tree)
         return None
-    is_dict = isinstance(tree, dict)
-    structure: list[Hashable] = [tuple(tree) if is_dict else type(tree)]
-    for item in tree.values() if is_dict else tree:
+    kind, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else (type(tree), tree)
+    structure: list[Hashable] = [kind]
+    for item in items:
         structure.append(flatten(item, found))
     return tuple(structure)
 

@@ -14,6 +14,13 @@ from sdrt.sampling.predictions import PREDICTIONS
 Branch: TypeAlias = tuple[Any, ...]  # the network's arguments after the sample and the timestep
 
 
+class Kept(NamedTuple):
+    """What inpainting holds fixed, or a clip's first frame."""
+
+    latents: Array
+    mask: Array  # 1 where to paint, and 0 where to keep the latents
+
+
 @dataclass(frozen=True)
 class Denoiser:
     """A network with its conditions, and what its output means."""
@@ -29,6 +36,8 @@ class Denoiser:
     takes_next_sigma: bool = False  # its timestep is a pair: the sample's, and that which the step ends at
     skipping: Callable[..., Any] | None = None  # the network, given first the numbers of blocks to leave out
     skipped: frozenset[int] = frozenset()  # those blocks, in the steps that have skip-layer guidance
+    kept: Kept | None = None
+    high_noise: "Denoiser | None" = None  # the expert that takes the first steps in its place
 
     def outputs(self, x: Array, timestep: Any, branches: Sequence[Branch]) -> list[Array]:
         """Run the network on each branch."""
@@ -60,13 +69,6 @@ class Call(NamedTuple):
     def run(self) -> list[Array]:
         """Return the network's output for each branch."""
         return self.denoiser.outputs(self.network_input, self.timestep, self.branches)
-
-
-class Kept(NamedTuple):
-    """What inpainting holds fixed."""
-
-    latents: Array
-    mask: Array  # 1 where to paint, and 0 where to keep the latents
 
 
 class Guidance(NamedTuple):
@@ -141,4 +143,4 @@ class GuidedDenoiser:
 
 def _deviations(outputs: Array) -> Array:
     """Return each picture's standard deviation, which is never 0."""
-    return np.maximum(outputs.std((-3, -2, -1), keepdims=True), 1e-20)
+    return np.maximum(outputs.std(tuple(range(outputs.ndim))[1:] if outputs.ndim > 3 else None, keepdims=True), 1e-20)

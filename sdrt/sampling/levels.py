@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ class Levels:
     steps_offset: int = 0  # added to each timestep of a `leading` schedule
     tuned_as: str = ""  # sd or sdxl, if the schedules that were optimised for that model suit this one
     pixels: int = 1024**2  # of the picture, which a few schedules follow
+    least_signal: ClassVar[float] = 1e-4
 
     def sigma(self, timestep: Any) -> NDArray[np.float64]:
         """Between timesteps, log(sigma) is taken to be linear."""
@@ -42,7 +43,7 @@ class Levels:
 
     def log_snr(self, sigma: float) -> float:
         """The logarithm of signal / sigma. It is kept finite where a flow starts."""
-        return math.log(max(self.signal(sigma), 1e-4) / sigma)
+        return math.log(max(self.signal(sigma), self.least_signal) / sigma)
 
     def deviation(self, sigma: float) -> float:
         """What a sample is divided by before the network sees it."""
@@ -78,6 +79,16 @@ class FlowLevels(Levels):
 
     def deviation(self, sigma: float) -> float:
         return 1
+
+
+class WholeTimestepLevels(FlowLevels):
+    """Wan's UniPC starts just below 1, and rounds the time that the network is told down to a whole timestep."""
+
+    least_signal = 1e-6
+
+    def timestep(self, sigma: float) -> float:
+        count = len(self.sigmas)
+        return min(math.floor(sigma * count), count - 1) / count
 
 
 def shifted(time: NDArray[np.float64], shift: float) -> NDArray[np.float64]:

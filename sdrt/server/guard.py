@@ -20,7 +20,8 @@ MAX_REQUESTS = 256  # that are being answered at once
 _BODY_SECONDS = 30  # between two pieces of a body
 _PROBES = ("/health", "/ready")  # which a crowd must not keep from being answered
 _ALWAYS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; media-src data:; "
+    "frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }

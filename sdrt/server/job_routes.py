@@ -17,7 +17,7 @@ from sdrt.pictures.reading import open_picture
 from sdrt.pictures.references import MAX_REFERENCES, listed
 from sdrt.pictures.writing import encoded
 from sdrt.server import fields, orders, replies, schema
-from sdrt.server.jobs import Encoding, Job
+from sdrt.server.jobs import MEDIA_TYPES, Encoding, Job
 from sdrt.server.refusal import RefusalError, answer, error_object
 from sdrt.server.service import KEEP_ALIVE_SECONDS, Service, event_stream, json_object
 from sdrt.server.uploads import Upload, base64_of, read_upload
@@ -48,7 +48,7 @@ def router(service: Service) -> APIRouter:
         order = orders.Generate(service.model_named(body.get("model")), {x: body.get(x) for x in SETTINGS}, pictures)
         order.has_previews = True
         order.max_bytes = service.kept.max_bytes
-        return submitted(request, await service.generation(order, encoding=_encoding(body)))
+        return submitted(request, await service.generation(order, encoding=_encoding(body, *MEDIA_TYPES)))
 
     @routes.post("/sdrt/v1/upscales", **schema.route(replies.Job, schema.UPSCALE, status=202))
     async def submit_upscale(request: Request) -> Response:
@@ -61,7 +61,8 @@ def router(service: Service) -> APIRouter:
         picture = read_upload(body.get("image"), "image")
         size = service.enlarged_size(picture, body.get("scale", 2), "scale")
         orders.check_bytes(size, 1, service.kept.max_bytes)
-        return submitted(request, Job(orders.Enlarge(picture, str(body.get("upscaler")), size), _encoding(body)))
+        encoding = _encoding(body, *schema.FORMATS)
+        return submitted(request, Job(orders.Enlarge(picture, str(body.get("upscaler")), size), encoding))
 
     @routes.get("/sdrt/v1/jobs/{id}", **schema.route(replies.Job))
     def get_job(id: str, preview: bool = False) -> Response:
@@ -82,13 +83,13 @@ def router(service: Service) -> APIRouter:
 
         return event_stream(states())
 
-    @routes.get("/sdrt/v1/jobs/{id}/pictures/{number}", **schema.route(media=[f"image/{x}" for x in schema.FORMATS]))
+    @routes.get("/sdrt/v1/jobs/{id}/pictures/{number}", **schema.route(media=list(MEDIA_TYPES.values())))
     def get_picture(id: str, number: int) -> Response:
-        """A picture's file, as soon as it is finished. Numbers start at 0."""
+        """A picture's or a video's file, as soon as it is finished. Numbers start at 0."""
         job = service.kept.get(id)
         if not 0 <= number < len(job.pictures):
             raise RefusalError(404, f"this job has {len(job.pictures)} pictures so far, numbered from 0")
-        return Response(job.pictures[number].content, media_type=f"image/{job.encoding.format}")
+        return Response(job.pictures[number].content, media_type=job.pictures[number].media_type)
 
     @routes.post("/sdrt/v1/jobs/{id}/cancel", **schema.route(replies.Job))
     def cancel_job(id: str) -> Response:
@@ -135,9 +136,9 @@ def _uploads(name: str, value: Any) -> Upload | list[Upload]:
     return [read_upload(each, name) for each in listed(value)[: MAX_REFERENCES + 1]]
 
 
-def _encoding(body: Mapping[str, Any]) -> Encoding:
+def _encoding(body: Mapping[str, Any], *formats: str) -> Encoding:
     quality = fields.whole_number(body, "output_compression", 100)
-    return Encoding(fields.choice(body, "output_format", *schema.FORMATS), quality)
+    return Encoding(fields.choice(body, "output_format", *formats) if body.get("output_format") else "", quality)
 
 
 def _recorded(picture: Upload) -> dict[str, Any]:

@@ -15,18 +15,22 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from PIL import Image
 
 from sdrt.pictures.reading import opaque
+from sdrt.pictures.video import Video, usual_suffix
 from sdrt.pictures.writing import encoded
 from sdrt.server import events, fields
 from sdrt.server.orders import Order
 from sdrt.server.refusal import RefusalError
 
 Status: TypeAlias = Literal["queued", "running", "succeeded", "cancelled", "failed"]
+MEDIA_TYPES = {kind: f"image/{kind}" for kind in ("png", "jpeg", "webp", "gif")}
+MEDIA_TYPES |= {kind: f"video/{kind}" for kind in ("mp4", "webm")}
 
 
 class Picture(NamedTuple):
     content: bytes
     size: tuple[int, int]
     info: dict[str, Any]  # as `metadata.record` leaves it
+    media_type: str = "image/png"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -35,16 +39,17 @@ class Picture(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoding:
-    format: str = "png"
+    format: str = "png"  # if it is empty, that which is usual for a picture or a video
     quality: int | None = None
     is_opaque: bool = False  # pictures get white behind them
 
-    def __call__(self, picture: Image.Image) -> Picture:
+    def __call__(self, picture: Image.Image | Video) -> Picture:
         info: Any = picture.info
-        if self.is_opaque:
+        if self.is_opaque and not isinstance(picture, Video):
             picture = opaque(picture, "white")
             picture.info = info
-        return Picture(encoded(picture, self.format.upper(), quality=self.quality), picture.size, info)
+        kind = self.format or (usual_suffix()[1:] if isinstance(picture, Video) else "png")
+        return Picture(encoded(picture, kind.upper(), quality=self.quality), picture.size, info, MEDIA_TYPES[kind])
 
 
 @dataclass(eq=False)

@@ -18,7 +18,9 @@ from sdrt.errors import SettingError
 from sdrt.families.base import Family, can_encode
 from sdrt.pictures.inputs import Size
 from sdrt.pictures.reading import read_picture
+from sdrt.pictures.writing import check_format
 from sdrt.pipeline import warming
+from sdrt.pipeline.clips import stand_in_frame
 from sdrt.pipeline.pipeline import Pipeline
 from sdrt.pipeline.recording import name_of
 from sdrt.pipeline.request import Request
@@ -83,7 +85,7 @@ class Start:
 
     def carry_out(self, worker: Worker, report: Report) -> None:
         pipeline = worker.switch_to(worker.library.first, None, report)
-        pipeline.checker()(self.defaults)
+        pipeline.checker()({**self.defaults, **stand_in_frame(pipeline.loaded.model)})
         if self.check_model:
             self.check_model(pipeline.loaded.model)
         warming.warm_up(pipeline, self.defaults, self.sizes)
@@ -114,6 +116,7 @@ class Generate:
     read_inputs: Callable[[Pipeline], dict[str, Any]] | None = None  # gives further arguments, whose sense is an API's
     check: Callable[[Settings], None] | None = None  # may refuse the settings, once they are complete
     vae: Path | None = None  # in place of the model's own
+    format: str = ""  # that its results are to have, if not the usual one
     has_previews: bool = False
     max_side: float = math.inf  # after hires fix and upscaling, whose size may follow from the model's
     max_bytes: float = math.inf  # of all its pictures, uncompressed
@@ -140,6 +143,8 @@ class Generate:
         if not is_models_size:
             check_side(max(*request.size, last_pass.width, last_pass.height), self.max_side)
         check_bytes(request.size, request.settings.batch_count, self.max_bytes)
+        if self.format:
+            check_format(self.format.upper(), request.frames)
         if self.check:
             self.check(request.settings)
 
@@ -181,7 +186,9 @@ def _described(pipeline: Pipeline) -> events.Described:
     add_ons = pipeline.loaded.add_ons.sources
     takes = {
         "prompt": model.encoders,
-        "init_img": can_encode(model),
+        "video_frames": model.makes_video,
+        "init_img": can_encode(model) or "init_img" in model.key_frames,
+        "end_img": "end_img" in model.key_frames,
         "ref_images": model.reference_rule,
         "control_image": model.steering,
         "ip_adapter_image": add_ons.one("ip_adapter"),

@@ -65,7 +65,7 @@ class Model(Reply):
     name: str
     family: str
     defaults: dict[str, Any]
-    takes: list[str] = Field(description="Of the prompt and the input pictures")
+    takes: list[str] = Field(description="Of the prompt, the input pictures and video_frames")
     loaded_with: dict[str, str] = Field(description="Its parts, add-ons and options, as pictures record them")
 
 

@@ -9,6 +9,7 @@ from sdrt.declarations.settings import SETTINGS
 from sdrt.declarations.table import Declaration
 from sdrt.server import replies
 from sdrt.server.control_fields import PICTURE_FIELDS
+from sdrt.server.jobs import MEDIA_TYPES
 
 FORMATS = ("png", "jpeg", "webp")
 SECURITY = {"bearer": {"type": "http", "scheme": "bearer"}, "basic": {"type": "http", "scheme": "basic"}}
@@ -75,7 +76,8 @@ _OUTPUT = {
 }
 _SCALE = {"type": "number", "minimum": 1, "maximum": 16}
 
-JOB = _object({"model": _TEXT, **_SETTINGS, **_PICTURES, **_OUTPUT}, is_closed=True)
+_VIDEO_OUTPUT = {"output_format": {"type": "string", "enum": list(MEDIA_TYPES)}}
+JOB = _object({"model": _TEXT, **_SETTINGS, **_PICTURES, **_OUTPUT, **_VIDEO_OUTPUT}, is_closed=True)
 UPSCALE = _object({"image": _BASE_64, "upscaler": _TEXT, "scale": _SCALE, **_OUTPUT}, ["image", "upscaler"], True)
 RECORD = _object({"image": _BASE_64}, ["image"])
 

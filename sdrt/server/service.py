@@ -67,7 +67,9 @@ class Service:
         await asyncio.to_thread(self.library.check_loras, asked.get("prompt", ""))
         order.settings = asked
         order.max_side = self.limits.max_side
-        return Job(order, wanted=asked.get("batch_count", 1), **facts)
+        job = Job(order, wanted=asked.get("batch_count", 1), **facts)
+        order.format = job.encoding.format
+        return job
 
     def enlarged_size(self, picture: Upload, scale: Any, name: str) -> Size:
         if not isinstance(scale, int | float) or not 1 <= scale <= 16:

@@ -30,12 +30,12 @@ class Tokens(NamedTuple):
 
 
 class SubwordTokenizer:
-    """A tokenizer of the `kind` t5, or a language model's. `sdrt.weights.vocabularies` reads its vocabulary."""
+    """A tokenizer of the `kind` t5 or umt5, or a language model's. `sdrt.weights.vocabularies` reads its vocabulary."""
 
     def __init__(self, vocabulary: Mapping[str, Any], kind: str) -> None:
         try:
-            if kind == "t5":
-                self._tokenizer = _unigram_tokenizer(vocabulary)
+            if kind in ("t5", "umt5"):
+                self._tokenizer = _unigram_tokenizer(vocabulary, kind)
             else:
                 self._tokenizer = _bpe_tokenizer(vocabulary, kind)
         except Exception as error:  # the library raises no narrower kind
@@ -122,15 +122,16 @@ def _strip_end(spans: list[Span]) -> None:
         spans[-1] = Span(spans[-1].text.rstrip(), spans[-1].weight)
 
 
-def _unigram_tokenizer(vocabulary: Mapping[str, Any]) -> Any:
-    """Build T5's SentencePiece tokenizer."""
+def _unigram_tokenizer(vocabulary: Mapping[str, Any], kind: str) -> Any:
+    """Build a SentencePiece tokenizer. UMT5's does not normalise."""
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
     pieces = [tuple(pair) for pair in vocabulary["pieces"]]
-    tokenizer = Tokenizer(models.Unigram(pieces, unk_id=2))
+    unknown = 2 if kind == "t5" else [piece for piece, _ in pieces].index("<unk>")
+    tokenizer = Tokenizer(models.Unigram(pieces, unk_id=unknown))
     if charsmap := vocabulary.get("charsmap"):
         tokenizer.normalizer = normalizers.Precompiled(base64.b64decode(charsmap))
-    else:
+    elif kind == "t5":
         tokenizer.normalizer = normalizers.NFKC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
     added = vocabulary.get("added", {})

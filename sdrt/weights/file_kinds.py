@@ -49,14 +49,14 @@ _KINDS = {
     ),
     r"^(\w*decoder\.)?(layers\.)?3\.conv\.4\.bias": FileKind("taesd", "a tiny VAE", "Give it with --taesd."),
     r"^(vae\.)?decoder\.(conv_in|conv1)\.": FileKind("vae", "a VAE", "Give it with --vae."),
+    r"^((text_encoder\.)?encoder\.block|enc\.blk)\.0\.|position_bias\.|^blocks\.0\.pos_embedding\.": FileKind(
+        "text_encoder", "a T5 text encoder", "Give it with --t5xxl."
+    ),
     r"^(text_encoder\.)?(text_model\.)?(embeddings\.)?token_embedding\.": FileKind(
         "text_encoder", "a text encoder", "Give it with --clip_l or --clip_g."
     ),
     r"^(vision_model\.)?embeddings\.class_embedding": FileKind(
         "clip_vision", "CLIP's image encoder", "Give it with --clip_vision."
-    ),
-    r"^((text_encoder\.)?encoder\.block|enc\.blk)\.0\.": FileKind(
-        "text_encoder", "a T5 text encoder", "Give it with --t5xxl."
     ),
     r"embed_tokens\.|^token_embd\.": FileKind(
         "text_encoder", "a language model", "Give it with --llm, as a text encoder."

@@ -18,9 +18,9 @@ INDEX = "model_index.json"
 _INDEXES = (INDEX, "modular_model_index.json")
 # The parts that are read, which leaves out the safety checker.
 PARTS = re.compile(
-    r"unet|transformer|vae|vqvae|scheduler|processor|text_conditioner|t5_tokenizer|(text_encoder|tokenizer)(_\d)?"
+    r"unet|vae|vqvae|scheduler|processor|text_conditioner|t5_tokenizer|(transformer|text_encoder|tokenizer)(_\d)?"
 )
-_DENOISERS = ("unet", "transformer")
+_DENOISERS = ("unet", "transformer", "transformer_2")
 _STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 _NAMINGS = (
     "{stem}.{suffix}.index{variant}.json",

@@ -45,7 +45,7 @@ SHELVES = {
 
 def shelf_of(argument: str) -> str:
     """Name the kind of file that an argument of `sdrt.load` takes."""
-    if argument == "refiner":
+    if argument in ("refiner", "high_noise_diffusion_model"):
         return "model"
     return argument if argument in SHELVES else "text_encoder"
 

@@ -32,6 +32,7 @@ class Component:
     prefixes: Sequence[str] = ()  # of its tensors, in a file that has every part
     keys: Keys | None = None  # what its configuration may say; None leaves that unchecked
     unused: str = "(?!)"  # a pattern for the tensors that files have and that are known to be harmless
+    named: str = ""  # a word in its file's name, by which it is told from others of its shapes
 
     def recognise(self, name: str, checkpoint: Checkpoint) -> Part | None:
         """Return the part called `name` in our names and with its configuration, or None to leave it as it is."""

@@ -20,7 +20,9 @@ _LARGEST_CODE = {I8: 127, E4M3: 448}
 # The matrices of repeated blocks, and the language models' large vocabularies. The rest are small
 # and sensitive. So is a UNet's `proj_out`: it reads a stream that no norm has tamed, where a few huge
 # channels would round the others to zero. And so is Chroma's approximator, which modulates every block.
-_QUANTISABLE = re.compile(r"(?!approximator\.|.*attentions\.\d+\.proj_out\.).*\.\d+\..*|embed_tokens\.weight")
+_QUANTISABLE = re.compile(
+    r"(?!approximator\.|.*attentions\.\d+\.proj_out\.|.*\.position_bias\.).*\.\d+\..*|embed_tokens\.weight"
+)
 # For rows that are no whole blocks of 256: the type with blocks of 32 that is nearest in size, and errs about as much.
 _WITH_SMALL_BLOCKS = {"q6_K": "q8_0", "q5_K": "q5_1", "q4_K": "q4_1", "q3_K": "q4_0", "q2_K": "q4_0"}
 
@@ -57,7 +59,7 @@ def quantise(values: Any, type: str) -> Weight:
     weight = values if isinstance(values, Weight) else Weight(values)
     dtype = storage_type(type)
     is_scaled = dtype.name in _SCALED
-    block = min(GROUPS) if is_scaled else dtype.block
+    block = _block_of(dtype)
     if not weight.dtype.is_float or (is_scaled and weight.ndim != 2) or (1, *weight.shape)[-1] % block:
         needed = f"{'a matrix' if is_scaled else 'floats'} whose rows are a multiple of {block} long"
         raise SettingError(f"{dtype} needs {needed}, and {weight} is not that. Choose another type.")
@@ -65,8 +67,11 @@ def quantise(values: Any, type: str) -> Weight:
 
 
 def is_quantisable(name: str, weight: Weight, dtype: DType) -> bool:
-    block = min(GROUPS) if dtype.name in _SCALED else dtype.block
-    return weight.ndim == 2 and weight.shape[1] % block == 0 and bool(_QUANTISABLE.fullmatch(name))
+    return weight.ndim == 2 and weight.shape[1] % _block_of(dtype) == 0 and bool(_QUANTISABLE.fullmatch(name))
+
+
+def _block_of(dtype: DType) -> int:
+    return min(GROUPS) if dtype.name in _SCALED else dtype.block
 
 
 def _stored_as(weight: Weight, dtype: DType) -> Weight:

@@ -100,7 +100,7 @@ def check_tensors(name: str, tensors: Mapping[str, Weight], used: Collection[str
     if not strays:
         return
     # A relative with more layers would give wrong pictures, so nothing unknown passes in a denoiser.
-    if name in _DENOISERS:
+    if name.endswith(_DENOISERS):
         raise ModelError(f"its {name} has {len(strays)} tensors that this family lacks, such as {strays[0]!r}")
     # By the file's own names, since an unknown tensor is not renamed along with its neighbours.
     layers = _outermost_layers([tensors[key].name for key in used])

@@ -3,7 +3,7 @@
 A field that is added to one of them reaches the command line, Python, batches, routes and records.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sdrt.declarations.settings.basic import BasicSettings
 from sdrt.declarations.settings.control import ControlSettings
@@ -11,6 +11,7 @@ from sdrt.declarations.settings.faces import FaceSettings
 from sdrt.declarations.settings.finishing import FinishingSettings
 from sdrt.declarations.settings.inpainting import InpaintingSettings
 from sdrt.declarations.settings.sampling import SamplingSettings
+from sdrt.declarations.settings.video import VideoSettings
 from sdrt.declarations.table import table_of
 from sdrt.graph.padding import Axes
 from sdrt.sampling.denoiser import Guidance
@@ -18,7 +19,9 @@ from sdrt.sampling.solvers import SOLVERS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(FaceSettings, ControlSettings, InpaintingSettings, FinishingSettings, SamplingSettings, BasicSettings):
+class Settings(
+    VideoSettings, FaceSettings, ControlSettings, InpaintingSettings, FinishingSettings, SamplingSettings, BasicSettings
+):
     """What a generation is asked for. A family gets them complete: the model's defaults stand for those left out."""
 
     def seeds_of(self, picture: int) -> dict[str, int]:
@@ -29,12 +32,18 @@ class Settings(FaceSettings, ControlSettings, InpaintingSettings, FinishingSetti
 
     @property
     def is_guided(self) -> bool:
-        """Whether the negative prompt has a say."""
-        return self.cfg_scale != 1 or SOLVERS[self.sampling_method].reads_negative
+        """Whether the negative prompt has a say, at any step."""
+        return self.guidance_terms.reads_negative or self.high_noise_cfg_scale not in (0, 1)
 
     @property
     def guidance_terms(self) -> Guidance:
-        return Guidance(self.is_guided, self.cfg_scale, self.guidance_rescale, self.slg_scale)
+        reads_negative = self.cfg_scale != 1 or SOLVERS[self.sampling_method].reads_negative
+        return Guidance(reads_negative, self.cfg_scale, self.guidance_rescale, self.slg_scale)
+
+    @property
+    def for_high_noise(self) -> "Settings":
+        """The settings as the first of two experts has them."""
+        return replace(self, cfg_scale=self.high_noise_cfg_scale or self.cfg_scale)
 
     @property
     def adds_noise(self) -> bool:
@@ -55,4 +64,5 @@ GROUPS = {
     "inpainting": table_of(InpaintingSettings),
     "control": table_of(ControlSettings),
     "faces": table_of(FaceSettings),
+    "video": table_of(VideoSettings),
 }

@@ -36,6 +36,18 @@ def convolution(x: Shape, weight: Shape, addend: Shape = (), upsample: bool = Fa
     return Case("group_norm conv2d", convolve, [x], weights)
 
 
+def frames_convolution(frame: Shape, out_channels: int) -> Case:
+    """Build a video VAE's convolution of three frames, which are kept in 16 bits."""
+
+    def function(earliest: Tensor, earlier: Tensor, x: Tensor, addend: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        frames = [each.astype("f16") for each in (earliest, earlier, x)]
+        return addend + ops.conv2d(ops.concat(frames, 1), weight, bias, padding=1)
+
+    inputs = [frame, frame, frame, (frame[0], out_channels, *frame[2:])]
+    weights = [(out_channels, 3 * frame[1], 3, 3), (out_channels,)]
+    return Case("conv2d_of_frames", function, inputs, weights, precise=True, precision="f16")
+
+
 def stream_convolution(x: Shape, weight: Shape, upsample: bool = False, **options: Any) -> Case:
     """Build a convolution of a residual stream that lies past F16's range, as in a VAE."""
 

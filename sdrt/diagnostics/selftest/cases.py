@@ -107,6 +107,7 @@ GPU = SHARED | {
     "conv wide": build.convolution((1, 64, 19, 21), (136, 64, 3, 3), (1, 136, 19, 21)),
     "conv up, past F16": build.stream_convolution((1, 32, 9, 15), (24, 32, 3, 3), upsample=True, padding=1),
     "conv 1x1, past F16": build.stream_convolution((2, 48, 7, 9), (40, 48, 1, 1)),
+    "conv of frames": build.frames_convolution((1, 48, 9, 19), 24),
     "matmul": Case("matmul", ops.matmul, [(2, 3, 17, 40), (2, 3, 40, 9)]),
     "matmul shared": Case("matmul", lambda a, b: a @ b.T, [(3, 17, 33), (21, 33)]),
     "join and cast": Case(
@@ -148,6 +149,7 @@ LARGE = {
     "large conv into F32": replace(
         build.convolution((1, 128, 150, 161), (128, 128, 3, 3), (1, 128, 150, 161)), precise=True
     ),
+    "large conv of frames": build.frames_convolution((1, 96, 150, 161), 96),
     "large conv, few pixels": build.convolution((2, 1280, 8, 8), (1280, 1280, 3, 3), (2, 1280, 1, 1)),
     "large group norm": build.group_norm((1, 128, 300, 300), 32),
     "large GELU": build.linear_gelu(2100, 2056, 1040),

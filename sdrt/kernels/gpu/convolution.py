@@ -1,7 +1,8 @@
 """Channels-last convolution as an implicit GEMM, with upsampling, bias and an addend folded in.
 
 Doubling the size and then convolving by 3x3 is done as four 2x2 convolutions, one for each parity
-of the result's pixels, which takes 4/9 of the multiplications.
+of the result's pixels, which takes 4/9 of the multiplications. A video VAE's convolution over three frames
+reads each where it lies.
 """
 
 import functools
@@ -21,6 +22,7 @@ from sdrt.kernels.gpu.common import formats_of, lossless_types
 from sdrt.kernels.gpu.configs import FEW_ROWS, Config, ProductShape, product_configs
 from sdrt.kernels.gpu.convolution_kernels import epilogue, fold_taps, implicit_gemm
 from sdrt.kernels.match import Match, Pointer
+from sdrt.kernels.pattern import Pattern
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate, size_class
@@ -28,6 +30,8 @@ from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 _MAX_SPLITS = 16
 _MIN_STEPS_PER_SPLIT = 8
 _FOLD_BLOCK = 1024
+_FRAMES = ("earliest", "earlier", "x")
+_OF_FRAMES = Pattern("add", Pattern("conv2d", Pattern("concat", *_FRAMES), "weight", "bias"), "addend", optional=True)
 _PERSISTENT_CONFIGS = (
     Config(128, 128, 64, 4, 3, programs_per_sm=2),
     Config(256, 128, 64, 8, 3, programs_per_sm=1),
@@ -38,23 +42,25 @@ _PERSISTENT_CONFIGS = (
 def _needs_scaling(match: Match) -> bool:
     """Say whether x may lie past F16's range, as a VAE's residual stream does.
 
-    A norm's result never does.
+    A norm's result never does, nor what is F16 already.
     """
     source = producer(match["x"])
-    if source and source.op.name == "silu":
+    while source and source.op.name in ("silu", "transpose"):
         source = producer(source.present_inputs[0])
-    is_normed = source is not None and source.op.name == "group_norm"
+    is_normed = match["x"].dtype is F16 or (source is not None and source.op.name in ("group_norm", "rms_norm"))
     return match.precise and match.product_type("x", "weight") is F16 and not is_normed
 
 
 def _formats(match: Match) -> Formats:
     compute = match.product_type("x", "weight")
     x_types = [F32] if _needs_scaling(match) else [compute, *lossless_types(match["x"])]
+    if match.has("concat"):
+        x_types = [compute]
     addend_types = lossless_types(match.inputs["addend"])
     if compute is BF16 and not match.precise:
         addend_types.append(BF16)
     return {
-        "x": formats_of(x_types, CHANNELS_LAST),
+        **{name: formats_of(x_types, CHANNELS_LAST) for name in _FRAMES if name in match.inputs},
         "weight": Format(common.weight_type(match["weight"], compute), CHANNELS_LAST),
         "addend": formats_of(addend_types, CHANNELS_LAST),
         0: formats_of([compute, F32], CHANNELS_LAST),
@@ -84,7 +90,8 @@ class _Convolution:
         if self.folds_taps:
             folded_shape = (4, self.out_channels, 2, 2, self.in_channels)
             self.weight = match.scratch(self.compute.nbytes(folded_shape), self.compute)
-        self.descriptors = match.scratch(4 * common.TMA_DESCRIPTOR_BYTES * match.device.processors)
+        self.frames = {name: match.pointer(name) if match.has("concat") else None for name in _FRAMES[:2]}
+        self.descriptors = match.scratch(8 * common.TMA_DESCRIPTOR_BYTES * match.device.processors)
         self.x: Any = match.pointer("x")
         self.maxima: Pointer | None = None
         if _needs_scaling(match):
@@ -122,7 +129,8 @@ class _Convolution:
             make = functools.partial(self.triton_launches, config, splits, partials)
             yield Candidate(f"{config} in parts", make)
 
-        suits_cudnn = not match.has("upsample") and not self.maxima and self.out_channels % 8 == 0
+        is_plain = not match.has("upsample") and not match.has("concat")
+        suits_cudnn = is_plain and not self.maxima and self.out_channels % 8 == 0
         if suits_cudnn and cudnn.available(match.device):
             target = match.pointer(0)
             if match.format(0).dtype is not self.compute and not match.precise:
@@ -174,6 +182,7 @@ class _Convolution:
             implicit_gemm,
             [programs],
             x=self.x,
+            **self.frames,
             maxima=self.maxima,
             w=self.weight,
             bias=None if is_split else match.pointer("bias"),
@@ -262,4 +271,20 @@ def conv2d(match: Match) -> Autotuner:
     """Prepare a convolution for autotuning."""
     problem = _Convolution(match)
     shape_class = ("conv2d", size_class(problem.pixels), match["weight"].shape, problem.attrs["stride"])
+    return Autotuner(match, shape_class, list(problem.candidates()))
+
+
+def _supports_frames(match: Match) -> bool:
+    compute = match.product_type("x", "weight")
+    are_alike = all((match[name].shape, match[name].dtype) == (match["x"].shape, compute) for name in _FRAMES)
+    needed = {"frames of one shape in 16 bits": are_alike and compute is not F32}
+    needed["frames side by side in the channels"] = match.attrs("concat")["axis"] == 1
+    return match.needs(needed) and shared.supports_convolution(match)
+
+
+@common.gpu_kernel("conv2d_of_frames", _OF_FRAMES, priority=11, supports=_supports_frames, formats=_formats)
+def conv2d_of_frames(match: Match) -> Autotuner:
+    """Prepare a convolution of three frames for autotuning."""
+    problem = _Convolution(match)
+    shape_class = ("conv2d_of_frames", size_class(problem.pixels), match["weight"].shape)
     return Autotuner(match, shape_class, list(problem.candidates()))

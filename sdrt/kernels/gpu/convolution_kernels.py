@@ -13,6 +13,8 @@ from sdrt.kernels.gpu.common import multiply_add, tile_offsets, tile_origin
 @triton.jit(do_not_specialize=["batch", "height", "width", "out_height", "out_width", "splits", "programs"])
 def implicit_gemm(
     x: tl.tensor,
+    earliest: tl.tensor,
+    earlier: tl.tensor,
     maxima: tl.tensor,
     w: tl.tensor,
     bias: tl.tensor,
@@ -50,10 +52,13 @@ def implicit_gemm(
     With several `splits` (split-K), each does a share of the sum and writes a picture of its own.
     With 4 PARITIES, w is as `fold_taps` leaves it, and each parity writes every other pixel of
     every other row.
+    With `earliest` and `earlier`, those frames and x stand for one picture of 3 * C channels.
     With UPSAMPLE, x is read as if its size were doubled.
     With `maxima`, x is scaled into F16's range: here if it is F32, and otherwise beforehand.
     """
     x_scale = 1.0 if maxima is None else f16_range.scale_factor(maxima)
+    FRAMES: tl.constexpr = 1 if earlier is None else 3
+    frames = (x,) if earlier is None else (earliest, earlier, x)
     OUT_STEP: tl.constexpr = 2 if PARITIES == 4 else 1
     TAP_COUNT: tl.constexpr = TAPS[0] * TAPS[1]
     PATCH_SAMPLES: tl.constexpr = PATCH[0]
@@ -64,16 +69,19 @@ def implicit_gemm(
     patches = tl.cdiv(batch, PATCH_SAMPLES) * patches_down * patches_across
     k_steps = tl.cdiv(C, BLOCK_K) * TAP_COUNT
     if TMA:
-        x_descriptor = tl.make_tensor_descriptor(
-            x,
-            shape=[batch, height, width, C],
-            strides=[height * width * C, width * C, C, 1],
-            block_shape=[PATCH_SAMPLES, PATCH_HEIGHT, PATCH_WIDTH, BLOCK_K],
-        )
+        x_descriptors = [
+            tl.make_tensor_descriptor(
+                pointer,
+                shape=[batch, height, width, C],
+                strides=[height * width * C, width * C, C, 1],
+                block_shape=[PATCH_SAMPLES, PATCH_HEIGHT, PATCH_WIDTH, BLOCK_K],
+            )
+            for pointer in frames
+        ]
         w_descriptor = tl.make_tensor_descriptor(
             w,
-            shape=[PARITIES * N, TAP_COUNT * C],
-            strides=[TAP_COUNT * C, 1],
+            shape=[PARITIES * N, TAP_COUNT * FRAMES * C],
+            strides=[TAP_COUNT * FRAMES * C, 1],
             block_shape=[BLOCK_N, BLOCK_K],
         )
 
@@ -93,31 +101,32 @@ def implicit_gemm(
         xs = first_x + in_patch % PATCH_WIDTH
 
         acc = tl.zeros((BLOCK_N, BLOCK_M) if TMA else (BLOCK_M, BLOCK_N), tl.float32)
-        for step in range(split * k_steps // splits, (split + 1) * k_steps // splits):
-            tap = step % TAP_COUNT
-            first_channel = step // TAP_COUNT * BLOCK_K
-            dy = tap // TAPS[1] * DILATION[0] - PAD[0] + parity // 2
-            dx = tap % TAPS[1] * DILATION[1] - PAD[1] + parity % 2
-            if TMA:
-                # The transposed product. Triton 3.6 passes a reshaped left operand through
-                # registers, which is slower, and gave wrong sums with the largest tiles.
-                w_tile = w_descriptor.load([parity * N + first_column, tap * C + first_channel])
-                x_patch = x_descriptor.load([first_sample, first_y + dy, first_x + dx, first_channel])
-                acc = multiply_add(w_tile, tl.reshape(x_patch, (BLOCK_M, BLOCK_K)).T, acc, COMPUTE)
-            else:
-                channels = first_channel + tl.arange(0, BLOCK_K)
-                in_y = (ys * STRIDE[0] + dy) >> UPSAMPLE
-                in_x = (xs * STRIDE[1] + dx) >> UPSAMPLE
-                in_picture = (samples < batch) & (in_y >= 0) & (in_y < height) & (in_x >= 0) & (in_x < width)
-                pixel_starts = ((samples * height + in_y) * width + in_x) * C
-                x_ptrs = x + pixel_starts[:, None] + channels[None, :]
-                x_tile = tl.load(x_ptrs, in_picture[:, None] & (channels < C)[None, :], 0.0)
-                if maxima is not None and x_tile.dtype == tl.float32:
-                    x_tile *= x_scale
-                tap_starts = ((parity * N + columns) * TAP_COUNT + tap) * C
-                w_ptrs = w + tap_starts[None, :] + channels[:, None]
-                w_tile = tl.load(w_ptrs, (columns < N)[None, :] & (channels < C)[:, None], 0.0)
-                acc = multiply_add(x_tile, w_tile, acc, COMPUTE)
+        for frame in tl.static_range(FRAMES):
+            for step in range(split * k_steps // splits, (split + 1) * k_steps // splits):
+                tap = step % TAP_COUNT
+                first_channel = step // TAP_COUNT * BLOCK_K
+                dy = tap // TAPS[1] * DILATION[0] - PAD[0] + parity // 2
+                dx = tap % TAPS[1] * DILATION[1] - PAD[1] + parity % 2
+                if TMA:
+                    # The transposed product. Triton 3.6 passes a reshaped left operand through
+                    # registers, which is slower, and gave wrong sums with the largest tiles.
+                    w_tile = w_descriptor.load([parity * N + first_column, (tap * FRAMES + frame) * C + first_channel])
+                    x_patch = x_descriptors[frame].load([first_sample, first_y + dy, first_x + dx, first_channel])
+                    acc = multiply_add(w_tile, tl.reshape(x_patch, (BLOCK_M, BLOCK_K)).T, acc, COMPUTE)
+                else:
+                    channels = first_channel + tl.arange(0, BLOCK_K)
+                    in_y = (ys * STRIDE[0] + dy) >> UPSAMPLE
+                    in_x = (xs * STRIDE[1] + dx) >> UPSAMPLE
+                    in_picture = (samples < batch) & (in_y >= 0) & (in_y < height) & (in_x >= 0) & (in_x < width)
+                    pixel_starts = ((samples * height + in_y) * width + in_x) * C
+                    x_ptrs = frames[frame] + pixel_starts[:, None] + channels[None, :]
+                    x_tile = tl.load(x_ptrs, in_picture[:, None] & (channels < C)[None, :], 0.0)
+                    if maxima is not None and x_tile.dtype == tl.float32:
+                        x_tile *= x_scale
+                    tap_starts = (((parity * N + columns) * TAP_COUNT + tap) * FRAMES + frame) * C
+                    w_ptrs = w + tap_starts[None, :] + channels[:, None]
+                    w_tile = tl.load(w_ptrs, (columns < N)[None, :] & (channels < C)[:, None], 0.0)
+                    acc = multiply_add(x_tile, w_tile, acc, COMPUTE)
         if TMA:
             acc = acc.T
         if maxima is not None:

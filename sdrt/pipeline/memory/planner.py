@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from sdrt.errors import OutOfMemoryError
-from sdrt.graph.dtypes import activation_type
+from sdrt.graph.dtypes import F32, DType, activation_type
 from sdrt.graph.tensor import Tensor
 from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.placing import Calls, Placement, Placer
@@ -161,6 +161,7 @@ class Runner:
     planner: Planner
     whole: Jitted
     cut: Jitted
+    device: Device  # the first of those that it runs on
     role: str
     label: str
     repeats: bool  # it runs at every step, so what it streams is worth keeping in host memory
@@ -176,6 +177,10 @@ class Runner:
     @property
     def rehearsing(self) -> bool:
         return self.planner.rehearsing
+
+    @property
+    def precision(self) -> DType:
+        return self.whole.options.precision or F32
 
     def __call__(self, *arguments: Any) -> Any:
         planner = self.planner

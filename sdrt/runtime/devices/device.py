@@ -196,6 +196,11 @@ class Device:
         lib.ggml_backend_synchronize(self.backend)
         return raw
 
+    def fill_with_zeros(self, allocation: Span) -> None:
+        """Clear the whole of a buffer, once the queued work is done."""
+        lib.ggml_backend_synchronize(self.backend)
+        lib.ggml_backend_buffer_clear(allocation.buffer, 0)
+
     def copy(self, to: Span, source: Span) -> None:
         """Copy within the device, after the work that is queued."""
         if self._is_host:

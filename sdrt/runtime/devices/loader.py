@@ -114,9 +114,8 @@ class WeightLoader:
 
         def upload_in_slabs(to: Span, offset: int, data: NDArray[Any]) -> None:
             """A streamed block has few weights, so the threads must share its largest."""
-            starts = range(0, data.nbytes, SLAB_BYTES)
-            submit = functools.partial(self._uploaders.submit, in_a_lane, _upload, to)
-            for job in futures.wait([submit(offset + at, data[at : at + SLAB_BYTES]) for at in starts]).done:
+            slabs = [(offset + at, data[at : at + SLAB_BYTES]) for at in range(0, data.nbytes, SLAB_BYTES)]
+            for job in futures.wait([self._uploaders.submit(in_a_lane, _upload, to, *slab) for slab in slabs]).done:
                 job.result()
 
         def write_one(transfer: Transfer, derivation: Derivation | None) -> None:

@@ -1,5 +1,5 @@
-// The pictures, which the browser keeps. Each is {id, png, settings}, with the file in base 64.
-import { byId, reporting } from "./common.js";
+// The pictures and videos, which the browser keeps. Each is {id, png, type, settings}, with the file in base 64.
+import { byId, element, reporting } from "./common.js";
 
 const shown = new Set();
 const unkept = new Set(); // cards whose pictures would be lost with the page
@@ -32,16 +32,21 @@ async function store(picture, card) {
 function show(picture) {
   const card = byId("card").content.firstElementChild.cloneNode(true);
   const part = (selector) => card.querySelector(selector);
-  const { settings } = picture;
-  const url = `data:image/png;base64,${picture.png}`;
-  part("img").onload = ({ target }) => {
-    const facts = [settings.model, `${target.naturalWidth}×${target.naturalHeight}`, `seed ${settings.seed}`];
-    part(".facts").textContent = facts.join(" · ");
+  const { settings, type = "image/png" } = picture;
+  const url = `data:${type};base64,${picture.png}`;
+  const label = settings.prompt || "A picture without a prompt";
+  const view = type.startsWith("video/")
+    ? element("video", { controls: true, loop: true, muted: true, autoplay: true, ariaLabel: label })
+    : element("img", { alt: label });
+  view.onload = view.onloadedmetadata = () => {
+    const size = `${view.naturalWidth ?? view.videoWidth}×${view.naturalHeight ?? view.videoHeight}`;
+    part(".facts").textContent = [settings.model, size, `seed ${settings.seed}`].join(" · ");
   };
-  part("img").src = part(".save").href = url;
-  part("img").alt = settings.prompt || "A picture without a prompt";
+  view.src = part(".save").href = url;
+  card.prepend(view);
+  part(".edit").hidden = part(".upscale").hidden = settings.video_frames > 1;
   part(".prompt").textContent = settings.prompt;
-  part(".save").download = `sdrt-${settings.seed}.png`;
+  part(".save").download = `sdrt-${settings.seed}.${type.split("/")[1]}`;
   part(".save").onclick = () => void unkept.delete(card);
   for (const [name, action] of Object.entries(actions)) part(`.${name}`).onclick = reporting(() => action(url, settings));
 

@@ -31,9 +31,10 @@ function showProgress(job, state) {
 
 async function fetchPictures(job, state) {
   while (job.fetched < state.pictures.length) {
-    const png = (await dataUrl(await download(`jobs/${job.id}/pictures/${job.fetched}`))).split(",")[1];
+    const file = await download(`jobs/${job.id}/pictures/${job.fetched}`);
+    const png = (await dataUrl(file)).split(",")[1];
     const settings = { ...job.settings, ...state.pictures[job.fetched].settings };
-    const isKept = await gallery.add({ id: [job.time, job.id, job.fetched], png, settings });
+    const isKept = await gallery.add({ id: [job.time, job.id, job.fetched], png, type: file.type, settings });
     job.fetched += 1;
     job.isAllKept &&= isKept;
     if (job.isAllKept) keep("job", job); // otherwise a reload fetches it again

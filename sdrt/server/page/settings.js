@@ -72,6 +72,7 @@ export async function describeModel() {
   if (name !== fieldOf("model").value) return; // another has been chosen meanwhile
   if (described instanceof Error) throw described;
   model = described;
+  form.classList.toggle("video", model.takes.includes("video_frames"));
   inputs.offer(model.takes.filter((input) => input !== "control_image" || server.choices.control_model.length));
   for (const field of fields) {
     if (field.type === "number" && !Array.isArray(usualOf(field.name))) field.placeholder = usualOf(field.name) ?? "";
@@ -111,7 +112,9 @@ export async function reuse(record) {
 // As the fields of a job.
 export function values() {
   const given = inputs.values();
-  const isOn = { ...given, hires: fieldOf("hires").checked };
+  const video = form.classList.contains("video");
+  if (video) delete given.mask; // whose brush is hidden
+  const isOn = { ...given, video, hires: fieldOf("hires").checked };
   for (const field of fields) {
     if (!valueOf(field) || (field.dataset.needs && !isOn[field.dataset.needs])) continue;
     given[field.name] = field.type === "number" ? field.valueAsNumber : valueOf(field);
