@@ -331,3 +331,25 @@ def test_by_keyboard_at_a_phones_width(scheme, visitor, tmp_path):
     page.locator(".remove").focus()
     expect(page.locator("#status")).to_be_in_viewport(ratio=1)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360 and page.evaluate(_LEAST_CONTRAST) >= 4.5
+
+
+def test_a_video_plays(browser, wan):
+    with serving.server("-m", wan("i2v-a14b").folder) as client, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(str(client.base_url))
+        expect(page.locator("[name=video_frames]")).to_have_attribute("placeholder", "81")
+        fill(page, prompt="a kite", video_frames=9, **SMALL)
+        for name in ("init_img", "end_img"):
+            page.locator(f"[data-input={name}] [type=file]").set_input_files(PHOTO)
+            expect(page.locator(f"[data-input={name}] .thumbnails img")).to_be_visible()
+        page.click("#generate")
+        says(page, "^Done")
+        page.reload()
+        expect(page.locator(".facts")).to_contain_text("48×32")
+        played = page.locator("video").element_handle()
+        serving.until(lambda: played.evaluate("(video) => video.currentTime > 0.2"))
+        assert played.evaluate("(video) => video.duration") == pytest.approx(9 / 16, abs=0.01)
+        assert page.locator(".save").get_attribute("download").endswith(".mp4")
+
+        body = {"init_images": [serving.base64_of(PHOTO)], **SMALL}
+        assert "a video is written as" in client.post("/sdapi/v1/img2img", json=body).text

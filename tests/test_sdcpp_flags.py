@@ -87,7 +87,7 @@ def test_what_it_asks_of_a_model_is_not_ignored(tmp_path):
     for flags, words in [
         (["--qwen-image-zero-cond-t"], "is for Qwen-Image-Edit 2511"),
         (["--model-args", "other=1"], "lacks stable-diffusion.cpp's --model-args"),
-        (["-M", "vid_gen"], "makes no video"),
+        (["-M", "vid_gen"], "makes pictures. For --mode vid_gen"),
     ]:
         assert words in run_cli(*SMALL, *flags, "-o", tmp_path / "a.png")[2]
 

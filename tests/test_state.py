@@ -1,6 +1,7 @@
 """Arrays that stay on a device and are updated in place."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -52,12 +53,25 @@ def test_rows_are_written_at_a_traced_place_and_the_rest_is_not_copied(device):
     assert look_up.explain(np.array([0, 1])).workspace_bytes < want.nbytes / 10
 
 
+def test_clearing_gives_memory_back_and_starts_from_zeros(device):
+    state = sdrt.State((2, 64), device=device)
+    add = sdrt.jit(lambda x: state.write(state.read() + x), device)
+    for _ in range(2):
+        for _ in range(3):
+            add(np.ones((2, 64), np.float32))
+        assert (state.numpy() == 3).all()
+        memory = weakref.ref(state.array.span)
+        state.clear()
+        assert memory() is None
+        other = sdrt.to_device(np.full((2, 64), 7, np.float32), device)  # which takes its place
+    assert (np.asarray(other) == 7).all()
+
+
 def test_many_states_are_written_at_once(device):
     states = [sdrt.State((3, 2001 + i), ["f16", "f32"][i % 2], device) for i in range(9)]
     row = np.arange(2010) % 1000
-    sdrt.jit(lambda x, at: [s.write(x[None, : s.shape[1]] + i, at) for i, s in enumerate(states)], device)(
-        row, np.int32(1)
-    )
+    write = sdrt.jit(lambda x, at: [s.write(x[None, : s.shape[1]] + i, at) for i, s in enumerate(states)], device)
+    write(row, np.int32(1))
     for i, state in enumerate(states):
         assert np.array_equal(state.numpy(), np.outer([0, 1, 0], row[: 2001 + i] + i))
 

@@ -12,6 +12,7 @@ import torch
 import transformers
 import wan_miniatures as mini
 from helpers import error, psnr, run_cli
+from PIL import ImageOps
 from test_flow_lora import SPELLINGS, adapted
 
 import sdrt
@@ -43,7 +44,7 @@ def test_every_frame_is_diffusers(variant, wan):
     assert min(likeness()) > 55
     assert max(likeness(prompt="the boat in snow")[1:]) < 45
     for name in mini.KEY_FRAMES.get(variant, {}):
-        assert min(likeness(**{name: mini.FIRST.rotate(180)})[1:]) < 45
+        assert min(likeness(**{name: ImageOps.invert(settings[name])})[1:]) < 50
 
 
 @exhaustive

@@ -62,7 +62,7 @@ def transformer(channels, extra=0):
     network = lively(diffusers.WanTransformer3DModel(**sizes))
     for name, parameter in network.named_parameters():  # or the 500 tokens of padding would drown the prompt
         parameter.data *= 2 if "attn2.norm_" in name or "attn2.to_v.weight" in name else 1
-    network.patch_embedding.weight.data[:, channels:] *= 8  # and the noise the key frames
+    network.patch_embedding.weight.data[:, channels + 4 :] *= 16  # and the noise the key frames
     return network
 
 
