@@ -14,6 +14,7 @@ PAGES = {  # by group, with the pictures that each page's table also has
     "inpainting": ("input-pictures.md", []),
     "control": ("control.md", ["control_image", "ip_adapter_image"]),
     "faces": ("faces.md", ["pm_id_images"]),
+    "video": ("video.md", ["end_img"]),
 }
 HEADER = "| Flag | In Python | Default | Meaning |\n|---|---|---|---|\n"
 

@@ -110,7 +110,7 @@ def test_a_q8_0_language_model_gets_the_q8_0_patterns(flow, gpu):
     network = Decoder(part.config).load({k: retyped(k, x, storage_type("q8_0")) for k, x in part.tensors.items()})
     arguments = gathered(network.embed_tokens.weight, [5, 9, 7]), None, 1
     jitted = sdrt.jit(network, gpu, precision="bf16")
-    assert {"cuda.q8_pair.v1", "cuda.q8_gate_and_up.v1"} <= {*kernels_of(jitted.explain(*arguments))}
+    assert {"cuda.q8_triple.v1", "cuda.q8_gate_and_up.v1"} <= {*kernels_of(jitted.explain(*arguments))}
     assert error(jitted(*arguments), sdrt.jit(network, "cpu")(*arguments)) < 2e-2
 
 

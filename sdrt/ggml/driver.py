@@ -10,8 +10,6 @@ from sdrt.errors import DeviceError
 from sdrt.ggml import vendors
 from sdrt.ggml.library import CData, address_of, ffi, text
 
-_EARLY = ffi.new("char[]", vendors.LAUNCH_ATTRIBUTE.pack(vendors.LAUNCH_EARLY, 1))
-
 
 class Driver:
     """Launches, copies and graph captures on one card, in the context that ggml also uses."""
@@ -30,10 +28,6 @@ class Driver:
     def _context(self) -> CData:
         """The card's primary context. It takes memory there, so a card that is only asked about has none."""
         return self._query("retain_context", "void *", self._device)
-
-    @functools.cached_property
-    def _version(self) -> int:
-        return int(self._query("get_version", "int"))
 
     def attribute(self, name: str) -> int:
         """Read one of the card's attributes, by its name in `DriverNames.attributes`."""
@@ -76,21 +70,13 @@ class Driver:
         shared_bytes: int,
         stream: int,
         arguments: Sequence[CData],
-        early: bool = False,
     ) -> None:
-        """Launch a kernel that `load` returned. `arguments` are pointers to the values.
-
-        An `early` one may start before the kernel ahead of it ends, and must itself wait for that.
-        """
+        """Launch a kernel that `load` returned. `arguments` are pointers to the values."""
         grid_xyz = (*grid, 1, 1)[:3]
         block_xyz = (threads, 1, 1)
+        handle = ffi.cast("void *", stream)
         pointers = ffi.new("void *[]", list(arguments))
-        if early and self._version >= vendors.CAPTURES_EARLY_LAUNCHES:
-            config = vendors.LAUNCH_CONFIG.pack(*grid_xyz, *block_xyz, shared_bytes, stream, address_of(_EARLY), 1)
-            self._call("launch_with", config, function, pointers, ffi.NULL)
-        else:
-            handle = ffi.cast("void *", stream)
-            self._call("launch", function, *grid_xyz, *block_xyz, shared_bytes, handle, pointers, ffi.NULL)
+        self._call("launch", function, *grid_xyz, *block_xyz, shared_bytes, handle, pointers, ffi.NULL)
 
     def tensor_map(self, address: int, value_bytes: int, shape: tuple[int, int], tile: tuple[int, int]) -> CData:
         """Make the descriptor by which TMA reads swizzled tiles of a row-major matrix."""

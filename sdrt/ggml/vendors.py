@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,9 +25,6 @@ SIGNATURES = {
     "set_function_attribute": "void *, int, int",
     # launch: function, grid, block, shared bytes, stream, arguments, extra
     "launch": "void *, " + "unsigned, " * 7 + "void *, void **, void **",
-    # the same with attributes: a LAUNCH_CONFIG, function, arguments, extra
-    "launch_with": "void *, void *, void **, void **",
-    "get_version": "int *",
     # describe a matrix to TMA: the descriptor, its type, rank, address, sizes, strides, the tile, its steps,
     # interleaving, swizzle, L2 promotion, fill
     "encode_tensor_map": "void *, int, unsigned, uintptr_t, uint64_t *, uint64_t *, unsigned *, unsigned *"
@@ -50,11 +46,6 @@ SIGNATURES = {
 RELAXED_CAPTURE = 2
 DYNAMIC_SHARED_MEMORY = 8
 THREADS_OWN_STREAM = 2  # cudaStreamPerThread and hipStreamPerThread
-
-LAUNCH_EARLY = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-CAPTURES_EARLY_LAUNCHES = 12030  # the driver of CUDA 12.3
-LAUNCH_ATTRIBUTE = struct.Struct("i4xi60x")  # its number and its value
-LAUNCH_CONFIG = struct.Struct("7IPPI4x")  # grid, block, shared bytes, stream, attributes, their count
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_TYPES = {1: 0, 2: 1}  # by the bytes of a value: unsigned integers, as TMA only copies them
@@ -115,8 +106,6 @@ CUDA = DriverNames(
     functions={
         **{role: f"cu{name}" for role, name in _CUDA_NAMES.items()},
         "encode_tensor_map": "cuTensorMapEncodeTiled",
-        "launch_with": "cuLaunchKernelEx",
-        "get_version": "cuDriverGetVersion",
     },
     attributes={**_CUDA_ATTRIBUTES, "virtual_memory": 102},
     architecture="sm_",

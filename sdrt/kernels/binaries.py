@@ -32,7 +32,6 @@ class Binary:
     scratch_per_program: int = 0
     has_matrix_instructions: bool = False
     spilled_registers: int = 0  # vector ones, on AMD's cards
-    starts_early: bool = False  # it waits for the kernel before it by itself
 
 
 def folder() -> Path | None:

@@ -119,7 +119,6 @@ def _compiled(source: Any, architecture: str, options: dict[str, int]) -> Binary
         scratch_per_program=getattr(metadata, "global_scratch_size", 0),
         has_matrix_instructions=bool(re.search(r"v_wmma|v_mfma|mma[._]", assembly)),
         spilled_registers=sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", assembly))),
-        starts_early="griddepcontrol.wait" in assembly,
     )
 
 
@@ -204,8 +203,7 @@ class TritonLaunch:
             else:
                 values.append(ffi.new("uintptr_t *", call.address(value)) if isinstance(value, Pointer) else value)
         function = call.driver.load(binary.image, binary.name, binary.shared_memory)
-        sizes = (self._grid, binary.threads, binary.shared_memory)
-        call.driver.launch(function, *sizes, call.stream, values, binary.starts_early)
+        call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
 
 
 def _largest_bytes(match: Match, pointer: Pointer) -> int:

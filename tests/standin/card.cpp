@@ -143,25 +143,6 @@ int cuLaunchKernel(module * function, unsigned x, unsigned y, unsigned z, unsign
     return enqueue([=] { return function->run(std::array{ x, y, z }.data(), arguments.data()); });
 }
 
-struct launch_attribute {
-    int id, padding, value;
-};
-
-struct launch_config {
-    unsigned           grid[3], block[3], shared_bytes;
-    void *             stream;
-    launch_attribute * attributes;
-    unsigned           count;
-};
-
-int cuLaunchKernelEx(const launch_config * config, module * function, void ** pointers, void **) {
-    if (config->count != 1 || config->attributes->id != 6 || config->attributes->value != 1) return 1;
-    const auto [x, y, z] = config->grid;
-    return cuLaunchKernel(function, x, y, z, 0, 0, 0, 0, config->stream, pointers, nullptr);
-}
-
-int cuDriverGetVersion(int * version) { return *version = 13000, 0; }
-
 int cuMemcpyDtoDAsync_v2(void * to, const void * from, size_t size, void *) {
     return enqueue([=] { return memcpy(to, from, size), 0; });
 }

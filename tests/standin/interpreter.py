@@ -65,8 +65,6 @@ def _interpret(function, grid, arguments):
             patch.setattr(interpreter.InterpreterBuilder, "create_fp_trunc", _narrow)
             patch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", _narrow)
             patch.setattr("sdrt.kernels.gpu.common.on_amd", lambda: False)
-            patch.setattr("sdrt.kernels.gpu.early.wait_for_inputs", lambda: None)
-            patch.setattr("sdrt.kernels.gpu.early.prefetch", lambda *_: None)
             patch.setattr(tl, "inline_asm_elementwise", _tanh)
             interpreter.interpreter_builder.set_grid_dim(*grid)
             for index in itertools.product(*map(range, grid)):

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import early, tile_ops
+from sdrt.kernels.gpu import tile_ops
 from sdrt.kernels.gpu.common import LOG2_E, multiply_add
 
 
@@ -227,7 +227,6 @@ def combine(
     `log_sum_exp` holds their log-sum-exps, and PARTS is `count` rounded up to a power of two. A program
     has one query of one head.
     """
-    early.wait_for_inputs()
     rows = tl.arange(0, PARTS) * tl.num_programs(0) + tl.program_id(0)
     e = tl.arange(0, BLOCK_E)
     part_mask = tl.arange(0, PARTS) < count

@@ -8,7 +8,7 @@ import functools
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import attention_kernels, common, early
+from sdrt.kernels.gpu import attention_kernels, common
 from sdrt.kernels.gpu.attention import AttentionConfig, combining_launch
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.registry import Formats
@@ -45,7 +45,6 @@ def attend_to_cache(
 
     The last split has the new tokens. With `log_sum_exp`, it has only those, and each split writes its own result.
     """
-    early.wait_for_inputs()
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     queries = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     is_query = queries < tokens * HEADS_PER_KV

@@ -20,11 +20,10 @@ from triton.experimental import gluon
 
 from sdrt.graph.dtypes import BF16, F16
 from sdrt.kernels.expression import Expression, Instruction, Load
-from sdrt.kernels.gpu import common, early, mainloop, q8_vector, tile_ops
+from sdrt.kernels.gpu import common, mainloop, q8_vector, tile_ops
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
 
-_SHORT_RESULT = 2**18  # values
 # Each op's code, with its operands by position and its attributes by name.
 _FORMULAS = {
     "add": "{0} + {1}",
@@ -61,7 +60,7 @@ _COLUMN_OFFSETS = {
     "none": "0 * rows",
     "head": "columns % {head_size}",
 }
-_MODULES = (common, early, mainloop, q8_vector, tile_ops)
+_MODULES = (common, mainloop, q8_vector, tile_ops)
 _generating = threading.Lock()
 
 # Lines that give each program one tile, in row-major order.
@@ -182,11 +181,6 @@ def _function_of(name: str, source: str, modules: tuple[ModuleType, ...], jit: A
     scope |= {"__name__": __name__, "tl": tl}
     exec(compile(source, path, "exec"), scope)
     return jit(scope[name], do_not_specialize=["M"])
-
-
-def waiting_lines(match: Match) -> list[str]:
-    """Write what lets a short kernel start early. A long one gains nothing by that."""
-    return ["early.wait_for_inputs()"] if match.outputs[0].size <= _SHORT_RESULT else []
 
 
 def launch(

@@ -146,15 +146,14 @@ def _product_launch(
         tile_lines += product_loops.whole_epilogue(epilogue)
 
     programs = config.tile_count(problem.m, problem.n)
-    waiting = expressions.waiting_lines(problem.match)
     if config.persistent:
         programs = min(programs, config.programs_per_sm * problem.match.device.processors)
         arguments["programs"] = programs
         tiles = "tl.program_id(0), tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), programs"
         for_each_tile = f"for tile in tl.range({tiles}, flatten={config.programs_per_sm == 1}):"
-        body = [*waiting, *loop.prologue, for_each_tile, *product_loops.indented(tile_lines)]
+        body = [*loop.prologue, for_each_tile, *product_loops.indented(tile_lines)]
     else:
-        body = [*loop.prologue, *waiting, "tile = tl.program_id(0)", *tile_lines]
+        body = [*loop.prologue, "tile = tl.program_id(0)", *tile_lines]
 
     ks = [problem.k, *(part.k for part in problem.x_parts)]
     return expressions.launch(

@@ -73,8 +73,7 @@ def q8_one_row(x_parts: int, weights: int) -> MainLoop:
             for j, k_range in enumerate(k_ranges)
         ]
         body.append(f"acc{i} = {' + '.join(terms)}")
-    prefetch = "q8_vector.prefetch(w0, first_row0 + tl.program_id(0) * BLOCK_N, height0, K, 0, BLOCK_N)"
-    return MainLoop([prefetch], body)
+    return MainLoop([], body)
 
 
 def whole_epilogue(epilogue: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import blocks, early, mainloop, q8_vector, tile_ops
+from sdrt.kernels.gpu import blocks, mainloop, q8_vector, tile_ops
 
 
 @triton.jit
@@ -35,22 +35,6 @@ def _product_tile(
             x_tile = tl.load(x_rows + offsets, offsets < end, 0.0)
             acc = mainloop.accumulate(x_tile, w_tile, acc, COMPUTE)
     return acc
-
-
-@triton.jit
-def _wait_for_inputs(
-    w: tl.tensor,
-    first_row: tl.tensor,
-    height: tl.tensor,
-    K: tl.tensor,
-    start: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """Wait for the kernels before this one. Meanwhile, a product of one row fetches its weights."""
-    if BLOCK_M == 1:
-        q8_vector.prefetch(w, first_row, height, K, start, BLOCK_N)
-    early.wait_for_inputs()
 
 
 @triton.jit
@@ -110,7 +94,6 @@ def project(
 
     start = split * k_per_split
     end = tl.minimum(start + k_per_split, K)
-    _wait_for_inputs(w, group * N + n, group * N + N, K, start, BLOCK_M, BLOCK_N)
     acc = _product_tile(x, w, group * N + n, group * N + N, K, start, end, BLOCK_N, BLOCK_K, COMPUTE)
     groups = tl.num_programs(1) // row_blocks
     matrix = split * groups + group
@@ -126,7 +109,6 @@ def sum_splits(
     BLOCK: tl.constexpr,
 ) -> None:
     """Sum `partials`, (splits, size), over the splits. A program has BLOCK values."""
-    early.wait_for_inputs()
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((BLOCK,), tl.float32)
     for split in range(splits):
@@ -173,7 +155,6 @@ def gate_and_up(
     x += tl.minimum(rows, M - 1) * K
     mask = (rows < M) & (columns < N)
 
-    _wait_for_inputs(gate_w, n, N, K, 0, BLOCK_M, BLOCK_N)
     gate = _product_tile(x, gate_w, n, N, K, 0, K, BLOCK_N, BLOCK_K, COMPUTE)
     up = _product_tile(x, up_w, n, N, K, 0, K, BLOCK_N, BLOCK_K, COMPUTE)
     offsets = rows * N + columns
@@ -218,7 +199,6 @@ def expand(
     mask = (rows < M) & (columns < N)
     first_stream = clamped_rows * STREAMS
 
-    _wait_for_inputs(w, n, N, K, 0, BLOCK_M, BLOCK_N)
     branch = _product_tile(x, w, n, N, K, 0, K, BLOCK_N, BLOCK_K, COMPUTE)
     _store(raw, rows * N + columns, branch, mask)
     if addend is not None:

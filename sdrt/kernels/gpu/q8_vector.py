@@ -17,14 +17,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sdrt.kernels.gpu import early
 from sdrt.kernels.gpu.configs import Config, limit_block_k
 
 _CONFIGS = [Config(1, 4, 1024, 4, 1), Config(1, 4, 512, 2, 1), Config(1, 4, 2048, 8, 1)]
-_PREFETCHED_BYTES = tl.constexpr(int(__import__("os").environ.get("PFB", 17408)))  # by each program
 _X_SCALE = tl.constexpr(2.0**75)
 _RESULT_SCALE = tl.constexpr(2.0**74)  # with that, it undoes the 2**-149 of a subnormal's lowest bit
-_U = tl.constexpr(1)
 
 
 def supports(k: int) -> bool:
@@ -65,22 +62,6 @@ def _load_two(x: tl.tensor, mask: tl.tensor) -> Any:
 
 
 @triton.jit
-def prefetch(
-    w: tl.tensor,
-    first_row: tl.tensor,
-    height: tl.tensor,
-    K: tl.tensor,
-    start: tl.tensor,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """Begin to fetch what `gemv` will read first. Whole rows of a deep weight would crowd one another out."""
-    row_bytes = K // 32 * 34
-    nbytes = tl.minimum((K - start) // 32 * 34, _PREFETCHED_BYTES // BLOCK_N) // 16 * 16
-    for row in tl.static_range(BLOCK_N):
-        early.prefetch(w + tl.minimum(first_row + row, height - 1).to(tl.int64) * row_bytes + start // 32 * 34, nbytes)
-
-
-@triton.jit
 def gemv(
     x: tl.tensor,
     w: tl.tensor,
@@ -107,7 +88,7 @@ def gemv(
     pair_count = (end - start) // 64
     words = w.to(tl.pointer_type(tl.int32)) + start // 64 * 17
     accs: tl.tuple = (tl.zeros(lane.shape, tl.float32),) * BLOCK_N
-    for first_pair in tl.range(0, pair_count, BLOCK_K // 64, loop_unroll_factor=_U):
+    for first_pair in range(0, pair_count, BLOCK_K // 64):
         pair = tl.minimum(first_pair + lane // 8, pair_count - 1)
         mask = first_pair + lane // 8 < pair_count
         first = x + (pair * 64 + column)

@@ -104,7 +104,7 @@ def _launches(match: Match) -> list[TritonLaunch]:
     source = expressions.Source(expression)
     arguments: dict[str, Any] = {name: match.pointer(name) for name in match.inputs}
     arguments |= {"out": match.pointer(0), "M": region.rows, "N": region.width, **source.sizes}
-    body = [*expressions.waiting_lines(match), *expressions.ROW_MAJOR_TILE]
+    body = list(expressions.ROW_MAJOR_TILE)
     if run := _spread_run(match):
         body.append(f"columns = tile_ops.spread_columns(BLOCK_N, {run})")
     body += [*source.lines, "mask = (rows < M) & (columns < N)"]
