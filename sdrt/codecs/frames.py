@@ -4,7 +4,6 @@ What its layers carry from frame to frame stays on the device. Where that does n
 strips, one after another. They overlap by the reach of the convolutions, and so give the result of the whole.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -52,12 +51,8 @@ class _Strip(NamedTuple):
 class FrameRunner:
     """Runs stages over a clip. A frame on the host is (height, width, channels)."""
 
-    def __init__(
-        self, label: str, vae: Module, weights: Module, stages: Sequence[FrameStage], compile: Compile
-    ) -> None:
-        """`weights` is the part of the VAE that the stages use."""
+    def __init__(self, label: str, vae: Module, stages: Sequence[FrameStage], compile: Compile) -> None:
         self._stages = stages
-        self._weight_count = sum(weight.size for weight in weights.named_weights().values())
         self._run = compile("vae", vae, self._run_stage, label=label)
         self._states: dict[Hashable, list[State]] = {}  # a pair for each layer and shape
         self._strips: dict[Shape, list[_Strip]] = {}  # by the shape of a frame, as the rehearsal chose them
@@ -149,20 +144,21 @@ class FrameRunner:
         for count in STRIP_COUNTS:
             edges = sorted({height * number // count for number in range(count + 1)})
             strips = [_strip(sizes, top, bottom) for top, bottom in itertools.pairwise(edges)]
-            if self._fits(max(strips, key=functools.partial(_held_bytes, sizes=sizes)), sizes):
-                break
+            calls = [call for strip in strips for call in _kinds_of_call(strip, sizes)]
+            with self._run.holding(device_bytes=max(_held_bytes(strip, sizes) for strip in strips)):
+                if self._run.fits(*calls[-1]) and self._run.all_fit(calls):  # the first test saves most of the tracing
+                    break
         return strips
 
-    def _fits(self, strip: _Strip, sizes: Sequence[_Sizes]) -> bool:
-        weight_bytes = self._weight_count * self._run.precision.block_bytes
-        rows = sizes[0].height
-        with self._run.holding(device_bytes=_held_bytes(strip, sizes) + weight_bytes):
-            for stage, (crop, each) in enumerate(zip(strip.crops, sizes, strict=True)):
-                frame = tuple(np.broadcast_to(np.float32(0), (1, rows, *shape[2:])) for shape in each.inputs)
-                if not self._run.fits(stage, crop, False, False, frame):
-                    return False
-                rows = round((crop[1] - crop[0]) * each.scale)
-        return True
+
+def _kinds_of_call(strip: _Strip, sizes: Sequence[_Sizes]) -> Iterator[tuple[Any, ...]]:
+    """Yield the arguments of `_run_stage` for each stage's first, odd and even frames."""
+    rows = sizes[0].height
+    for stage, (crop, each) in enumerate(zip(strip.crops, sizes, strict=True)):
+        frame = tuple(np.broadcast_to(np.float32(0), (1, rows, *shape[2:])) for shape in each.inputs)
+        for is_first, is_odd in ((True, False), (False, True), (False, False)):
+            yield stage, crop, is_first, is_odd, frame
+        rows = round((crop[1] - crop[0]) * each.scale)
 
 
 def _strip(sizes: Sequence[_Sizes], top: int, bottom: int) -> _Strip:

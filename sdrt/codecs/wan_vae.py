@@ -25,9 +25,9 @@ class WanCodec(Codec):
         super().__init__(vae.config.channels, vae.config.reduction)
         self.time_reduction = vae.config.time_reduction
         *levels, end = vae.encoding_stages()
-        self._encode_levels = FrameRunner("VAE encoder", vae, vae.encoder, levels, compile)
-        self._encode_end = FrameRunner("VAE encoder's end", vae, vae.encoder.mid_block, [end], compile)
-        self._decode = FrameRunner("VAE decoder", vae, vae.decoder, vae.decoding_stages(), compile)
+        self._encode_levels = FrameRunner("VAE encoder", vae, levels, compile)
+        self._encode_end = FrameRunner("VAE encoder's end", vae, [end], compile)
+        self._decode = FrameRunner("VAE decoder", vae, vae.decoding_stages(), compile)
 
     def encode_clip(self, frames: Sequence[Array]) -> Array:
         halved = list(self._encode_levels([frame.transpose(1, 2, 0) for frame in frames]))

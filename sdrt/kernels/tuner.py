@@ -35,6 +35,7 @@ MAX_STORED = 4096
 _COMPARED_BYTES = 1 << 19  # at each end of a result
 _RUNS_PER_REPLAY = 8
 _REPLAYS = 4
+_LONG_SECONDS = 0.05  # one run of a kernel that takes this long times it well enough
 
 
 @dataclass(frozen=True)
@@ -297,15 +298,19 @@ def _agree(result: NDArray[np.float64], expected: NDArray[np.float64], tolerance
 
 def _seconds(launches: Sequence[Execute], call: Call) -> float:
     """Time a variant by replaying a capture of it, so that Python's share is left out."""
-    assert call.driver
-    repeated = list(launches) * _RUNS_PER_REPLAY
-    times = []
-    with call.driver.recorded(call.stream, lambda: _run(repeated, call)) as replay:
-        for _ in range(_REPLAYS):
-            start = time.perf_counter()
-            replay()
-            times.append(time.perf_counter() - start)
-    return min(times) / _RUNS_PER_REPLAY
+
+    def replayed(runs: int, replays: int) -> float:
+        assert call.driver
+        times = []
+        with call.driver.recorded(call.stream, lambda: _run(list(launches) * runs, call)) as replay:
+            for _ in range(replays):
+                start = time.perf_counter()
+                replay()
+                times.append(time.perf_counter() - start)
+        return min(times) / runs
+
+    once = replayed(1, 1)
+    return once if once > _LONG_SECONDS else replayed(_RUNS_PER_REPLAY, _REPLAYS)
 
 
 def _read(key: str) -> str | None:

@@ -1,6 +1,6 @@
 """How a family's networks are run, as far as the family needs to know."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -26,6 +26,9 @@ class Runnable(Protocol):
 
     def fits(self, *arguments: Any, streamed: bool = False) -> bool:
         """Whether there is memory for this call with all its weights in place, or with some `streamed`."""
+
+    def all_fit(self, calls: Sequence[tuple[Any, ...]]) -> bool:
+        """Whether there is memory for these calls in turn, with the weights of them all in place."""
 
     def holding(self, host_bytes: int = 0, device_bytes: int = 0) -> AbstractContextManager[None]:
         """Count memory that the caller keeps during its calls: on the host, and where this function runs."""

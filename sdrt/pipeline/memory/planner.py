@@ -132,11 +132,11 @@ class Planner:
             device.make_room(room, fit.resident, fit.footprint.working, fit.footprint.workspace, fit.slot_bytes)
         self._current = placement
 
-    def fits(self, runner: "Runner", arguments: tuple[Any, ...], streamed: bool) -> bool:
+    def fits(self, runner: "Runner", each_call: Sequence[tuple[Any, ...]], streamed: bool) -> bool:
         if not self._rooms:
             return True
         calls = Calls(runner.whole, runner.cut, host_bytes=self._host_bytes, device_bytes=self._device_bytes)
-        calls.arguments[runner.whole.traced_for(arguments)] = arguments
+        calls.arguments = {runner.whole.traced_for(arguments): arguments for arguments in each_call}
         return not self._placer.excess(self._placer.place(calls, may_stream=streamed))
 
     def keep(self, device_bytes: int) -> None:
@@ -198,7 +198,11 @@ class Runner:
 
     def fits(self, *arguments: Any, streamed: bool = False) -> bool:
         with LOCK:
-            return self.planner.fits(self, arguments, streamed)
+            return self.planner.fits(self, [arguments], streamed)
+
+    def all_fit(self, calls: Sequence[tuple[Any, ...]]) -> bool:
+        with LOCK:
+            return self.planner.fits(self, calls, streamed=False)
 
     def holding(self, host_bytes: int = 0, device_bytes: int = 0) -> contextlib.AbstractContextManager[None]:
         return self.planner.holding(host_bytes, device_bytes)
