@@ -98,6 +98,16 @@ def with_qwen(*top, encoder_shards, transformer_shards):
     )
 
 
+def wan(*experts):
+    return listing(
+        "assets/logo.png",
+        text_encoder=sharded(MODEL, 3),
+        tokenizer=T5_TOKENIZER,
+        vae=network(DIFFUSION, *FULL),
+        **dict.fromkeys(experts, sharded(DIFFUSION, 2)),
+    )
+
+
 EXPORTS = ["model.onnx", "model.onnx_data", "openvino_model.bin", "openvino_model.xml", "flax_model.msgpack"]
 ONNX_VAE = {"vae_decoder": ["config.json", "model.onnx"], "vae_encoder": ["config.json", "model.onnx"]}
 MOSS = with_qwen("pipeline_moss_image.py", encoder_shards=4, transformer_shards=3)
@@ -176,6 +186,8 @@ LISTS = {
     ),
     "anima": [name.replace("model_index", "modular_model_index") for name in ANIMA],
     **{f"sd-3.5-{size}": sd3(f"sd3.5_{size}.safetensors") for size in ("medium", "large", "large-turbo")},
+    **dict.fromkeys(["wan2.1-t2v-1.3b", "wan2.1-t2v-14b", "wan2.2-ti2v-5b"], wan("transformer")),
+    **dict.fromkeys(["wan2.2-t2v-a14b", "wan2.2-i2v-a14b"], wan("transformer", "transformer_2")),
 }
 
 

@@ -90,6 +90,8 @@ def parts_of(miniature):
 def miniature_of(card, request):
     if card.family == "ddpm":
         return request.getfixturevalue("tiny_ddpm")
+    if card.family == "wan":
+        return request.getfixturevalue("wan")("t2v-a14b" if "a14b" in card.name else "t2v").folder
     return request.getfixturevalue("sd" if card.family in ("sd1", "sd2", "sdxl") else "flow")(card.family).folder
 
 

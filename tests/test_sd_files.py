@@ -18,6 +18,7 @@ from test_sd import CLOSE, FAMILIES, ours
 import sdrt
 from sdrt.diagnostics import bench
 from sdrt.diagnostics.random_models import random_checkpoint
+from sdrt.pipeline.clips import stand_in_frame
 from sdrt.pipeline.identify import identify
 from sdrt.weights import catalogue
 from sdrt.weights.locate import open_checkpoint
@@ -238,7 +239,7 @@ def test_sd2_files_that_predict_v_are_told_by_one_bias(tmp_path):
 def test_every_card_describes_a_model_that_loads(card):
     pipeline = bench.StepBench(random_checkpoint(card), "cpu")
     assert pipeline.family == card.family
-    assert pipeline.checker()({}).settings.steps == card.defaults["steps"]
+    assert pipeline.checker()(stand_in_frame(pipeline.loaded.model)).settings.steps == card.defaults["steps"]
 
 
 def test_a_card_downloads_its_repository_and_brings_its_defaults(sd, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from sdrt.graph.weight import Weight, derived_weight
 from sdrt.nets.qwen_vae import QwenVae, QwenVaeConfig
 from sdrt.weights import known_keys
 from sdrt.weights.checkpoint import Checkpoint, Part
-from sdrt.weights.known_keys import UNSET, fields_of
+from sdrt.weights.known_keys import fields_of
 from sdrt.weights.names import Tensors, count
 from sdrt.weights.parts import Component
 from sdrt.weights.vetting import Keys
@@ -23,7 +23,7 @@ KEYS = Keys(
     obeyed=f"{fields_of(QwenVaeConfig)} base_dim decoder_base_dim z_dim dim_mult num_res_blocks temperal_downsample "
     "is_residual in_channels input_channels out_channels scale_factor_*",
     harmless=f"{known_keys.TRAINING} clip_output",
-    only={"attn_scales": ([],), "patch_size": UNSET},
+    only={"attn_scales": ([],), "patch_size": (None, 1)},
     library=known_keys.DIFFUSERS,
 )
 _RENAMES = {  # in order
