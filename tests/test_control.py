@@ -53,6 +53,7 @@ def theirs(model, kind, network, **options):
     return mini.picture(kind.from_pipe(model.pipeline, controlnet=network), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", PIPELINES)
 def test_a_control_net_in_each_of_its_files(family, sd, control, tmp_path):
     model, net = sd(family), control(family)
@@ -222,6 +223,7 @@ def test_mistakes(sd, flow, control, tmp_path, caplog):
     assert "control_net has no effect" in caplog.text and "control" not in plain.info["sdrt"]
 
 
+@pytest.mark.slow
 def test_it_holds_a_cap(sd, control, rpc):
     folder, load = sd("sdxl").folder, {"control_net": control("sdxl").folder}
     settings = {"control_image": HINT, "width": 32, "height": 32, "steps": 2, "control_end": 0.5}
@@ -263,7 +265,7 @@ def save_header(state, path):
     return path
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("card", ["sdxl", "z-image-turbo"])
 def test_at_full_size_a_card_runs_them_in_one_split_and_under_a_cap(card, standin, monkeypatch, tmp_path):
     monkeypatch.setattr(standin, "info", DeviceInfo("cuda", "sm_90", 132, 232448))

@@ -81,6 +81,7 @@ def test_a_part_with_a_tensor_that_would_be_dropped_is_refused(part, flow, tmp_p
         sdrt.convert(path, tmp_path / "m.gguf")
 
 
+@pytest.mark.slow
 def test_nan_converts_only_in_the_layer_that_sdxl_does_not_run(sd, tmp_path):
     folder = shutil.copytree(sd("sdxl").folder, tmp_path / "model")
     path = folder / "text_encoder/model.safetensors"

@@ -67,6 +67,7 @@ print(client.post("/sdapi/v1/txt2img", json=body).json()["info"])
 """
 
 
+@pytest.mark.slow
 def test_a_setting_and_a_solver_each_take_one_file(tmp_path):
     package = Path(sdrt.__file__).parent
     shutil.copytree(package, tmp_path / "sdrt", ignore=shutil.ignore_patterns("_native"))

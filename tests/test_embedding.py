@@ -146,6 +146,7 @@ def test_ggmls_messages_go_to_the_logger(caplog, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_terminated", [False, True])
 def test_the_asyncio_example(is_terminated):
     sdrt.download("ddpm-cifar10")

@@ -114,6 +114,7 @@ def test_a_q8_0_language_model_gets_the_q8_0_patterns(flow, gpu):
     assert error(jitted(*arguments), sdrt.jit(network, "cpu")(*arguments)) < 2e-2
 
 
+@pytest.mark.slow
 def test_the_known_token_ids_of_moss():
     vocab, merges = oracles.qwen_vocabulary("qwen3_6")
     added = {"<|endoftext|>": 248044, "<|im_start|>": 248045, "<|im_end|>": 248046, "<think>": 248068}

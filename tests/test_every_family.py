@@ -99,7 +99,7 @@ def test_single_files(family, model, tmp_path):
         sdrt.load(denoiser, "cpu")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_further_family
 def test_comfyuis_quantised_files(family, model, tmp_path):
     """Every second matrix of the blocks is scaled FP8, and the others are INT8 with ConvRot."""

@@ -118,7 +118,7 @@ def test_a_gguf_with_a_type_for_each_tensor(flow, tmp_path):
     assert psnr(model.ours(model=path, load=parts), mini.picture("flux1", pipeline)) > CLOSE
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_family
 @pytest.mark.parametrize("kind", ["int8", "fp8", "q8_0"])
 def test_converting_to_eight_bits(family, kind, flow, tmp_path):

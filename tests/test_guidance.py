@@ -79,7 +79,7 @@ def test_skip_layer_guidance(flow):
         model.ours(slg_scale=1, skip_layers=[70])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", sorted(flow_miniatures.CFG.keys() - {"flux2-dev", "flux3-klein", "sd3"}))
 def test_each_block_can_be_skipped(family, flow):
     model = flow(family) if family in flow_miniatures.FAMILIES else flow(family, attentive=True)

@@ -116,6 +116,7 @@ def photo_maker(request, sd, tmp_path_factory):
     return load, words.numpy(), want
 
 
+@pytest.mark.slow
 def test_photo_maker(photo_maker, sd, caplog):
     load, tokens, want = photo_maker
     pipeline = sdrt.load(sd("sdxl").folder, "cpu", **load)
@@ -192,6 +193,7 @@ def pulid(flow, tmp_path_factory):
     return folder / "model", load, want
 
 
+@pytest.mark.slow
 def test_pulid(pulid, flow, sd):
     folder, load, want = pulid
     make = lambda **settings: flow("flux1").ours(model=folder, load=load, **settings)

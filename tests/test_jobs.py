@@ -176,7 +176,7 @@ def test_real_replies_are_in_the_schema(client):
     assert len(routes) > 30
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(tiny_ddpm, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     with serving.server("-m", tiny_ddpm, "--max-side", 32, "--max-batch", 2, "--steps", 1, "--api-key", "k") as client:

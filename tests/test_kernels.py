@@ -84,7 +84,7 @@ def test_gpu_kernel(name, gpu):
     passed(itertools.islice(selftest.check(cases.GPU[name], gpu, "bf16"), limit))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("precision", ["f16", "f32"])
 @pytest.mark.parametrize("name", ["conv up", "linear and heads", "formulas", "attention capped", "INT8, few rows"])
 def test_gpu_kernel_in_other_types(name, precision, gpu):

@@ -115,6 +115,7 @@ def test_a_model_that_cannot_start_ends_the_command(tiny_ddpm):
     assert "no TCP socket" in run_cli("serve", "-m", tiny_ddpm, "--fd", 0)[2]
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_the_running_job_and_sends_the_rest_away():
     with serving.server("-m", model_file("sd1"), exits_with=[0]) as client, ThreadPoolExecutor(2) as pool:
         running = submit(client, **SMALL | {"steps": 150})
@@ -140,7 +141,7 @@ def test_a_job_that_outlasts_the_grace_period_is_told_to_retry():
         client.process.wait(60)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_crowd_loses_nothing_through_a_restart():
     counts, _ = crowd_through_a_restart(model_file("sd1"), seconds=12)
     assert min(counts[kind] for kind in ("good", "job", "bad", "told to retry")) > 0

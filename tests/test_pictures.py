@@ -82,6 +82,7 @@ def test_bad_inputs(flags, words, sd, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 @pytest.mark.parametrize("prompt", ["a kite", '-it\'s "$(touch x)" `y`; 猫\nSteps: 1, \x1b[2J \\(z\\)'])
 def test_inspect_prints_a_command_that_makes_the_picture_again(prompt, suffix, sd, tmp_path, monkeypatch):

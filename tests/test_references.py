@@ -148,6 +148,7 @@ def test_a_batch(name, text, flow, edit, files, tmp_path):
     assert not np.array_equal(Image.open("out/x.png"), edit)
 
 
+@pytest.mark.slow
 def test_openais_edits(flow, editor, edit):
     def edited_by_server(*pictures, **fields):
         files = [("image[]", ("a.png", serving.png(picture))) for picture in pictures]

@@ -61,7 +61,7 @@ def test_a_converted_folder_needs_nothing_beside_it(sd, tmp_path, monkeypatch):
     assert psnr(ours(tmp_path / "m.gguf"), sd("sdxl").reference()) > CLOSE
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0", "q6_K", "q5_K", "q4_K", "q4_0"])
 def test_types(kind, sd, tmp_path):
     """Against diffusers with the same rounded weights. Stock ggml quantises the activations too."""

@@ -142,6 +142,7 @@ def test_a_model_that_refines_itself_changes_nothing(settings):
     assert refined.tobytes() == alone.tobytes()
 
 
+@pytest.mark.slow
 def test_the_refiner_as_a_single_file_and_converted(sd, tmp_path):
     base, refiner = sd("sdxl").folder, sd("sdxl-refiner")
     parts = mini.single_file_parts("sdxl-refiner", refiner.pipeline)
@@ -229,6 +230,7 @@ def test_what_cannot_be_done_is_said(sd, caplog):
     assert caplog.text.count("no step is left for the refiner") == 1
 
 
+@pytest.mark.slow
 def test_batches_and_routes(tmp_path):
     settings = {"prompt": "a kite", **TINY, "seed": 1}
     [want] = sdrt.load(model_file("sd1"), "cpu").generate(**settings, **HIRES, hires_upscaler="Lanczos")

@@ -66,6 +66,7 @@ def state(client):
     return client.get(A1111 + "progress").json()["state"]
 
 
+@pytest.mark.slow
 def test_the_openai_package(theirs, local):
     assert [model.id for model in theirs.models.list()] == ["first", "broken", "second"]
     make = lambda prompt="a kite", **extra: (

@@ -156,6 +156,7 @@ def test_easycache_by_hand():
     assert outputs[3] == [2 * 99 - 2, -99 - 2]
 
 
+@pytest.mark.slow
 def test_easycache_keeps_the_real_ddpms_picture(caplog):
     pipeline, settings = sdrt.load("ddpm-cifar10", "cpu"), {"steps": 30, "seed": 1}
     with caplog.at_level(logging.INFO, "sdrt"):

@@ -62,6 +62,7 @@ def test_an_old_pickle_that_is_cut_short_is_refused(tmp_path):
             sdrt.load_upscaler(path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name", ["realesr-animevideov3-x4", pytest.param("realesrgan-x4plus", marks=pytest.mark.slow)]
 )  # fmt: skip
