@@ -90,7 +90,9 @@ class _Convolution:
         if self.folds_taps:
             folded_shape = (4, self.out_channels, 2, 2, self.in_channels)
             self.weight = match.scratch(self.compute.nbytes(folded_shape), self.compute)
-        self.frames = {name: match.pointer(name) if match.has("concat") else None for name in _FRAMES[:2]}
+        self.frames: dict[str, Any] = {
+            name: match.pointer(name) if match.has("concat") else None for name in _FRAMES[:2]
+        }
         self.descriptors = match.scratch(8 * common.TMA_DESCRIPTOR_BYTES * match.device.processors)
         self.x: Any = match.pointer("x")
         self.maxima: Pointer | None = None
