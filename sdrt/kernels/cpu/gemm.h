@@ -8,7 +8,11 @@
 
 // A panel holds `panel_width` output channels side by side, for each input channel in turn.
 constexpr int panel_width = 2 * lanes;
-constexpr int tile_rows   = lanes == 16 ? 12 : 6;  // as many accumulators as the registers hold
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int tile_rows = 12;  // as many accumulators as 32 registers hold
+#else
+constexpr int tile_rows = 6;
+#endif
 
 // The microkernel reads its rows through one of the next three types.
 

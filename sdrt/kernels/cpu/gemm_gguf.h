@@ -36,12 +36,15 @@ SDRT_INLINE void prefetch(const void * start, int64_t bytes) {
 
 // How a block type is multiplied on this processor.
 template <typename Block> struct packing {
-    static constexpr bool has_vnni = codes_per_word == 4;
-    static constexpr bool in_bytes = !std::is_same_v<Block, q6_K> && (has_vnni || Block::largest_code < 32);
+    static constexpr bool has_byte_dot = codes_per_word == 4;
+    static constexpr bool in_bytes = !std::is_same_v<Block, q6_K> && (has_byte_dot || Block::largest_code < 32);
     static constexpr int  words    = in_bytes ? 8 : 16;  // of a group
 
-    // Without VNNI, the products of so many words of bytes are first added in 16 bits.
-    static constexpr int run = in_bytes && !has_vnni ? 32767 / (2 * 127 * Block::largest_code) : words;
+    // Without VNNI or sdot, the products of so many words of bytes are first added in 16 bits.
+    static constexpr int run = in_bytes && !has_byte_dot ? 32767 / (2 * 127 * Block::largest_code) : words;
+
+    // Arm's sdot takes signed codes, so this is taken off those that are too large for that.
+    static constexpr int lowered_by = in_bytes && activation_offset == 0 && Block::largest_code > 127 ? 128 : 0;
 
     using part = std::conditional_t<in_bytes, int8_t, int16_t>;
 };
@@ -93,11 +96,12 @@ struct alignas(64) weight_piece {
             for (int group = 0; group < Block::groups; group++) {
                 const group_factors factors  = blocks->factors(group);
                 scales[first + group][lane]  = factors.scale;
-                offsets[first + group][lane] = -factors.minimum;
+                offsets[first + group][lane] =
+                    packed::lowered_by ? packed::lowered_by * factors.scale - factors.minimum : -factors.minimum;
 
                 int32_t line[2][packed::words / 2];
                 for (int half = 0; half < 2; half++) {
-                    const half_group codes = half_of(blocks->codes(group), half);
+                    const half_group codes = half_of(blocks->codes(group), half) - uint8_t(packed::lowered_by);
                     if constexpr (packed::in_bytes) {
                         memcpy(line[half], &codes, sizeof codes);
                     } else {
@@ -133,11 +137,11 @@ struct alignas(64) activation_row {
     }
 };
 
-// Adds one word's products to a sum, which for bytes without VNNI is of 16-bit values.
+// Adds one word's products to a sum, which for bytes without VNNI or sdot is of 16-bit values.
 template <typename Packed> SDRT_INLINE ints add_products(ints sum, ints weights, ints x) {
     if constexpr (!Packed::in_bytes) {
         sum += dot_shorts(x, weights);
-    } else if constexpr (Packed::has_vnni) {
+    } else if constexpr (Packed::has_byte_dot) {
         sum = dot_accumulate(sum, weights, x);
     } else {
         sum = ints(shorts(sum) + dot_bytes(weights, x));
@@ -150,7 +154,7 @@ template <typename Packed> SDRT_INLINE ints add_products(ints sum, ints weights,
 
 // Adds a group's integer sums for half a panel, scaled, to `total`.
 template <typename Packed> SDRT_INLINE void add_scaled(float * total, ints sum, floats scale) {
-    if constexpr (Packed::in_bytes && !Packed::has_vnni) sum = dot_shorts(sum, ints{} + 0x10001);
+    if constexpr (Packed::in_bytes && !Packed::has_byte_dot) sum = dot_shorts(sum, ints{} + 0x10001);
     store(total, load(total) + __builtin_convertvector(sum, floats) * scale);
 }
 
@@ -159,18 +163,21 @@ template <typename Packed, int TileRows>
 __attribute__((noinline)) void gemm_groups_tile(const activation_row * x, const weight_piece & weights,
                                                 int64_t groups, float * __restrict sums) {
     for (int64_t start = 0; start < groups * Packed::words; start += Packed::run) {
-        ints left_sums[TileRows];
-        ints right_sums[TileRows];
+        ints tile[TileRows][2] = {};
+        int  done              = 0;
+        if constexpr (Packed::in_bytes) {
+            done = add_in_pairs(x->words + start, sizeof *x / 4, weights.words[start], Packed::run, tile);
+        }
 #pragma GCC unroll 16
-        for (int k = 0; k < Packed::run; k++) {
+        for (int k = done; k < Packed::run; k++) {
             const ints * pair  = reinterpret_cast<const ints *>(weights.words[start + k]);
             const ints   left  = pair[0];
             const ints   right = pair[1];
 #pragma GCC unroll 16
             for (int row = 0; row < TileRows; row++) {
                 const ints word = x[row].words[start + k] - ints{};  // broadcast
-                left_sums[row]  = add_products<Packed>(k ? left_sums[row] : ints{}, left, word);
-                right_sums[row] = add_products<Packed>(k ? right_sums[row] : ints{}, right, word);
+                tile[row][0]    = add_products<Packed>(tile[row][0], left, word);
+                tile[row][1]    = add_products<Packed>(tile[row][1], right, word);
             }
         }
 
@@ -180,8 +187,8 @@ __attribute__((noinline)) void gemm_groups_tile(const activation_row * x, const 
 #pragma GCC unroll 16
         for (int row = 0; row < TileRows; row++) {
             const float scale = x[row].scales[group];
-            add_scaled<Packed>(sums + row * panel_width, left_sums[row], left_scales * scale);
-            add_scaled<Packed>(sums + row * panel_width + lanes, right_sums[row], right_scales * scale);
+            add_scaled<Packed>(sums + row * panel_width, tile[row][0], left_scales * scale);
+            add_scaled<Packed>(sums + row * panel_width + lanes, tile[row][1], right_scales * scale);
         }
     }
 }

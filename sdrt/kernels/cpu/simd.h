@@ -10,9 +10,15 @@
 
 #if defined(__F16C__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
+#if defined(_WIN32)
+#define SDRT_EXPORT extern "C" __declspec(dllexport)
+#else
 #define SDRT_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 #define SDRT_INLINE inline __attribute__((always_inline))
 
 #if defined(__AVX512F__)
@@ -69,6 +75,8 @@ SDRT_INLINE floats load(const f16 * from) {
 #elif defined(__F16C__)
     const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i *>(from));
     return _mm256_cvtph_ps(bits);
+#elif defined(__aarch64__)
+    return floats(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))));
 #else
     const ints bits      = load_bits(from);
     const ints magnitude = (bits & 0x7fff) << 13;
