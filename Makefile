@@ -7,7 +7,7 @@ BUILD_FLAGS ?=
 # The cards that `make cuda-wheel` builds for.
 CUDA_ARCH ?= 80,86,89,90,120
 
-.PHONY: setup demo test test-slow test-exhaustive test-oldest check-rocm cuda-wheel lint clean
+.PHONY: setup demo test test-slow test-exhaustive test-oldest check-rocm check-windows check-arm cross-compile cuda-wheel windows-wheel lint clean
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdrt needs Python 3.11 or later: make PYTHON=...")'
@@ -58,10 +58,26 @@ test-oldest: setup $(VENV)/.oracles
 check-rocm:
 	tests/check_rocm.sh
 
+check-windows check-arm: check-%: setup $(VENV)/.oracles
+	tests/check_platform.sh $*
+
+# sdrt's own C++ for Windows and for Arm, each with its newest instructions. Nothing is linked or run.
+CROSS_FLAGS = -std=c++17 -c -o /dev/null -Wall -Werror -Wno-deprecated-declarations -Wno-psabi -Isdrt/ggml/bridge \
+  -Ibuild/generated -isystem vendor/ggml/include -isystem vendor/ggml/src
+cross-compile: setup
+	for file in sdrt/ggml/bridge/*.cpp sdrt/kernels/cpu/*.cpp; do \
+	  echo "x86_64-w64-mingw32-g++-posix -march=icelake-server $$file"; \
+	  echo "aarch64-linux-gnu-g++ -march=armv8.2-a+dotprod+i8mm $$file"; \
+	done | xargs -P 2 -I {} sh -c '{} $(CROSS_FLAGS)'
+
 # The build tag, such as 1cu13, tells this wheel's name from the CPU's.
 cuda-wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist -Cwheel.build-tag=1cu13 \
 	  -Ccmake.define.SDRT_BACKEND=cuda -Ccmake.define.SDRT_BUILD_FLAGS='--pip-toolkit --arch $(CUDA_ARCH)' .
+
+windows-wheel: | $(BIN)/python
+	$(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist -Cwheel.tags=py3-none-win_amd64 \
+	  -Ccmake.define.SDRT_BUILD_FLAGS='--target windows' .
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

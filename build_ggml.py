@@ -12,20 +12,21 @@ import platformdirs
 from builder import declarations
 from builder.backend import Backend
 from builder.choice import PORTABLE, VENDORS, Wish, chosen_backend
-from builder.ggml import X86_VARIANTS, GgmlBuilder, cpu_variants
+from builder.ggml import GgmlBuilder
 from builder.source import local_source, pinned_source
-from builder.tools import ROOT, BuildError, cmake, cmake_build, compiler, copy_file, locked
+from builder.target import CROSS_TARGETS, Target
+from builder.tools import ROOT, BuildError, cmake, cmake_build, copy_file, locked
+from sdrt import host
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    x86_variants = ",".join(X86_VARIANTS)
     add = parser.add_argument
     add(
         "--backend",
         choices=["auto", "cpu", *VENDORS, *PORTABLE],
         default="auto",
-        help="beside the CPU's; auto adds CUDA, ROCm or MUSA where a card answers",
+        help="beside the CPU's; auto adds CUDA, ROCm or MUSA where a card answers, and Metal on Apple's processors",
     )
     add(
         "--arch",
@@ -42,7 +43,8 @@ def parse_arguments() -> argparse.Namespace:
         action="store_true",
         help="add the backend to an --output that has the rest already",
     )
-    add("--cpu-variants", default="native", help=f"native (default), all, or a list of {x86_variants}")
+    add("--cpu-variants", default="native", help="native (default), all, or a list such as x64,haswell")
+    add("--target", choices=CROSS_TARGETS, help="cross-compile for that platform")
     add("--source", type=Path, help="a local ggml tree to use in place of the pinned download")
     add(
         "--cache",
@@ -54,12 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--output", type=Path, default=ROOT / "sdrt/_native", help="where the libraries go")
     add("--fetch-only", action="store_true", help="unpack what vendor/ pins, and stop")
     add("-j", "--jobs", type=int, default=joblib.cpu_count())
-
-    arguments = parser.parse_args()
-    unknown_variants = set(arguments.cpu_variants.split(",")) - set(X86_VARIANTS)
-    if unknown_variants and arguments.cpu_variants not in ("native", "all"):
-        parser.error(f"--cpu-variants takes native, all or a list of {x86_variants}")
-    return arguments
+    return parser.parse_args()
 
 
 def clip_vocabulary(cache: Path, optional: bool) -> list[Path]:
@@ -86,9 +83,9 @@ def build_targets(
     targets: list[str],
 ) -> list[Path]:
     """Build targets of sdrt's own CMakeLists.txt, and return their libraries."""
-    definitions = {"SDRT_GGML_SOURCE": str(ggml.source.path), **options}
+    definitions = {"SDRT_GGML_SOURCE": str(ggml.source.path), **ggml.target.cmake_options(), **options}
     cmake_build(ROOT, folder, definitions, targets, ggml.jobs)
-    return [folder / f"lib{target}.so" for target in targets]
+    return [folder / ggml.target.library_file(target) for target in targets]
 
 
 def build_cpu(ggml: GgmlBuilder, variants: list[str], build_dir: Path) -> list[Path]:
@@ -98,7 +95,7 @@ def build_cpu(ggml: GgmlBuilder, variants: list[str], build_dir: Path) -> list[P
     """
     base, registry, *cpu_backends = ggml.cpu(variants)
     generated = build_dir / "generated"
-    cffi_module = declarations.generate(ggml.source.path, [base, registry], generated)
+    cffi_module = declarations.generate(ggml.source.path, [base, registry], generated, ggml.target)
     options = {
         "SDRT_GGML_LIBRARIES": str(base.parent),
         "SDRT_GENERATED": str(generated),
@@ -107,8 +104,8 @@ def build_cpu(ggml: GgmlBuilder, variants: list[str], build_dir: Path) -> list[P
     targets = ["sdrt-bridge", *(f"sdrt-cpu-{variant}" for variant in variants)]
     sdrt_libraries = build_targets(ggml, build_dir / "cmake", options, targets)
     if "icelake" in variants:
-        sdrt_libraries += (build_dir / "cmake").glob("libsdrt-tiles-*.so")
-    return [base, registry, *cpu_backends, cffi_module, *sdrt_libraries]
+        sdrt_libraries += (build_dir / "cmake").glob(ggml.target.library_file("sdrt-tiles-*"))
+    return [base, registry, *cpu_backends, cffi_module, *sdrt_libraries, *ggml.target.runtime_libraries(build_dir)]
 
 
 def build_backend(
@@ -126,7 +123,7 @@ def build_backend(
         options = {"SDRT_GGML_LIBRARIES": str(ggml_folder), **backend.paths, **backend.bridge}
         target = f"sdrt-{backend.bridge['SDRT_GPU']}"
         libraries += build_targets(ggml, build_dir / target, options, [target])
-    facts = build_dir / f"lib{backend.target}.json"
+    facts = build_dir / libraries[0].with_suffix(".json").name
     facts.write_text(json.dumps(backend.facts()))
     return [*libraries, facts]
 
@@ -142,14 +139,22 @@ def build(arguments: argparse.Namespace) -> None:
         return
 
     # A missing tool is reported before anything is fetched.
-    compiler("CC", "cc")
-    compiler("CXX", "c++")
+    target = CROSS_TARGETS.get(arguments.target, Target())
+    if reason := host.unsupported():
+        raise BuildError(reason)
+    if arguments.target:
+        build_dir /= arguments.target
+        if output == ROOT / "sdrt/_native":
+            raise BuildError("that would replace this machine's libraries. Give --target an --output of its own.")
+        if arguments.backend not in ("auto", "cpu", "rpc"):
+            raise BuildError(f"{arguments.backend} cannot be cross-compiled. Build it on that platform.")
+    target.compilers()
     cmake()
     wish = Wish(arguments.backend, arguments.arch, arguments.lean, arguments.pip_toolkit)
-    backend = chosen_backend(wish, cache)
+    backend = None if arguments.target and wish.backend == "auto" else chosen_backend(wish, cache)
+    variants = target.cpu_variants(arguments.cpu_variants)
     source = local_source(arguments.source) if arguments.source else pinned_source("ggml", cache)
-    ggml = GgmlBuilder(source, cache, arguments.jobs)
-    variants = cpu_variants(arguments.cpu_variants)
+    ggml = GgmlBuilder(source, cache, arguments.jobs, target)
 
     files: list[Path] = []
     built = []

@@ -49,6 +49,8 @@ def chosen_backend(wish: Wish, cache: Path) -> Backend | None:
 
 def _for_the_cards_present(wish: Wish, cache: Path) -> Backend | None:
     """Take the first vendor whose driver answers. If a GPU is left unused, say why."""
+    if sys.platform == "darwin" and host.machine() == "aarch64":
+        return portable.metal()
     for vendor in VENDORS.values():
         architectures = vendor.cards()
         if not architectures:

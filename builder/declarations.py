@@ -1,11 +1,11 @@
 """The cffi declarations and the list of guarded functions, generated from the headers."""
 
-import ctypes
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from builder.tools import ROOT, BuildError, compiler, run
+from builder.target import Target
+from builder.tools import ROOT, BuildError, run
 
 # cffi knows the types of these already, so empty files stand in for them.
 _SYSTEM_HEADERS = ("stdbool.h", "stddef.h", "stdint.h", "stdio.h")
@@ -15,7 +15,7 @@ _STREAM_GETTER = "void * sdrt_backend_stream(ggml_backend_t backend);"
 _PROTOTYPE = re.compile(r"\b((?:ggml|sdrt)_\w+)\s*\(((?:[^()]|\([^()]*\))*)\)\s*;")
 
 
-def generate(ggml: Path, libraries: Sequence[Path], folder: Path) -> Path:
+def generate(ggml: Path, libraries: Sequence[Path], folder: Path, target: Target) -> Path:
     """Write the Python module that cffi loads without parsing C, and return its path.
 
     Beside it goes guarded.inc for the bridge, with a line for each function of the bridge and of
@@ -27,28 +27,28 @@ def generate(ggml: Path, libraries: Sequence[Path], folder: Path) -> Path:
         raise BuildError("cffi is not installed. Run `make setup`, or `pip install cffi`.") from None
 
     folder.mkdir(parents=True, exist_ok=True)
-    text = _preprocess(ggml, folder)
+    text = _preprocess(ggml, folder, target)
     ffi = cffi.FFI()
     ffi.cdef(text + _STREAM_GETTER, override=True)  # the headers repeat some typedefs
     ffi.set_source("declarations", None)
     module = Path(ffi.compile(tmpdir=str(folder)))
-    guards = "".join(f"GUARD({name})\n" for name in _guarded_functions(text, libraries))
+    guards = "".join(f"GUARD({name})\n" for name in _guarded_functions(text, libraries, target))
     _write_if_changed(folder / "guarded.inc", guards)
     return module
 
 
-def _guarded_functions(declarations: str, libraries: Sequence[Path]) -> list[str]:
+def _guarded_functions(declarations: str, libraries: Sequence[Path], target: Target) -> list[str]:
     """Return the names of the declared functions that were built and are not variadic."""
-    loaded = [ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL) for path in libraries]
+    built = set(re.findall(r" T _?(\w+)", run([f"{target.prefix}nm", "-g", *libraries])))
     names = set()
     for name, parameters in _PROTOTYPE.findall(declarations):
-        is_built = name.startswith("sdrt_") or any(hasattr(library, name) for library in loaded)
+        is_built = name.startswith("sdrt_") or name in built
         if is_built and "..." not in parameters:
             names.add(name)
     return sorted(names)
 
 
-def _preprocess(ggml: Path, folder: Path) -> str:
+def _preprocess(ggml: Path, folder: Path, target: Target) -> str:
     """Reduce ggml's and the bridge's headers to the plain C that cffi can parse."""
     empty_headers = folder / "empty"
     empty_headers.mkdir(exist_ok=True)
@@ -58,7 +58,7 @@ def _preprocess(ggml: Path, folder: Path) -> str:
     headers.write_text('#include "ggml-cpu.h"\n#include "bridge.h"\n')
     flags = ["-E", "-P", "-dD", "-w", "-nostdinc", "-D__attribute__(x)="]
     flags += [f"-I{path}" for path in (empty_headers, ggml / "include", ROOT / "sdrt/ggml/bridge")]
-    text = run([compiler("CC", "cc"), *flags, headers])
+    text = run([target.compilers()[0], *flags, headers])
 
     # Of the macros, only ggml's whole numbers are kept.
     constants = "".join(re.findall(r"^#define GGML_\w+ +\d+\n", text, re.MULTILINE))

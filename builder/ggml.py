@@ -2,25 +2,15 @@
 
 import hashlib
 import json
-import platform
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from builder.backend import Backend
 from builder.source import Source
+from builder.target import Target
 from builder.tools import ROOT, cmake_build, copy_file, locked, sha256
-
-# The flags of /proc/cpuinfo that each variant needs, from the oldest variant to the newest.
-_HASWELL = {"sse4_2", "avx", "f16c", "fma", "avx2", "bmi2"}
-_SKYLAKEX = _HASWELL | {"avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw"}
-X86_VARIANTS = {
-    "x64": set(),
-    "haswell": _HASWELL,
-    "skylakex": _SKYLAKEX,
-    "icelake": _SKYLAKEX | {"avx512vbmi", "avx512_vnni"},
-}
 
 _COMMON_OPTIONS = {
     "BUILD_SHARED_LIBS": "ON",
@@ -32,22 +22,6 @@ _COMMON_OPTIONS = {
 }
 
 
-def cpu_variants(choice: str) -> list[str]:
-    """Return the variants for `native`, `all` or a comma-separated list.
-
-    Other processors than x86 have one.
-    """
-    if platform.machine() != "x86_64":
-        return ["generic"]
-    if choice == "all":
-        return list(X86_VARIANTS)
-    if choice != "native":
-        return choice.split(",")
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    supported = [name for name, needs in X86_VARIANTS.items() if needs <= flags]
-    return [supported[-1]]
-
-
 @dataclass(frozen=True)
 class GgmlBuilder:
     """Builds ggml's libraries, or finds them in the cache."""
@@ -55,11 +29,14 @@ class GgmlBuilder:
     source: Source
     cache: Path
     jobs: int
+    target: Target = field(default_factory=Target)
 
     def cpu(self, variants: Sequence[str]) -> list[Path]:
         """Return the paths of ggml-base, of ggml, and then of each variant's CPU backend."""
         generic = variants == ["generic"]
         options = {"GGML_CPU_ALL_VARIANTS": "OFF" if generic else "ON", "GGML_LLAMAFILE": "ON"}
+        if self.target.system == "Darwin":  # where ggml would add these by itself
+            options |= {"GGML_METAL": "OFF", "GGML_BLAS": "OFF"}
         backends = ["ggml-cpu"] if generic else [f"ggml-cpu-{name}" for name in variants]
         return self._build("cpu", options, {}, ["ggml-base", "ggml", *backends])
 
@@ -70,7 +47,8 @@ class GgmlBuilder:
 
     def folder(self, name: str, options: Mapping[str, str]) -> Path:
         """Return the cache's folder for a build with these options."""
-        key = json.dumps([self.source.digest, platform.machine(), _COMMON_OPTIONS, options], sort_keys=True)
+        options = {**self.target.cmake_options(), **options}
+        key = json.dumps([self.source.digest, self.target.machine, _COMMON_OPTIONS, options], sort_keys=True)
         return self.cache / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
     def _build(
@@ -82,18 +60,19 @@ class GgmlBuilder:
     ) -> list[Path]:
         """Build those of `targets` that the cache lacks, and return the paths of all."""
         folder = self.folder(name, options)
+        files = {target: self.target.library_file(target) for target in targets}
         with locked(folder):
-            missing = [target for target in targets if not _is_intact(folder / f"lib{target}.so")]
+            missing = [target for target in targets if not _is_intact(folder / files[target])]
             if missing:
                 print(f"Building {', '.join(missing)} in {folder}", flush=True)
-                definitions = {**_COMMON_OPTIONS, **options, **paths}
+                definitions = {**_COMMON_OPTIONS, **self.target.cmake_options(), **options, **paths}
                 definitions["SDRT_GGML_SOURCE"] = str(self.source.path)
                 cmake_build(ROOT / "vendor", folder / "build", definitions, missing, self.jobs)
                 for target in missing:
-                    library = copy_file(folder / f"build/lib/lib{target}.so", folder)
+                    library = copy_file(folder / "build/lib" / files[target], folder)
                     library.with_suffix(".sha256").write_text(sha256(library))
                 shutil.rmtree(folder / "build")
-        return [folder / f"lib{target}.so" for target in targets]
+        return [folder / file for file in files.values()]
 
 
 def _is_intact(library: Path) -> bool:

@@ -84,7 +84,7 @@ def check_writable(path: Path) -> None:
     with explained(path):
         tempfile.TemporaryFile(dir=path.parent).close()
     for partial in path.parent.glob(_PARTIAL_NAME.format("[0-9a-f]" * 16)):
-        with contextlib.suppress(OSError), open(partial, "r+b") as file:
+        with contextlib.suppress(OSError), host.open_movable(partial, is_new=False) as file:
             host.lock_file(file, blocking=False)  # fails while its writer lives
             partial.unlink()
 
@@ -105,7 +105,11 @@ def written_atomically(path: Path) -> Iterator[Path]:
         _sync(partial)
         if replaced:
             _set_mode(partial, replaced.st_mode)
-        partial.replace(path)
+        try:
+            partial.replace(path)
+        except PermissionError:  # as on Windows, while a viewer has it open
+            kept = next(name for name in numbered(path, start=1) if _claim_name(name, partial))
+            raise SdrtError(f"{path} is in use or protected, so the new file is {kept.name}, beside it.") from None
 
 
 def digest(path: Path) -> str:
@@ -183,7 +187,7 @@ def _partial_beside(path: Path) -> Iterator[Path]:
     """
     while True:
         partial = path.with_name(_PARTIAL_NAME.format(secrets.token_hex(8)))
-        with _removed_at_end(partial), open(partial, "xb") as file:
+        with _removed_at_end(partial), host.open_movable(partial, is_new=True) as file:
             with contextlib.suppress(OSError):  # a file system without locks
                 host.lock_file(file)
             if partial.exists():  # or else another run cleared it away before it was locked
@@ -240,7 +244,7 @@ def _set_mode(path: Path, mode: int) -> None:
 
 
 def _sync(path: Path) -> None:
-    with open(path, "rb") as file:
+    with host.open_movable(path, is_new=False) as file:
         os.fsync(file.fileno())
 
 

@@ -1,11 +1,13 @@
-"""All that differs between operating systems. Only Linux is implemented."""
+"""All that differs between operating systems. That for macOS has never been run."""
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
+import platform
+import re
 import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,11 +15,20 @@ from typing import IO, Any, NamedTuple
 import platformdirs
 
 # The signals that end a process without running its `finally` blocks, unless it handles them.
-TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+TERMINATING_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+ONLY_IF_LOADED: int = getattr(os, "RTLD_NOLOAD", 0)  # a mode of ctypes.CDLL
 
 _M_MMAP_THRESHOLD = -3  # a parameter of glibc's mallopt
 _REQUEST_TILE_DATA = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
 _HUGE_PAGE = 2 << 20
+_LIBRARY_NAMES = {"Linux": "lib{}.so", "Darwin": "lib{}.dylib", "Windows": "{}.dll"}
+_MACHINES = {"AMD64": "x86_64", "ARM64": "aarch64", "arm64": "aarch64"}
+# Windows' own numbers and rules.
+_TILE_STATE = 3 << 17  # AMX's, among the processor's states that the system saves
+_SHARE_ALL = 7  # reading, writing, and deleting or renaming
+_CREATE_NEW = 1
+_LOCKED_BYTE = 1 << 40  # past the end of a file, since a locked byte cannot be read
+_RESERVED_NAME = re.compile(r'(?i)[<>:"|?*]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)')
 
 
 class _CgroupFiles(NamedTuple):
@@ -47,6 +58,23 @@ _PCI_DISPLAY = 0x03
 _PCI_ACCELERATOR = 0x12  # AMD's Instinct cards, but also Intel's NPUs
 
 
+def machine() -> str:
+    """Name the kind of processor, as Linux does."""
+    return _MACHINES.get(platform.machine(), platform.machine())
+
+
+def unsupported() -> str:
+    """Say why sdrt cannot run here. Empty if it can."""
+    system = platform.system()
+    is_64_bit = sys.maxsize > 2**32
+    if is_64_bit and system in _LIBRARY_NAMES and (system != "Windows" or machine() == "x86_64"):
+        return ""
+    return (
+        f"sdrt does not run on {system} for {machine()} with a {64 if is_64_bit else 32}-bit Python. "
+        "It needs a 64-bit one on Linux, on macOS, or on Windows for x86-64."
+    )
+
+
 def gpu_makers(devices: Path = Path("/sys/bus/pci/devices")) -> list[GpuMaker]:
     """List the makers of this machine's GPUs, with or without a driver. The likeliest to be fast is first."""
     found = set()
@@ -71,14 +99,16 @@ def cpu_count(physical: bool = False) -> int:
 
 def allow_amx() -> bool:
     """Ask for the right to use AMX, whose registers make each thread's saved state larger. Say whether it was given."""
-    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILE_DATA)) == 0
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.GetEnabledXStateFeatures() & _TILE_STATE == _TILE_STATE
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILE_DATA)) == 0
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
     """Ask for pages of 2 MiB where whole ones fit in this memory, which has not been touched yet."""
     start = address + -address % _HUGE_PAGE
     length = (address + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-    if length > 0:
+    if sys.platform == "linux" and length > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
@@ -87,9 +117,9 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("sdrt")
 
 
-def library_file(name: str) -> str:
-    """Return the file name of a shared library, as in `libggml.so` for `ggml`."""
-    return f"lib{name}.so"
+def library_file(name: str, system: str = "") -> str:
+    """Return the file name of a shared library, as in `libggml.so` for `ggml`. By default, on this system."""
+    return _LIBRARY_NAMES[system or platform.system()].format(name)
 
 
 def file_of_function(function: Any) -> Path:
@@ -104,7 +134,13 @@ def drop_pages(mapping: mmap.mmap, start: int, length: int) -> None:
 
     They are read again when they are next touched.
     """
-    mapping.madvise(mmap.MADV_DONTNEED, start, length)
+    if sys.platform == "win32":
+        import numpy as np
+
+        address = np.frombuffer(mapping, np.uint8).ctypes.data + start
+        ctypes.windll.kernel32.VirtualUnlock(ctypes.c_void_p(address), ctypes.c_size_t(length))
+    else:
+        mapping.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def resident_bytes() -> int:
@@ -134,37 +170,78 @@ def set_mmap_threshold(nbytes: int) -> None:
 
     Left to itself, glibc keeps freed blocks of up to 32 MiB.
     """
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):  # musl has none
-        libc.mallopt(_M_MMAP_THRESHOLD, nbytes)
+    _call_in_glibc("mallopt", _M_MMAP_THRESHOLD, nbytes)
 
 
 def trim_heap() -> None:
     """Give freed memory back to the system, which glibc would otherwise keep."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):  # musl has none
-        libc.malloc_trim(0)
+    _call_in_glibc("malloc_trim", 0)
+
+
+def _call_in_glibc(name: str, *arguments: int) -> None:
+    """Other systems, and musl, have no such function and no need of it."""
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
+
+
+def open_movable(path: Path, is_new: bool) -> IO[bytes]:
+    """Open a file for writing, so that it can be renamed or deleted while it is open."""
+    if sys.platform != "win32":
+        return open(path, "xb" if is_new else "r+b")
+    import _winapi
+    import msvcrt
+
+    access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE
+    create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW  # _winapi's takes no Unicode before 3.13
+    create_file.restype = ctypes.c_ssize_t
+    disposition = _CREATE_NEW if is_new else _winapi.OPEN_EXISTING
+    handle = create_file(str(path), ctypes.c_uint32(access), _SHARE_ALL, None, disposition, 0, None)
+    if handle == -1:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return open(msvcrt.open_osfhandle(handle, os.O_RDWR), "r+b")
+
+
+def is_reserved_name(name: str) -> bool:
+    """Whether the system would take a file's name for something else, or refuse it."""
+    return sys.platform == "win32" and bool(_RESERVED_NAME.search(name))
 
 
 def lock_file(file: IO[Any], blocking: bool = True) -> None:
     """Lock an open file until it is closed or the process ends.
 
-    Raises OSError if the file system has no locks, or if the file is locked and `blocking` is off.
+    Raises BlockingIOError if the file is locked and `blocking` is off, and OSError if the file system has no locks.
     """
-    fcntl.flock(file, fcntl.LOCK_EX if blocking else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX if blocking else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return
+    import msvcrt
+
+    position = os.lseek(file.fileno(), 0, os.SEEK_CUR)
+    os.lseek(file.fileno(), _LOCKED_BYTE, os.SEEK_SET)
+    try:
+        msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if blocking else msvcrt.LK_NBLCK, 1)
+    except PermissionError as error:
+        raise BlockingIOError(*error.args) from None
+    finally:
+        os.lseek(file.fileno(), position, os.SEEK_SET)
 
 
 def block_ctrl_c() -> None:
-    """Keep Ctrl-C from this thread, and so from the programs that it starts."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    """Keep Ctrl-C from this thread, and so from the programs that it starts. Windows gives it a thread of its own."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 def copy_owner(path: Path, source: os.stat_result) -> None:
     """Give a file the owner and the group of another, if that is allowed."""
-    with contextlib.suppress(OSError):  # only root gives files away
-        os.chown(path, source.st_uid, source.st_gid)
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):  # only root gives files away
+            os.chown(path, source.st_uid, source.st_gid)
 
 
 def on_fork(before: Callable[[], None], after_in_child: Callable[[], None]) -> None:
     """Register functions to call whenever this process forks."""
-    os.register_at_fork(before=before, after_in_child=after_in_child)
+    if sys.platform != "win32":
+        os.register_at_fork(before=before, after_in_child=after_in_child)

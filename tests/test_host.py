@@ -1,5 +1,8 @@
 """What sdrt asks of the operating system."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -38,3 +41,11 @@ def test_a_file_is_locked_until_it_is_closed(tmp_path):
             host.lock_file(second, blocking=False)
         first.close()
         host.lock_file(second, blocking=False)
+
+
+@pytest.mark.parametrize(("system", "machine"), [("FreeBSD", "amd64"), ("Windows", "ARM64")])
+def test_an_unsupported_platform_gets_one_message(system, machine):
+    pretend = f"import platform; platform.system, platform.machine = lambda: {system!r}, lambda: {machine!r}"
+    script = f"{pretend}; from sdrt.cli import main; exit(main(['devices']))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith(f"sdrt: error: sdrt does not run on {system}")

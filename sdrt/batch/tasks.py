@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from sdrt import host
 from sdrt.batch.prompts import Row
 from sdrt.declarations import checking
 from sdrt.declarations.parts import MODEL_FILES
@@ -210,6 +211,7 @@ def _slug(prompt: str) -> str:
 
 def _checked_name(value: object) -> str:
     name = str(value)
-    if type(value) not in (str, int) or not is_plain_name(name) or len(name.encode()) > _MAX_NAME_BYTES:
+    is_valid = is_plain_name(name) and not host.is_reserved_name(name)
+    if type(value) not in (str, int) or not is_valid or len(name.encode()) > _MAX_NAME_BYTES:
         raise SettingError(f"the name {value!r:.80} must be a plain file name, without a folder")
     return name

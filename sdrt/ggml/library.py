@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from sdrt.errors import GgmlError
-from sdrt.host import library_file
+from sdrt.host import library_file, unsupported
 
 CData: TypeAlias = Any  # a C value, as cffi holds it
 
@@ -56,6 +56,7 @@ class _Library:
 
     def __init__(self, bridge: str, *others: str) -> None:
         try:
+            ctypes.CDLL(str(FOLDER / bridge))  # which on Windows looks beside it for the libraries that it needs
             self._libraries = [ffi.dlopen(str(FOLDER / name)) for name in (bridge, *others)]
         except OSError as error:
             raise GgmlError(f"{error}\nInstall the library named there, or run `make setup` again.") from None
@@ -101,6 +102,8 @@ def address_of(pointer: CData) -> int:
     return int(ffi.cast("uintptr_t", pointer))
 
 
+if _reason := unsupported():
+    raise GgmlError(_reason)
 ffi = _load_declarations()
 CPU_VARIANT = _best_cpu_variant()
 lib = _Library(

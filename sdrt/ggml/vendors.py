@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sdrt import host
 from sdrt.errors import DeviceError
 
 # The parameters of each call, by its role. Every call returns a status.
@@ -129,7 +129,7 @@ def loaded_first(names: Sequence[str], mode: int = ctypes.RTLD_LOCAL) -> ctypes.
 
     It is the one that ggml's backend has loaded, or else the first that opens.
     """
-    for only_if_loaded in (os.RTLD_NOLOAD, 0):
+    for only_if_loaded in (host.ONLY_IF_LOADED, 0):
         for name in names:
             with contextlib.suppress(OSError):
                 return ctypes.CDLL(name, mode | only_if_loaded)

@@ -1,6 +1,7 @@
 """Listening, and stopping without losing a job."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import signal
@@ -67,7 +68,8 @@ class Server(uvicorn.Server):
         if self._deadline < math.inf and self._drain():
             # Closing them at once would drop the connections that asyncio has accepted and not yet set up.
             for listener in (each for server in self.servers for each in server.sockets):
-                asyncio.get_running_loop().remove_reader(listener.fileno())
+                with contextlib.suppress(NotImplementedError):  # Windows' loop has no readers
+                    asyncio.get_running_loop().remove_reader(listener.fileno())
             await asyncio.sleep(_LAST_REQUEST_SECONDS)
             return True
         return await super().on_tick(counter) or service.pool.start_error is not None

@@ -11,10 +11,11 @@
 
 namespace {
 
-thread_local bool        assertions_throw = false;
-thread_local bool        has_error        = false;
-thread_local std::string error_message;
-thread_local std::string logged_errors;  // CUDA logs the cause, then aborts with a bare "CUDA error"
+// A thread's strings are never destroyed, since under MinGW their storage is freed before their destructors run.
+thread_local bool          assertions_throw = false;
+thread_local bool          has_error        = false;
+thread_local std::string & error_message    = *new std::string;
+thread_local std::string & logged_errors    = *new std::string;  // CUDA logs the cause, then aborts with "CUDA error"
 
 // Throws to the guard, if there is one. If this returns, ggml ends the process.
 void on_abort(const char * text) {
@@ -81,7 +82,7 @@ void sdrt_install_handlers(void) {
 }
 
 const char * sdrt_take_log(void) {
-    thread_local std::string    taken;
+    thread_local std::string &  taken = *new std::string;
     std::lock_guard<std::mutex> lock(log_mutex);
     if (unread_log.empty()) return nullptr;
     taken = unread_log;

@@ -30,6 +30,8 @@ void barrier(const sdrt_call * call) {
             spins++;
 #if defined(__x86_64__)
             __builtin_ia32_pause();  // which leaves the core to its other hyper-thread
+#elif defined(__aarch64__)
+            asm volatile("yield");
 #endif
         } else {
             std::this_thread::yield();  // the thread that we wait for may have no core

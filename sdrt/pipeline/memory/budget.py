@@ -61,6 +61,8 @@ class Budget:
             free = available_ram()
         else:
             free, _ = device.memory()
+        if device.kind == "metal":  # whose memory is the host's
+            free = min(free, available_ram())
         reclaimable = device.held_bytes(mapped=False) + own
         within_free_memory = free + reclaimable - FREE_RESERVE + min(self._given(device), 0)
         within_cap = self.cap(device) - self.reserve(device)
