@@ -26,7 +26,9 @@ _MACHINES = {"AMD64": "x86_64", "ARM64": "aarch64", "arm64": "aarch64"}
 # Windows' own numbers and rules.
 _TILE_STATE = 3 << 17  # AMX's, among the processor's states that the system saves
 _SHARE_ALL = 7  # reading, writing, and deleting or renaming
+_READ_AND_WRITE = 3 << 30
 _CREATE_NEW = 1
+_OPEN_EXISTING = 3
 _LOCKED_BYTE = 1 << 40  # past the end of a file, since a locked byte cannot be read
 _RESERVED_NAME = re.compile(r'(?i)[<>:"|?*]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)')
 
@@ -188,14 +190,12 @@ def open_movable(path: Path, is_new: bool) -> IO[bytes]:
     """Open a file for writing, so that it can be renamed or deleted while it is open."""
     if sys.platform != "win32":
         return open(path, "xb" if is_new else "r+b")
-    import _winapi
     import msvcrt
 
-    access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE
-    create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW  # _winapi's takes no Unicode before 3.13
+    create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
     create_file.restype = ctypes.c_ssize_t
-    disposition = _CREATE_NEW if is_new else _winapi.OPEN_EXISTING
-    handle = create_file(str(path), ctypes.c_uint32(access), _SHARE_ALL, None, disposition, 0, None)
+    disposition = _CREATE_NEW if is_new else _OPEN_EXISTING
+    handle = create_file(str(path), ctypes.c_uint32(_READ_AND_WRITE), _SHARE_ALL, None, disposition, 0, None)
     if handle == -1:
         raise ctypes.WinError(ctypes.get_last_error())
     return open(msvcrt.open_osfhandle(handle, os.O_RDWR), "r+b")
