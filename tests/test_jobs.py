@@ -44,13 +44,20 @@ def fetched(client, state):
 def test_submit_follow_fetch_and_delete(client, local):
     settings = {"steps": 20, "batch_count": 2, "seed": 2**63 + 1, "width": 45}
     job = submit(client, **SMALL | settings)
-    *before, last = states(client, job)
+    last = states(client, job)[-1]
     assert last == client.get(job).json() and (last["status"], last["steps_done"]) == ("succeeded", 40)
     assert [each.tobytes() for each in fetched(client, last)] == local(**settings)
     assert [each["settings"]["seed"] for each in last["pictures"]] == [2**63 + 1, 2**63 + 2]
-    assert "rounded up to 48" in last["warnings"][0] and any(each["preview"] for each in before)
+    assert "rounded up to 48" in last["warnings"][0]
     assert client.get(f"{job}/pictures/2").status_code == client.get(f"{job}/pictures/-1").status_code == 404
     assert client.delete(job).status_code == 204 and "submit it again" in client.get(job).json()["detail"]
+
+
+def test_a_running_jobs_events_have_previews(client):
+    job = submit(client, **LONG)
+    with client.stream("GET", f"{job}/events?preview=true") as reply:
+        assert any('"preview": "data:image/jpeg;base64,' in line for line in reply.iter_lines())
+    assert client.get(job).json()["preview"] is None and client.delete(job).status_code == 204
 
 
 def test_input_pictures_upscales_and_records(client, local):
@@ -75,7 +82,7 @@ def test_a_strangers_record_breaks_no_reply(client):
 
 
 def test_cancelling_keeps_what_is_finished(client):
-    running = submit(client, **SMALL | {"steps": 30, "batch_count": 16, "cache_mode": "easycache"})
+    running = submit(client, **SMALL | {"steps": 300, "batch_count": 16, "cache_mode": "easycache"})
     waiting = [submit(client, **LONG) for _ in range(2)]
     assert [client.get(job).json()["queue_position"] for job in waiting] == [1, 2]
     assert [client.post(f"{job}/cancel").json()["status"] for job in waiting] == ["cancelled"] * 2
