@@ -37,7 +37,7 @@ on_amx = pytest.mark.parametrize("unit", ["amx"], indirect=True)
 
 
 @pytest.mark.parametrize(
-    ("unit", "name"), [(unit, name) for unit, cases in BY_UNIT.items() for name in cases], indirect=["unit"]
+    ("unit", "name"), [(unit, name) for unit in ("avx512", "amx") for name in BY_UNIT[unit]], indirect=["unit"]
 )
 def test_kernel(unit, name, cpu):
     results = []

@@ -12,7 +12,7 @@ _KERNELS = _HERE.parents[1] / "sdrt/kernels/cpu"
 _FEATURES = [f"-D__{name}__" for name in ("AVX512F", "AVX512BW", "AVX512VNNI", "AVX512BF16", "F16C")]
 _FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wno-psabi", *_FEATURES]
 _INCLUDES = [f"-I{_HERE}", f"-I{_KERNELS.parents[1] / 'ggml/bridge'}"]
-_TILES = [*_KERNELS.glob("tiles/*.cpp"), _KERNELS / "interpreter.cpp"]
+_TILES = [*_KERNELS.glob("tiles/*.cpp"), _KERNELS / "interpreter.cpp", "-DSDRT_TILES"]
 _SOURCES = {"cpu": list(_KERNELS.glob("*.cpp")), "avx512": _TILES, "amx": [*_TILES, "-D__AMX_TILE__"]}
 
 _folder = tempfile.TemporaryDirectory()

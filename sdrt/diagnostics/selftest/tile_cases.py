@@ -40,7 +40,7 @@ def _int8_convolution(x: Shape, weight: Shape, result: Shape, **options: Any) ->
 
 
 _SHARED_NAMES = [name for name in SHARED if name.startswith(("linear", "attention"))]
-_AVX512 = _on_tiles(
+_DOT_PRODUCTS = _on_tiles(
     {name: SHARED[name] for name in [*_SHARED_NAMES, "conv deep", "conv down", "conv 1x1", "conv 3x3", "conv up"]}
     | {
         "conv uneven": build.convolution((3, 9, 12, 11), (7, 9, 2, 5), padding=((3, 0), (1, 2)), stride=(1, 2)),
@@ -62,4 +62,4 @@ _AMX = _on_tiles(
         "INT8 deep": build.in_8_bits(build.linear_gelu(530, 40, 3344)),
     }
 )
-BY_UNIT = {"": {}, "avx512": _AVX512, "amx": _AVX512 | _AMX}
+BY_UNIT = {"": {}, "neon": _DOT_PRODUCTS, "avx512": _DOT_PRODUCTS, "amx": _DOT_PRODUCTS | _AMX}

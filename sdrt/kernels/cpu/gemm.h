@@ -7,7 +7,11 @@
 #include "simd.h"
 
 // A panel holds `panel_width` output channels side by side, for each input channel in turn.
+#if defined(SDRT_TILES)
+constexpr int panel_width = 32;  // whatever the vectors' size; see tiles/tiles.h
+#else
 constexpr int panel_width = 2 * lanes;
+#endif
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int tile_rows = 12;  // as many accumulators as 32 registers hold
 #else

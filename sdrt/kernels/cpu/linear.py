@@ -31,21 +31,22 @@ def is_gguf(match: Match) -> bool:
     return all(match[name].dtype in _GGUF_TYPES for name in fusion.names(match, "w"))
 
 
-def supports(match: Match) -> bool:
+def supports(match: Match, panel_width: int = PANEL_WIDTH) -> bool:
     is_constant = all(map(match.is_weight, fusion.names(match, "w")))
     if not match.needs({"a constant weight": is_constant}) or not interpreter.can_run(match):
         return False
     if is_int8(match):
         return match.needs({f"a depth of at most {MAX_INT8_DEPTH}": match["w0"].shape[1] <= MAX_INT8_DEPTH})
-    is_aligned = is_gguf(match) or all(total.first_column % PANEL_WIDTH == 0 for total in match.detail.totals)
-    return match.needs({f"a slice that starts at a multiple of {PANEL_WIDTH}": is_aligned})
+    is_aligned = is_gguf(match) or all(total.first_column % panel_width == 0 for total in match.detail.totals)
+    return match.needs({f"a slice that starts at a multiple of {panel_width}": is_aligned})
 
 
 def preferred(match: Match) -> bool:
-    """Leave other quantised weights, small ones, and few rows without AVX2, to stock ggml."""
+    """Leave other quantised weights, small ones, and few rows without AVX2 or sdot, to stock ggml."""
     if is_gguf(match):
         has_kernel = match.detail.region.rows >= LEAST_GGUF_ROWS or library.sdrt_has_gguf_dot_product()
-        return match.needs({"more rows, or AVX2": has_kernel, "a larger weight": match["w0"].size > SMALL_WEIGHT})
+        is_large = match["w0"].size > SMALL_WEIGHT
+        return match.needs({"more rows, or AVX2 or sdot": has_kernel, "a larger weight": is_large})
     is_known = is_int8(match) or not any(is_packed(match[name]) for name in fusion.names(match, "w"))
     return match.needs({"a type of weight that it can keep quantised": is_known})
 

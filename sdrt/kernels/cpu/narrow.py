@@ -11,7 +11,7 @@ def multiplies_in_bf16(match: Match) -> bool:
 
 
 def supports_bf16(match: Match) -> bool:
-    return match.needs({'precision="bf16", and AMX or AVX-512 BF16': multiplies_in_bf16(match)})
+    return match.needs({'precision="bf16", and a processor that multiplies it': multiplies_in_bf16(match)})
 
 
 def narrow_first(match: Match, *orders: tuple[int, ...] | None) -> list[Format]:

@@ -8,7 +8,8 @@ from sdrt import host
 from sdrt.errors import SettingError
 from sdrt.ggml.library import CPU_VARIANT, FOLDER
 
-_TILE_UNITS = ("off", "avx512", "amx")  # each has the instructions of those before it
+# Each has the instructions of those before it.
+_TILE_UNITS = ("off", "neon") if host.machine() == "aarch64" else ("off", "avx512", "amx")
 
 library = ctypes.CDLL(str(FOLDER / host.library_file(f"sdrt-cpu-{CPU_VARIANT}")))
 library.sdrt_attention_workspace.restype = ctypes.c_int64
@@ -19,14 +20,14 @@ library.sdrt_winograd_workspace.restype = ctypes.c_int64
 @functools.cache
 def _best_tile_unit() -> int:
     best = library.sdrt_bf16_instructions()
-    if not best or not (FOLDER / host.library_file("sdrt-tiles-amx")).exists():  # an old compiler cannot build them
-        return 0
+    while best and not (FOLDER / host.library_file(f"sdrt-tiles-{_TILE_UNITS[best]}")).exists():  # an old compiler
+        best -= 1
     return best if best < 2 or host.allow_amx() else 1
 
 
 def tile_unit() -> str:
-    """Name what multiplies BF16 here: "amx", "avx512", or nothing. $SDRT_CPU_BF16 may hold it to less."""
-    most = os.environ.get("SDRT_CPU_BF16") or "amx"
+    """Name what multiplies BF16 here: "amx", "avx512", "neon" or nothing. $SDRT_CPU_BF16 may hold it to less."""
+    most = os.environ.get("SDRT_CPU_BF16") or _TILE_UNITS[-1]
     if most not in _TILE_UNITS:
         raise SettingError(f"SDRT_CPU_BF16 must be one of {', '.join(_TILE_UNITS)}; got {most!r:.80}")
     return _TILE_UNITS[min(_best_tile_unit(), _TILE_UNITS.index(most))].removeprefix("off")

@@ -1,4 +1,4 @@
-"""Products, convolutions and attention in BF16, for processors with AMX or AVX-512 BF16.
+"""Products, convolutions and attention in BF16, for processors with AMX, or with AVX-512's or NEON's BF16.
 
 They serve a plan whose precision is BF16. Sums, and all that is no operand of a product, stay in F32.
 """

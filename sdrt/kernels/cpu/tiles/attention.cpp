@@ -34,18 +34,32 @@ struct tile_attention_params : attention_params {
     int64_t panel_bytes() const { return running_offset() + 2 * panel_row_bytes; }
 };
 
-// Makes each word hold a value of the line's first half, and then that of its second.
-SDRT_INLINE __m512i interleaved(__m512i halves) {
-    const __m512i order = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8,
-                                           23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-    return _mm512_permutexvar_epi16(order, halves);
-}
-
 // Computes 2^x within 1e-4, which is far below what rounding to BF16 then loses. Minus infinity gives 0.
 SDRT_INLINE floats rough_exp2(floats x) {
-    const floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    const floats series   = ((0.07706704f * fraction + 0.22764488f) * fraction + 0.69511664f) * fraction + 1.0f;
-    return _mm512_maskz_scalef_ps(-1, series, x);
+    const auto of_fraction = [](floats f) { return ((0.07706704f * f + 0.22764488f) * f + 0.69511664f) * f + 1.0f; };
+#if defined(__aarch64__)
+    x                  = vmaxq_f32(x, splat(-127));  // whose power below has the bits of 0
+    const floats whole = vrndmq_f32(x);
+    return of_fraction(x - whole) * floats((vcvtq_s32_f32(whole) + 127) << 23);
+#else
+    return _mm512_maskz_scalef_ps(-1, of_fraction(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)), x);
+#endif
+}
+
+SDRT_INLINE bool differ(floats a, floats b) {
+#if defined(__aarch64__)
+    return !vminvq_u32(vceqq_f32(a, b));
+#else
+    return _mm512_cmpneq_ps_mask(a, b);
+#endif
+}
+
+SDRT_INLINE floats larger(floats a, floats b) {
+#if defined(__aarch64__)
+    return vmaxq_f32(a, b);
+#else
+    return _mm512_maskz_max_ps(-1, a, b);
+#endif
 }
 
 void pack_block(const sdrt_call * call, const tile_attention_params & params, int64_t block, char * packed) {
@@ -60,7 +74,7 @@ void pack_block(const sdrt_call * call, const tile_attention_params & params, in
     for (int64_t key = 0; key < block_keys; key++) {
         char * to = packed + key / tile_height * params.head_steps() * tile_bytes + key % tile_height * line_bytes;
         for (int64_t channel = 0; channel < params.head_size; channel += line, to += tile_bytes) {
-            _mm512_store_si512(to, line_at(k_input, params.k, key, channel, params.head_size - channel));
+            store_line(to, line_at(k_input, params.k, key, channel, params.head_size - channel));
         }
     }
     char * to = packed + params.values_offset();
@@ -68,9 +82,8 @@ void pack_block(const sdrt_call * call, const tile_attention_params & params, in
         const int64_t count = std::min(tile_height, params.value_size - channel);
         for (int64_t key = 0; key < block_keys; key += line, to += tile_bytes) {
             store_transposed(to, line_bytes, [&](int pair) {
-                const __m512i even = line_at(v_input, params.v, key + 2 * pair, channel, count);
-                const __m512i odd  = line_at(v_input, params.v, key + 2 * pair + 1, channel, count);
-                return interleaved(_mm512_maskz_shuffle_i32x4(-1, even, odd, 0x44));
+                return interleave_first_halves(line_at(v_input, params.v, key + 2 * pair, channel, count),
+                                               line_at(v_input, params.v, key + 2 * pair + 1, channel, count));
             });
         }
     }
@@ -86,7 +99,7 @@ void online_softmax(const float * scores, int64_t keys, float factor, char * pan
         floats maxima[4] = { score_of(0), score_of(1), score_of(2), score_of(3) };
         for (int64_t key = 4; key < keys; key += 4) {
 #pragma GCC unroll 4
-            for (int i = 0; i < 4; i++) maxima[i] = _mm512_maskz_max_ps(-1, maxima[i], score_of(key + i));
+            for (int i = 0; i < 4; i++) maxima[i] = larger(maxima[i], score_of(key + i));
         }
         const floats old_maximum = load(running + query);
         floats       maximum     = old_maximum;
@@ -99,11 +112,11 @@ void online_softmax(const float * scores, int64_t keys, float factor, char * pan
             const floats odd  = rough_exp2(score_of(key + 1) * factor - maximum);
             sums[0] += even;
             sums[1] += odd;
-            _mm512_store_si512(panel + key / 2 * panel_row_bytes + 4 * query, interleaved(line_of(even, odd)));
+            store(reinterpret_cast<float *>(panel + key / 2 * panel_row_bytes) + query, floats(pairs_of(even, odd)));
         }
 
         const floats rescale = rough_exp2(old_maximum - maximum);
-        if (_mm512_cmpneq_ps_mask(old_maximum, maximum)) {
+        if (differ(old_maximum, maximum)) {
             for (float * at = output + query; at < output + channels * panel_width; at += panel_width) {
                 store(at, load(at) * rescale);
             }
@@ -168,16 +181,22 @@ struct task {
     // Divides the output of 16 queries by the softmax's sum, and transposes it back.
     void finish(int64_t query) const {
         const activations out{ call->outputs[0], !!params.is_bf16[3] };
-        const floats      sum     = load(running_of(query) + panel_width + query % panel_width);
-        const floats      inverse = sum == 0 ? floats{} : 1 / sum;  // a query that sees no key gives zeros
-        for (int64_t channel = 0; channel < params.value_size; channel += lanes) {
-            floats values[lanes];
-            store_transposed(reinterpret_cast<char *>(values), line_bytes, [&](int i) {
-                return __m512i(load(output_of(query) + (channel + i) * panel_width + query % panel_width) * inverse);
+        floats            inverses[tile_height / lanes];
+        for (int i = 0; i < tile_height / lanes; i++) {
+            const floats sum = load(running_of(query) + panel_width + query % panel_width + i * lanes);
+            inverses[i]      = sum == 0 ? floats{} : 1 / sum;  // a query that sees no key gives zeros
+        }
+        for (int64_t channel = 0; channel < params.value_size; channel += tile_height) {
+            alignas(64) float values[tile_height][tile_height];
+            store_transposed(reinterpret_cast<char *>(values), line_bytes, [&](int row) {
+                const float * sums = output_of(query) + (channel + row) * panel_width + query % panel_width;
+                floats        line[tile_height / lanes];
+                for (int i = 0; i < tile_height / lanes; i++) line[i] = load(sums + i * lanes) * inverses[i];
+                return read_line(line);
             });
-            for (int64_t i = 0; i < std::min<int64_t>(lanes, queries - query); i++) {
+            for (int64_t i = 0; i < std::min(tile_height, queries - query); i++) {
                 const int64_t index = params.out.index(sample, head, first_query + query + i) + channel;
-                out.write(index, values[i], params.value_size - channel);
+                out.write(index, values[i], std::min(tile_height, params.value_size - channel));
             }
         }
     }
@@ -207,7 +226,7 @@ struct task {
                                   ceil_div(keys, line) };
             for (int64_t query = 0; query < queries; query += panel_width) attend(query, k, v, first_key, keys);
         }
-        for (int64_t query = 0; query < queries; query += lanes) finish(query);
+        for (int64_t query = 0; query < queries; query += tile_height) finish(query);
     }
 };
 

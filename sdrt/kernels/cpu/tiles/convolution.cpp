@@ -52,9 +52,9 @@ struct worker {
                 for (int64_t line = 0; line < count; line++) {
                     const int64_t channel = (first_line + line) * line_values<Value>;
                     const int64_t present = start < 0 ? 0 : depth - channel;
-                    _mm512_store_si512(packed + line * plane, sizeof(Value) == 1
-                                                                  ? range.load_line(input, start + channel, present)
-                                                                  : load_line(input, start + channel, present));
+                    store_line(packed + line * plane, sizeof(Value) == 1
+                                                          ? range.load_line(input, start + channel, present)
+                                                          : load_line(input, start + channel, present));
                 }
                 packed += line_bytes;
             });

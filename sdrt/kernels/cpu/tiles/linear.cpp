@@ -1,8 +1,8 @@
 // One or two linear layers of one input in BF16 or INT8, and their fused epilogue.
 //
 // A task's sums stay in L2 while the depth passes, a chunk of steps at a time. Each chunk of x is packed
-// as [pair of tiles][step][row][line], and multiplied by one panel after another. Quantised weights are unpacked into
-// a panel just before that.
+// as [pair of tiles][step][row][line], and multiplied by one panel after another. On AMX, quantised weights are
+// unpacked into a panel just before that.
 #include "../linear.h"
 #include "blocking.h"
 #include "lines.h"
@@ -25,7 +25,8 @@ constexpr int64_t packed_offset(int64_t row, int64_t steps) {
     return row / pair_rows * steps * pair_bytes + row % pair_rows * line_bytes;
 }
 
-template <typename Block> SDRT_INLINE __m512i dequantised_line(const Block & block, int group) {
+#if defined(__AMX_TILE__)
+template <typename Block> SDRT_INLINE line_bits dequantised_line(const Block & block, int group) {
     const group_factors factors = block.factors(group);
     floats              halves[2];
     for (int half = 0; half < 2; half++) {
@@ -36,6 +37,7 @@ template <typename Block> SDRT_INLINE __m512i dequantised_line(const Block & blo
     }
     return line_of(halves[0], halves[1]);
 }
+#endif
 
 // One thread, with the task that it has in hand.
 struct worker {
@@ -58,19 +60,18 @@ struct worker {
             const int64_t start = (first_row + row) * layer.depth;
             for (int64_t step = 0; step < count; step++) {
                 const int64_t k  = (first_step + step) * line_values<bf16>;
-                const __m512i line =
+                const line_bits line =
                     is_int8 ? codes_at(call->inputs[0], start, first_step + step)
                             : load_line({ call->inputs[0], !!params.x_is_bf16 }, start + k, layer.depth - k);
-                _mm512_store_si512(packed + packed_offset(row, count) + step * pair_bytes, line);
+                store_line(packed + packed_offset(row, count) + step * pair_bytes, line);
             }
         }
     }
 
     // Reads a line of the INT8 row that begins at `start`.
-    __m512i codes_at(const void * codes, int64_t start, int64_t step) const {
-        const int64_t count   = layer.depth - step * line_bytes;
-        const uint64_t present = count < line_bytes ? (uint64_t(1) << count) - 1 : -1;
-        return _mm512_maskz_loadu_epi8(present, static_cast<const int8_t *>(codes) + start + step * line_bytes);
+    line_bits codes_at(const void * codes, int64_t start, int64_t step) const {
+        const int64_t k = step * line_bytes;
+        return load_bytes(static_cast<const int8_t *>(codes) + start + k, layer.depth - k);
     }
 
     // Returns the row of a weight that a column of the task comes from. Columns past the last repeat it.
@@ -115,12 +116,18 @@ struct worker {
 
     // Returns a chunk of a panel, unpacking it if it is quantised.
     const char * panel(int number, int64_t column, int64_t first_step, int64_t count) const {
+#if defined(__AMX_TILE__)
+        if (layer.weights[number].type != panels_bf16) return unpacked(number, column, first_step, count);
+#endif
+        byte_run runs[panel_width];
+        stored(number, column, first_step, count, runs);
+        return runs[0].start;
+    }
+
+#if defined(__AMX_TILE__)
+    const char * unpacked(int number, int64_t column, int64_t first_step, int64_t count) const {
         const weight_type type   = layer.weights[number].type;
         const void *      weight = call->inputs[1 + number];
-        if (byte_run run; type == panels_bf16) {
-            stored(number, column, first_step, count, &run);
-            return run.start;
-        }
 
         int64_t starts[panel_width];  // of each column's row, in codes or in groups
         for (int i = 0; i < panel_width; i++)
@@ -137,18 +144,19 @@ struct worker {
                 for (int64_t step = 0; step < count; step += Block::groups, block++) {
 #pragma GCC unroll 8
                     for (int group = 0; group < Block::groups; group++) {
-                        _mm512_store_si512(to + (step + group) * panel_step_bytes, dequantised_line(*block, group));
+                        store_line(to + (step + group) * panel_step_bytes, dequantised_line(*block, group));
                     }
                 }
             }
             for (char * step = memory.panel; step < memory.panel + count * panel_step_bytes; step += panel_step_bytes) {
                 store_panel_step(step, [&](int i) {
-                    return _mm512_load_si512(step + i % lanes * panel_row_bytes + i / lanes * line_bytes);
+                    return read_line(step + i % lanes * panel_row_bytes + i / lanes * line_bytes);
                 });
             }
         });
         return memory.panel;
     }
+#endif
 
     template <typename Value> void multiply(bool is_packed) const {
         int32_t tile_offsets[max_tiles];

@@ -24,7 +24,7 @@ def _is_quantised(match: Match) -> bool:
 
 def _supports(match: Match) -> bool:
     needed = {"AMX for quantised weights": native.has_amx() or not _is_quantised(match)}
-    return supports_bf16(match) and match.needs(needed) and linear.supports(match)
+    return supports_bf16(match) and match.needs(needed) and linear.supports(match, blocks.PANEL_WIDTH)
 
 
 def _preferred(match: Match) -> bool:

@@ -1,72 +1,44 @@
-// Reading values into lines of BF16, and turning 16 lines into half a step of a panel.
+// Reading values into lines, and turning 16 lines into half a step of a panel.
+//
+// Each instruction set gives the type `line_bits` and these:
+//   load_line(x, index, count)          a line of BF16 from an operand, with zeros after its first `count` values
+//   load_floats(x, index, count)        a vector of F32, likewise
+//   load_bytes(from, count)             a line of codes, likewise
+//   line_of_bytes(floats_at)            64 values rounded to unsigned bytes; floats_at(i) is a vector of them from i on
+//   transpose(lines)                    16 by 16 words, in place
+//   interleave_first_halves(even, odd)  a line whose words have a BF16 value of each of two lines
+//   pairs_of(even, odd)                 a vector of such words, from two of F32
 #pragma once
 
-#include "tiles.h"
+#if defined(__aarch64__)
+#include "lines_neon.h"
+#else
+#include "lines_avx512.h"
+#endif
 
-// Marks the first `count` of up to 32 lanes. `count` may exceed them or be negative.
-SDRT_INLINE uint32_t first_lanes(int64_t count) {
-    return uint32_t((uint64_t(1) << std::clamp<int64_t>(count, 0, 32)) - 1);
+SDRT_INLINE line_bits read_line(const void * from) {
+    line_bits line;
+    memcpy(&line, from, sizeof line);
+    return line;
 }
 
-SDRT_INLINE __m512i line_of(floats low, floats high) {
-    return __m512i(_mm512_cvtne2ps_pbh(high, low));
+SDRT_INLINE void store_line(void * to, line_bits line) {
+    memcpy(to, &line, sizeof line);
 }
 
-// Reads a line from an operand, of which only `count` values are there. The rest are zeros.
-SDRT_INLINE __m512i load_line(activations x, int64_t index, int64_t count) {
-    const uint32_t present = first_lanes(count);
-    if (x.is_bf16) return _mm512_maskz_loadu_epi16(present, static_cast<const bf16 *>(x.start) + index);
-    const float * from = static_cast<const float *>(x.start) + index;
-    return line_of(_mm512_maskz_loadu_ps(present, from), _mm512_maskz_loadu_ps(present >> 16, from + lanes));
-}
-
-// Reads a vector likewise, as F32.
-SDRT_INLINE floats load_floats(activations x, int64_t index, int64_t count) {
-    if (!x.is_bf16) return _mm512_maskz_loadu_ps(first_lanes(count), x.address(index));
-    const __m256i bits = _mm256_maskz_loadu_epi16(first_lanes(count), x.address(index));
-    return floats(ints(_mm512_maskz_cvtepu16_epi32(-1, bits)) << 16);
-}
-
-// Transposes 16 by 16 words.
-SDRT_INLINE void transpose(__m512i (&lines)[16]) {
-    __m512i other[16];
-#pragma GCC unroll 8
-    for (int i = 0; i < 16; i += 2) {
-        other[i]     = _mm512_maskz_unpacklo_epi32(-1, lines[i], lines[i + 1]);
-        other[i + 1] = _mm512_maskz_unpackhi_epi32(-1, lines[i], lines[i + 1]);
-    }
-#pragma GCC unroll 8
-    for (int pair = 0; pair < 8; pair++) {
-        const int from = pair / 2 * 4 + pair % 2;
-        lines[2 * pair]     = _mm512_maskz_unpacklo_epi64(-1, other[from], other[from + 2]);
-        lines[2 * pair + 1] = _mm512_maskz_unpackhi_epi64(-1, other[from], other[from + 2]);
-    }
-#pragma GCC unroll 8
-    for (int pair = 0; pair < 8; pair++) {
-        const int i  = pair / 4 * 8 + pair % 4;
-        other[i]     = _mm512_maskz_shuffle_i32x4(-1, lines[i], lines[i + 4], 0x88);
-        other[i + 4] = _mm512_maskz_shuffle_i32x4(-1, lines[i], lines[i + 4], 0xdd);
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; i++) {
-        lines[i]     = _mm512_maskz_shuffle_i32x4(-1, other[i], other[i + 8], 0x88);
-        lines[i + 8] = _mm512_maskz_shuffle_i32x4(-1, other[i], other[i + 8], 0xdd);
-    }
-}
-
-// Writes the transposed words of line_at(0) to line_at(15), as 16 lines that lie `stride` bytes apart.
-template <typename LineAt> SDRT_INLINE void store_transposed(char * to, int64_t stride, LineAt line_at) {
-    __m512i lines[16];
+// Writes the transposed words of get_line(0) to get_line(15), as 16 lines that lie `stride` bytes apart.
+template <typename GetLine> SDRT_INLINE void store_transposed(char * to, int64_t stride, GetLine get_line) {
+    line_bits lines[16];
 #pragma GCC unroll 16
-    for (int i = 0; i < 16; i++) lines[i] = line_at(i);
+    for (int i = 0; i < 16; i++) lines[i] = get_line(i);
     transpose(lines);
 #pragma GCC unroll 16
-    for (int i = 0; i < 16; i++) _mm512_storeu_si512(to + i * stride, lines[i]);
+    for (int i = 0; i < 16; i++) store_line(to + i * stride, lines[i]);
 }
 
 // Fills one step of a panel, from each column's line.
-template <typename LineAt> SDRT_INLINE void store_panel_step(char * step, LineAt line_at) {
+template <typename GetLine> SDRT_INLINE void store_panel_step(char * step, GetLine get_line) {
     for (int half = 0; half < 2; half++) {
-        store_transposed(step + half * line_bytes, panel_row_bytes, [&](int i) { return line_at(lanes * half + i); });
+        store_transposed(step + half * line_bytes, panel_row_bytes, [&](int i) { return get_line(16 * half + i); });
     }
 }

@@ -12,16 +12,8 @@ struct byte_range {
     float zero;
 
     // Reads a line of codes, of which only `count` are there. The rest stand for zeros.
-    SDRT_INLINE __m512i load_line(activations x, int64_t index, int64_t count) const {
-        __m512i codes[4];
-        for (int i = 0; i < 4; i++) {
-            codes[i] =
-                _mm512_maskz_cvtps_epi32(-1, load_floats(x, index + i * lanes, count - i * lanes) * (1 / scale) + zero);
-        }
-        const __m512i mixed =
-            _mm512_packus_epi16(_mm512_packs_epi32(codes[0], codes[1]), _mm512_packs_epi32(codes[2], codes[3]));
-        return _mm512_maskz_permutexvar_epi32(
-            -1, _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0), mixed);
+    SDRT_INLINE line_bits load_line(activations x, int64_t index, int64_t count) const {
+        return line_of_bytes([&](int i) { return load_floats(x, index + i, count - i) * (1 / scale) + zero; });
     }
 };
 

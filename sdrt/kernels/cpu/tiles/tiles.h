@@ -1,4 +1,4 @@
-// The microkernel that multiplies in BF16 or INT8, by AMX or else by AVX-512's dot products.
+// The microkernel that multiplies in BF16 or INT8, by AMX, or else by the dot products of AVX-512 or NEON.
 //
 // A line is 64 bytes along the depth: 32 BF16 values or 64 codes. A tile is a line of each of 16 rows.
 // One step multiplies two tiles by 16 rows of a panel, each of which has a 32-bit word of the depth
@@ -6,9 +6,9 @@
 // bf16, or beside signed weights int8_t or uint8_t.
 #pragma once
 
-#include <immintrin.h>
-
 #include "../gemm.h"
+
+static_assert(panel_width == 32);
 
 constexpr int64_t line_bytes       = 64;
 constexpr int64_t tile_height      = 16;
@@ -141,6 +141,62 @@ SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const c
     _tile_stored(1, upper_sums + lanes, sums_bytes);
     if (Tiles == 2) _tile_stored(2, lower_sums, sums_bytes);
     if (Tiles == 2) _tile_stored(3, lower_sums + lanes, sums_bytes);
+}
+
+#elif defined(__aarch64__)
+
+// Multiplies one of each row's four `words` by that word of 16 columns.
+template <typename Value, int Word>
+SDRT_INLINE void add_dots(floats (&totals)[16], const int32x4_t (&words)[4], const char * panel_rows) {
+    static_assert(!std::is_same_v<Value, int8_t>);
+    asm volatile("" ::: "memory");  // or the compiler would load all four words' weights first, and spill registers
+    const int8x16x4_t weights = vld1q_s8_x4(reinterpret_cast<const int8_t *>(panel_rows + Word * panel_row_bytes));
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; i++) {
+        const int8x16_t columns = weights.val[i / 4];
+        if constexpr (std::is_same_v<Value, bf16>) {
+            totals[i] = vbfdotq_laneq_f32(totals[i], bfloat16x8_t(columns), bfloat16x8_t(words[i % 4]), Word);
+        } else {
+            totals[i] = floats(vsudotq_laneq_s32(int32x4_t(totals[i]), columns, uint8x16_t(words[i % 4]), Word));
+        }
+    }
+}
+
+// Multiplies one tile or two, four rows by four vectors of columns at a time.
+template <typename Value, int Tiles>
+SDRT_INLINE void multiply_tiles(const tile_rows_of & rows, int64_t tile, const char * panel,
+                                const tile_sums & sums, prefetchers & ahead) {
+    for (int64_t part = 0; part < Tiles * tile_height / 4 * 2; part++) {
+        const int64_t first  = part / 2 * 4;
+        const int64_t column = part % 2 * 4 * lanes;
+        const char * x = rows.start + rows.tile_offsets[tile + first / tile_height] + first % tile_height * rows.stride;
+        float *      out = sums.start + (tile * tile_height + first) * sums.stride + column;
+
+        floats totals[16];
+#pragma GCC unroll 16
+        for (int i = 0; i < 16; i++) {
+            totals[i] = sums.accumulate ? load(out + i % 4 * sums.stride + i / 4 * lanes) : floats{};
+        }
+        for (int64_t step = 0; step < rows.steps; step++) {
+#pragma GCC unroll 1
+            for (int word = 0; word < 16; word += 4) {
+                const char * weights = panel + (16 * step + word) * panel_row_bytes + 4 * column;
+                int32x4_t    words[4];
+#pragma GCC unroll 4
+                for (int row = 0; row < 4; row++) {
+                    const char * line = x + rows.step_offsets[step] + row * rows.stride;
+                    words[row]        = vld1q_s32(reinterpret_cast<const int32_t *>(line) + word);
+                }
+                add_dots<Value, 0>(totals, words, weights);
+                add_dots<Value, 1>(totals, words, weights);
+                add_dots<Value, 2>(totals, words, weights);
+                add_dots<Value, 3>(totals, words, weights);
+            }
+            if (part == 0) ahead.step();
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < 16; i++) store(out + i % 4 * sums.stride + i / 4 * lanes, totals[i]);
+    }
 }
 
 #else

@@ -30,10 +30,10 @@ void pack(const Weight * weight, int64_t outputs, int64_t inputs, int64_t taps, 
             for (int64_t tap = 0; tap < taps; tap++, panels += panel_step_bytes) {
                 store_panel_step(panels, [&](int column) {
                     const bf16 * own = &rounded[column * line * taps];
-                    if (taps == 1) return _mm512_loadu_si512(own);
+                    if (taps == 1) return read_line(own);
                     bf16 gathered[line];
                     for (int64_t i = 0; i < line; i++) gathered[i] = own[i * taps + tap];
-                    return _mm512_loadu_si512(gathered);
+                    return read_line(gathered);
                 });
             }
         }
