@@ -58,26 +58,28 @@ test-oldest: setup $(VENV)/.oracles
 check-rocm:
 	tests/check_rocm.sh
 
-check-windows check-arm: check-%: setup $(VENV)/.oracles
+check-windows check-arm: check-%:
 	tests/check_platform.sh $*
 
 # sdrt's own C++ for Windows and for Arm, each with its newest instructions. Nothing is linked or run.
 CROSS_FLAGS = -std=c++17 -c -o /dev/null -Wall -Werror -Wno-deprecated-declarations -Wno-psabi -Isdrt/ggml/bridge \
   -Ibuild/generated -isystem vendor/ggml/include -isystem vendor/ggml/src
 cross-compile: setup
-	for file in sdrt/ggml/bridge/*.cpp sdrt/kernels/cpu/*.cpp; do \
-	  echo "x86_64-w64-mingw32-g++-posix -march=icelake-server $$file"; \
-	  echo "aarch64-linux-gnu-g++ -march=armv8.2-a+dotprod+i8mm $$file"; \
+	for file in sdrt/ggml/bridge/*.cpp sdrt/kernels/cpu/*.cpp sdrt/kernels/cpu/tiles/*.cpp; do \
+	  case $$file in */tiles/*) file="-DSDRT_TILES $$file";; esac; \
+	  echo "x86_64-w64-mingw32-g++-posix -march=sapphirerapids $$file"; \
+	  echo "aarch64-linux-gnu-g++ -march=armv8.2-a+dotprod+i8mm+bf16 $$file"; \
 	done | xargs -P 2 -I {} sh -c '{} $(CROSS_FLAGS)'
 
 # The build tag, such as 1cu13, tells this wheel's name from the CPU's.
 cuda-wheel: | $(BIN)/python
-	$(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist -Cwheel.build-tag=1cu13 \
-	  -Ccmake.define.SDRT_BACKEND=cuda -Ccmake.define.SDRT_BUILD_FLAGS='--pip-toolkit --arch $(CUDA_ARCH)' .
+	$(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist --config-settings=wheel.build-tag=1cu13 \
+	  --config-settings=cmake.define.SDRT_BACKEND=cuda \
+	  --config-settings=cmake.define.SDRT_BUILD_FLAGS='--pip-toolkit --arch $(CUDA_ARCH)' .
 
 windows-wheel: | $(BIN)/python
-	$(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist -Cwheel.tags=py3-none-win_amd64 \
-	  -Ccmake.define.SDRT_BUILD_FLAGS='--target windows' .
+	$(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist --config-settings=wheel.tags=py3-none-win_amd64 \
+	  --config-settings=cmake.define.SDRT_BUILD_FLAGS='--target windows' .
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

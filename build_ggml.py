@@ -11,7 +11,7 @@ import platformdirs
 
 from builder import declarations
 from builder.backend import Backend
-from builder.choice import PORTABLE, VENDORS, Wish, chosen_backend
+from builder.choice import BACKEND_NAMES, Wish, chosen_backend
 from builder.ggml import GgmlBuilder
 from builder.source import local_source, pinned_source
 from builder.target import CROSS_TARGETS, Target
@@ -24,9 +24,10 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add(
         "--backend",
-        choices=["auto", "cpu", *VENDORS, *PORTABLE],
+        choices=BACKEND_NAMES,
         default="auto",
-        help="beside the CPU's; auto adds CUDA, ROCm or MUSA where a card answers, and Metal on Apple's processors",
+        help="beside the CPU's; auto adds CUDA, ROCm or MUSA where a card answers, Metal on Apple's processors, "
+        "and Vulkan for Windows",
     )
     add(
         "--arch",
@@ -103,7 +104,7 @@ def build_cpu(ggml: GgmlBuilder, variants: list[str], build_dir: Path) -> list[P
     }
     targets = ["sdrt-bridge", *(f"sdrt-cpu-{variant}" for variant in variants)]
     sdrt_libraries = build_targets(ggml, build_dir / "cmake", options, targets)
-    if "icelake" in variants:
+    if {"icelake", "armv8.6_1"} & set(variants):
         sdrt_libraries += (build_dir / "cmake").glob(ggml.target.library_file("sdrt-tiles-*"))
     return [base, registry, *cpu_backends, cffi_module, *sdrt_libraries, *ggml.target.runtime_libraries(build_dir)]
 
@@ -146,12 +147,10 @@ def build(arguments: argparse.Namespace) -> None:
         build_dir /= arguments.target
         if output == ROOT / "sdrt/_native":
             raise BuildError("that would replace this machine's libraries. Give --target an --output of its own.")
-        if arguments.backend not in ("auto", "cpu", "rpc"):
-            raise BuildError(f"{arguments.backend} cannot be cross-compiled. Build it on that platform.")
     target.compilers()
     cmake()
     wish = Wish(arguments.backend, arguments.arch, arguments.lean, arguments.pip_toolkit)
-    backend = None if arguments.target and wish.backend == "auto" else chosen_backend(wish, cache)
+    backend = chosen_backend(wish, cache, target)
     variants = target.cpu_variants(arguments.cpu_variants)
     source = local_source(arguments.source) if arguments.source else pinned_source("ggml", cache)
     ggml = GgmlBuilder(source, cache, arguments.jobs, target)

@@ -7,13 +7,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from builder import cuda, musa, portable, rocm
+from builder import cuda, musa, portable, rocm, vulkan
 from builder.backend import OR_THE_CPU, Backend
+from builder.target import Target
 from builder.tools import BuildError
 from sdrt import host
 
 VENDORS = {"cuda": cuda, "rocm": rocm, "musa": musa}
-PORTABLE = {"vulkan": portable.vulkan, "metal": portable.metal, "rpc": portable.rpc}
+PORTABLE = {"metal": portable.metal, "rpc": portable.rpc}
+BACKEND_NAMES = ["auto", "cpu", *VENDORS, "vulkan", *PORTABLE]
 
 
 class Wish(NamedTuple):
@@ -25,10 +27,17 @@ class Wish(NamedTuple):
     pip_toolkit: bool = False
 
 
-def chosen_backend(wish: Wish, cache: Path) -> Backend | None:
+def chosen_backend(wish: Wish, cache: Path, target: Target) -> Backend | None:
     """Return the backend to build beside the CPU's, if any."""
+    if target.prefix:
+        possible = ["vulkan", "cpu", "rpc"] if target.system == "Windows" else ["cpu", "rpc"]
+        wish = Wish(possible[0]) if wish.backend == "auto" else wish
+        if wish.backend not in possible:
+            raise BuildError(f"{wish.backend} cannot be cross-compiled. Build it on that platform.")
     if wish.backend == "cpu":
         return None
+    if wish.backend == "vulkan":
+        return vulkan.backend(target, cache)
     if wish.backend in PORTABLE:
         return PORTABLE[wish.backend]()
     if wish.backend == "auto" and not wish.arch:

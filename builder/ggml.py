@@ -47,7 +47,6 @@ class GgmlBuilder:
 
     def folder(self, name: str, options: Mapping[str, str]) -> Path:
         """Return the cache's folder for a build with these options."""
-        options = {**self.target.cmake_options(), **options}
         key = json.dumps([self.source.digest, self.target.machine, _COMMON_OPTIONS, options], sort_keys=True)
         return self.cache / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
@@ -59,13 +58,14 @@ class GgmlBuilder:
         targets: list[str],
     ) -> list[Path]:
         """Build those of `targets` that the cache lacks, and return the paths of all."""
+        options = {**self.target.cmake_options(), **options}
         folder = self.folder(name, options)
         files = {target: self.target.library_file(target) for target in targets}
         with locked(folder):
             missing = [target for target in targets if not _is_intact(folder / files[target])]
             if missing:
                 print(f"Building {', '.join(missing)} in {folder}", flush=True)
-                definitions = {**_COMMON_OPTIONS, **self.target.cmake_options(), **options, **paths}
+                definitions = {**_COMMON_OPTIONS, **options, **paths}
                 definitions["SDRT_GGML_SOURCE"] = str(self.source.path)
                 cmake_build(ROOT / "vendor", folder / "build", definitions, missing, self.jobs)
                 for target in missing:

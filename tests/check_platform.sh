@@ -16,24 +16,22 @@ install_packages() {
   $sudo apt-get install -qq --no-install-recommends "$@" >/dev/null
 }
 
+install_packages g++ python3-venv
+make --no-print-directory setup .venv/.oracles
+
 if [ "$target" = windows ]; then
-  install_packages g++-mingw-w64-x86-64-posix wine wine64
+  install_packages g++-mingw-w64-x86-64-posix wine wine64 xvfb xauth libvulkan1 mesa-vulkan-drivers
   platforms=(win_amd64)
   # Wine 8's own ucrtbase lacks functions that NumPy needs. conda-forge's Python brings Microsoft's.
   export WINEPREFIX=$root/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree=;mshtml=;winedbg.exe=d;ucrtbase=n,b"
-  if [ ! -e "$root/python/python.exe" ]; then
-    "$python" -m pip install --quiet py-rattler  # which reads conda-forge
-    "$python" - "$root/python" <<END
-import asyncio, sys, rattler
-packages = asyncio.run(rattler.solve(["conda-forge"], ["python=3.11"], platforms=["win-64", "noarch"]))
-asyncio.run(rattler.install(packages, sys.argv[1], platform=rattler.Platform("win-64"), show_progress=False))
-END
-  fi
+  "$python" -c 'import sys, pathlib; from builder import conda_forge
+conda_forge.install(pathlib.Path(sys.argv[1]), ["python=3.11"], "win-64")' "$root/python"
   # Packages that are written in Rust take random numbers from a library that Wine 8 lacks.
   echo 'char SystemFunction036(void *, unsigned); int ProcessPrng(void * to, unsigned n) { return SystemFunction036(to, n); }' |
     x86_64-w64-mingw32-gcc-posix -shared -x c - -ladvapi32 -o "$root/python/bcryptprimitives.dll"
   site=$root/python/Lib/site-packages
-  their_python=(wine "$root/python/python.exe")
+  export GGML_VK_VISIBLE_DEVICES=0  # Mesa's software driver, which ggml would pass over
+  their_python=(xvfb-run --auto-servernum wine "$root/python/python.exe")  # Wine reaches Vulkan through X
 else
   install_packages g++-aarch64-linux-gnu qemu-user
   platforms=(manylinux_2_36_aarch64 manylinux_2_34_aarch64 manylinux_2_28_aarch64 manylinux2014_aarch64)
@@ -57,8 +55,9 @@ END
 fi
 
 rm -f dist/sdrt-*-"${platforms[0]}".whl
-"$python" -m pip wheel --quiet --no-deps --wheel-dir dist -Cbuild-dir="$root/build" -Cwheel.tags="py3-none-${platforms[0]}" \
-  -Ccmake.define.SDRT_BUILD_FLAGS="--target $target" -Ccmake.define.SDRT_CPU_VARIANTS="${CPU_VARIANTS:-all}" .
+settings=(build-dir="$root/build" wheel.tags="py3-none-${platforms[0]}" cmake.define.SDRT_BUILD_FLAGS="--target $target"
+  cmake.define.SDRT_CPU_VARIANTS="${CPU_VARIANTS:-all}")
+"$python" -m pip wheel --quiet --no-deps --wheel-dir dist "${settings[@]/#/--config-settings=}" .
 "$python" -m pip install --quiet --upgrade --target "$site" "${platforms[@]/#/--platform=}" --python-version 3.11 \
   --only-binary :all: "$(echo dist/sdrt-*-"${platforms[0]}".whl)[serve]" pytest colorama
 

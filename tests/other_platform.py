@@ -21,19 +21,48 @@ from sdrt import host
 SETTINGS = json.loads(Path("settings.json").read_text())
 SMALL = ["--device", "cpu", "-W", "32", "-H", "32", "--steps", "1"]
 SDRT = [sys.executable, "-m", "sdrt"]
-EMULATED_ARM = {"cortex-a72": "armv8.0_1", "neoverse-n1": "armv8.2_2", "max,sve128=on,pauth=off": "armv8.6_1"}
+NEWEST_ARM = "max,sve128=on,pauth=off"
+EMULATED_ARM = {"cortex-a72": "armv8.0_1", "neoverse-n1": "armv8.2_2", NEWEST_ARM: "armv8.6_1"}
 
 
 def run(*words, **options):
     return subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", **options)
 
 
-@pytest.mark.parametrize("name", SETTINGS)
-def test_the_picture_is_that_of_x86_linux(name):
-    with sdrt.load(f"{name}.gguf", "cpu") as pipeline:
-        [picture] = pipeline.generate(**SETTINGS[name])
+def is_within(decibels, name, picture):
     want = np.load(f"{name}.npy").astype(float)
-    assert want.std() > 1 and np.mean((np.asarray(picture) - want) ** 2) < 255**2 / 1e5  # 50 dB
+    return want.std() > 1 and np.mean((np.asarray(picture) - want) ** 2) < 255**2 / 10 ** (decibels / 10)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_picture_is_that_of_x86_linux(name, monkeypatch):
+    monkeypatch.setenv("SDRT_CPU_BF16", "off")
+    with sdrt.load(f"{name}.gguf", "cpu") as pipeline:
+        assert is_within(50, name, pipeline.generate(**SETTINGS[name])[0])
+
+
+@pytest.mark.skipif("GGML_VK_VISIBLE_DEVICES" not in os.environ, reason="needs a Vulkan driver")
+@pytest.mark.parametrize("name", SETTINGS)
+def test_vulkan_is_the_default_and_gives_that_picture(name):
+    assert sdrt.device().name == "vulkan:0"
+    with sdrt.load(f"{name}.gguf") as pipeline:
+        assert is_within(50, name, pipeline.generate(**SETTINGS[name])[0])
+
+
+@pytest.mark.skipif("WINEDLLOVERRIDES" not in os.environ, reason="needs Wine")
+def test_without_vulkan_the_cpu_is_used(tmp_path):
+    environment = os.environ | {"WINEDLLOVERRIDES": os.environ["WINEDLLOVERRIDES"] + ";vulkan-1=d"}
+    done = run(*SDRT, "generate", "-m", "ddpm.gguf", "--steps", "1", "-o", tmp_path / "a.png", env=environment)
+    assert done.returncode == 0 and "Install your GPU's driver" in done.stderr, done.stderr
+
+
+@pytest.mark.skipif("QEMU_CPU" not in os.environ, reason="needs qemu")
+def test_a_picture_in_arms_bf16(tmp_path):
+    """Its 16-bit weights are multiplied in BF16, so that it is near to the exact picture and no nearer."""
+    command = [*SDRT, "generate", "-m", "ddpm.gguf", "--steps", "4", "-o", tmp_path / "a.png"]
+    done = run(*command, env=os.environ | {"QEMU_CPU": NEWEST_ARM})
+    assert done.returncode == 0, done.stderr
+    assert [is_within(each, "ddpm", Image.open(tmp_path / "a.png")) for each in (40, 65)] == [True, False]
 
 
 @pytest.mark.parametrize("processor", EMULATED_ARM if "QEMU_CPU" in os.environ else [""])
@@ -43,7 +72,8 @@ def test_the_kernels(processor):
     assert not processor or run(sys.executable, "-c", ask, env=environment).stdout.strip() == EMULATED_ARM[processor]
     done = run(*SDRT, "selftest", "--device", "cpu", env=environment)
     assert done.returncode == 0 and "q4_K" in done.stdout, done
-    left_to_ggml = ("one row", "few rows") if processor else ()  # those kernels are x86's alone
+    assert processor != NEWEST_ARM or "tiles: INT8 conv" in done.stdout
+    left_to_ggml = ("one row", "few rows") if processor == "cortex-a72" else ()  # which has no sdot
     unchecked = [line for line in done.stdout.splitlines() if "not checked" in line]
     assert all(any(case in line for case in left_to_ggml) for line in unchecked), unchecked
 

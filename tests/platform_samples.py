@@ -1,6 +1,7 @@
 """platform_samples.py FOLDER: models for other_platform.py, each with the picture that it gives on this machine."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from release_pictures import FOLDER as RELEASE
 import sdrt
 
 SMALL = {"prompt": "a red kite", "width": 32, "height": 32, "steps": 2, "cfg_scale": 1}
+os.environ["SDRT_CPU_BF16"] = "off"
 folder = Path(sys.argv[1])
 folder.mkdir(parents=True, exist_ok=True)
 

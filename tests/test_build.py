@@ -14,8 +14,10 @@ from typing import NamedTuple
 import pytest
 
 import build_ggml
-from builder import ggml, progress, source
+from builder import ggml, progress, source, vulkan
 from builder.backend import Backend
+from builder.choice import Wish, chosen_backend
+from builder.target import CROSS_TARGETS, Target
 from builder.tools import ROOT, BuildError
 from sdrt.ggml import gpu_backends
 from sdrt.ggml.build_facts import BuildFacts
@@ -162,6 +164,27 @@ def test_each_backends_cmake_command(name, tmp_path, monkeypatch):
     assert ",".join(BuildFacts.of(library).architectures) == toolkit.architectures
 
 
+def test_vulkans_sdk_is_fetched_unless_the_systems_will_do(tmp_path, monkeypatch):
+    system, fetched = tmp_path / "usr", tmp_path / "fetched"
+    TOOLKITS["vulkan"].install(system)
+    TOOLKITS["vulkan"].install(fetched)
+    monkeypatch.delenv("VULKAN_SDK", raising=False)
+    monkeypatch.setattr(vulkan, "_SYSTEM_ROOTS", [system])
+    monkeypatch.setattr("builder.conda_forge.install", lambda *_: fetched)
+    monkeypatch.setattr(vulkan, "run", lambda command: None)
+
+    def chosen(target):
+        return chosen_backend(Wish("auto" if target.prefix else "vulkan"), tmp_path, target)
+
+    assert chosen(Target()).paths["Vulkan_INCLUDE_DIR"] == f"{fetched}/include"
+    write_files(system, {"include/spirv/unified1/spirv.hpp": ""})
+    assert chosen(Target()).paths["Vulkan_INCLUDE_DIR"] == f"{system}/include"
+    assert chosen(CROSS_TARGETS["windows"]).paths["Vulkan_INCLUDE_DIR"] == f"{fetched}/include"
+    assert chosen(CROSS_TARGETS["arm"]) is None
+    with pytest.raises(BuildError, match="vulkan cannot be cross-compiled"):
+        chosen_backend(Wish("vulkan"), tmp_path, CROSS_TARGETS["arm"])
+
+
 def test_metal_needs_macos(tmp_path, monkeypatch):
     with pytest.raises(BuildError, match="needs macOS"):
         cmake_commands(tmp_path, monkeypatch, "--backend=metal")
@@ -173,7 +196,7 @@ def test_metal_needs_macos(tmp_path, monkeypatch):
 
 def test_progress_counts_what_is_left_to_compile_by_its_cost(tmp_path, monkeypatch, capsys):
     names = ["a.dir/fattn-mma-1.cu.o", "a.dir/add.cu.o", "a.dir/earlier.cu.o", "other.dir/add.cu.o"]
-    commands = [{"directory": str(tmp_path), "command": f"cc -c x -o {name}"} for name in names]
+    commands = [{"directory": str(tmp_path), "command": f"cc -c x -o {name}", "file": "/x"} for name in names]
     write_files(tmp_path, {"compile_commands.json": json.dumps(commands), names[2]: ""})
     monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=iter([0, 60, 70, 90]).__next__))
     monkeypatch.setattr(progress, "_COSTS", {"fattn": 9, "": 1})

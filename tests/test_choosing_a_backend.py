@@ -12,6 +12,7 @@ from test_build import TOOLKITS, write_files
 import sdrt
 from builder import cuda, cuda_toolkit, musa, rocm
 from builder.choice import Wish, chosen_backend
+from builder.target import Target
 from builder.tools import BuildError
 from sdrt import host
 from sdrt.ggml import gpu_backends
@@ -53,7 +54,7 @@ def machine(tmp_path, monkeypatch):
         TOOLKITS["rocm"].install(tmp_path / "rocm")
 
     state.amd_cards, state.install_rocm = amd_cards, install_rocm
-    state.choose = lambda *args, **named: chosen_backend(Wish(*args, **named), tmp_path)
+    state.choose = lambda *args, **named: chosen_backend(Wish(*args, **named), tmp_path, Target())
     return state
 
 

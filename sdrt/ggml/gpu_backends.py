@@ -57,7 +57,8 @@ def registry(kind: str) -> CData:
         _load_with_dependencies(path, [f"{pattern}.{built.release}" for pattern in backend.wheel_libraries])
     except OSError as error:
         by_pip = " with `pip install 'sdrt[cuda]'`" if built.extra == "cuda" else ""
-        raise DeviceError(f"{error}. Install the {kind} runtime{by_pip}, or use the CPU.") from None
+        missing = "your GPU's driver and Vulkan's loader" if kind == "vulkan" else f"the {kind} runtime{by_pip}"
+        raise DeviceError(f"{error}. Install {missing}, or use the CPU.") from None
     loaded = lib.ggml_backend_load(bytes(path))
     if not loaded:
         raise DeviceError(f"ggml could not load {path}. Check the driver, or add the backend again.")
