@@ -291,6 +291,17 @@ def test_a_model_is_updated_only_on_demand(hub, tiny):
     assert hub.downloaded() == [UNET]
 
 
+def test_a_server_on_ray_updates_its_refiner_before_any_worker_starts(hub, sd2, monkeypatch):
+    hub.publish("someone/base", sd2)
+    open_checkpoint("someone/sd2")
+    hub.publish("someone/sd2", sd2 | {"unet/config.json": sd2["unet/config.json"] + b"\n"})
+    monkeypatch.setattr("sdrt.cli.ray_flags.joined", lambda _: sys.exit(7))
+    flags = ["--refiner", "someone/sd2", "--update", "--ray", "local", "--listen-port", 0]
+    status, _, message = run_cli("serve", "-m", "someone/base", *flags)
+    assert status == 7, message
+    assert (open_checkpoint("someone/sd2").path / "unet/config.json").read_bytes() == sd2["unet/config.json"] + b"\n"
+
+
 def test_another_programs_unfinished_update_loses_nothing(hub, tiny, caplog):
     huggingface_hub.snapshot_download(TINY)
     hub.publish(TINY, retrained(tiny))

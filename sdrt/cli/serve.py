@@ -10,10 +10,8 @@ import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import sdrt
 from sdrt.cli import common, flags, ray_flags, runtime_flags, sdcpp_flags
 from sdrt.declarations import checking
-from sdrt.declarations.parts import HUB_OPTIONS
 from sdrt.errors import SettingError
 
 if TYPE_CHECKING:
@@ -106,8 +104,8 @@ def _workers(arguments: argparse.Namespace) -> Iterator[tuple["Library", list["A
         yield library, [Worker(library)]
         return
     library = _library(common.changed(arguments, device=["cpu"]))
-    if arguments.update:
-        sdrt.download(flags.chosen_model(arguments), **flags.values_of(arguments, HUB_OPTIONS))
+    if arguments.update:  # here, and not by every worker at once
+        library.load(library.first).close()
     make_library = functools.partial(_library_in_worker, arguments, os.getcwd())
     with ray_flags.joined(arguments) as cluster:
         yield library, [RayWorker(cluster, share, make_library) for share in cluster.shares]
