@@ -17,6 +17,7 @@ _COSTS = {
     r"": 4,
 }
 _SECONDS_BETWEEN_LINES = 20
+_LEAST_SHARE = 0.05  # that is done before an estimate is worth printing
 
 
 class Progress:
@@ -37,10 +38,10 @@ class Progress:
         """Print a line, unless the last one is recent."""
         now = time.monotonic()
         done = [path for path in self._files if path.exists()]
-        if now - self._last_line < _SECONDS_BETWEEN_LINES or len(done) in (0, len(self._files)):
+        share = sum(map(_cost, done)) / max(sum(map(_cost, self._files)), 1)
+        if now - self._last_line < _SECONDS_BETWEEN_LINES or not _LEAST_SHARE <= share < 1:
             return
         self._last_line = now
-        share = sum(map(_cost, done)) / sum(map(_cost, self._files))
         minutes_left = max(1, round((now - self._started) * (1 - share) / share / 60))
         print(f"  compiled {len(done)} of {len(self._files)} files, about {minutes_left} min left", flush=True)
 

@@ -108,7 +108,13 @@ def _is_kernel_sound(device: "Device", kernel: "Kernel") -> bool:
     return vetting.is_sound(device, kernel)
 
 
-_untried.set_kernel_check(_is_kernel_sound)
+def _check_products(device: "Device") -> str | None:
+    from sdrt.diagnostics import drivers
+
+    return drivers.check_products(device)
+
+
+_untried.set_checks(_is_kernel_sound, _check_products)
 
 
 def _import_on_first_use(name: str) -> Any:

@@ -16,21 +16,28 @@ install_packages() {
   $sudo apt-get install -qq --no-install-recommends "$@" >/dev/null
 }
 
+from_conda_forge() {  # folder, package, platform
+  "$python" -c 'import sys, pathlib; from builder import conda_forge
+conda_forge.install(pathlib.Path(sys.argv[1]), [sys.argv[2]], sys.argv[3])' "$@"
+}
+
 install_packages g++ python3-venv
 make --no-print-directory setup .venv/.oracles
 
 if [ "$target" = windows ]; then
-  install_packages g++-mingw-w64-x86-64-posix wine wine64 xvfb xauth libvulkan1 mesa-vulkan-drivers
+  install_packages g++-mingw-w64-x86-64-posix wine wine64 xvfb xauth libvulkan1
   platforms=(win_amd64)
   # Wine 8's own ucrtbase lacks functions that NumPy needs. conda-forge's Python brings Microsoft's.
   export WINEPREFIX=$root/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree=;mshtml=;winedbg.exe=d;ucrtbase=n,b"
-  "$python" -c 'import sys, pathlib; from builder import conda_forge
-conda_forge.install(pathlib.Path(sys.argv[1]), ["python=3.11"], "win-64")' "$root/python"
+  from_conda_forge "$root/python" python=3.11 win-64
   # Packages that are written in Rust take random numbers from a library that Wine 8 lacks.
   echo 'char SystemFunction036(void *, unsigned); int ProcessPrng(void * to, unsigned n) { return SystemFunction036(to, n); }' |
     x86_64-w64-mingw32-gcc-posix -shared -x c - -ladvapi32 -o "$root/python/bcryptprimitives.dll"
   site=$root/python/Lib/site-packages
-  export GGML_VK_VISIBLE_DEVICES=0  # Mesa's software driver, which ggml would pass over
+  # Mesa's software driver, which ggml would pass over. Debian's takes minutes to compile each shader for attention.
+  from_conda_forge "$root/vulkan" mesa-lavapipe linux-64
+  VK_ICD_FILENAMES=$(echo "$root"/vulkan/share/vulkan/icd.d/*.json)
+  export VK_ICD_FILENAMES GGML_VK_VISIBLE_DEVICES=0
   their_python=(xvfb-run --auto-servernum wine "$root/python/python.exe")  # Wine reaches Vulkan through X
 else
   install_packages g++-aarch64-linux-gnu qemu-user
@@ -64,4 +71,4 @@ settings=(build-dir="$root/build" wheel.tags="py3-none-${platforms[0]}" cmake.de
 "$python" tests/platform_samples.py "$root/samples"
 cp tests/other_platform.py "$root/samples"
 cd "$root/samples"
-"${their_python[@]}" -m pytest --verbose other_platform.py "$@" </dev/null 2>&1 | cat  # Wine needs pipes
+"${their_python[@]}" -m pytest --verbose --durations 5 other_platform.py "$@" </dev/null 2>&1 | cat  # Wine needs pipes

@@ -122,7 +122,7 @@ class ExecutionPlan:
 
         results: list[DeviceArray | Span] = []
         for number, (span, device) in enumerate(schedule.outputs):
-            if number in unkept and self.device.arena.holds(span):
+            if number in unkept and span.buffer in schedule.loans[0]:
                 results.append(span)
                 continue
             result = DeviceArray(self.device, *self._result_types[number])

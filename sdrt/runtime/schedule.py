@@ -4,12 +4,13 @@ Each emitted graph gets a scheduler of its own: one that is reused keeps stale o
 """
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from sdrt.errors import DeviceError, OutOfMemoryError
-from sdrt.ggml.library import CData, lib, text
+from sdrt.ggml.library import CData, ffi, lib, text
 from sdrt.runtime.compiler.emit import GgmlGraph
 from sdrt.runtime.compiler.program import BoundWeight, Program
 from sdrt.runtime.devices.device import Device
@@ -26,6 +27,7 @@ class Measurement:
     workspaces: tuple[int, ...]  # bytes on each of the plan's devices
     steps_on_cpu: frozenset[int]  # of a plan for another device
     splits: int
+    exceeds_a_buffer: bool  # some steps are on the CPU because their tensors are too large for the device
 
 
 class ScheduledOutput(NamedTuple):
@@ -52,28 +54,24 @@ class _Scheduler:
         self.sched = lib.ggml_backend_sched_new(
             backends, buffer_types, len(devices), emitted.size, parallel, op_offload
         )
-        loans: list[CData] = []  # the buffers that the arenas lend to this scheduler
-        LOCK.free_with(self, functools.partial(_free_scheduler, self.sched, loans))
+        self.loans: list[list[CData]] = []  # the buffers that each device's arena lends to this scheduler
+        LOCK.free_with(self, functools.partial(_free_scheduler, self.sched, self.loans))
 
         for tensor, device in emitted.pins:
             lib.ggml_backend_sched_set_tensor_backend(self.sched, tensor, device.backend)
         allocated = lib.ggml_backend_sched_alloc_graph(self.sched, emitted.graph)
         for buffer_type in buffer_types:
-            if loan := lib.sdrt_arena_confirm_loan(buffer_type):
-                loans.append(loan)
+            self.loans.append(list(iter(functools.partial(lib.sdrt_arena_confirm_loan, buffer_type), ffi.NULL)))
         if not allocated:
             raise OutOfMemoryError(f"a plan outgrew the workspace measured for it on {devices[0].name}")
-
-    def workspace_on(self, device: Device) -> int:
-        return lib.ggml_backend_sched_get_buffer_size(self.sched, device.backend)
 
     def device_of(self, tensor: CData) -> Device:
         backend = lib.ggml_backend_sched_get_tensor_backend(self.sched, tensor)
         return next(device for device in self.devices if device.backend == backend)
 
 
-def _free_scheduler(sched: CData, loans: list[CData]) -> None:
-    for loan in loans:
+def _free_scheduler(sched: CData, loans: list[list[CData]]) -> None:
+    for loan in itertools.chain(*loans):
         lib.sdrt_arena_end_loan(loan)
     lib.ggml_backend_sched_free(sched)
 
@@ -91,13 +89,19 @@ def measure(program: Program, devices: Sequence[Device]) -> Measurement:
     emitted = GgmlGraph(program, devices, placeholder_for, bound_inputs)
     trial = _Scheduler(emitted, devices, [device.arena.measuring_type for device in devices])
 
-    workspaces = tuple(map(trial.workspace_on, devices))
+    chunks = [list(map(lib.ggml_backend_buffer_get_size, loans)) for loans in trial.loans]
+    if max(chunks[0], default=0) > devices[0].arena.chunk_bytes:
+        raise OutOfMemoryError(
+            f"this needs a buffer of {max(chunks[0]) >> 20:,} MiB, and those of {devices[0].name} hold up to "
+            f"{devices[0].arena.chunk_bytes >> 20:,}. Use smaller sizes, or another device."
+        )
+    workspaces = tuple(device.arena.size_for(sizes) for device, sizes in zip(devices, chunks, strict=True))
     steps_on_cpu = set()
     for node, step in emitted.step_of.items():
         if not node.view_src and trial.device_of(node) is not devices[0]:
             steps_on_cpu.add(step)
     splits = lib.ggml_backend_sched_get_n_splits(trial.sched)
-    return Measurement(workspaces, frozenset(steps_on_cpu), splits)
+    return Measurement(workspaces, frozenset(steps_on_cpu), splits, emitted.exceeds_a_buffer)
 
 
 class Schedule(_Scheduler):

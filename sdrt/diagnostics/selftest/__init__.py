@@ -53,8 +53,8 @@ class NotUsedError(KernelError):
 def poison(device: Device) -> None:
     """Fill the workspace with NaN."""
     device.synchronize()
-    assert device.arena.span
-    lib.ggml_backend_buffer_clear(device.arena.span.buffer, 0xFF)
+    for span in device.arena.spans:
+        lib.ggml_backend_buffer_clear(span.buffer, 0xFF)
 
 
 def _random_weight(random: np.random.Generator, shape: Shape, matrix_type: str, vector_type: str) -> Weight:

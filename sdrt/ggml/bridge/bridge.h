@@ -99,18 +99,18 @@ ggml_backend_t sdrt_wrap(ggml_backend_t inner, void * stream, const sdrt_capture
 // at a time, perhaps repeatedly, and the results are meaningless.
 void sdrt_begin_run(ggml_backend_t wrapper, sdrt_captures * captures, sdrt_profile_fn profile);
 
-// arena.cpp: a buffer type that lends one buffer to every scheduler
+// arena.cpp: a buffer type that lends the same buffers to every scheduler
 
-// Makes an arena over a device's buffer type. It has no buffer yet.
-ggml_backend_buffer_type_t sdrt_arena_new(ggml_backend_buffer_type_t real);
+// Makes an arena over a device's buffer type, of which ggml then asks for chunks of up to that size.
+ggml_backend_buffer_type_t sdrt_arena_new(ggml_backend_buffer_type_t real, size_t chunk_bytes);
 
-// Sets the buffer to lend. Without one the type grants any size and backs it with nothing, which
-// serves to measure a graph.
-void sdrt_arena_set_buffer(ggml_backend_buffer_type_t arena, ggml_backend_buffer_t buffer);
+// Sets the buffers to lend, one for each chunk. Without any the type grants any size and backs it with
+// nothing, which serves to measure a graph.
+void sdrt_arena_set_buffers(ggml_backend_buffer_type_t arena, ggml_backend_buffer_t * buffers, size_t count);
 
 // Backends know their own buffers by the function that frees them. So once a scheduler has
-// allocated, its loan (null if it took none) gets that function, and must lose it again before the
-// scheduler is freed.
+// allocated, each of its loans gets that function, and must lose it again before the scheduler is
+// freed. This returns them in turn, and then null.
 ggml_backend_buffer_t sdrt_arena_confirm_loan(ggml_backend_buffer_type_t arena);
 void                  sdrt_arena_end_loan(ggml_backend_buffer_t loan);
 

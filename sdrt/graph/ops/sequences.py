@@ -17,6 +17,7 @@ from sdrt.graph.ops.shapes import broadcast_to, cast, concat, split, stack
 from sdrt.graph.tensor import Tensor
 
 _LOWEST = -1e38  # three of these still fit in F32
+MAX_SCORES = 1 << 28  # at a time, which in F32 any device can hold in one buffer
 
 
 def _attention_reference(
@@ -32,16 +33,37 @@ def _attention_reference(
     cap: float | None = None,
 ) -> Tensor:
     batch, heads, queries, _ = q.shape
+    keys = k.shape[2]
+    count = max(MAX_SCORES // (batch * heads * (keys + 1)), 1)
+    results = []
+    for first in range(0, queries, count):
+        rows = slice(first, first + count)
+        some = q[:, :, rows]
+        own_mask = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
+        causal_mask = np.triu(np.full((some.shape[2], keys), -np.inf, np.float32), first + 1) if causal else None
+        results.append(_attend(some * scale, k, v, own_mask, slopes, sinks, causal_mask, cap))
+    return concat(results, 2)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    sinks: Tensor | None,
+    causal_mask: NDArray[np.float32] | None,
+    cap: float | None,
+) -> Tensor:
+    batch, heads, queries, _ = q.shape
     _, kv_heads, keys, _ = k.shape
     # The query heads that share a key head are stacked as rows of one matrix.
     grouped_shape = (batch, kv_heads, heads // kv_heads * queries, -1)
 
-    grouped_q = (q * scale).reshape(grouped_shape)
-    scores = (grouped_q @ k.swapaxes(2, 3)).reshape(batch, heads, queries, keys)
+    scores = (q.reshape(grouped_shape) @ k.swapaxes(2, 3)).reshape(batch, heads, queries, keys)
     if cap is not None:
         scores = cap * tanh(scores / cap)
 
-    causal_mask = np.triu(np.full((queries, keys), -np.inf, np.float32), 1) if causal else None
     sees_a_key = None
     if mask is not None:
         bias, sees_a_key = _finite_mask(mask, slopes, causal_mask)

@@ -137,6 +137,8 @@ class Planner:
             return True
         calls = Calls(runner.whole, runner.cut, host_bytes=self._host_bytes, device_bytes=self._device_bytes)
         calls.arguments = {runner.whole.traced_for(arguments): arguments for arguments in each_call}
+        if any(plan.measurement.exceeds_a_buffer for trace in calls.arguments for plan in trace.plans):
+            return False
         return not self._placer.excess(self._placer.place(calls, may_stream=streamed))
 
     def keep(self, device_bytes: int) -> None:

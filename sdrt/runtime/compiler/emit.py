@@ -1,6 +1,7 @@
 """Making a program's ggml graph."""
 
 import itertools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from sdrt.ggml.library import CData, ffi, lib
@@ -49,6 +50,7 @@ class GgmlGraph:
                 self._concat_of[part.storage] = concat
         self._concat_buffers: dict[InPlaceConcat, CData] = {}
         self.pins: list[tuple[CData, Device]] = []  # where the scheduler must put each tensor
+        self.exceeds_a_buffer = False
         self.kernels: list[KernelNode] = []
 
         self._weight_spans = [locate(bound) for bound in program.weights]
@@ -83,7 +85,7 @@ class GgmlGraph:
             lib.ggml_build_forward_expand(self.graph, tensor)
 
     def _pin_stock_nodes(self) -> None:
-        """Pin each stock node to the plan's device, or to the CPU if that device lacks its op.
+        """Pin each stock node to the plan's device, or to the CPU if that device lacks its op or its size.
 
         Left to itself, the scheduler would spread from a node on the CPU to neighbours that the
         device can run.
@@ -91,8 +93,14 @@ class GgmlGraph:
         for index in range(lib.ggml_graph_n_nodes(self.graph)):
             node = lib.ggml_graph_node(self.graph, index)
             if node.op != lib.GGML_OP_CUSTOM and not node.view_src:
-                is_supported = lib.ggml_backend_supports_op(self._device.backend, node)
+                is_supported = self._fits(node) and lib.ggml_backend_supports_op(self._device.backend, node)
                 self.pins.append((node, self._device if is_supported else self._cpu))
+
+    def _fits(self, node: CData) -> bool:
+        limit = self._device.arena.chunk_bytes
+        fits = limit >= sys.maxsize or all(lib.ggml_nbytes(each) <= limit for each in (node, *node.src) if each)
+        self.exceeds_a_buffer |= not fits
+        return fits
 
     def _emit_leaf(self, value: Value) -> CData:
         dtype, shape = value.stored

@@ -37,7 +37,7 @@ class _PythonKernel:
         outputs = [address_of(c_call.outputs[index]) for index in range(len(match.outputs))]
         workspace = address_of(c_call.workspace)
         stream = address_of(c_call.stream)
-        owners = (self._arena.span, self._weights)  # of the memory at those addresses
+        owners = (self._arena.spans, self._weights)  # of the memory at those addresses
         call = Call(match, inputs, outputs, workspace, stream, self._driver, owners)
         for function in self._functions:
             function(call)

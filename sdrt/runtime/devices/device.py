@@ -16,9 +16,10 @@ from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import CData, cpu_registry, ffi, lib, text
 from sdrt.kernels.match import DeviceInfo
 from sdrt.runtime.devices import forks
+from sdrt.runtime.devices.arena import Arena, largest_buffer
 from sdrt.runtime.devices.loader import WeightLoader
 from sdrt.runtime.devices.lock import LOCK
-from sdrt.runtime.devices.memory import Allocator, Arena, Span
+from sdrt.runtime.devices.memory import Allocator, Span
 from sdrt.runtime.devices.store import WeightKey, WeightStore
 from sdrt.runtime.devices.streaming import WeightStreamer
 
@@ -67,7 +68,7 @@ class Device:
 
         self.allocator = Allocator(ggml_device, _GPU_ALLOCATION_GRANULARITY if driver else 0)
         self.allocator.card = backend if driver else None
-        self.arena = Arena(self.allocator)
+        self.arena = Arena(self.allocator, largest_buffer(ggml_device, self.allocator.buffer_type))
         self.streamer = WeightStreamer(self.backend, self.allocator, has_streams=driver is not None)
         self.loader = WeightLoader(info, driver, self.allocator, self.streamer.staging)
         self.weights = WeightStore(self.allocator, self.loader, is_host=self._is_host)

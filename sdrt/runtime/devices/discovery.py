@@ -90,7 +90,7 @@ def _gpu_registry(kind: str) -> CData:
 
 @functools.cache
 def gpu_names() -> list[str]:
-    """List the GPUs that can be opened. A card that the build has no code for is passed over."""
+    """List the GPUs that can be opened. One that the build has no code for, or that is wrong, is passed over."""
     names: list[str] = []
     for kind in filter(gpu_backends.is_built, _LOCAL_GPU_KINDS):
         try:
@@ -107,10 +107,10 @@ def gpu_names() -> list[str]:
 
 
 def _refusal(kind: str, index: int) -> str | None:
-    """Say why a card cannot be used, if ggml has no code for it. Its first kernel would end the process."""
+    """Say why a card cannot be used. If ggml has no code for it, its first kernel would end the process."""
     driver_names = gpu_backends.BACKENDS[kind].driver
     if not driver_names:
-        return None
+        return _wrong_products(kind, index)
     architecture = Driver(driver_names, index).architecture()
     built = gpu_backends.facts(kind)
     if built.runs_on(architecture):
@@ -120,6 +120,18 @@ def _refusal(kind: str, index: int) -> str | None:
         f"{kind}:{index} is a {architecture} card, and sdrt was built for {','.join(built.architectures)}. "
         f"Build for it with `sdrt add-backend {kind} --arch {wanted}`."
     )
+
+
+@functools.cache
+def _wrong_products(kind: str, index: int) -> str | None:
+    return untried.check_products(_open_stock(kind, index))
+
+
+@functools.cache
+def _open_stock(kind: str, index: int) -> Device:
+    """Open a GPU on which sdrt can launch nothing, and which runs stock ggml alone."""
+    name = f"{kind}:{index}"
+    return Device(name, DeviceInfo(kind, kind, 0), _init_backend(_gpu_registry(kind), index, name))
 
 
 @functools.cache
@@ -136,11 +148,11 @@ def _open_gpu(kind: str, index: int) -> Device:
     registry = _gpu_registry(kind)
     if index < lib.ggml_backend_reg_dev_count(registry) and (refusal := _refusal(kind, index)):
         raise DeviceError(refusal)
-    backend = _init_backend(registry, index, name)
     driver_names = gpu_backends.BACKENDS[kind].driver
-    if not driver_names:  # sdrt can launch nothing there, so the device runs stock ggml alone
-        return Device(name, DeviceInfo(kind, kind, 0), backend)
+    if not driver_names:
+        return _open_stock(kind, index)
 
+    backend = _init_backend(registry, index, name)
     driver = Driver(driver_names, index)
     info = describe_card(kind, driver)
     card = Device(name, info, backend, driver, gpu_backends.stream_of(kind, backend))

@@ -1,4 +1,4 @@
-"""Buffers on a device, and the arena that all of its plans work in."""
+"""Buffers on a device."""
 
 import functools
 import sys
@@ -86,7 +86,8 @@ class Allocator:
         self.buffer_type = buffer_type or lib.ggml_backend_dev_buffer_type(ggml_device)
         self._pool: dict[int, list[Span]] = defaultdict(list)  # by size
         self._pooled_bytes = 0
-        # By address. Held by its loan alone, a buffer in a garbage cycle would be freed and then pooled.
+        # By id, since Vulkan gives all buffers one address.
+        # Held by its loan alone, a buffer in a garbage cycle would be freed and then pooled.
         self._lent: dict[int, Span] = {}
         self.allocated = 0  # bytes, the pool's included
         self.peak = 0
@@ -131,8 +132,8 @@ class Allocator:
             allocation = self._pool[nbytes].pop()
         else:
             allocation = self.allocate(nbytes, "an array")
-        self._lent[allocation.address] = allocation
-        return _Loan(allocation, functools.partial(self._return_to_pool, allocation.address))
+        self._lent[id(allocation)] = allocation
+        return _Loan(allocation, functools.partial(self._return_to_pool, id(allocation)))
 
     def empty_pool(self) -> None:
         """Free the pooled buffers."""
@@ -164,49 +165,11 @@ class Allocator:
             return  # on a card that has failed, ggml's free would end the process
         lib.ggml_backend_buffer_free(buffer)
 
-    def _return_to_pool(self, address: int) -> None:
-        span = self._lent.pop(address)
+    def _return_to_pool(self, key: int) -> None:
+        span = self._lent.pop(key)
         if self._pooled_bytes + span.nbytes > POOL_LIMIT:
             self._pool.clear()
             self._pooled_bytes = 0
         if span.nbytes <= POOL_LIMIT:
             self._pool[span.nbytes].append(span)
             self._pooled_bytes += span.nbytes
-
-
-class Arena:
-    """The workspace that a device's plans share: one buffer, as large as the largest of them needs."""
-
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
-        self.span: Span | None = None
-        self.generation = 0  # rises whenever addresses inside the arena stop being valid
-        self.allocations = 0
-        # A scheduler that allocates with this buffer type gets the arena's memory.
-        self.buffer_type = lib.sdrt_arena_new(allocator.buffer_type)
-        # With this one it gets no memory, and only measures. Weights then point at the placeholder.
-        self.measuring_type = lib.sdrt_arena_new(allocator.buffer_type)
-        endless_buffer = lib.ggml_backend_buft_alloc_buffer(self.measuring_type, 1 << 60)
-        self.placeholder = Span(endless_buffer, address=4096, nbytes=0)
-
-    @property
-    def nbytes(self) -> int:
-        return self.span.nbytes if self.span else 0
-
-    def holds(self, span: Span) -> bool:
-        return self.span is not None and 0 <= span.address - self.span.address < self.span.nbytes
-
-    def reserve(self, nbytes: int) -> None:
-        """Grow to `nbytes`, if the arena is smaller. That moves it."""
-        if nbytes > self.nbytes:
-            self.release()
-            self.span = self._allocator.allocate(nbytes, "a plan's workspace")
-            self.allocations += 1
-            lib.sdrt_arena_set_buffer(self.buffer_type, self.span.buffer)
-
-    def release(self) -> None:
-        """Free the memory. Plans that worked in it schedule again on their next run."""
-        lib.sdrt_arena_set_buffer(self.buffer_type, ffi.NULL)
-        self.span = None
-        self.generation += 1
-        LOCK.collect()

@@ -1,6 +1,6 @@
 """Cards that sdrt's kernels have never run on. There, each kernel is checked before its first use.
 
-The check is the self-test's, which stands on the runtime, so `sdrt/__init__.py` registers it here.
+The checks stand on the runtime, so `sdrt/__init__.py` registers them here.
 `import sdrt` therefore imports this module, which must load neither NumPy nor ggml.
 """
 
@@ -11,12 +11,13 @@ from typing import Any
 _TRIED_ARCHITECTURES = ("sm_90",)
 
 _check: Callable[[Any, Any], bool]
+check_products: Callable[[Any], str | None]
 
 
-def set_kernel_check(check: Callable[[Any, Any], bool]) -> None:
-    """Register `check(device, kernel)`, which says whether a kernel gives right results there."""
-    global _check
-    _check = check
+def set_checks(of_kernel: Callable[[Any, Any], bool], of_products: Callable[[Any], str | None]) -> None:
+    """The first says whether a kernel is right on a device. The second says so if ggml's products are not."""
+    global _check, check_products
+    _check, check_products = of_kernel, of_products
 
 
 def check_kernels_if_untried(card: Any) -> None:

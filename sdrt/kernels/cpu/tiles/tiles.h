@@ -97,6 +97,16 @@ struct tile_sums {
 
 #if defined(__AMX_TILE__)
 
+#if defined(_WIN32)  // GCC 12's own pass the stride as a `long`, which has 32 bits there
+#define SDRT_MOVE_TILE(text, start, stride) asm volatile(text ::"r"(start), "r"(int64_t(stride)) : "memory")
+#undef _tile_loadd
+#undef _tile_stream_loadd
+#undef _tile_stored
+#define _tile_loadd(tile, start, stride) SDRT_MOVE_TILE("tileloadd (%0,%1), %%tmm" #tile, start, stride)
+#define _tile_stream_loadd(tile, start, stride) SDRT_MOVE_TILE("tileloaddt1 (%0,%1), %%tmm" #tile, start, stride)
+#define _tile_stored(tile, start, stride) SDRT_MOVE_TILE("tilestored %%tmm" #tile ", (%0,%1)", start, stride)
+#endif
+
 // Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the panel's halves.
 #define SDRT_DOT(sums, rows, columns)                                                   \
     if constexpr (std::is_same_v<Value, int8_t>) _tile_dpbssd(sums, rows, columns);     \

@@ -19,6 +19,7 @@ from sdrt.runtime.compiler.value import Value
 _FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)
 # In elements. ggml's direct convolution asserts that a patch and its results fit in 16 MiB.
 _DIRECT_CONV_LIMIT = 1 << 20
+MAX_PATCH_VALUES = 1 << 28  # that im2col makes at a time, which any device can hold in one buffer
 
 
 def _has_no_lora(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
@@ -129,29 +130,46 @@ def _conv2d(
     groups: int,
 ) -> CData:
     """Convolve directly on the CPU where ggml can, and otherwise by im2col and a matrix product."""
-    # ggml pads both sides alike, so what one side has more is added first.
+    batch, out_channels, out_height, out_width = out.shape
+    patch_size = math.prod(weight.shape[1:])
+    is_direct = ctx.is_cpu and groups == 1 and patch_size + out_channels < _DIRECT_CONV_LIMIT
+    band = out_height if is_direct else max(MAX_PATCH_VALUES // (batch * groups * out_width * patch_size), 1)
+
+    # ggml pads both sides alike, so what one side has more is added first. Bands of rows take no padding from it.
     (top, bottom), (left, right) = padding
-    pad_y = min(top, bottom)
+    pad_y = min(top, bottom) if band >= out_height else 0
     pad_x = min(left, right)
     x = pad(ctx, x, [(0, 0), (0, 0), (top - pad_y, bottom - pad_y), (left - pad_x, right - pad_x)])
 
     stride_y, stride_x = stride
     dilation_y, dilation_x = dilation
     geometry = (stride_x, stride_y, pad_x, pad_y, dilation_x, dilation_y)
-    batch, out_channels, out_height, out_width = out.shape
-    patch_size = math.prod(weight.shape[1:])
     filters = ctx.shaped(weight.data, *weight.shape)
     pictures = ctx.shaped(x.data, batch * groups, -1, *x.shape[2:])
 
-    if ctx.is_cpu and groups == 1 and patch_size + out_channels < _DIRECT_CONV_LIMIT:
+    def convolved(first: int) -> CData:
+        """Make a band's results, as (batch, groups, channels of a group, pixels)."""
+        part = pictures
+        if band < out_height:
+            height = (min(band, out_height - first) - 1) * stride_y + (weight.shape[2] - 1) * dilation_y + 1
+            width, _, *outer = pictures.ne
+            _, *strides = pictures.nb
+            part = ctx.cont(ctx.view_4d(pictures, width, height, *outer, *strides, first * stride_y * strides[0]))
+        is_2d = True
+        patches = ctx.shaped(ctx.im2col(filters, part, *geometry, is_2d, F32.ggml), batch, groups, -1, patch_size)
+        return ctx.cont(ctx.transpose(_mul_mat(ctx, ctx.shaped(filters, groups, -1, patch_size), patches)))
+
+    if is_direct:
         result = ctx.conv_2d_direct(ctx.as_f32(filters), pictures, *geometry)
     else:
-        is_2d = True
-        patches = ctx.im2col(filters, pictures, *geometry, is_2d, F32.ggml)
-        patches = ctx.shaped(patches, batch, groups, out_height * out_width, patch_size)
-        channels_last = _mul_mat(ctx, ctx.shaped(filters, groups, -1, patch_size), patches)
-        result = ctx.cont(ctx.transpose(channels_last))
+        result = _joined(ctx, [convolved(first) for first in range(0, out_height, band)])
     return scale_and_shift(ctx, Dense(result, out.shape), None, bias, trailing_axes=2)
+
+
+def _joined(ctx: Context, parts: Sequence[CData]) -> CData:
+    """Concatenate along the last axis, by halves."""
+    half = len(parts) // 2
+    return ctx.concat(_joined(ctx, parts[:half]), _joined(ctx, parts[half:]), 0) if half else parts[0]
 
 
 def _suits_flash_attention(node: Node, device: DeviceInfo, precision: DType | None) -> bool:
