@@ -1,6 +1,6 @@
 """How near `sdrt generate` comes to each family's oracle in F32, at the published widths, on a CUDA card.
 
-    python benchmarks/likeness.py sd1 sd2 sdxl flux1 flux2-klein z-image moss-image --flags=--stock
+    python benchmarks/likeness.py sd1 sd2 sdxl flux1 flux2-klein z-image moss-image wan --flags=--stock
     python benchmarks/likeness.py flux1 --outliers stream logits vae
 
 Weights are random, and scaled until another prompt gives another picture. The transformers have a third of their
@@ -25,18 +25,23 @@ import flow_miniatures
 import outliers
 import published_widths
 from helpers import psnr
-from published_widths import CFG, SEED, STEPS, prompt_of, their_picture
+from published_widths import CFG, FRAMES, SEED, STEPS, prompt_of, their_picture
 
 
 def our_picture(family: str, model: Path, side: int, device: str, flags: str) -> Image.Image | None:
     command = [sys.executable, "-m", "sdrt", "generate", "-m", model, "-p", prompt_of(family, 0), "--device", device]
     command += ["-W", side, "-H", side, "--steps", STEPS, "--cfg-scale", CFG[family], "-s", SEED, "--rng", "cpu"]
-    command += ["-o", output := model.with_suffix(".png"), *shlex.split(flags)]
+    output = f"{model}-%d.png" if family in FRAMES else f"{model}-0.png"
+    command += ["-o", output, *shlex.split(flags), *(["--video-frames", FRAMES[family]] if family in FRAMES else [])]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     for line in done.stderr.splitlines():
         if done.returncode or not re.match(r"sdrt: defaults|sampling on", line):
             print(f"  {family} {flags}: {line}", flush=True)
-    return None if done.returncode else Image.open(output).copy()
+    files = sorted(model.parent.glob(f"{model.name}-?.png"))
+    picture = None if done.returncode else published_widths.stacked([Image.open(file) for file in files])
+    for file in files:
+        file.unlink()
+    return picture
 
 
 def measure(family: str, folder: Path, arguments: argparse.Namespace) -> dict[str, float]:

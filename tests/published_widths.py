@@ -5,17 +5,20 @@ from unittest import mock
 
 import diffusers
 import flow_miniatures
+import numpy as np
 import oracles
 import sd_miniatures
 import torch
 import transformers
+import wan_miniatures
 from helpers import psnr
+from PIL import Image
 
 from sdrt.weights import catalogue
 
 _CARDS = {"sd1": "sd-1.5", "sd2": "sd-2.1", "sdxl": "sdxl", "flux1": "flux1-dev", "flux2-klein": "flux2-klein-4b"}
-_CARDS |= {"z-image": "z-image-turbo", "moss-image": "moss-image"}
-_TEXT_LAYERS = {"flux1": 24, "flux2-klein": 36, "z-image": 36, "moss-image": 32}
+_CARDS |= {"z-image": "z-image-turbo", "moss-image": "moss-image", "wan": "wan2.1-t2v-1.3b"}
+_TEXT_LAYERS = {"flux1": 24, "flux2-klein": 36, "z-image": 36, "moss-image": 32, "wan": 24}
 _VAE_BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
 
 # With default initialisation, every token gets about the same attention, and the prompt hardly matters.
@@ -34,9 +37,10 @@ _FURTHER_GAINS = {"flux2-klein": {r"add_v_proj": 3}, "sdxl": {r"^decoder\.conv_o
 PROMPTS = ("a red kite over the sea!", "three blue boats in deep snow")
 STEPS, SEED = 4, 3
 ANOTHER_PROMPT = 26  # dB, at most
-CFG = {"sd1": 5, "sd2": 5, "sdxl": 5, "flux1": 1, "flux2-klein": 1, "z-image": 1, "moss-image": 3}
+CFG = {"sd1": 5, "sd2": 5, "sdxl": 5, "flux1": 1, "flux2-klein": 1, "z-image": 1, "moss-image": 3, "wan": 3}
+FRAMES = {"wan": 5}
 # A short prompt would be lost among the padding, or among 4,096 tokens of image.
-REPEATS = {"sdxl": 10, "flux2-klein": 30, "z-image": 40, "moss-image": 30}
+REPEATS = {"sdxl": 10, "flux2-klein": 30, "z-image": 40, "moss-image": 30, "wan": 20}
 
 
 def prompt_of(family, number):
@@ -50,17 +54,24 @@ def noise_drawn_in_f32():
     return mock.patch("torch.randn", lambda *shape, dtype=None, **rest: draw(*shape, **rest).to(dtype or torch.float32))
 
 
+def stacked(frames):
+    """A clip as one picture, with its frames one below another."""
+    return Image.fromarray(np.concatenate(frames))
+
+
 def their_picture(family, pipeline, side, prompt=0):
     options = {"width": side, "height": side, "num_inference_steps": STEPS, "guidance_scale": CFG[family]}
     options |= {
         "flux1": {"guidance_scale": 3.5},
         "flux2-klein": {"text_encoder_out_layers": (1, 2, 3)},
         "z-image": {"guidance_scale": 0},
+        "wan": {"num_frames": FRAMES["wan"], "max_sequence_length": 512, "output_type": "pil"},
     }.get(family, {})
     pipeline.set_progress_bar_config(disable=True)
     generator = torch.Generator().manual_seed(SEED)
     with noise_drawn_in_f32(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return pipeline(prompt=prompt_of(family, prompt), generator=generator, **options).images[0]
+        made = pipeline(prompt=prompt_of(family, prompt), generator=generator, **options)
+    return stacked(made.frames[0]) if family in FRAMES else made.images[0]
 
 
 def make_the_prompt_matter(family, pipeline, side):
@@ -117,12 +128,28 @@ def _qwen3_5(layers):
     return transformers.Qwen3_5TextModel(transformers.Qwen3_5TextConfig(**sizes))
 
 
+def _wan(blocks, t5_sizes):
+    with torch.device("cpu"):
+        scheduler = wan_miniatures.scheduler()
+    return diffusers.WanPipeline(
+        tokenizer=flow_miniatures.t5_tokenizer(),
+        text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**t5_sizes)),
+        transformer=diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=blocks),
+        vae=diffusers.AutoencoderKLWan(),
+        scheduler=scheduler,
+    )
+
+
 def _flow(family, parts, depth, whole_text):
     text_layers = _TEXT_LAYERS[family] if whole_text else 4
 
     def blocks(count):
         return max(1, round(count * depth))
 
+    t5_sizes = {"vocab_size": 64, "d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240}
+    t5_sizes |= {"num_layers": text_layers, "feed_forward_proj": "gated-gelu"}
+    if family == "wan":
+        return _wan(blocks(30), t5_sizes)
     with torch.device("cpu"):
         options = {"shift": 3} if family == "z-image" else {"use_dynamic_shifting": True}
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**options)
@@ -130,9 +157,7 @@ def _flow(family, parts, depth, whole_text):
     vae = (diffusers.AutoencoderKLFlux2 if packed else diffusers.AutoencoderKL)(**_VAE_BLOCKS, **parts["vae"])
     if family == "flux1":
         sizes = {"num_layers": blocks(19), "num_single_layers": blocks(38), "guidance_embeds": True}
-        t5_sizes = {"vocab_size": 64, "d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240}
-        t5_sizes["num_layers"] = text_layers
-        t5 = transformers.T5EncoderModel(transformers.T5Config(**t5_sizes, feed_forward_proj="gated-gelu"))
+        t5 = transformers.T5EncoderModel(transformers.T5Config(**t5_sizes))
         encoders = _clip(parts["text_encoder"]), sd_miniatures.tokenizer(), t5, flow_miniatures.t5_tokenizer()
         return diffusers.FluxPipeline(scheduler, vae, *encoders, diffusers.FluxTransformer2DModel(**sizes))
     given = {"vae": vae, "tokenizer": flow_miniatures.qwen_tokenizer()}

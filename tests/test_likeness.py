@@ -26,9 +26,13 @@ def test_the_picture_is_the_oracles_and_another_prompts_is_not(family, cuda, tmp
 
     settings = {"width": SIDE, "height": SIDE, "steps": published.STEPS, "seed": published.SEED, "rng": "cpu"}
     settings["cfg_scale"] = published.CFG[family]
+    if family in published.FRAMES:
+        settings["video_frames"] = published.FRAMES[family]
     replays = cuda.stats().replays
     with sdrt.load(tmp_path, cuda) as pipeline:
         same, other = (pipeline.generate(published.prompt_of(family, i), **settings)[0] for i in range(2))
+    if family in published.FRAMES:
+        same, other = published.stacked(same), published.stacked(other)
     assert psnr(same, want) >= 45
     assert psnr(other, want) <= 28
     assert cuda.stats().replays > replays

@@ -66,6 +66,10 @@ def transformer(channels, extra=0):
     return network
 
 
+def scheduler():
+    return diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
+
+
 def build(variant):
     torch.manual_seed(0)
     sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 16, "num_heads": 2, "d_ff": 64, "num_layers": 2}
@@ -73,9 +77,7 @@ def build(variant):
         "tokenizer": t5_tokenizer(),
         "text_encoder": lively(transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes))),
     }
-    parts["scheduler"] = diffusers.UniPCMultistepScheduler(
-        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3
-    )
+    parts["scheduler"] = scheduler()
     shape = {"ti2v": (48,), "i2v-a14b": (16, 20)}.get(variant, (16,))
     parts |= {"vae": vae(variant == "ti2v"), "transformer": transformer(*shape), "expand_timesteps": variant == "ti2v"}
     if "a14b" in variant:
