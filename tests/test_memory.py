@@ -79,6 +79,21 @@ def test_every_cap_gives_the_same_picture_and_is_kept(family, card, sd, flow):
         assert peak() <= room + embedded
 
 
+def test_a_run_is_told_what_fits_as_its_rehearsal_was(standin):
+    x, answers = drawer(0)(64, 64), []
+    planner = Planner(budget.Budget(max_vram=1 + 5 * x.nbytes / GIB), [standin])
+    run = Compiler({"vae": [standin]}, planner, KernelOptions(stock=True))("vae", sdrt.nn.Module(), sdrt.ops.tanh)
+
+    def work():
+        run.keep([x] * 4)
+        answers.append(run.fits(x))
+
+    planner.plan(lambda: answers.append(run.fits(x)), 0)
+    planner.plan(work, 0)
+    work()
+    assert answers == [True, False, False]
+
+
 def test_the_next_block_is_copied_during_this_one_and_blocks_replay(standin):
     blocks = [sdrt.nn.Linear(128, 128) for _ in range(9)]
     for i, layer in enumerate(blocks):

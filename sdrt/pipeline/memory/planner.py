@@ -47,6 +47,7 @@ class Planner:
         self._host_bytes = 0  # that the caller keeps between calls
         self._device_bytes = 0
         self._staged_bytes = 0
+        self._answers: dict[Hashable, bool] = {}  # what `fits` said in the last rehearsal
         self._current: Placement | None = None  # that which room was last made for
 
     def plan(self, work: Callable[[], Any], host_bytes: int) -> MemoryPlan:
@@ -54,6 +55,7 @@ class Planner:
         self._measure_rooms()
         self._host_bytes = host_bytes
         self._current = None
+        self._answers.clear()
         calls: dict[Runner, Calls] = {}
         self._rehearsal = calls
         held_before = self._device_bytes
@@ -133,8 +135,13 @@ class Planner:
         self._current = placement
 
     def fits(self, runner: "Runner", each_call: Sequence[tuple[Any, ...]], streamed: bool) -> bool:
-        if not self._rooms:
-            return True
+        """A real run gets its rehearsal's answers, so that it makes the calls that were planned."""
+        question = (runner, streamed, *map(_signature, each_call))
+        if self.rehearsing or question not in self._answers:
+            self._answers[question] = not self._rooms or self._would_fit(runner, each_call, streamed)
+        return self._answers[question]
+
+    def _would_fit(self, runner: "Runner", each_call: Sequence[tuple[Any, ...]], streamed: bool) -> bool:
         calls = Calls(runner.whole, runner.cut, host_bytes=self._host_bytes, device_bytes=self._device_bytes)
         calls.arguments = {runner.whole.traced_for(arguments): arguments for arguments in each_call}
         if any(plan.measurement.exceeds_a_buffer for trace in calls.arguments for plan in trace.plans):
