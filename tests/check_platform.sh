@@ -37,7 +37,7 @@ if [ "$target" = windows ]; then
   # Mesa's software driver, which ggml would pass over. Debian's takes minutes to compile each shader for attention.
   from_conda_forge "$root/vulkan" mesa-lavapipe linux-64
   VK_ICD_FILENAMES=$(echo "$root"/vulkan/share/vulkan/icd.d/*.json)
-  export VK_ICD_FILENAMES GGML_VK_VISIBLE_DEVICES=0
+  export VK_ICD_FILENAMES GGML_VK_VISIBLE_DEVICES=0 GGML_VK_DISABLE_COOPMAT=1  # whose products it gets wrong
   their_python=(xvfb-run --auto-servernum wine "$root/python/python.exe")  # Wine reaches Vulkan through X
 else
   install_packages g++-aarch64-linux-gnu qemu-user
@@ -69,6 +69,6 @@ settings=(build-dir="$root/build" wheel.tags="py3-none-${platforms[0]}" cmake.de
   --only-binary :all: "$(echo dist/sdrt-*-"${platforms[0]}".whl)[serve]" pytest colorama
 
 "$python" tests/platform_samples.py "$root/samples"
-cp tests/other_platform.py "$root/samples"
+cp tests/other_platform.py tests/f16_range_cases.py "$root/samples"
 cd "$root/samples"
 "${their_python[@]}" -m pytest --verbose --durations 5 other_platform.py "$@" </dev/null 2>&1 | cat  # Wine needs pipes

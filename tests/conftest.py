@@ -38,10 +38,17 @@ def standin(standin_device, monkeypatch):
 
 @pytest.fixture
 def cuda(tmp_path_factory, monkeypatch):
-    if len(sdrt.devices()) == 1:
+    if not any(each.kind == "cuda" for each in sdrt.devices()):
         pytest.skip("needs a CUDA card")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp()))  # for the tuner
     return sdrt.device("cuda:0")
+
+
+@pytest.fixture
+def vulkan():
+    if not any(each.kind == "vulkan" for each in sdrt.devices()):
+        pytest.skip("needs a Vulkan device")
+    return sdrt.device("vulkan:0")
 
 
 @pytest.fixture(scope="session")

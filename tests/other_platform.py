@@ -11,6 +11,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import f16_range_cases
 import numpy as np
 import pytest
 from PIL import Image
@@ -23,6 +24,7 @@ SMALL = ["--device", "cpu", "-W", "32", "-H", "32", "--steps", "1"]
 SDRT = [sys.executable, "-m", "sdrt"]
 NEWEST_ARM = "max,sve128=on,pauth=off"
 EMULATED_ARM = {"cortex-a72": "armv8.0_1", "neoverse-n1": "armv8.2_2", NEWEST_ARM: "armv8.6_1"}
+on_vulkan = pytest.mark.skipif("GGML_VK_VISIBLE_DEVICES" not in os.environ, reason="needs a Vulkan driver")
 
 
 def run(*words, **options):
@@ -41,12 +43,19 @@ def test_the_picture_is_that_of_x86_linux(name, monkeypatch):
         assert is_within(50, name, pipeline.generate(**SETTINGS[name])[0])
 
 
-@pytest.mark.skipif("GGML_VK_VISIBLE_DEVICES" not in os.environ, reason="needs a Vulkan driver")
+@on_vulkan
 @pytest.mark.parametrize("name", SETTINGS)
 def test_vulkan_is_the_default_and_gives_that_picture(name):
     assert sdrt.device().name == "vulkan:0"
     with sdrt.load(f"{name}.gguf") as pipeline:
         assert is_within(50, name, pipeline.generate(**SETTINGS[name])[0])
+
+
+@on_vulkan
+def test_vulkan_takes_large_values_and_many_rows():
+    assert all(f16_range_cases.error(name, "vulkan:0") < 5e-3 for name in f16_range_cases.CASES)
+    rows = np.random.default_rng(0).standard_normal((70_000, 8), np.float32)
+    assert np.allclose(*(sdrt.jit(sdrt.ops.layer_norm, each)(rows) for each in ("vulkan:0", "cpu")), atol=1e-4)
 
 
 @pytest.mark.skipif("WINEDLLOVERRIDES" not in os.environ, reason="needs Wine")

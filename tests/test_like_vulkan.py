@@ -1,8 +1,9 @@
-"""Devices like Vulkan's, whose buffers have a largest size and all one address, and whose driver may be wrong."""
+"""Devices like Vulkan's: their buffers are limited and share an address, they multiply in F16, and may be wrong."""
 
 import functools
 import gc
 
+import f16_range_cases
 import numpy as np
 import pytest
 import standin as standin_card
@@ -12,6 +13,8 @@ from helpers import drawer, error, psnr
 import sdrt
 from sdrt import ops
 from sdrt.diagnostics import drivers
+from sdrt.ggml import ffi, lib
+from sdrt.runtime.compiler.lowering import context, products
 from sdrt.runtime.devices import arena, memory
 
 LIMIT = 64 << 10
@@ -27,8 +30,8 @@ def limited(tmp_path_factory):
 
 @pytest.mark.parametrize(("accepted", "found"), [(2 << 30, 2 << 30), ((4 << 30) - 1, 4094 << 20), (1 << 27, 1 << 30)])
 def test_the_limit_is_found_from_the_tensors_that_ggml_accepts(accepted, found, monkeypatch):
-    monkeypatch.setattr(arena.lib, "ggml_backend_buft_get_max_size", lambda _: 1 << 30)
-    monkeypatch.setattr(arena.lib, "ggml_backend_dev_supports_op", lambda _, op: arena.lib.ggml_nbytes(op) <= accepted)
+    monkeypatch.setattr(lib, "ggml_backend_buft_get_max_size", lambda _: 1 << 30)
+    monkeypatch.setattr(lib, "ggml_backend_dev_supports_op", lambda _, op: lib.ggml_nbytes(op) <= accepted)
     assert arena.largest_buffer(None, None) == found
 
 
@@ -66,7 +69,7 @@ def test_a_vae_goes_in_strips_rather_than_to_the_cpu(limited, sd, monkeypatch):
 
 def test_arrays_with_one_address_keep_their_own_buffers(cpu, monkeypatch):
     monkeypatch.setattr(memory, "address_of", lambda pointer: 4096)
-    allocator = memory.Allocator(arena.lib.ggml_backend_get_device(cpu.backend))
+    allocator = memory.Allocator(lib.ggml_backend_get_device(cpu.backend))
     loans = [allocator.allocate_pooled(1000) for _ in range(3)]
     gc.collect()
     allocator.empty_pool()
@@ -102,5 +105,25 @@ def test_large_patches_are_made_a_few_rows_at_a_time(options, standin, monkeypat
 def test_a_driver_that_gets_products_wrong_is_refused(standin, monkeypatch):
     monkeypatch.setattr(drivers, "jit", functools.partial(sdrt.jit, stock=True))
     assert drivers.check_products(standin) is None
-    monkeypatch.setattr(arena.lib, "ggml_mul_mat", lambda ctx, a, b, real=arena.lib.ggml_mul_mat: real(ctx, b, a))
+    monkeypatch.setattr(lib, "ggml_mul_mat", lambda ctx, a, b, real=lib.ggml_mul_mat: real(ctx, b, a))
     assert "gives wrong products" in drivers.check_products(standin)
+
+
+@pytest.mark.parametrize("name", f16_range_cases.CASES)
+def test_products_get_operands_in_f16s_range_where_ggml_would_narrow_them(name, standin, monkeypatch):
+    """Here each product is given its operands rounded to F16, as Vulkan's round them."""
+
+    def narrowing(real):
+        def narrowed(ctx, operand):
+            is_f32 = isinstance(operand, ffi.CData) and operand and operand.type == lib.GGML_TYPE_F32
+            return ctx.as_f32(ctx.cast(operand, lib.GGML_TYPE_F16)) if is_f32 and not ctx.is_cpu else operand
+
+        return lambda ctx, *operands: real(ctx.for_next_tensor(), *(narrowed(ctx, each) for each in operands))
+
+    for op in ("mul_mat", "flash_attn_ext"):
+        monkeypatch.setattr(context.Context, op, narrowing(getattr(lib, f"ggml_{op}")), raising=False)
+    assert not f16_range_cases.error(name, standin) < 1
+    for module in (context, products):
+        monkeypatch.setattr(module, "MULTIPLY_IN_F16", ("cuda",))
+    standin.measurements.clear()
+    assert f16_range_cases.error(name, standin) < 5e-3

@@ -14,7 +14,7 @@ import sdrt
 
 pytestmark = pytest.mark.slow
 each_family = pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl", *flow_miniatures.FAMILIES])
-each_device = pytest.mark.parametrize("where", ["cpu", "cuda"])
+each_device = pytest.mark.parametrize("where", ["cpu", "cuda", "vulkan"])
 # Rounding a weight to a few bits already loses what `hidden` puts into its small columns.
 WITHOUT_HIDDEN = ("stream", "logits", "vae")
 

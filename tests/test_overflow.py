@@ -64,7 +64,7 @@ PLACES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("stock", [True, False])
-@pytest.mark.parametrize("where", ["cpu", "cuda"])
+@pytest.mark.parametrize("where", ["cpu", "cuda", "vulkan"])
 def test_in_models(place, stock, where, flow, tmp_path, request):
     (family, part, gains), device = PLACES[place], request.getfixturevalue(where)
     pipeline = copy.deepcopy(flow(family).pipeline)

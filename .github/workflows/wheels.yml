@@ -13,7 +13,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: make setup .venv/.oracles && .venv/bin/python tests/platform_samples.py samples
-      - run: cp tests/other_platform.py samples
+      - run: cp tests/other_platform.py tests/f16_range_cases.py samples
       - uses: actions/upload-artifact@v4
         with: { name: samples, path: samples }
 

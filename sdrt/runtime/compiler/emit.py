@@ -42,7 +42,7 @@ class GgmlGraph:
         """
         self._device = devices[0]
         self._cpu = devices[-1]
-        self._ctx = Context(is_cpu=self._device.kind == "cpu")
+        self._ctx = Context(self._device.kind)
         self._tensors: dict[int, CData] = {}  # by storage
         self._concat_of: dict[int, InPlaceConcat] = {}  # by the storage of each part
         for concat in program.concats:

@@ -123,7 +123,14 @@ def _standardised(ctx: Context, rows: CData, eps: float) -> CData:
     if ctx.is_cpu:
         return ctx.norm(rows, eps)
     centred = ctx.sub(rows, ctx.mean(rows))
-    return ctx.rms_norm(centred, eps)
+    return _at_unit_size(ctx, centred, eps)
+
+
+def _at_unit_size(ctx: Context, rows: CData, eps: float) -> CData:
+    """Divide each row by its root mean square. Some of Vulkan's drivers take more than 65,535 only as a batch."""
+    if ctx.kind == "vulkan" and rows.ne[1] > 65535:
+        rows = ctx.shaped(rows, -1, 1, rows.ne[0])
+    return ctx.rms_norm(rows, eps)
 
 
 @lowers("layer_norm")
@@ -134,7 +141,7 @@ def _layer_norm(ctx: Context, out: Value, x: Dense, weight: Dense | None, bias: 
 
 @lowers("rms_norm")
 def _rms_norm(ctx: Context, out: Value, x: Dense, weight: Dense | None, bias: Dense | None, eps: float) -> CData:
-    normalised = ctx.rms_norm(ctx.rows(x), eps)
+    normalised = _at_unit_size(ctx, ctx.rows(x), eps)
     return scale_and_shift(ctx, Dense(normalised, x.shape), weight, bias)
 
 

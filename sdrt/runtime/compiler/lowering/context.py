@@ -11,6 +11,7 @@ from sdrt.graph.dtypes import DType, Shape
 from sdrt.runtime.devices.lock import LOCK
 
 _TENSORS_PER_CHUNK = 1024
+MULTIPLY_IN_F16 = ("vulkan", "metal")  # where ggml narrows even F32 operands of a product
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,11 @@ class Context:
     ggml's own contexts have a fixed size, so this one is a list of them, called chunks.
     """
 
-    def __init__(self, is_cpu: bool) -> None:
-        self.is_cpu = is_cpu
+    def __init__(self, kind: str) -> None:
+        """`kind` is that of the device."""
+        self.kind = kind
+        self.is_cpu = kind == "cpu"
+        self.multiplies_in_f16 = kind in MULTIPLY_IN_F16
         self.count = 0  # no fewer than the tensors made
         self._chunks: list[CData] = []
         self._tensor_chunk: CData = None

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from sdrt.ggml.library import CData, ffi, lib
-from sdrt.graph.dtypes import F16, F32, DType
+from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.scaled import E4M3, ScaledWeight
 from sdrt.graph.tensor import Node
 from sdrt.kernels.formats import Format
 from sdrt.kernels.match import DeviceInfo
 from sdrt.runtime.compiler.lowering.arithmetic import scale_and_shift
-from sdrt.runtime.compiler.lowering.context import Context, Dense
+from sdrt.runtime.compiler.lowering.context import MULTIPLY_IN_F16, Context, Dense
 from sdrt.runtime.compiler.lowering.movement import broadcast, pad, read_weight_as_stored
 from sdrt.runtime.compiler.lowering.rules import lowers, read_plain
 from sdrt.runtime.compiler.value import Value
@@ -41,7 +41,7 @@ def _mul_mat(ctx: Context, weight: CData, x: CData) -> CData:
     if weight.type == E4M3.ggml or (ctx.is_cpu and not lib.ggml_is_quantized(weight.type)):
         weight = ctx.as_f32(weight)
     result = ctx.mul_mat(weight, x)
-    if weight.type == lib.GGML_TYPE_F16:
+    if weight.type == lib.GGML_TYPE_F16 or ctx.multiplies_in_f16:
         lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
     elif not ctx.is_cpu and lib.ggml_is_quantized(weight.type):
         lib.ggml_prec_set_acc(result, lib.GGML_PREC_BF16)
@@ -56,19 +56,41 @@ def _mul_mat_in_range(ctx: Context, weight: CData, x: CData) -> CData:
     """
     if ctx.is_cpu:
         uses_f16 = lib.ggml_get_type_traits_cpu(weight.type).vec_dot_type == lib.GGML_TYPE_Q8_1
+    elif ctx.multiplies_in_f16:
+        uses_f16 = weight.type != BF16.ggml
     else:
         uses_f16 = weight.type == F16.ggml or lib.ggml_is_quantized(weight.type)
     if not uses_f16:
         return _mul_mat(ctx, weight, x)
-    mean_magnitude = ctx.mean(ctx.abs(x))
-    row_scale = ctx.scale_bias(mean_magnitude, 1, 1e-30)  # never 0
+    row_scale = _row_sizes(ctx, x)
     product = _mul_mat(ctx, weight, ctx.div(x, row_scale))
     return ctx.mul(product, row_scale)
 
 
+def _row_sizes(ctx: Context, x: CData) -> CData:
+    mean_magnitude = ctx.mean(ctx.abs(x))
+    return ctx.scale_bias(mean_magnitude, 1, 1e-30)  # never 0
+
+
+def _sample_sizes(ctx: Context, x: CData, batch: int) -> CData:
+    """Compute each sample's root mean square, as (batch, 1, 1, 1). Divided by that, under 2**32 values fit F16."""
+    mean_square = ctx.mean(ctx.shaped(ctx.mean(ctx.sqr(x)), batch, 1, 1, -1))
+    return ctx.scale_bias(ctx.sqrt(mean_square), 1, 1e-20)
+
+
+def _mul_f32(ctx: Context, b: CData, a: CData) -> CData:
+    """Compute a @ b.T, of which either may be past F16's range."""
+    if not ctx.multiplies_in_f16:
+        return ctx.mul_mat(b, a)
+    column_scale = _row_sizes(ctx, b)
+    product = _mul_mat_in_range(ctx, ctx.div(b, column_scale), a)
+    return ctx.mul(product, ctx.reshape_4d(column_scale, b.ne[1], 1, b.ne[2], b.ne[3]))
+
+
 @lowers("linear", reads=read_weight_as_stored, when=_is_plain_linear)
 def _linear(ctx: Context, out: Value, x: Dense, weight: Dense, bias: Dense | None, *_: None) -> CData:
-    product = _mul_mat_in_range(ctx, ctx.rows(weight), ctx.rows(x))
+    multiply = _mul_f32 if weight.data.type == F32.ggml else _mul_mat_in_range
+    product = multiply(ctx, ctx.rows(weight), ctx.rows(x))
     return scale_and_shift(ctx, Dense(product, out.shape), None, bias)
 
 
@@ -98,14 +120,14 @@ def _read_second_transposed(node: Node, position: int) -> Format:
 @lowers("matmul", reads=_read_second_transposed)
 def _matmul(ctx: Context, out: Value, a: Dense, b: Dense) -> CData:
     if math.prod(b.shape[:-2]) == 1:
-        return ctx.mul_mat(ctx.rows(b), ctx.rows(a))
+        return _mul_f32(ctx, ctx.rows(b), ctx.rows(a))
 
     def as_batch(x: Dense) -> CData:
         matrix_shape = x.shape[-2:]
         repeated = broadcast(ctx, x, out.shape[:-2] + matrix_shape)
         return ctx.shaped(repeated, -1, *matrix_shape)
 
-    return ctx.mul_mat(as_batch(b), as_batch(a))
+    return _mul_f32(ctx, as_batch(b), as_batch(a))
 
 
 def _read_unquantised(node: Node, position: int) -> Format:
@@ -145,7 +167,11 @@ def _conv2d(
     dilation_y, dilation_x = dilation
     geometry = (stride_x, stride_y, pad_x, pad_y, dilation_x, dilation_y)
     filters = ctx.shaped(weight.data, *weight.shape)
-    pictures = ctx.shaped(x.data, batch * groups, -1, *x.shape[2:])
+    pictures = ctx.shaped(x.data, *x.shape)
+    if ctx.multiplies_in_f16:
+        sizes = _sample_sizes(ctx, pictures, batch)
+        pictures = ctx.div(pictures, sizes)
+    pictures = ctx.shaped(pictures, batch * groups, -1, *x.shape[2:])
 
     def convolved(first: int) -> CData:
         """Make a band's results, as (batch, groups, channels of a group, pixels)."""
@@ -163,6 +189,8 @@ def _conv2d(
         result = ctx.conv_2d_direct(ctx.as_f32(filters), pictures, *geometry)
     else:
         result = _joined(ctx, [convolved(first) for first in range(0, out_height, band)])
+    if ctx.multiplies_in_f16:
+        result = ctx.mul(result, sizes)
     return scale_and_shift(ctx, Dense(result, out.shape), None, bias, trailing_axes=2)
 
 
@@ -184,7 +212,8 @@ def _suits_flash_attention(node: Node, device: DeviceInfo, precision: DType | No
     if device.kind == "cpu":
         return True
     _, result_type = node.results[0]
-    return (precision or result_type) is F16 and head_size in _FLASH_HEAD_SIZES
+    is_f16 = (precision or result_type) is F16 or device.kind in MULTIPLY_IN_F16
+    return is_f16 and head_size in _FLASH_HEAD_SIZES
 
 
 @lowers("attention", when=_suits_flash_attention, result_order=(0, 2, 1, 3))
@@ -192,13 +221,16 @@ def _attention(ctx: Context, out: Value, q: Dense, k: Dense, v: Dense, *_: None,
     queries = ctx.shaped(q.data, *q.shape)
     keys = ctx.shaped(k.data, *k.shape)
     values = ctx.shaped(v.data, *v.shape)
+    if ctx.multiplies_in_f16:  # whatever the precision, which may have been chosen for its range
+        key_sizes, value_sizes = (_sample_sizes(ctx, each, q.shape[0]) for each in (keys, values))
+        queries, keys, values = ctx.mul(queries, key_sizes), ctx.div(keys, key_sizes), ctx.div(values, value_sizes)
     if not ctx.is_cpu:
         keys = ctx.cast(keys, F16.ggml)
         values = ctx.cast(values, F16.ggml)
     # No mask, no ALiBi bias and no soft cap.
     result = ctx.flash_attn_ext(queries, keys, values, ffi.NULL, scale, 0, 0)
     lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
-    return result
+    return ctx.mul(result, value_sizes) if ctx.multiplies_in_f16 else result
 
 
 @lowers("gated_delta")
