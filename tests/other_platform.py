@@ -60,8 +60,14 @@ def test_vulkan_takes_large_values_and_many_rows():
 
 @pytest.mark.skipif("WINEDLLOVERRIDES" not in os.environ, reason="needs Wine")
 def test_without_vulkan_the_cpu_is_used(tmp_path):
-    environment = os.environ | {"WINEDLLOVERRIDES": os.environ["WINEDLLOVERRIDES"] + ";vulkan-1=d"}
-    done = run(*SDRT, "generate", "-m", "ddpm.gguf", "--steps", "1", "-o", tmp_path / "a.png", env=environment)
+    import winreg
+
+    with winreg.CreateKey(winreg.HKEY_CURRENT_USER, r"Software\Wine\DllOverrides") as key:
+        winreg.SetValueEx(key, "vulkan-1", 0, winreg.REG_SZ, "")
+        try:
+            done = run(*SDRT, "generate", "-m", "ddpm.gguf", "--steps", "1", "-o", tmp_path / "a.png")
+        finally:
+            winreg.DeleteValue(key, "vulkan-1")
     assert done.returncode == 0 and "Install your GPU's driver" in done.stderr, done.stderr
 
 

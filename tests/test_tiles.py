@@ -141,7 +141,7 @@ def test_on_an_emulated_processor(monkeypatch):
     monkeypatch.delenv("SDRT_CPU_BF16")
     if tile_unit() == "amx":
         pytest.skip("the other tests have run on the real one")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "emulated_tiles", "-m", "not slow", __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "emulated_tiles", "-m", "not exhaustive", __file__]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
