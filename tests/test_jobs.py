@@ -120,13 +120,13 @@ def test_results_are_kept_for_a_time_and_within_a_size():
 
 def test_openais_stream(client, local):
     images = serving.openai_client(client, max_retries=0).images
-    options = {"prompt": "a kite", "size": "48x32", "stream": True, "extra_body": {"steps": 120, "seed": 1}}
+    options = {"prompt": "a kite", "size": "48x32", "stream": True, "extra_body": {"steps": 400, "seed": 1}}
     *partials, last = images.generate(partial_images=3, **options)
     assert [(x.type, x.partial_image_index) for x in partials] == [
         ("image_generation.partial_image", i) for i in range(3)
     ]
     assert all(picture(x.b64_json).size == (48, 32) for x in partials) and len({x.b64_json for x in partials}) == 3
-    assert last.type == "image_generation.completed" and [picture(last.b64_json).tobytes()] == local(steps=120)
+    assert last.type == "image_generation.completed" and [picture(last.b64_json).tobytes()] == local(steps=400)
     type(last).model_validate(last.to_dict())
 
     options["extra_body"] = {"steps": 2, "seed": 1}

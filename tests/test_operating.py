@@ -118,7 +118,7 @@ def test_a_model_that_cannot_start_ends_the_command(tiny_ddpm):
 @pytest.mark.slow
 def test_sigterm_finishes_the_running_job_and_sends_the_rest_away():
     with serving.server("-m", model_file("sd1"), exits_with=[0]) as client, ThreadPoolExecutor(2) as pool:
-        running = submit(client, **SMALL | {"steps": 150})
+        running = submit(client, **SMALL | {"steps": 400})
         queued = submit(client, **SMALL)
         waiting = [pool.submit(client.post, route, json=SMALL) for route in (TXT2IMG, GENERATIONS)]
         until(lambda: metrics(client)["sdrt_jobs", "queued"] == 3)
