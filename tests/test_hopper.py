@@ -77,6 +77,19 @@ def test_other_products_are_left_to_the_portable_kernel(case, variants_of):
     assert not any("Hopper" in variant.name for variant in variants_of(case))
 
 
+@pytest.fixture
+def hopper(cuda):
+    if cuda.info.architecture != "sm_90":
+        pytest.skip("needs an sm_90")
+    return cuda
+
+
+@pytest.mark.parametrize("name", cases.HOPPER)
+def test_kernels_of_several_stages(name, hopper):
+    [outcome] = selftest.check(cases.HOPPER[name], hopper, "bf16")
+    assert outcome.error <= outcome.limit
+
+
 def test_int8_sums_are_exact_over_many_tiles(cuda):
     random = np.random.default_rng(0)
     x = random.integers(-127, 128, (4100, 1008)).astype(np.float32)

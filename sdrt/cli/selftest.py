@@ -66,6 +66,8 @@ def _check_kernels(arguments: argparse.Namespace) -> None:
 
     device = sdrt.device(runtime_flags.device_text(arguments) or None)
     every = cases.CPU | tile_cases.BY_UNIT[tile_unit()] if device.kind == "cpu" else cases.GPU | cases.LARGE
+    if device.info.architecture == "sm_90":
+        every |= cases.HOPPER
     precision = "f32" if device.kind == "cpu" else arguments.precision or "bf16"
     names = [*every, *[DERIVE_WEIGHT] * device.loader.can_derive]
     chosen = [name for name in names if any(word in name for word in arguments.names or [""])]

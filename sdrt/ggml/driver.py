@@ -78,13 +78,15 @@ class Driver:
         pointers = ffi.new("void *[]", list(arguments))
         self._call("launch", function, *grid_xyz, *block_xyz, shared_bytes, handle, pointers, ffi.NULL)
 
-    def tensor_map(self, address: int, value_bytes: int, shape: tuple[int, int], tile: tuple[int, int]) -> CData:
+    def tensor_map(
+        self, address: int, value_bytes: int, shape: tuple[int, int], row_stride: int, tile: tuple[int, int]
+    ) -> CData:
         """Make the descriptor by which TMA reads swizzled tiles of a row-major matrix."""
         size = vendors.TENSOR_MAP_BYTES
         room = ffi.new("char[]", 2 * size)
         start = -address_of(room) % size
         descriptor = ffi.from_buffer(memoryview(ffi.buffer(room))[start : start + size])  # aligned, and keeps `room`
-        matrix = (vendors.TENSOR_MAP_TYPES[value_bytes], 2, address, shape[::-1], [shape[1] * value_bytes])
+        matrix = (vendors.TENSOR_MAP_TYPES[value_bytes], 2, address, shape[::-1], [row_stride * value_bytes])
         swizzle = vendors.TENSOR_MAP_SWIZZLES[tile[1] * value_bytes]
         tiles = (tile[::-1], [1, 1], 0, swizzle, vendors.L2_PROMOTION_128_BYTES, 0)
         self._call("encode_tensor_map", descriptor, *matrix, *tiles)

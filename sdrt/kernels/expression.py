@@ -107,6 +107,8 @@ class Expression:
         self.normed: set[str] = set()
         # Inputs of low-rank terms.
         self.factors: set[str] = set()
+        # The cosines and sines of RoPE.
+        self.tables: set[str] = set()
         # The group size of the rotation that follows the program, or 0.
         self.group: int = 0
         self._input_names: dict[Hashable, str] = {}
@@ -118,6 +120,10 @@ class Expression:
             self.group = region.root.attrs["group"]
             output = region.root.present_inputs[0]
         self.result = self._value(output, _Position(row_axes))
+
+    def wiring(self) -> Any:
+        """Return what tells this expression from another of the same ops and shapes."""
+        return self.instructions, [total.first_column for total in self.totals]
 
     def _input(self, tensor: Tensor) -> str:
         """Make a tensor one of the inputs, and return its name."""
@@ -242,6 +248,7 @@ class Expression:
         terms = _index_terms(table_rows, position.row_axes, pairs)
         # x comes first, or the tables would wait in registers while it is computed.
         value = self._value(x, position)
+        self.tables |= {self._input(cos), self._input(sin)}
         cosines = self._emit("load", load=Load(self._input(cos), terms, 0, "pairs"), pairs=pairs)
         sines = self._emit("load", load=Load(self._input(sin), terms, 0, "pairs"), pairs=pairs)
         return self._emit("rope", value, cosines, sines, size=2 * pairs, interleaved=node.attrs["interleaved"])

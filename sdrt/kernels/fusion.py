@@ -8,10 +8,10 @@ from collections.abc import Collection
 
 from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Node
-from sdrt.kernels import regions
+from sdrt.kernels import pattern, regions
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.match import Match
-from sdrt.kernels.pattern import Fusion, FusionPattern
+from sdrt.kernels.pattern import Binding, Fusion, FusionPattern
 
 
 def _fuse_rows(root: Node, graph: Graph, free: Collection[Node]) -> Fusion | None:
@@ -40,6 +40,13 @@ def _fuse_product(root: Node, graph: Graph, free: Collection[Node], *, extras: b
     activations = {f"x{i}": part for i, part in enumerate(parts)}
     weights = {f"w{i}": total.node.present_inputs[1] for i, total in enumerate(expression.totals)}
     return Fusion(region.nodes, activations | weights | expression.inputs, expression)
+
+
+def product_at(root: Node | None, graph: Graph, free: Collection[Node]) -> Binding | None:
+    """Match the linear layers and the epilogue that end in a node, for a kernel that has them as a stage."""
+    if root is None or root not in free or root.op.name not in PRODUCT_WITH_EXTRAS.root_ops:
+        return None
+    return next(pattern.find([PRODUCT_WITH_EXTRAS], root, graph, free), None)
 
 
 def names(match: Match, letter: str) -> list[str]:

@@ -13,6 +13,7 @@ class TensorMap(NamedTuple):
     pointer: Pointer
     shape: tuple[int, int]
     tile: tuple[int, int]  # its rows are 32, 64 or 128 bytes long
+    row_step: int = 1  # it has every so many rows of what lies in memory
 
     @property
     def value_bytes(self) -> int:
@@ -26,7 +27,9 @@ class TensorMap(NamedTuple):
     def arguments(self, call: Call) -> list[Any]:
         """Return pointers to what Triton passes for it: the descriptor, the sizes and the strides."""
         assert call.driver
-        descriptor: CData = call.driver.tensor_map(call.address(self.pointer), self.value_bytes, self.shape, self.tile)
+        row_stride = self.row_step * self.shape[1]
+        start = call.address(self.pointer)
+        descriptor: CData = call.driver.tensor_map(start, self.value_bytes, self.shape, row_stride, self.tile)
         sizes = [ffi.new("int32_t *", size) for size in self.shape]
-        strides = [ffi.new("int64_t *", stride) for stride in (self.shape[1], 1)]
+        strides = [ffi.new("int64_t *", stride) for stride in (row_stride, 1)]
         return [descriptor, *sizes, *strides]

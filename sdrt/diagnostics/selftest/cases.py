@@ -172,5 +172,13 @@ LARGE = {
         for size in (40, 80, 96, 112, 120, 160, 192, 256, 320, 512)
     },
     **{f"large {mode}": build.sage(mode, (1, 300, 4, 128), 4100) for mode in _SAGE_MODES},
+    "sage2, long sums": build.sage("sage2", (1, 64, 1, 128), 33000, v_mean=1),
     "sage2, many heads": build.sage("sage2", (2, 600, 36, 64), 300, kv_heads=12),
+}
+HOPPER = {
+    "feed forward": build.feed_forward(2100, 528, 6144),
+    "feed forward of a join": build.feed_forward(2100, 256, 6144, joined=768),
+    "gated feed forward with LoRAs": build.gated_feed_forward(2100, 272, 6144, rank=32),
+    "projected sage": build.projected_sage((1100,), heads=32, kv_heads=16, depth=272),
+    "projected sage, joined": build.projected_sage((256, 1000), heads=3, kv_heads=3, depth=1024),
 }

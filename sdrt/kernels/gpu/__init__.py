@@ -24,6 +24,7 @@ from sdrt.kernels.gpu import (
     rows,
     sage,
 )
+from sdrt.kernels.gpu.hopper import feed_forward, projected_sage
 
 __all__ = [
     "attention",
@@ -31,11 +32,13 @@ __all__ = [
     "convolution",
     "elementwise",
     "extreme",
+    "feed_forward",
     "group_norm",
     "int8_rows",
     "join_channels",
     "linear",
     "matmul",
+    "projected_sage",
     "q8",
     "requantise",
     "rows",

@@ -103,13 +103,13 @@ def tile_origin(
     N: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    GROUP_M: tl.constexpr = 8,
 ) -> Any:
     """Turn a tile's number into its first row and column.
 
     This is grouped ordering: tiles go down the columns of a group of GROUP_M rows of tiles, and so
     share the L2 cache.
     """
-    GROUP_M: tl.constexpr = 8
     tiles_in_group = GROUP_M * tl.cdiv(N, BLOCK_N)
     first_tile_m = tile // tiles_in_group * GROUP_M
     group_height = tl.minimum(tl.cdiv(M, BLOCK_M) - first_tile_m, GROUP_M)

@@ -166,12 +166,13 @@ def generate(
     """Make a Triton or Gluon function of these lines, which may use `tl` and the modules by their last names."""
     signature = ", ".join([*parameters, *(f"{constant}: tl.constexpr" for constant in constants)])
     source = "".join([f"def {name}({signature}):\n", *(f"    {line}\n" for line in body)])
+    row_counts = tuple(each for each in parameters if each.partition("_")[0] == "M")
     with _generating:  # so that threads get the same function
-        return _function_of(name, source, modules, gluon.jit if is_gluon else triton.jit)
+        return _function_of(name, source, modules, gluon.jit if is_gluon else triton.jit, row_counts)
 
 
 @functools.cache
-def _function_of(name: str, source: str, modules: tuple[ModuleType, ...], jit: Any) -> Any:
+def _function_of(name: str, source: str, modules: tuple[ModuleType, ...], jit: Any, row_counts: tuple[str, ...]) -> Any:
     # Triton reads a function's source, so it is filed where Python keeps that of modules.
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     path = f"<sdrt {name} {digest}>"
@@ -180,7 +181,7 @@ def _function_of(name: str, source: str, modules: tuple[ModuleType, ...], jit: A
     scope: dict[str, Any] = {module.__name__.rpartition(".")[2]: module for module in modules}
     scope |= {"__name__": __name__, "tl": tl}
     exec(compile(source, path, "exec"), scope)
-    return jit(scope[name], do_not_specialize=["M"])
+    return jit(scope[name], do_not_specialize=row_counts)
 
 
 def launch(

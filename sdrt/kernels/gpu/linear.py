@@ -53,35 +53,35 @@ def _preferred(match: Match) -> bool:
     return match.needs({"a type of weight that it can keep quantised": is_known, "more rows for heads": not is_idle})
 
 
-def _formats(match: Match) -> Formats:
+def formats(match: Match) -> Formats:
     expression = match.detail
     region = expression.region
     compute = compute_type(match)
     weights = {name: match[name] for name in fusion.names(match, "w")}
 
-    formats = rows.input_formats(match, expression, compute)
+    inputs = rows.input_formats(match, expression, compute)
     if has_plain_epilogue(match) and region.rows > FEW_ROWS:
         # The vendor's library can add a bias only in the product's type.
-        formats |= {name: Format(compute) for name in expression.inputs if match.is_weight(name)}
+        inputs |= {name: Format(compute) for name in expression.inputs if match.is_weight(name)}
     for name, weight in weights.items():
         dtype = weight.dtype if stays_quantised(weight) else common.weight_type(weight, compute)
-        formats[name] = Format(dtype)
+        inputs[name] = Format(dtype)
     is_large = region.rows > FEW_ROWS and match["w0"].size >= _LARGE_WEIGHT
     for name in fusion.names(match, "x"):
-        formats[name] = formats_of([compute] if is_large else [compute, *lossless_types(match[name])])
+        inputs[name] = formats_of([compute] if is_large else [compute, *lossless_types(match[name])])
 
     x_is_slice_or_join = region.inner(region.products[0].present_inputs[0])
     all_8_bit = all(isinstance(weight, ScaledWeight) and stays_quantised(weight) for weight in weights.values())
     requantised = [name for name, weight in weights.items() if is_requantised(weight)]
     if requantised and all(name in requantised or weight.dtype is INT8 for name, weight in weights.items()):
-        formats |= dict.fromkeys(["x0", *requantised], INT8_ROWS)
+        inputs |= dict.fromkeys(["x0", *requantised], INT8_ROWS)
     elif all_8_bit and not x_is_slice_or_join:
         is_int8 = [weight.dtype is INT8 for weight in weights.values()]
         if all(is_int8) and match["w0"].shape[1] <= MAX_INT8_DEPTH:
-            formats["x0"].append(INT8_ROWS)
+            inputs["x0"].append(INT8_ROWS)
         elif not any(is_int8):
-            formats["x0"].append(FP8_ROWS)
-    return {**formats, 0: rows.output_formats(match, expression, compute)}
+            inputs["x0"].append(FP8_ROWS)
+    return {**inputs, 0: rows.output_formats(match, expression, compute)}
 
 
 def _triton_launches(problem: LinearProblem, config: Config) -> list[Execute]:
@@ -274,7 +274,7 @@ def _candidates(problem: LinearProblem) -> list[Candidate]:
     return [*ours, library]
 
 
-@common.gpu_kernel("linear", fusion.PRODUCT_WITH_EXTRAS, preferred=_preferred, formats=_formats)
+@common.gpu_kernel("linear", fusion.PRODUCT_WITH_EXTRAS, preferred=_preferred, formats=formats)
 def linear(match: Match) -> Autotuner:
     """Prepare a linear layer and its epilogue for autotuning."""
     problem = LinearProblem(match)

@@ -155,15 +155,19 @@ class LinearProblem:
                 scaling.append(f"acc{i} *= tl.load(scales{i} + columns, columns < N, 0.0)")
             if self.x_scales:
                 scaling.append(f"acc{i} *= tl.load(x_scales + rows, rows < M, 0.0)")
-        lines, arguments = self.epilogue_after_scaling(expressions.Source(self.expression))
-        return scaling + lines, arguments | scales
-
-    def epilogue_after_scaling(self, source: expressions.Source) -> tuple[list[str], dict[str, Any]]:
-        """As `epilogue`, for accumulators that are in F32 and have been scaled."""
-        arguments: dict[str, Any] = {name: self.match.pointer(name) for name in self.expression.inputs}
-        arguments |= {"out": self.match.pointer(0), "M": self.m, "N": self.n, **source.sizes}
+        source = expressions.Source(self.expression)
         store = "tl.store(out + rows * N + columns, result.to(out.dtype.element_ty), (rows < M) & (columns < N))"
-        return [*source.lines, store], arguments
+        return [*scaling, *source.lines, store], {**self.operands(source), "out": self.pointer(0), **scales}
+
+    def operands(self, source: expressions.Source) -> dict[str, Any]:
+        """Return the arguments that an expression's lines need."""
+        pointers = {name: self.pointer(name) for name in self.expression.inputs}
+        return {**pointers, "M": self.m, "N": self.n, **source.sizes}
+
+    def residual(self) -> Pointer | None:
+        """Point at a matrix of the result's size that the epilogue adds, if there is one."""
+        names = (name for name in sorted(self.expression.summed) if self.match[name].size == self.m * self.n)
+        return next(map(self.pointer, names), None)
 
     def constants(self) -> dict[str, Any]:
         """Return the constants that the epilogue takes.

@@ -10,7 +10,7 @@ from typing import Any
 
 import triton
 
-from sdrt.graph.dtypes import BF16, F32, DType
+from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.weight import Weight
 from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression
@@ -42,6 +42,8 @@ def input_formats(match: Match, expression: Expression, compute: DType) -> dict[
         is_small = tensor.size < region.rows * region.width and not is_normed
         if name in expression.factors:
             formats[name] = formats_of([compute] if region.rows > FEW_ROWS else [compute, *lossless_types(tensor)])
+        elif name in expression.tables and norms_may_read_narrow and isinstance(tensor, Weight):
+            formats[name] = [Format(F16)]  # which has three more bits than what they rotate
         elif is_residual or is_small or isinstance(tensor, Weight):
             formats[name] = formats_of(lossless_types(tensor))
         else:

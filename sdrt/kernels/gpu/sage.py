@@ -14,7 +14,7 @@ from sdrt.graph.dtypes import F16, F32
 from sdrt.kernels.gpu import attention, common, hopper
 from sdrt.kernels.gpu.attention import AttentionConfig, stride_arguments
 from sdrt.kernels.gpu.hopper import sage_kernels as hopper_kernels
-from sdrt.kernels.gpu.sage_kernels import V_CHANNELS, attend, quantise_kv
+from sdrt.kernels.gpu.sage_kernels import SCALE_STEP, V_CHANNELS, attend, quantise_kv
 from sdrt.kernels.match import SAGE_PAYS_FROM, Match
 from sdrt.kernels.tensor_maps import TensorMap
 from sdrt.kernels.triton_launch import TritonLaunch
@@ -42,7 +42,7 @@ def _mode(match: Match) -> str:
     return "sage2" if capability == 90 else "sage2++"  # F16 sums pay except on sm_90
 
 
-def _supports(match: Match) -> bool:
+def supports(match: Match) -> bool:
     mode = _mode(match)
     if mode not in _CONFIGS:
         return match.refuse('it needs attention="sage", or "auto" and many keys')
@@ -54,11 +54,18 @@ def _supports(match: Match) -> bool:
     return match.needs(needed | {"a positive scale": match.attrs()["scale"] > 0})
 
 
-class _Sage:
+def suits_hopper(match: Match) -> bool:
+    """Say whether the kernel for sm_90 can attend."""
+    return _mode(match) == "sage2" and match.product_type("q", "k", "v") is not F32 and hopper.available(match.device)
+
+
+class SageProblem:
     """The sizes and scratch memory of one match."""
 
-    def __init__(self, match: Match) -> None:
+    def __init__(self, match: Match, is_projected: bool = False) -> None:
+        """With `is_projected`, the products of q, k and v quantise them, and v has a scale for each tile."""
         self.match = match
+        self.is_projected = is_projected
         self.mode = _mode(match)
         self.batch, self.heads, self.queries, self.head_size = match["q"].shape
         _, self.kv_heads, self.keys, _ = match["k"].shape
@@ -66,12 +73,17 @@ class _Sage:
 
         tokens = self.batch * self.kv_heads * self.padded_keys
         self.k_codes = match.scratch(tokens * self.head_size, "i8")
-        self.k_scales = match.scratch(4 * tokens, F32)
-        self.v_scales = match.scratch(4 * self.batch * self.kv_heads * self.head_size)
+        scales = tokens // SCALE_STEP.value
+        self.k_scales = match.scratch(4 * scales)
+        self.v_scales = match.scratch(4 * (scales if is_projected else self.batch * self.kv_heads * self.head_size))
         if self.mode == "sage1":
             self.v_codes = match.scratch(2 * tokens * self.head_size, F16)
         else:
             self.v_codes = match.scratch(tokens * self.head_size, "f8_e4m3")
+        if is_projected:
+            self.padded_queries = triton.cdiv(self.queries, _BLOCK) * _BLOCK
+            self.q_codes = match.scratch(self.heads * self.padded_queries * self.head_size, "i8")
+            self.q_scales = match.scratch(4 * self.heads * self.padded_queries)
         max_programs = self.batch * self.heads * triton.cdiv(self.queries, _MIN_BLOCK_M)
         self.descriptors = match.scratch(2 * common.TMA_DESCRIPTOR_BYTES * max_programs)
 
@@ -100,10 +112,15 @@ class _Sage:
             num_warps=8,
         )
 
+    def _queries(self) -> dict[str, Any]:
+        if not self.is_projected:
+            return {"q": self.match.pointer("q"), **stride_arguments(self.match, "q")}
+        head_stride = self.padded_queries * self.head_size
+        return {"q": self.q_codes, "q_batch_stride": 0, "q_head_stride": head_stride, "q_token_stride": self.head_size}
+
     def _attending_arguments(self) -> dict[str, Any]:
         match = self.match
         return {
-            "q": match.pointer("q"),
             "k_scales": self.k_scales,
             "v_scales": self.v_scales,
             "out": match.pointer(0),
@@ -111,7 +128,7 @@ class _Sage:
             "heads": self.heads,
             "queries": self.queries,
             "keys": self.keys,
-            **stride_arguments(match, "q", 0),
+            **stride_arguments(match, 0),
             "HEADS_PER_KV": self.heads // self.kv_heads,
         }
 
@@ -121,6 +138,7 @@ class _Sage:
             self.match,
             attend,
             [self.batch * self.heads * triton.cdiv(self.queries, config.block_m)],
+            **self._queries(),
             **self._attending_arguments(),
             k_codes=self.k_codes,
             v_codes=self.v_codes,
@@ -134,30 +152,35 @@ class _Sage:
         return [self._quantising(_BLOCK if self.mode == "sage1" else config.block_n), attending]
 
     def hopper_launches(self) -> list[TritonLaunch]:
-        """Compile the kernel for sm_90."""
+        """Compile the variant for sm_90."""
+        return [self._quantising(_BLOCK), self.hopper_launch()]
+
+    def hopper_launch(self) -> TritonLaunch:
+        """Compile its last kernel, which needs k and v to have been quantised."""
         kv_heads = self.batch * self.kv_heads
         tasks = self.batch * self.heads * triton.cdiv(self.queries, hopper_kernels.QUERIES_PER_TASK)
-        attending = TritonLaunch(
+        return TritonLaunch(
             self.match,
             hopper_kernels.attend,
             [min(tasks, self.match.device.processors)],
+            **self._queries(),
             **self._attending_arguments(),
             k_codes=TensorMap(self.k_codes, (kv_heads * self.padded_keys, self.head_size), (_BLOCK, self.head_size)),
             v_codes=TensorMap(self.v_codes, (kv_heads * self.head_size, self.padded_keys), (self.head_size, _BLOCK)),
             batch=self.batch,
+            q_scales=self.q_scales if self.is_projected else False,
         )
-        return [self._quantising(_BLOCK), attending]
 
 
 @common.gpu_kernel(
-    "sage_attention", "attention", kinds=["cuda"], priority=20, supports=_supports, formats=attention.formats
+    "sage_attention", "attention", kinds=["cuda"], priority=20, supports=supports, formats=attention.formats
 )
 def sage(match: Match) -> Autotuner:
     """Prepare SageAttention for autotuning."""
-    problem = _Sage(match)
+    problem = SageProblem(match)
     configs = _CONFIGS[problem.mode]
     candidates = [Candidate(str(config), functools.partial(problem.launches, config)) for config in configs]
-    if problem.mode == "sage2" and match.format("q").dtype is not F32 and hopper.available(match.device):
+    if suits_hopper(match):
         candidates = [Candidate("Hopper", problem.hopper_launches), candidates[0]]
     counts = map(size_class, (problem.batch * problem.heads, problem.queries, problem.keys))
     return Autotuner(match, (problem.mode, *counts, problem.head_size), candidates, tolerance=0.1)

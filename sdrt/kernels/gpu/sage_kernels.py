@@ -12,9 +12,10 @@ from sdrt.kernels.gpu import mainloop
 from sdrt.kernels.gpu.common import LOG2_E, ROUNDING_OFFSET
 
 HIDDEN = tl.constexpr(-(2**31))  # the score of a key past the end
+SCALE_STEP = tl.constexpr(64)  # k's scale is stored for every so many keys
 V_CHANNELS = tl.constexpr(32)  # that one program quantises
 _V_TOKENS = tl.constexpr(512)  # that it takes at a time
-_LEAST_SCALE = tl.constexpr(2e-8)  # of scores, so that a hidden key gets no weight even where q or k is zero
+LEAST_SCALE = tl.constexpr(2e-8)  # of scores, so that a hidden key gets no weight even where q or k is zero
 _SAMPLED_KEYS = tl.constexpr(32)
 
 
@@ -33,8 +34,12 @@ def _to_int8(x: tl.tensor, GROUP: tl.constexpr) -> Any:
 
 @triton.jit
 def int8_codes(x: tl.tensor, row_scales: tl.tensor) -> Any:
-    scaled = x * (1 / row_scales)[:, None]
-    return (scaled + ROUNDING_OFFSET).to(tl.int32, bitcast=True).to(tl.int8)
+    return rounded_to_int8(x * (1 / row_scales)[:, None])
+
+
+@triton.jit
+def rounded_to_int8(x: tl.tensor) -> Any:
+    return (x + ROUNDING_OFFSET).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
@@ -49,7 +54,7 @@ def to_operand_order(x: tl.tensor) -> Any:
 
 
 @triton.jit
-def _stored_position(token: tl.tensor) -> Any:
+def stored_position(token: tl.tensor) -> Any:
     """Say where to store a key, so that `to_operand_order` brings its score back to the token's own column."""
     return (token & -15) | ((token & 2) << 2) | ((token & 12) >> 1)
 
@@ -94,9 +99,9 @@ def quantise_kv(
         tokens = (tl.program_id(0) - v_programs) // (batch * heads) * BLOCK + tl.arange(0, BLOCK)
         d = tl.arange(0, D)[None, :]
         codes, scales = _quantised_keys(k + d, tokens[:, None], keys, k_token_stride, KEYS_PER_SCALE)
-        positions = tokens if v_codes.dtype.element_ty == tl.float16 else _stored_position(tokens)
+        positions = tokens if v_codes.dtype.element_ty == tl.float16 else stored_position(tokens)
         tl.store(k_codes + (batch_head * padded_keys + positions[:, None]) * D + d, codes)
-        tl.store(k_scales + batch_head * padded_keys + tokens, scales)
+        tl.store(k_scales + (batch_head * padded_keys + tokens) // SCALE_STEP, scales, tokens % SCALE_STEP == 0)
 
 
 @triton.jit
@@ -147,7 +152,7 @@ def softmax_step(scores: tl.tensor, highest: tl.tensor, scales: tl.tensor, row_m
     `highest` is each query's in this block. Returns the weights, each query's new maximum, and the
     factor for what was summed before.
     """
-    scales = tl.maximum(scales, _LEAST_SCALE)
+    scales = tl.maximum(scales, LEAST_SCALE)
     new_max = tl.maximum(row_max, highest.to(tl.float32) * scales)
     p = tl.exp2(scores.to(tl.float32) * scales[:, None] - (new_max - 8.8)[:, None])
     return p, new_max, tl.exp2(row_max - new_max)
@@ -178,7 +183,7 @@ def _take_block(
     key = mainloop.load_tile(k, start, 0, padded_keys, D, BLOCK_N, D, TMA, EVEN_K=True, KIND=None)
     value = mainloop.load_tile(v, 0, start, D, padded_keys, D, BLOCK_N, TMA, EVEN_K=True, KIND=None).T
     scores = tl.dot(query, key.T, out_dtype=tl.int32)
-    scales = q_scales * tl.load(k_scales + start)
+    scales = q_scales * tl.load(k_scales + start // SCALE_STEP)
     if value.dtype != tl.float16:
         scores = to_operand_order(scores)
     if EDGE:
@@ -188,8 +193,10 @@ def _take_block(
     row_sum = row_sum * rescale + tl.sum(p, 1)
     if F16_SUMS:
         acc = acc * rescale[:, None] + tl.dot(p.to(value.dtype), value, out_dtype=tl.float16).to(tl.float32)
-    else:
+    elif value.dtype == tl.float16:
         acc = tl.dot(p.to(value.dtype), value, acc * rescale[:, None])
+    else:  # FP8 instructions keep about 14 bits of a sum, so each block starts one of its own
+        acc = acc * rescale[:, None] + tl.dot(p.to(value.dtype), value, max_num_imprecise_acc=BLOCK_N)
     return row_max, row_sum, acc
 
 
@@ -236,7 +243,7 @@ def attend(
     query, q_scales = _to_int8(tl.load(q_ptrs, mask, 0.0).to(tl.float32), 1)
     q_scales *= scale * LOG2_E
     k_codes += batch_kv_head * padded_keys * D
-    k_scales += batch_kv_head * padded_keys
+    k_scales += batch_kv_head * padded_keys // SCALE_STEP
     v_codes += batch_kv_head * padded_keys * D
     k = mainloop.tile_source(k_codes, padded_keys, D, BLOCK_N, D, TMA)
     v = mainloop.tile_source(v_codes, D, padded_keys, D, BLOCK_N, TMA)

@@ -154,7 +154,7 @@ def _identity(choice: KernelChoice) -> str:
     """Write down all that a kernel's `prepare` could see, for the program's signature."""
     match = choice.match
     ops = [(node.op.name, node.attrs, node.results) for node in choice.nodes]
-    wiring = match.detail and (match.detail.instructions, [first for _, first in match.detail.totals])
+    wiring = match.detail and match.detail.wiring()
     input_types = [None if tensor is None else tensor.dtype for tensor in match.inputs.values()]
     options = (match.precision, match.attention, match.convolution, match.precise)
     return repr((choice.kernel.serial, ops, wiring, input_types, match.device, options))

@@ -1,32 +1,38 @@
 """A linear layer on sm_90: choosing its tile, and generating its kernel."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import zlib
+from typing import Any
 
 import triton
+from triton.experimental.gluon import language as gl
 
+from sdrt.graph.dtypes import F32
+from sdrt.graph.scaled import INT8
+from sdrt.graph.tensor import producer
+from sdrt.kernels import fusion
+from sdrt.kernels.expression import Expression, Instruction
 from sdrt.kernels.gpu import expressions
-from sdrt.kernels.gpu.configs import BUSY_SHARE
-from sdrt.kernels.gpu.hopper import product_kernels, tile_ops
-from sdrt.kernels.gpu.linear_problem import LinearProblem, advanced
+from sdrt.kernels.gpu.configs import BUSY_SHARE, FEW_ROWS
+from sdrt.kernels.gpu.hopper import launching, product_kernels, tile_ops
+from sdrt.kernels.gpu.hopper.product_kernels import Job, LowRankTerm
+from sdrt.kernels.gpu.linear_problem import LinearProblem, advanced, compute_type, is_requantised
+from sdrt.kernels.match import Match, Pointer
+from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH
 from sdrt.kernels.tensor_maps import TensorMap
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate
 
-_MODULES = (product_kernels, tile_ops)
+STAGES = gl.constexpr(6)  # of the ring
+_WIDE_STAGES = gl.constexpr(4)
 _BLOCK_M = 128
 _BLOCK_K_BYTES = 128
-_STAGES_BY_WIDTH = {128: 6, 256: 4}  # a tile's width is that of all its weights together
+_SAMPLED_ROWS = _BLOCK_M // 2
+_NARROW = 128  # a tile's width is that of all its weights together
+_WIDE = 256
 _WIDE_FROM_K = 2048
-
-
-class _LowRankTerm(NamedTuple):
-    """The factors of x @ up.T, the second half of a LoRA."""
-
-    x: TensorMap
-    up: TensorMap
-    loads: int  # the stages of the ring that it takes
+_CACHED_BYTES = 12 << 20
+_LEAST_PANEL = 4096
 
 
 class _GluonSource(expressions.Source):
@@ -43,15 +49,31 @@ class _GluonSource(expressions.Source):
 
 def candidate(problem: LinearProblem) -> Candidate | None:
     """Return the variant for operands that TMA can read, if its tiles keep the card busy."""
-    width = 256 if _suits_wide_tiles(problem) else 128
-    if _tile_count(problem, width) < BUSY_SHARE * problem.match.device.processors:
+    width = _WIDE if _suits_wide_tiles(problem) else _NARROW
+    columns = width // len(problem.weights)
+    if tile_count(problem.m, problem.n, columns) < BUSY_SHARE * problem.match.device.processors:
         return None
-    if width // len(problem.weights) < problem.expression.region.head_size:
+    if columns < problem.expression.region.head_size:
         return None
-    terms = _low_rank_terms(problem, width)
-    if terms is None:
+    has_narrow_factors = all(problem.pointer(name).dtype is problem.compute for name in problem.expression.factors)
+    if not has_narrow_factors or not _terms_fit(problem.expression, (_WIDE_STAGES if width == _WIDE else STAGES).value):
         return None
-    return Candidate(f"Hopper {_BLOCK_M}x{width}", functools.partial(_launches, problem, width, terms))
+    return Candidate(f"Hopper {_BLOCK_M}x{width}", functools.partial(_launches, problem, width))
+
+
+def multiplies_in_int8(match: Match) -> bool:
+    """Say whether a linear layer could be a job of INT8 tiles, with a stage of the ring to spare."""
+    expression: Expression = match.detail
+    weights = [match[name] for name in fusion.names(match, "w")]
+    source = producer(match["x0"])
+    is_rotated = source is not None and source.op.name == "rotate" and len(fusion.names(match, "x")) == 1
+    reads_whole_input = not expression.region.inner(expression.region.products[0].present_inputs[0])
+    is_int8 = all(weight.dtype is INT8 or is_requantised(weight) for weight in weights)
+    depth = weights[0].shape[1]
+    is_regular = depth % 16 == 0 and depth <= MAX_INT8_DEPTH and expression.region.rows > FEW_ROWS
+    may_round = compute_type(match) is not F32 and not match.precise
+    fits = is_regular and _terms_fit(expression, STAGES.value - 1)
+    return is_rotated and reads_whole_input and is_int8 and may_round and fits
 
 
 def _suits_wide_tiles(problem: LinearProblem) -> bool:
@@ -59,77 +81,115 @@ def _suits_wide_tiles(problem: LinearProblem) -> bool:
 
     Autotuning would not tell: what they save is power, and it is too short to meet the card's limit.
     """
-    processors = problem.match.device.processors
-    wide_waves = triton.cdiv(_tile_count(problem, 256), processors)
-    narrow_waves = triton.cdiv(_tile_count(problem, 128), processors)
-    expression = problem.expression
-    has_residual = any(expression.inputs[name].size == problem.m * problem.n for name in expression.summed)
+
+    def waves(width: int) -> int:
+        tiles = tile_count(problem.m, problem.n, width // len(problem.weights))
+        return triton.cdiv(tiles, problem.match.device.processors)
+
     is_16_bit = problem.x_parts[0].pointer.dtype.block_bytes == 2
-    return is_16_bit and problem.k >= _WIDE_FROM_K and not has_residual and 2 * wide_waves <= 1.02 * narrow_waves
+    fills_its_waves = 2 * waves(_WIDE) <= 1.02 * waves(_NARROW)
+    return is_16_bit and problem.k >= _WIDE_FROM_K and not problem.residual() and fills_its_waves
 
 
-def _tile_count(problem: LinearProblem, width: int) -> int:
-    return triton.cdiv(problem.m, _BLOCK_M) * triton.cdiv(problem.n, width // len(problem.weights))
+def tile_count(rows: int, columns: int, tile_columns: int = _NARROW) -> int:
+    return triton.cdiv(rows, _BLOCK_M) * triton.cdiv(columns, tile_columns)
 
 
-def _low_rank_terms(problem: LinearProblem, width: int) -> dict[int, _LowRankTerm] | None:
-    """Find the low-rank term of each weight that has one. Returns None if they cannot pass through the ring."""
-    instructions = problem.expression.instructions
-    terms = {}
+def _panel(problem: LinearProblem) -> int:
+    """Choose how many columns all rows go through together. Their weights stay in the L2 cache meanwhile."""
+    column_bytes = len(problem.weights) * problem.k * problem.x_parts[0].pointer.dtype.block_bytes
+    most = max(_CACHED_BYTES // column_bytes, _LEAST_PANEL)
+    even_share = triton.cdiv(problem.n, triton.cdiv(problem.n, most))
+    return triton.cdiv(even_share, _WIDE) * _WIDE
+
+
+def _low_rank_steps(expression: Expression) -> list[tuple[Instruction, Instruction]]:
+    """List the low-rank terms, each after the instruction that it is added to, bias apart."""
+    instructions = expression.instructions
+    pairs = []
     for step in (step for step in instructions if step.op == "low_rank"):
         sums = instructions[step.operands[0]]
-        if sums.op == "add":  # of a bias
-            sums = instructions[sums.operands[0]]
-        x = problem.pointer(step.attrs["x"])
-        up = advanced(problem.pointer(step.attrs["up"]), step.attrs["offset"])
+        pairs.append((instructions[sums.operands[0]] if sums.op == "add" else sums, step))
+    return pairs
+
+
+def _term_depth(rank: int) -> int:
+    """Say how much of a rank one load brings."""
+    return 32 if rank <= 32 else 64
+
+
+def _terms_fit(expression: Expression, stages: int) -> bool:
+    """Say whether the low-rank terms can pass through a ring."""
+    steps = _low_rank_steps(expression)
+    ranks = [step.attrs["rank"] for _, step in steps]
+    are_readable = all(sums.op == "total" for sums, _ in steps) and all(rank % 8 == 0 for rank in ranks)
+    return are_readable and sum(triton.cdiv(rank, _term_depth(rank)) for rank in ranks) < stages
+
+
+def job(problem: LinearProblem, finish: Any, targets: Any, width: int = _NARROW, sampled: bool = False) -> Job:
+    """Describe a product to the kernels. One that is `sampled` has half a tile's rows, spread over the input."""
+    columns = width // len(problem.weights)
+    block_k = _BLOCK_K_BYTES // problem.x_parts[0].pointer.dtype.block_bytes
+    rows = _SAMPLED_ROWS if sampled else problem.m
+    row_step = (problem.m // rows - 1) | 1  # odd, or a sample would keep to a few columns of the picture
+
+    def by_token(start: Pointer, depth: int, block: int) -> TensorMap:
+        return TensorMap(start, (rows, depth), (_BLOCK_M, block), row_step)
+
+    def by_output(start: Pointer, depth: int, block: int) -> TensorMap:
+        return TensorMap(start, (problem.n, depth), (columns, block))
+
+    terms = []
+    for sums, step in sorted(_low_rank_steps(problem.expression), key=lambda pair: pair[0].attrs["number"]):
         rank = step.attrs["rank"]
-        if sums.op != "total" or rank % 8 or x.dtype is not problem.compute or up.dtype is not problem.compute:
-            return None
-        depth = 32 if rank <= 32 else 64
-        terms[sums.attrs["number"]] = _LowRankTerm(
-            TensorMap(x, (problem.m, rank), (_BLOCK_M, depth)),
-            TensorMap(up, (problem.n, rank), (width // len(problem.weights), depth)),
-            triton.cdiv(rank, depth),
-        )
-    return terms if sum(term.loads for term in terms.values()) < _STAGES_BY_WIDTH[width] else None
+        depth = _term_depth(rank)
+        x = by_token(problem.pointer(step.attrs["x"]), rank, depth)
+        up = by_output(advanced(problem.pointer(step.attrs["up"]), step.attrs["offset"]), rank, depth)
+        terms.append(LowRankTerm(gl.constexpr(sums.attrs["number"]), gl.constexpr(triton.cdiv(rank, depth)), x, up))
+
+    epilogue, operands = _epilogue(problem)
+    starts = (advanced(weight.pointer, weight.first_row * problem.k) for weight in problem.weights)
+    return Job(
+        inputs=tuple(by_token(part.pointer, part.k, block_k) for part in problem.x_parts),
+        x_scales=problem.x_scales or False,
+        weights=tuple(by_output(start, problem.k, block_k) for start in starts),
+        w_scales=tuple(weight.scales or False for weight in problem.weights),
+        terms=tuple(terms),
+        M=launching.RowCount(rows),
+        N=problem.n,
+        row_step=row_step,
+        panel=_panel(problem),
+        span=gl.constexpr(columns),
+        epilogue=gl.constexpr(epilogue),
+        operands=operands,
+        finish=gl.constexpr(finish or False),
+        targets=targets,
+    )
 
 
-def _launches(problem: LinearProblem, width: int, terms: dict[int, _LowRankTerm]) -> list[TritonLaunch]:
-    """Generate the epilogue, and the kernel that hands it to `product`."""
-    lines, operands = problem.epilogue_after_scaling(_GluonSource(problem.expression))
+def _epilogue(problem: LinearProblem) -> tuple[Any, tuple[Any, ...]]:
+    """Generate the epilogue, and return it with its operands."""
+    source = _GluonSource(problem.expression)
+    operands = problem.operands(source)
     constants = problem.constants()
     parameters = (*(f"acc{i}" for i in range(len(problem.weights))), "rows", "columns", *operands)
     sizes = ("BLOCK_M: tl.constexpr = rows.shape[0]", "BLOCK_N: tl.constexpr = columns.shape[1]")
-    epilogue = expressions.generate("epilogue", parameters, tuple(constants), (*sizes, *lines), _MODULES, is_gluon=True)
-
-    arguments: dict[str, Any] = dict(operands)
-
-    def passed(value: Any) -> str:
-        """Make a value an argument of the kernel, and return its name."""
-        arguments[name := f"operand{len(arguments)}"] = value
-        return name
-
-    block_k = _BLOCK_K_BYTES // problem.x_parts[0].pointer.dtype.block_bytes
-    inputs = [passed(TensorMap(part.pointer, (problem.m, part.k), (_BLOCK_M, block_k))) for part in problem.x_parts]
-    weights = []
-    scales = []
-    for weight in problem.weights:
-        start = advanced(weight.pointer, weight.first_row * problem.k)
-        weights.append(passed(TensorMap(start, (problem.n, problem.k), (width // len(problem.weights), block_k))))
-        scales.append(passed(weight.scales or False))
-    factors = [
-        f"({number}, {term.loads}, {passed(term.x)}, {passed(term.up)})" for number, term in sorted(terms.items())
-    ]
-    products = f"{_as_tuple(inputs)}, {passed(problem.x_scales or False)}, {_as_tuple(weights)}, {_as_tuple(scales)}"
-    call = f"{products}, {_as_tuple(factors)}, M, N, EPILOGUE, {_as_tuple(operands | constants)}, STAGES"
-
-    constants |= {"EPILOGUE": epilogue, "STAGES": _STAGES_BY_WIDTH[width]}
-    body = (f"product_kernels.product({call})",)
-    kernel = expressions.generate("linear", tuple(arguments), tuple(constants), body, _MODULES, is_gluon=True)
-    programs = min(_tile_count(problem, width), problem.match.device.processors)
-    launch = TritonLaunch(problem.match, kernel, [programs], **arguments, **constants, num_warps=width // 32)
-    return [*problem.dequantise_launches(), launch]
+    body = (*sizes, *source.lines, "return result")
+    name = f"epilogue_{zlib.crc32(repr(body).encode())}"  # Triton takes two functions of one name for the same
+    function = expressions.generate(name, parameters, tuple(constants), body, (tile_ops,), is_gluon=True)
+    operands["M"] = launching.RowCount(problem.m)
+    return function, (*operands.values(), *map(gl.constexpr, constants.values()))
 
 
-def _as_tuple(names: Iterable[str]) -> str:
-    return f"({''.join(f'{name}, ' for name in names)})"
+def launch(match: Match, *jobs: Job) -> TritonLaunch:
+    """Compile one launch for jobs whose tiles have one size."""
+    width = len(jobs[0].weights) * jobs[0].span.value
+    tiles = sum(tile_count(each.M, each.N, each.span.value) for each in jobs)
+    stages = _WIDE_STAGES if width == _WIDE else STAGES
+    programs = min(tiles, match.device.processors)
+    return launching.launch(match, product_kernels.product, programs, jobs, stages, num_warps=width // 32)
+
+
+def _launches(problem: LinearProblem, width: int) -> list[TritonLaunch]:
+    whole = job(problem, product_kernels.store, problem.pointer(0), width)
+    return [*problem.dequantise_launches(), launch(problem.match, whole)]

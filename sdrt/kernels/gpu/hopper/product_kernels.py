@@ -1,14 +1,11 @@
-"""The Gluon functions of a linear layer. Its epilogue is generated, and given to `product`.
+"""The Gluon functions of a linear layer. Its epilogue is generated, and comes with each `Job`.
 
 With tiles of 128 by 128, two consumers take turns ("ping-pong"): one multiplies while the other
 runs its last tile's epilogue. With tiles of 128 by 256, one consumer of eight warps does all.
 Two weights lie side by side in the tile, so that each has half of its width.
-
-A low-rank term is (the number of its weight, its loads, x, up). Its factors follow the tile's
-operands through the ring, and are multiplied once the sums have been scaled.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,55 +15,137 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from sdrt.kernels.gpu import common
 from sdrt.kernels.gpu.hopper import barriers
 
+_GROUP_M = gl.constexpr(4)
+
+
+class LowRankTerm(NamedTuple):
+    """x @ up.T, the second half of a LoRA. Its factors follow the tile's operands through the ring."""
+
+    weight: Any  # the number of the one whose scaled sums it is added to
+    loads: Any  # the stages of the ring that it takes
+    x: Any
+    up: Any
+
+
+class Job(NamedTuple):
+    """A product of (M, N), and what becomes of it. Matrices are TMA descriptors, and absent scales are False."""
+
+    inputs: Any  # which lie side by side
+    x_scales: Any
+    weights: Any
+    w_scales: Any
+    terms: Any
+    M: Any
+    N: Any
+    row_step: Any  # where the inputs hold only every so many rows
+    panel: Any  # the columns that all rows go through before the next ones
+    span: Any  # the columns that one program computes before it moves on
+    operands: Any
+    targets: Any
+    # These constants come last, or Triton would lose those within the tuples above.
+    epilogue: Any  # epilogue(*sums, rows, columns, *operands) returns the result of half a tile
+    finish: Any  # finish(job, sums, m, n) runs the epilogue on a tile, and writes to the targets
+
+
+class Pipeline(NamedTuple):
+    """What the producer and the consumers share."""
+
+    x_tiles: Any
+    w_tiles: Any
+    ring: Any
+    turns: Any
+
 
 @gluon.jit
-def product(
-    inputs: gl.tuple,
-    x_scales: gl.tensor,
-    weights: gl.tuple,
-    w_scales: gl.tuple,
-    terms: gl.tuple,
-    M: gl.tensor,
-    N: gl.tensor,
-    EPILOGUE: gl.constexpr,
-    operands: gl.tuple,
-    STAGES: gl.constexpr,
-) -> None:
-    """Multiply the inputs, which lie side by side, by each weight.
+def product(jobs: gl.tuple, STAGES: gl.constexpr) -> None:
+    """Do jobs whose tiles have one size. Their tiles are dealt out to the programs in one sequence."""
+    IS_WIDE: gl.constexpr = len(jobs[0].weights) * jobs[0].weights[0].block_shape[0] == 256
+    pipeline = make_pipeline(jobs[0], STAGES, 1 if IS_WIDE else 2, 1)
+    if IS_WIDE:
+        gl.warp_specialize([(_consume, (0, pipeline, jobs)), (_produce, (pipeline, jobs))], [1], [40])
+    else:
+        run_two_consumers(_consume, pipeline, jobs, (jobs,))
 
-    These are TMA descriptors, and absent scales are False. EPILOGUE(*sums, rows, columns, *operands)
-    is called on each half of a tile.
+
+@gluon.jit
+def run_two_consumers(CONSUME: gl.constexpr, pipeline: Pipeline, jobs: gl.tuple, work: gl.tuple) -> None:
+    """Run CONSUME(its number, pipeline, *work) on two groups of four warps, beside the producer of the jobs.
+
+    `work` must hold only tuples. Beside anything else, Triton loses the constants that are in them.
     """
-    x = inputs[0]
-    w = weights[0]
-    WIDTH: gl.constexpr = len(weights) * w.block_shape[0]
+    gl.warp_specialize(
+        [
+            (_call, (CONSUME, 0, pipeline, work)),
+            (_call, (CONSUME, 1, pipeline, work)),
+            (_produce, (pipeline, jobs)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[232, 40],
+    )
+
+
+@gluon.jit
+def _call(CONSUME: gl.constexpr, CONSUMER: gl.constexpr, pipeline: Pipeline, work: gl.tuple) -> None:
+    CONSUME(CONSUMER, pipeline, *work)
+
+
+@gluon.jit
+def make_pipeline(job: Job, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, READERS: gl.constexpr) -> Any:
+    """Make a ring of which each stage is read by so many READERS among the CONSUMERS."""
+    x = job.inputs[0]
+    w = job.weights[0]
+    WIDTH: gl.constexpr = len(job.weights) * w.block_shape[0]
     x_tiles = gl.allocate_shared_memory(x.dtype, [STAGES, x.block_shape[0], x.block_shape[1]], x.layout)
     w_tiles = gl.allocate_shared_memory(w.dtype, [STAGES, WIDTH, w.block_shape[1]], w.layout)
-    ring = barriers.make_ring(STAGES, 1)
-    turns = barriers.make(1 if WIDTH == 256 else 2, 1)
+    pipeline = Pipeline(x_tiles, w_tiles, barriers.make_ring(STAGES, READERS), barriers.make(CONSUMERS, 1))
     hopper.fence_async_shared()
+    return pipeline
 
-    shared = (x_tiles, w_tiles, ring, turns)
-    sizes = (M, N, gl.cdiv(w.shape[1], w.block_shape[1]))
-    if WIDTH == 256:
-        gl.warp_specialize(
-            [
-                (_consume, (0, shared, sizes, x_scales, w_scales, terms, EPILOGUE, operands)),
-                (_produce, (x_tiles, w_tiles, ring, inputs, weights, terms, M, N)),
-            ],
-            worker_num_warps=[1],
-            worker_num_regs=[40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (0, shared, sizes, x_scales, w_scales, terms, EPILOGUE, operands)),
-                (_consume, (1, shared, sizes, x_scales, w_scales, terms, EPILOGUE, operands)),
-                (_produce, (x_tiles, w_tiles, ring, inputs, weights, terms, M, N)),
-            ],
-            worker_num_warps=[4, 1],
-            worker_num_regs=[232, 40],
-        )
+
+@gluon.jit
+def span_count(job: Job) -> Any:
+    return gl.cdiv(job.M, job.inputs[0].block_shape[0]) * gl.cdiv(job.N, job.span)
+
+
+@gluon.jit
+def share(job: Job, dealt: gl.tensor) -> Any:
+    """Return this program's first span of a job and its count of tiles, when earlier jobs had `dealt` spans."""
+    programs = gl.num_programs(0)
+    first = (gl.program_id(0) + programs - dealt % programs) % programs
+    return first, gl.cdiv(span_count(job) - first, programs) * (job.span // job.weights[0].block_shape[0])
+
+
+@gluon.jit
+def origin(job: Job, first: gl.tensor, number: gl.tensor) -> Any:
+    """Return the first row and column of a program's tile of that number.
+
+    Sixteen programs in a row run in one cluster of SMs, which reads a tile from the L2 cache once for all
+    that want it. A square of four by four tiles gives them the fewest to read.
+    """
+    BLOCK_M: gl.constexpr = job.inputs[0].block_shape[0]
+    BLOCK_N: gl.constexpr = job.weights[0].block_shape[0]
+    TILES: gl.constexpr = job.span // BLOCK_N  # in a span
+    span = first + number // TILES * gl.num_programs(0)
+    spans_in_panel = gl.cdiv(job.M, BLOCK_M) * (job.panel // job.span)
+    start = span // spans_in_panel * job.panel
+    width = gl.minimum(job.N - start, job.panel)
+    m, n = common.tile_origin(span % spans_in_panel, job.M, width, BLOCK_M, job.span, _GROUP_M)
+    return m, gl.multiple_of(start + n + number % TILES * BLOCK_N, BLOCK_N)
+
+
+@gluon.jit
+def depth_loads(job: Job) -> Any:
+    """Count the loads of a tile's own operands."""
+    return gl.cdiv(job.weights[0].shape[1], job.weights[0].block_shape[1])
+
+
+@gluon.jit
+def tile_loads(job: Job) -> Any:
+    """Count those, and the loads of its low-rank terms."""
+    loads = depth_loads(job)
+    for t in gl.static_range(len(job.terms)):
+        loads += job.terms[t].loads
+    return loads
 
 
 @gluon.jit
@@ -82,35 +161,32 @@ def _place(
 
 
 @gluon.jit
-def _produce(
-    x_tiles: gl.shared_memory_descriptor,
-    w_tiles: gl.shared_memory_descriptor,
-    ring: gl.tuple,
-    inputs: gl.tuple,
-    weights: gl.tuple,
-    terms: gl.tuple,
-    M: gl.tensor,
-    N: gl.tensor,
-) -> None:
+def _produce(pipeline: Pipeline, jobs: gl.tuple) -> None:
     """Fill the ring with the operands of all this program's tiles, in order."""
-    BLOCK_M: gl.constexpr = x_tiles.shape[1]
-    BLOCK_N: gl.constexpr = weights[0].block_shape[0]
     count = 0
-    for tile in range(gl.program_id(0), gl.cdiv(M, BLOCK_M) * gl.cdiv(N, BLOCK_N), gl.num_programs(0)):
-        m, n = common.tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
+    dealt = 0
+    for j in gl.static_range(len(jobs)):
+        count = _produce_job(pipeline, jobs[j], dealt, count)
+        dealt += span_count(jobs[j])
+
+
+@gluon.jit
+def _produce_job(pipeline: Pipeline, job: Job, dealt: gl.tensor, count: gl.tensor) -> Any:
+    first, tiles = share(job, dealt)
+    for number in range(tiles):
+        m, n = origin(job, first, number)
         part_start = 0
-        for j in gl.static_range(len(inputs)):
-            count = _load(x_tiles, w_tiles, ring, count, inputs[j], weights, m, n, part_start)
-            part_start += inputs[j].shape[1]
-        for t in gl.static_range(len(terms)):
-            count = _load(x_tiles, w_tiles, ring, count, terms[t][2], (terms[t][3],), m, n, 0)
+        for i in gl.static_range(len(job.inputs)):
+            count = _load(pipeline, count, job.inputs[i], job.weights, m, n, part_start)
+            part_start += job.inputs[i].shape[1]
+        for t in gl.static_range(len(job.terms)):
+            count = _load(pipeline, count, job.terms[t].x, (job.terms[t].up,), m, n, 0)
+    return count
 
 
 @gluon.jit
 def _load(
-    x_tiles: gl.shared_memory_descriptor,
-    w_tiles: gl.shared_memory_descriptor,
-    ring: gl.tuple,
+    pipeline: Pipeline,
     count: gl.tensor,
     x: tma.tensor_descriptor,
     weights: gl.tuple,
@@ -121,131 +197,160 @@ def _load(
     """Load all columns of x, and as many of the weights from their `first_column` on. Returns the new count."""
     BYTES: gl.constexpr = x.block_type.nbytes + len(weights) * weights[0].block_type.nbytes
     for k in range(0, x.shape[1], x.block_shape[1]):
-        stage, full = barriers.wait_until_empty(ring, count, BYTES)
-        tma.async_copy_global_to_shared(x, [m, k], full, _place(x_tiles, stage, x))
+        stage, full = barriers.wait_until_empty(pipeline.ring, count, BYTES)
+        tma.async_copy_global_to_shared(x, [m, k], full, _place(pipeline.x_tiles, stage, x))
         for i in gl.static_range(len(weights)):
-            target = _place(w_tiles, stage, weights[i], i)
+            target = _place(pipeline.w_tiles, stage, weights[i], i)
             tma.async_copy_global_to_shared(weights[i], [n, first_column + k], full, target)
         count += 1
     return count
 
 
+@gluon.jit
+def _consume(CONSUMER: gl.constexpr, pipeline: Pipeline, jobs: gl.tuple) -> None:
+    """Multiply this consumer's share of the program's tiles, and finish each."""
+    CONSUMERS: gl.constexpr = pipeline.turns.shape[0]
+    dealt = 0
+    earlier_tiles = 0  # of this program
+    earlier_loads = 0
+    for j in gl.static_range(len(jobs)):
+        first, tiles = share(jobs[j], dealt)
+        # A first job of two gives each program at most one tile, so the second consumer needs no code for it.
+        end = tiles if CONSUMER == 0 or j == len(jobs) - 1 else 0
+        for number in range((CONSUMER + earlier_tiles) % CONSUMERS, end, CONSUMERS):
+            m, n = origin(jobs[j], first, number)
+            turn = (earlier_tiles + number) // CONSUMERS
+            sums = multiply(CONSUMER, pipeline, jobs[j], m, n, turn, earlier_loads + number * tile_loads(jobs[j]))
+            jobs[j].finish(jobs[j], sums, m, n)
+        dealt += span_count(jobs[j])
+        earlier_tiles += tiles
+        earlier_loads += tiles * tile_loads(jobs[j])
+
+
 @gluon.constexpr_function
-def _sums_layout(warps: int, width: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+def sums_layout(warps: int, width: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
     widest = 128 if dtype == gl.int8 else 256  # of Triton's instructions
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, min(width, widest), 256 // dtype.primitive_bitwidth])
 
 
 @gluon.jit
-def _consume(
+def multiply(
     CONSUMER: gl.constexpr,
-    shared: gl.tuple,
-    sizes: gl.tuple,
-    x_scales: gl.tensor,
-    w_scales: gl.tuple,
-    terms: gl.tuple,
-    EPILOGUE: gl.constexpr,
-    operands: gl.tuple,
-) -> None:
-    """Multiply this consumer's share of the program's tiles, and run the epilogue on each."""
-    x_tiles, w_tiles, ring, turns = shared
-    M, N, k_blocks = sizes
-    CONSUMERS: gl.constexpr = turns.shape[0]
+    pipeline: Pipeline,
+    job: Job,
+    m: gl.tensor,
+    n: gl.tensor,
+    turn: gl.tensor,
+    count: gl.tensor,
+) -> Any:
+    """Wait for a turn, and multiply the tile whose first load has the number `count`. Returns each weight's sums."""
+    x_tiles, w_tiles, ring, turns = pipeline
     BLOCK_M: gl.constexpr = x_tiles.shape[1]
     WIDTH: gl.constexpr = w_tiles.shape[1]
-    BLOCK_N: gl.constexpr = WIDTH // len(w_scales)
-    SUMS: gl.constexpr = _sums_layout(gl.num_warps(), WIDTH, x_tiles.dtype)
-    SCALED: gl.constexpr = _sums_layout(gl.num_warps(), BLOCK_N, gl.float16)
-    loads = k_blocks  # of each tile
-    for t in gl.static_range(len(terms)):
-        loads += terms[t][1]
+    BLOCK_N: gl.constexpr = WIDTH // len(job.weights)
+    SUMS: gl.constexpr = sums_layout(gl.num_warps(), WIDTH, x_tiles.dtype)
+    SCALED: gl.constexpr = sums_layout(gl.num_warps(), BLOCK_N, gl.float16)
+    rows = m + gl.arange(0, BLOCK_M, gl.SliceLayout(1, SCALED))
+    columns = n + gl.arange(0, BLOCK_N, gl.SliceLayout(0, SCALED))
+    row_scales = load_scales(job.x_scales, rows * job.row_step, rows < job.M)[:, None]
+    column_scales = [load_scales(each, columns, columns < job.N)[None, :] for each in job.w_scales]
+    acc = gl.zeros((BLOCK_M, WIDTH), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
 
-    programs = gl.num_programs(0)
-    tiles = gl.cdiv(M, BLOCK_M) * gl.cdiv(N, BLOCK_N)
-    for tile in range(gl.program_id(0) + CONSUMER * programs, tiles, CONSUMERS * programs):
-        m, n = common.tile_origin(tile, M, N, BLOCK_M, BLOCK_N)
-        row_scales = _scales(x_scales, m, M, BLOCK_M, gl.SliceLayout(1, SCALED))[:, None]
-        column_scales = [_scales(each, n, N, BLOCK_N, gl.SliceLayout(0, SCALED))[None, :] for each in w_scales]
-        acc = gl.zeros((BLOCK_M, WIDTH), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
+    barriers.wait_for_turn(turns, CONSUMER, turn)
+    last_stage = 0
+    for k in range(depth_loads(job)):
+        stage = barriers.wait_until_full(ring, count + k)
+        w = w_tiles.index(stage).permute((1, 0))
+        running = hopper.warpgroup_mma(x_tiles.index(stage), w, acc, is_async=True)
+        acc = hopper.warpgroup_mma_wait(1, (running,))  # for the product before this one
+        barriers.release(ring, last_stage, k > 0)
+        last_stage = stage
+    if len(job.terms):  # the other consumer must not get a whole ring ahead of these loads
+        for k in range(depth_loads(job), tile_loads(job)):
+            barriers.wait_until_full(ring, count + k)
+    barriers.pass_turn(turns, CONSUMER)
+    acc = hopper.warpgroup_mma_wait(0, (acc,))
+    barriers.release(ring, last_stage)
 
-        turn = tile // (CONSUMERS * programs)
-        count = (turn * CONSUMERS + CONSUMER) * loads
-        barriers.wait_for_turn(turns, CONSUMER, turn)
-        last_stage = 0
-        for k in range(k_blocks):
-            stage = barriers.wait_until_full(ring, count + k)
-            w = w_tiles.index(stage).permute((1, 0))
-            running = hopper.warpgroup_mma(x_tiles.index(stage), w, acc, is_async=True)
-            acc = hopper.warpgroup_mma_wait(1, (running,))  # for the product before this one
-            barriers.release(ring, last_stage, k > 0)
-            last_stage = stage
-        if len(terms):  # the other consumer must not get a whole ring ahead of these loads
-            for k in range(k_blocks, loads):
-                barriers.wait_until_full(ring, count + k)
-        barriers.pass_turn(turns, CONSUMER)
-        acc = hopper.warpgroup_mma_wait(0, (acc,))
-        barriers.release(ring, last_stage)
-
-        count += k_blocks
-        by_weight = _halves(acc, 1) if len(w_scales) == 2 else (acc,)
-        sums = ()
-        for i in gl.static_range(len(w_scales)):
-            scaled = gl.convert_layout(by_weight[i], SCALED, assert_trivial=True).to(gl.float32)
-            scaled = scaled * column_scales[i] * row_scales
-            for t in gl.static_range(len(terms)):
-                if terms[t][0] == i:
-                    scaled = _add_low_rank(scaled, x_tiles, w_tiles, ring, count, *terms[t][1:])
-                    count += terms[t][1]
-            sums += (scaled,)  # type: ignore[assignment]
-        _finish(sums, m, n, EPILOGUE, operands)
-
-
-@gluon.jit
-def _scales(scales: gl.tensor, start: gl.tensor, end: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> Any:
-    if isinstance(scales, gl.tensor):
-        offsets = start + gl.arange(0, COUNT, LAYOUT)
-        return gl.load(scales + offsets, offsets < end)
-    else:
-        return gl.full((COUNT,), 1, gl.float32, LAYOUT)
-
-
-@gluon.jit
-def _add_low_rank(
-    sums: gl.tensor,
-    x_tiles: gl.shared_memory_descriptor,
-    w_tiles: gl.shared_memory_descriptor,
-    ring: gl.tuple,
-    count: gl.tensor,
-    LOADS: gl.constexpr,
-    x: tma.tensor_descriptor,
-    up: tma.tensor_descriptor,
-) -> Any:
-    for i in gl.static_range(LOADS):
-        stage = (count + i) % x_tiles.shape[0]
-        sums = hopper.warpgroup_mma(_place(x_tiles, stage, x), _place(w_tiles, stage, up).permute((1, 0)), sums)
-        barriers.release(ring, stage)
+    count += depth_loads(job)
+    by_weight = _halves(acc, 1) if len(job.weights) == 2 else (acc,)
+    sums = ()
+    for i in gl.static_range(len(job.weights)):
+        scaled = gl.convert_layout(by_weight[i], SCALED, assert_trivial=True).to(gl.float32)
+        scaled = scaled * column_scales[i] * row_scales
+        for t in gl.static_range(len(job.terms)):
+            if job.terms[t].weight == i:
+                scaled = add_low_rank(scaled, pipeline, count, job.terms[t], 0)
+                count += job.terms[t].loads
+        sums += (scaled,)  # type: ignore[assignment]
     return sums
 
 
 @gluon.jit
-def _finish(sums: gl.tuple, m: gl.tensor, n: gl.tensor, EPILOGUE: gl.constexpr, operands: gl.tuple) -> None:
-    """Run the epilogue on each half of a tile, since registers would not hold all of its operands at once.
+def load_scales(scales: gl.tensor, offsets: gl.tensor, mask: gl.tensor) -> Any:
+    if isinstance(scales, gl.tensor):
+        return gl.load(scales + offsets, mask, 0.0)
+    else:
+        return gl.full(offsets.shape, 1, gl.float32, offsets.type.layout)
 
-    A half first passes through shared memory, into a layout in which neighbouring threads read and
-    write neighbouring addresses.
+
+@gluon.jit
+def add_low_rank(
+    sums: gl.tensor, pipeline: Pipeline, count: gl.tensor, term: LowRankTerm, FIRST_ROW: gl.constexpr
+) -> Any:
+    """Add a term whose loads have arrived to the sums of a tile's rows from FIRST_ROW on."""
+    for i in gl.static_range(term.loads):
+        stage = (count + i) % pipeline.x_tiles.shape[0]
+        x = _place(pipeline.x_tiles, stage, term.x).slice(FIRST_ROW, sums.shape[0])
+        sums = hopper.warpgroup_mma(x, _place(pipeline.w_tiles, stage, term.up).permute((1, 0)), sums)
+        barriers.release(pipeline.ring, stage)
+    return sums
+
+
+@gluon.constexpr_function
+def along_rows(warps: int, run: int) -> gl.BlockedLayout:
+    """Give the layout in which neighbouring threads read and write neighbouring runs of columns."""
+    return gl.BlockedLayout([1, run], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def split(sums: gl.tuple) -> Any:
+    """Halve each weight's sums, since registers would not hold all of an epilogue's operands for a whole tile.
+
+    Finish the halves in a loop that is not unrolled: instructions past a kernel's first 64 KiB come slowly.
     """
     # A warp has 16 rows at a time, so rows can be halved only if it has two such runs.
     AXIS: gl.constexpr = 0 if sums[0].shape[0] > 16 * gl.num_warps() else 1
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0])
+    return [_halves(each, AXIS)[0] for each in sums], [_halves(each, AXIS)[1] for each in sums]
+
+
+@gluon.jit
+def half_result(job: Job, half: gl.tuple, m: gl.tensor, n: gl.tensor, side: gl.tensor, LAYOUT: gl.constexpr) -> Any:
+    """Run the epilogue on one side of a tile, after it has passed through shared memory into LAYOUT.
+
+    Returns the result, its rows and its columns.
+    """
+    values = [gl.convert_layout(each, LAYOUT) for each in half]
+    HEIGHT: gl.constexpr = values[0].shape[0]
+    WIDTH: gl.constexpr = values[0].shape[1]
+    rows = m + gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = n + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    if job.weights[0].block_shape[0] == WIDTH:
+        rows += side * HEIGHT
+    else:
+        columns += side * WIDTH
+    return job.epilogue(*values, rows * job.row_step, columns, *job.operands), rows, columns
+
+
+@gluon.jit
+def store(job: Job, sums: gl.tuple, m: gl.tensor, n: gl.tensor) -> None:
+    """Finish a tile by writing it to its place in the result."""
+    out = job.targets
+    LAYOUT: gl.constexpr = along_rows(gl.num_warps(), 128 // out.dtype.element_ty.primitive_bitwidth)
+    halves = split(sums)
     for side in gl.static_range(2):
-        halves = [gl.convert_layout(_halves(each, AXIS)[side], LAYOUT) for each in sums]
-        rows = m + gl.arange(0, halves[0].shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
-        columns = n + gl.arange(0, halves[0].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-        if AXIS == 0:
-            rows += side * rows.shape[0]
-        else:
-            columns += side * columns.shape[1]
-        EPILOGUE(*halves, rows, columns, *operands)
+        result, rows, columns = half_result(job, halves[side], m, n, side, LAYOUT)
+        gl.store(out + rows * job.N + columns, result.to(out.dtype.element_ty), (rows < job.M) & (columns < job.N))
 
 
 @gluon.jit

@@ -1,8 +1,11 @@
 """SageAttention's last kernel for sm_90, on the same quantised k and v as the portable one.
 
-Three consumers have 64 queries each, and share the producer's keys and values. They multiply in
-turn: one block's weights by its values, and straight away the queries by the next block's keys.
-Meanwhile the other two take their softmax.
+Two consumers have 64 queries each, and share the producer's keys and values. They multiply in turn:
+one block's weights by its values, and straight away the queries by the next block's keys. Meanwhile
+the other one takes its softmax.
+
+FP8 instructions keep only about 14 bits of a sum, which over 30,000 keys would lose a third of the
+result. So each block's sums start from zero, and are then added in F32.
 """
 
 from typing import Any
@@ -14,18 +17,20 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from sdrt.kernels.gpu import sage_kernels
 from sdrt.kernels.gpu.common import LOG2_E
-from sdrt.kernels.gpu.hopper import barriers
+from sdrt.kernels.gpu.hopper import barriers, softmax
 
-CONSUMERS = gl.constexpr(3)
+CONSUMERS = gl.constexpr(2)
 QUERIES = gl.constexpr(64)  # of a consumer
 QUERIES_PER_TASK = CONSUMERS.value * QUERIES.value
 _STAGES = gl.constexpr(4)
 _MEMORY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # in which a warp reads and writes whole lines
+_FP8_ONE = gl.constexpr(0x38)  # as bits, since the assembler converts a constant 1 wrongly
 
 
 @gluon.jit(do_not_specialize=["batch", "heads", "queries", "keys"])
 def attend(
     q: gl.tensor,
+    q_scales: gl.tensor,
     k_codes: tma.tensor_descriptor,
     k_scales: gl.tensor,
     v_codes: tma.tensor_descriptor,
@@ -44,40 +49,45 @@ def attend(
     out_token_stride: gl.tensor,
     HEADS_PER_KV: gl.constexpr,
 ) -> None:
-    """Compute softmax(scale * q @ k.T) @ v. A task is the queries of all consumers, in one head."""
+    """Compute softmax(scale * q @ k.T) @ v. A task is the queries of all consumers, in one head.
+
+    Either q is quantised here, `q_scales` is False, and v has a scale for each channel. Or the products of q, k and v
+    have quantised them, and v has the logarithm of a scale for each tile.
+    """
     BLOCK_N: gl.constexpr = k_codes.block_shape[0]
     D: gl.constexpr = k_codes.block_shape[1]
     k_tiles = gl.allocate_shared_memory(k_codes.dtype, [_STAGES, BLOCK_N, D], k_codes.layout)
     v_tiles = gl.allocate_shared_memory(v_codes.dtype, [_STAGES, D, BLOCK_N], v_codes.layout)
     q_tiles = gl.allocate_shared_memory(k_codes.dtype, [CONSUMERS, QUERIES, D], k_codes.layout)
-    Q_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    Q_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16) if q.dtype.element_ty != gl.int8 else k_codes.layout
     q_values = gl.allocate_shared_memory(q.dtype.element_ty, [CONSUMERS, QUERIES, D], Q_LAYOUT)
+    ones = gl.full((8, BLOCK_N), _FP8_ONE, gl.int8, _MEMORY).to(v_codes.dtype, bitcast=True)
+    ones = gl.allocate_shared_memory(v_codes.dtype, [8, BLOCK_N], v_codes.layout, ones)
     ring = barriers.make_ring(_STAGES, CONSUMERS)
     turns = barriers.make(CONSUMERS, 1)
     hopper.fence_async_shared()
 
     tasks_per_head = gl.cdiv(queries, CONSUMERS * QUERIES)
     work = (batch * heads * tasks_per_head, tasks_per_head, gl.cdiv(keys, BLOCK_N), HEADS_PER_KV)
-    shared = (q_values, q_tiles, k_tiles, v_tiles, ring, turns)
+    shared = (q_values, q_tiles, k_tiles, v_tiles, ones, ring, turns)
     q_matrix = (q, q_batch_stride, q_head_stride, q_token_stride)
     out_matrix = (out, out_batch_stride, out_head_stride, out_token_stride)
-    problem = (q_matrix, out_matrix, k_scales, v_scales, scale, heads, queries, keys)
+    problem = (q_matrix, out_matrix, q_scales, k_scales, v_scales, scale, heads, queries, keys)
     gl.warp_specialize(
         [
             (_consume, (0, shared, work, problem)),
             (_consume, (1, shared, work, problem)),
-            (_consume, (2, shared, work, problem)),
             (_produce, (k_codes, v_codes, shared, work)),
         ],
-        worker_num_warps=[4, 4, 1],
-        worker_num_regs=[160, 160, 32],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[240, 24],
     )
 
 
 @gluon.jit
 def _produce(k_codes: tma.tensor_descriptor, v_codes: tma.tensor_descriptor, shared: gl.tuple, work: gl.tuple) -> None:
     """Fill the ring with each task's keys and values."""
-    _, _, k_tiles, v_tiles, ring, _ = shared
+    _, _, k_tiles, v_tiles, _, ring, _ = shared
     tasks, tasks_per_head, key_blocks, heads_per_kv = work
     BLOCK_N: gl.constexpr = k_tiles.shape[1]
     D: gl.constexpr = k_tiles.shape[2]
@@ -92,63 +102,113 @@ def _produce(k_codes: tma.tensor_descriptor, v_codes: tma.tensor_descriptor, sha
             count += 1
 
 
+@gluon.constexpr_function
+def _sums_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32])
+
+
 @gluon.jit
 def _consume(CONSUMER: gl.constexpr, shared: gl.tuple, work: gl.tuple, problem: gl.tuple) -> None:
     """Attend for this consumer's queries of each task."""
-    q_values, q_tiles, k_tiles, v_tiles, ring, turns = shared
+    q_values, q_tiles, _, _, _, _, _ = shared
     tasks, tasks_per_head, key_blocks, heads_per_kv = work
-    q_matrix, out_matrix, k_scales, v_scales, scale, heads, queries, keys = problem
-    BLOCK_N: gl.constexpr = k_tiles.shape[1]
-    D: gl.constexpr = k_tiles.shape[2]
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 32])
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 32])
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
+    q_matrix, out_matrix, given_q_scales, k_scales, v_scales, scale, heads, queries, keys = problem
+    IS_PROJECTED: gl.constexpr = q_values.dtype == gl.int8
+    D: gl.constexpr = q_values.shape[2]
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, _sums_layout(D), 4)
 
     q_buffer = q_values.index(CONSUMER)
     query = q_tiles.index(CONSUMER)
     rows = (CONSUMER, tasks, tasks_per_head, heads, queries)
     _prefetch(q_buffer, q_matrix, gl.program_id(0), rows)
-    count = 0  # of the ring's loads so far, and of this consumer's turns
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        q_scales = _quantise_queries(q_buffer, query, WEIGHTS) * (scale * LOG2_E)
+        if IS_PROJECTED:  # the queries of each head are padded to whole tasks
+            offsets = (task * CONSUMERS + CONSUMER) * QUERIES + gl.arange(0, QUERIES, gl.SliceLayout(1, WEIGHTS))
+            q_scales = gl.load(given_q_scales + offsets)
+            _copy_queries(q_buffer, query)
+        else:
+            q_scales = _quantise_queries(q_buffer, query, WEIGHTS)
         _prefetch(q_buffer, q_matrix, task + gl.num_programs(0), rows)
 
         kv_head = task // tasks_per_head // heads_per_kv
-        no_scores = gl.zeros((QUERIES, BLOCK_N), gl.int32, SCORES)
-        acc = gl.zeros((QUERIES, D), gl.float32, SUMS)
-        row_max = gl.full((QUERIES,), -3e38, gl.float32, gl.SliceLayout(1, WEIGHTS))
-        thread_sums = _thread_sums(gl.zeros((QUERIES, BLOCK_N), gl.float32, WEIGHTS))
-        for block in range(key_blocks):
-            k_scale = gl.load(k_scales + (kv_head * key_blocks + block) * BLOCK_N)
-            stage = barriers.wait_until_full(ring, count)
-            key = k_tiles.index(stage).permute((1, 0))
-            running = hopper.warpgroup_mma(query, key, no_scores, use_acc=False, is_async=True)
-            barriers.pass_turn(turns, CONSUMER, block > 0)
-            barriers.release(ring, (count - 1) % _STAGES, block > 0)
-            scores = hopper.warpgroup_mma_wait(0, (running,))
-
-            scores = gl.convert_layout(sage_kernels.to_operand_order(scores), WEIGHTS, assert_trivial=True)
-            visible = keys - block * BLOCK_N
-            if visible < BLOCK_N:
-                columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, WEIGHTS))[None, :]
-                scores = gl.where(columns < visible, scores, sage_kernels.HIDDEN)
-            thread_max = gl.max(gl.max(_by_thread(scores), 3), 2)
-            highest = gl.convert_layout(gl.max(thread_max, 1), row_max.type.layout, assert_trivial=True)
-            p, row_max, rescale = sage_kernels.softmax_step(scores, highest, q_scales * k_scale, row_max)
-            thread_sums = _rescaled(thread_sums, rescale) + _thread_sums(p)
-            weights = _to_fp8(p)
-            acc = _rescaled(acc, rescale)
-
-            barriers.wait_for_turn(turns, CONSUMER, count)
-            acc = hopper.warpgroup_mma(weights, v_tiles.index(stage).permute((1, 0)), acc)
-            count += 1
-        barriers.pass_turn(turns, CONSUMER)
-        barriers.release(ring, (count - 1) % _STAGES)
-
-        acc = _rescaled(acc, 1 / gl.sum(thread_sums, 1))
-        acc *= gl.load(v_scales + kv_head * D + gl.arange(0, D, gl.SliceLayout(0, SUMS)))[None, :]
+        scales = (q_scales, scale * LOG2_E, k_scales, v_scales)
+        first_load = task // gl.num_programs(0) * key_blocks
+        result = _attend(CONSUMER, shared, scales, kv_head * key_blocks, first_load, keys, IS_PROJECTED)
+        if not IS_PROJECTED:
+            result *= gl.load(v_scales + kv_head * D + gl.arange(0, D, gl.SliceLayout(0, _sums_layout(D))))[None, :]
         out_ptrs, mask = _pointers(out_matrix, task, rows, D)
-        gl.store(out_ptrs, gl.convert_layout(acc.to(out_ptrs.dtype.element_ty), _MEMORY), mask)
+        gl.store(out_ptrs, gl.convert_layout(result.to(out_ptrs.dtype.element_ty), _MEMORY), mask)
+
+
+@gluon.jit
+def _attend(
+    CONSUMER: gl.constexpr,
+    shared: gl.tuple,
+    all_scales: gl.tuple,
+    first_block: gl.tensor,
+    first_load: gl.tensor,
+    keys: gl.tensor,
+    V_HAS_TILE_SCALES: gl.constexpr,
+) -> Any:
+    """Go through one task's keys. `first_block` counts those of all heads, and `first_load` this program's.
+
+    Each block's weights have a unit of their own, and what was summed before is brought into it.
+    """
+    _, q_tiles, k_tiles, v_tiles, ones, ring, turns = shared
+    q_scales, scale, k_scales, v_scales = all_scales
+    BLOCK_N: gl.constexpr = k_tiles.shape[1]
+    D: gl.constexpr = k_tiles.shape[2]
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, _sums_layout(D), 4)
+    ROWS: gl.constexpr = gl.SliceLayout(1, WEIGHTS)
+    query = q_tiles.index(CONSUMER)
+
+    first_keys = k_tiles.index(barriers.wait_until_full(ring, first_load))
+    products = hopper.warpgroup_mma_wait(0, (_start_product(query, first_keys, gl.int32),))
+    q_scales *= scale
+    acc = gl.zeros((QUERIES, D), gl.float32, _sums_layout(D))
+    totals = gl.zeros((QUERIES,), gl.float32, ROWS)
+    row_max = gl.full((QUERIES,), -3e38, gl.float32, ROWS)
+    last_unit = gl.full((QUERIES,), -3e38, gl.float32, ROWS)
+    blocks = gl.cdiv(keys, BLOCK_N)
+    for block in range(blocks):
+        scale_offset = (first_block + block) * (BLOCK_N // sage_kernels.SCALE_STEP)
+        scales = q_scales * gl.load(k_scales + scale_offset)
+        v_exponent = gl.load(v_scales + scale_offset) if V_HAS_TILE_SCALES else 0.0
+        scores = gl.convert_layout(sage_kernels.to_operand_order(products), WEIGHTS, assert_trivial=True)
+        weights, unit, row_max = softmax.block_weights(scores, scales, keys - block * BLOCK_N, row_max)
+        unit += v_exponent
+        rescale = gl.exp2(last_unit - unit)
+        last_unit = unit
+
+        load = first_load + block
+        next_stage = barriers.wait_until_full(ring, load + (block + 1 < blocks))  # the last scores are not used
+        barriers.wait_for_turn(turns, CONSUMER, load)
+        adding = _start_product(weights, v_tiles.index(load % _STAGES), gl.float32)
+        same_weights = gl.convert_layout(weights, gl.DotOperandLayout(0, _sums_layout(8), 4), assert_trivial=True)
+        counting = _start_product(same_weights, ones, gl.float32)
+        scoring = _start_product(query, k_tiles.index(next_stage), gl.int32)
+        barriers.pass_turn(turns, CONSUMER)
+
+        added, counted = hopper.warpgroup_mma_wait(1, (adding, counting))
+        barriers.release(ring, load % _STAGES)
+        block_totals = gl.convert_layout(gl.reduce(counted, 1, _either), ROWS, assert_trivial=True)
+        totals = totals * rescale + block_totals * gl.exp2(-v_exponent)
+        acc = _rescaled(acc, rescale) + added
+        products = hopper.warpgroup_mma_wait(0, (scoring,))
+    return _rescaled(acc, 1 / totals)
+
+
+@gluon.jit
+def _start_product(a: gl.base_value, b: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> Any:
+    """Start to compute a @ b.T."""
+    WIDTH: gl.constexpr = b.shape[0]
+    zeros = gl.zeros((QUERIES, WIDTH), DTYPE, _sums_layout(WIDTH))
+    return hopper.warpgroup_mma(a, b.permute((1, 0)), zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _either(a: gl.tensor, b: gl.tensor) -> Any:
+    return a
 
 
 @gluon.jit
@@ -173,6 +233,16 @@ def _prefetch(buffer: gl.shared_memory_descriptor, q_matrix: gl.tuple, task: gl.
 
 
 @gluon.jit
+def _copy_queries(buffer: gl.shared_memory_descriptor, codes: gl.shared_memory_descriptor) -> None:
+    """Wait for the prefetched codes, and put them where wgmma reads them."""
+    async_copy.wait_group(0)
+    gl.thread_barrier()
+    codes.store(buffer.load(_MEMORY))
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+
+
+@gluon.jit
 def _quantise_queries(
     buffer: gl.shared_memory_descriptor, codes: gl.shared_memory_descriptor, LAYOUT: gl.constexpr
 ) -> Any:
@@ -188,33 +258,6 @@ def _quantise_queries(
 
 
 @gluon.jit
-def _by_thread(x: gl.tensor) -> Any:
-    """View a tile as (rows, the four threads of a row, two axes of a thread's values).
-
-    Reducing those two in turn takes short chains of instructions, which wait less than one long one.
-    """
-    return gl.permute(gl.reshape(x, (x.shape[0], x.shape[1] // 16, 4, 4)), (0, 2, 3, 1))
-
-
-@gluon.jit
-def _thread_sums(x: gl.tensor) -> Any:
-    """Add up what each thread holds of a row. The threads need not meet until the end."""
-    return gl.sum(gl.sum(_by_thread(x), 3), 2)
-
-
-@gluon.jit
 def _rescaled(x: gl.tensor, factors: gl.tensor) -> Any:
     """Multiply each row by its factor."""
     return x * gl.convert_layout(factors, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def _to_fp8(p: gl.tensor) -> Any:
-    """Convert four values at a time, into the one register that wgmma reads them from."""
-    CODE: gl.constexpr = """{
-        .reg .b16 low, high;
-        cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
-        cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
-        mov.b32 $0, {low, high};
-    }"""
-    return gl.inline_asm_elementwise(CODE, "=r,f,f,f,f", [p], gl.float8e4nv, is_pure=True, pack=4)
