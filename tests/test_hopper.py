@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -13,25 +14,37 @@ import sdrt
 from sdrt import ops
 from sdrt.diagnostics import selftest
 from sdrt.diagnostics.selftest import builders, cases
+from sdrt.diagnostics.selftest.case import Case
 from sdrt.graph.dtypes import I8
 from sdrt.graph.scaled import scaled_weight
 from sdrt.graph.weight import lazy_weight
 from sdrt.kernels import tuner
 from sdrt.kernels.match import DeviceInfo
+from sdrt.nets.blocks import QKV, attend, split_heads
 
 
 @pytest.fixture
-def variants_of(standin_device, monkeypatch):
-    """Give a function that plans a case for an H100, and returns the variants of its last kernel."""
+def explained(standin_device, monkeypatch):
+    """Give a function that plans a case for an H100, and returns the report."""
     monkeypatch.setattr(standin_device, "info", DeviceInfo("cuda", "sm_90", 132, 232448))
     monkeypatch.setattr("sdrt.kernels.gpu.blaslt.available", lambda _: False)
 
     def plan(case, stored="bf16"):
         function, inputs = selftest.prepared(case, stored)
+        return sdrt.jit(function, standin_device, precision="bf16", attention=case.attention).explain(*inputs)
+
+    return plan
+
+
+@pytest.fixture
+def variants_of(explained):
+    """Give a function that returns the variants of a case's last kernel on an H100."""
+
+    def plan(case, stored="bf16"):
         with mock.patch.object(
             tuner.Autotuner, "__init__", autospec=True, side_effect=tuner.Autotuner.__init__
         ) as made:
-            sdrt.jit(function, standin_device, precision="bf16", attention=case.attention).explain(*inputs)
+            explained(case, stored)
         return made.call_args.args[0].candidates
 
     return plan
@@ -44,20 +57,23 @@ def variants_of(standin_device, monkeypatch):
         ("large INT8 with two LoRAs", "Hopper 128x128"),
         ("large, deep heads", "Hopper 128x256"),
         ("large sage2", "Hopper"),
+        ("projected sage", "Hopper"),
     ],
 )
 def test_the_compiled_code(name, variant, variants_of, tmp_path):
-    default = variants_of(cases.LARGE[name])[0]
+    default = variants_of((cases.LARGE | cases.HOPPER)[name])[0]
     assert default.name == variant
-    binary = default.make()[-1].binary
-    (tmp_path / "kernel").write_bytes(binary.image)
-    code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel"], text=True)
+    binaries = [launch.binary for launch in default.make() if launch.binary.has_matrix_instructions]
+    assert binaries
+    for binary in binaries:
+        (tmp_path / "kernel").write_bytes(binary.image)
+        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel"], text=True)
 
-    # Short of registers, the assembler would wait for each wgmma instruction before it issued the next.
-    assert 0 < code.count("WARPGROUP.DEPBAR") <= code.count("GMMA.") / 2
-    # Barriers lie after all tiles. One among them shares its memory, and spoils results on a busy card.
-    barriers = [int(offset, 16) for offset in re.findall(r"SYNCS\.EXCH.*\+(0x\w+)\]", code)]
-    assert min(barriers) >= binary.shared_memory // 1024 * 1024
+        # Short of registers, the assembler would wait for each wgmma instruction before it issued the next.
+        assert 0 < code.count("WARPGROUP.DEPBAR") <= code.count("GMMA.") / 2
+        # Barriers lie after all tiles. One among them shares its memory, and spoils results on a busy card.
+        barriers = [int(offset, 16) for offset in re.findall(r"SYNCS\.EXCH.*\+(0x\w+)\]", code)]
+        assert min(barriers) >= binary.shared_memory // 1024 * 1024
 
 
 def test_a_lora_in_f32_passes_through_the_ring(variants_of):
@@ -77,6 +93,41 @@ def test_other_products_are_left_to_the_portable_kernel(case, variants_of):
     assert not any("Hopper" in variant.name for variant in variants_of(case))
 
 
+def kernels_in(report):
+    return [step.kernel.split(".")[1] for step in report.steps if step.kernel]
+
+
+def test_the_products_of_q_k_and_v_quantise_for_sage(explained):
+    assert kernels_in(explained(builders.projected_sage((128, 200), 2, 1, 64))) == ["rows", "rows", "projected_sage"]
+
+
+@pytest.mark.parametrize(
+    ("case", "last_kernel", "reason"),
+    [
+        (builders.projected_sage((100, 200), 2, 1, 64), "sage_attention", "joined at multiples of 128"),
+        (builders.projected_sage((100,), 2, 1, 64), "sage_attention", "a tile of keys or more"),
+        (builders.projected_sage((128,), 133, 133, 16), "sage_attention", "at most one for each SM"),
+        (replace(builders.projected_sage((128,), 2, 1, 64), stored="fp8"), "sage_attention", "INT8 products"),
+        (replace(builders.projected_sage((128,), 2, 1, 64), attention="sage1"), "sage_attention", "sage2 on sm_90"),
+        (replace(builders.projected_sage((128,), 2, 1, 64), attention="exact"), "attention", 'attention="sage"'),
+    ],
+)
+def test_other_attention_leaves_its_products_alone(case, last_kernel, reason, explained):
+    report = explained(case)
+    assert kernels_in(report)[-1] == last_kernel
+    assert reason in str(report)
+
+
+@pytest.mark.parametrize("kept", ["k", "v"])
+def test_keys_and_values_that_are_needed_again_are_written_whole(kept, explained):
+    def function(x, *weights):
+        qkv = QKV(*(split_heads(ops.linear(x, weight), 128) for weight in weights))
+        return attend(qkv), getattr(qkv, kept)
+
+    case = Case("", function, [(128, 64)], [(128, 64)] * 3, stored="int8", attention="sage")
+    assert "sage_attention" in kernels_in(explained(case))
+
+
 @pytest.fixture
 def hopper(cuda):
     if cuda.info.architecture != "sm_90":
@@ -85,7 +136,7 @@ def hopper(cuda):
 
 
 @pytest.mark.parametrize("name", cases.HOPPER)
-def test_kernels_of_several_stages(name, hopper):
+def test_projected_sage(name, hopper):
     [outcome] = selftest.check(cases.HOPPER[name], hopper, "bf16")
     assert outcome.error <= outcome.limit
 

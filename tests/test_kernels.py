@@ -203,7 +203,8 @@ def test_sage_is_asked_for_and_says_where_it_is_not_used(standin):
 
 def test_every_built_in_kernel_is_in_the_harness():
     covered = set()
-    for kind, table in (("cpu", cases.CPU | tile_cases.BY_UNIT["amx"]), ("cuda", cases.GPU), ("rocm", cases.GPU)):
+    tables = {"cpu": cases.CPU | tile_cases.BY_UNIT["amx"], "cuda": cases.GPU | cases.HOPPER, "rocm": cases.GPU}
+    for kind, table in tables.items():
         for case in table.values():
             covered.update(f"{kind}.{name}" for name in case.kernels.split())
     assert {kernel.name for kernel in sdrt.registered_kernels()} == covered - {"rocm.sage_attention"}

@@ -4,11 +4,10 @@ The `detail` of such a kernel's match is a Stages.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sdrt.graph.dtypes import F32, as_dtype
-from sdrt.graph.tensor import Node, Tensor, key_of, producer
+from sdrt.graph.dtypes import F32
+from sdrt.graph.tensor import Node, Tensor, key_of
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.pattern import Binding, Fusion
 from sdrt.kernels.registry import Formats
@@ -29,14 +28,15 @@ class Stages(NamedTuple):
         return wiring
 
 
-def fused(bindings: Mapping[str, Binding], between: Iterable[Node], **other_inputs: Tensor) -> Fusion:
-    """Fuse named matches, and the nodes that lie between them."""
+def fused(bindings: Mapping[str, Binding], between: Iterable[Node], passed: Iterable[Tensor]) -> Fusion:
+    """Fuse named matches and the nodes between them. Tensors that are `passed` inside the kernel are no inputs."""
+    passed_keys = {key_of(tensor) for tensor in passed}
     nodes = {*between, *(node for binding in bindings.values() for node in binding.nodes.values())}
-    inputs = dict(other_inputs)
-    names = {key_of(tensor): name for name, tensor in inputs.items()}
+    inputs = {}
+    names: dict[Hashable, str] = {}
     for stage, binding in bindings.items():
         for name, tensor in binding.names.items():
-            if tensor is not None and producer(tensor) not in nodes:
+            if tensor is not None and key_of(tensor) not in passed_keys:
                 inputs[names.setdefault(key_of(tensor), f"{stage} {name}")] = tensor
     return Fusion(nodes, inputs, Stages(bindings, names))
 
@@ -58,21 +58,12 @@ class Stage(Match):
         if binding.roots == whole.binding.roots:
             self._targets[0] = 0
         self.formats = {own: whole.formats[target] for own, target in self._targets.items() if target in whole.formats}
-        self._in_scratch: dict[str | int, Pointer] = {}
 
     def formats_of_whole(self, formats: Formats) -> dict[Any, Any]:
         """Give the formats of this stage's operands under the whole's names, without those passed inside it."""
         return {self._targets[own]: choices for own, choices in formats.items() if own in self._targets}
 
-    def place(self, operand: str | int, scratch: Pointer, form: Any) -> None:
-        """Say where a value lies that passes between stages."""
-        self._in_scratch[operand] = scratch
-        self.formats[operand] = form
-
     def pointer(self, operand: str | int, offset: int = 0, dtype: Any = None) -> Pointer | None:
-        if operand in self._in_scratch:
-            start = self._in_scratch[operand]
-            return replace(start, dtype=as_dtype(dtype or start.dtype), offset=start.offset + offset)
         return self._whole.pointer(self._targets[operand], offset, dtype)
 
     def scratch(self, nbytes: int, dtype: Any = F32) -> Pointer:

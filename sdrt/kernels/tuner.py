@@ -48,6 +48,11 @@ class Candidate:
 
     name: str
     make: Callable[[], Sequence[Execute]]
+    parts: Sequence[Callable[[], Execute]] = ()  # what makes each launch, where they are slow to compile in turn
+
+    @classmethod
+    def of_parts(cls, name: str, parts: Sequence[Callable[[], Execute]]) -> "Candidate":
+        return cls(name, lambda: [make() for make in parts], parts)
 
 
 class ForcedChoice(NamedTuple):
@@ -248,9 +253,12 @@ def compiling_ahead(prepared: Iterable[object], every_variant: bool = False) -> 
         yield
         return
 
+    makers: list[Callable[[], object]] = []
+    for candidate in candidates:
+        makers += candidate.parts or [candidate.make]
     pool = futures.ThreadPoolExecutor(host.cpu_count(), "sdrt-compiler", host.block_ctrl_c)
     try:
-        jobs = [pool.submit(candidate.make) for candidate in candidates]
+        jobs = [pool.submit(make) for make in makers]
         yield
         # Not a join: Python forgets a thread whose join was interrupted, and crashes at exit.
         wait_for(jobs)

@@ -224,52 +224,32 @@ def gated_int8_loras(rows: int, width: int, depth: int, ranks: tuple[int, int]) 
     return replace(in_8_bits(case, kernels="rows linear linear linear"), stored_count=4)
 
 
-def feed_forward(rows: int, width: int, inner: int, joined: int = 0) -> Case:
-    """Build an INT8 MLP with GELU. So many `joined` columns come before its hidden layer."""
-
-    def layer(x: Tensor, stream: Tensor, others: Tensor, up: Tensor, down: Tensor, *biases: Tensor) -> Tensor:
-        hidden = ops.gelu(ops.linear(x, up, biases[0]), "tanh")
-        return stream + ops.linear(ops.concat([others, hidden], -1) if joined else hidden, down, biases[1])
-
-    weights: list[Shape] = [(inner, width), (width, joined + inner), (inner,), (width,)]
-    case = _after_norm(rows, width, layer, weights, (rows, width), (rows, joined or 1))
-    return replace(in_8_bits(case, kernels="rows feed_forward"), precision="bf16")
-
-
-def gated_feed_forward(rows: int, width: int, inner: int, rank: int) -> Case:
-    """Build an INT8 MLP with SwiGLU, and a LoRA on the gate and on the last layer."""
-
-    def layer(x: Tensor, up: Tensor, gate: Tensor, down: Tensor, *factors: Tensor) -> Tensor:
-        first, last = zip(factors[:2], factors[2:], strict=True)
-        return ops.linear(ops.linear(x, up) * ops.silu(ops.linear(x, gate, None, first)), down, None, last)
-
-    weights: list[Shape] = [(inner, width), (inner, width), (width, inner)]
-    weights += [(rank, width), (rank, inner), (inner, rank), (width, rank)]
-    case = in_8_bits(_after_norm(rows, width, layer, weights), kernels="rows linear feed_forward")
-    return replace(case, stored_count=5, precision="bf16")
-
-
-def projected_sage(lengths: tuple[int, ...], heads: int, kv_heads: int, depth: int) -> Case:
+def projected_sage(lengths: tuple[int, ...], heads: int, kv_heads: int, depth: int, rank: int = 0) -> Case:
     """Build Sage attention over joined sequences, each with its own INT8 layers for q, k and v.
 
-    Keys have a large mean, which RoPE leaves in the channels that it turns slowly.
+    Keys have a large mean, which RoPE leaves in the channels that it turns slowly. With a `rank`, the k and v of a
+    single sequence have a LoRA.
     """
 
-    def project(x: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> QKV:
+    def project(x: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, *factors: Tensor) -> QKV:
+        low_rank = (factors[0], factors[1]) if factors else None
         rope = Rope(np.arange(len(x))[:, None], [128], 1e8, interleaved=True)
-        projected = 3 * ops.linear(x, q), ops.linear(x, k) + 4 * bias, ops.linear(x, v)
+        projected = 3 * ops.linear(x, q), ops.linear(x, k, None, low_rank) + 4 * bias, ops.linear(x, v, None, low_rank)
         queries, keys, values = (split_heads(each, 128) for each in projected)
         return QKV(rope(queries), rope(ops.rms_norm(keys)), values)
 
     def function(*operands: Tensor) -> Tensor:
         weights = iter(operands[len(lengths) :])
-        parts = [project(x, *itertools.islice(weights, 4)) for x in operands[: len(lengths)]]
+        parts = [project(x, *itertools.islice(weights, len(shapes))) for x in operands[: len(lengths)]]
         return attend(functools.reduce(QKV.concat, parts))
 
-    weights: list[Shape] = [(heads * 128, depth), (kv_heads * 128, depth), (kv_heads * 128, depth), (kv_heads * 128,)]
+    width = kv_heads * 128
+    shapes: list[Shape] = [(heads * 128, depth), (width, depth), (width, depth), (width,)]
+    if rank:
+        shapes += [(rank, depth), (width, rank)]
     inputs: list[Shape] = [(length, depth) for length in lengths]
-    case = Case("projected_sage", function, inputs, weights * len(lengths), attention="sage2", precision="bf16")
-    return in_8_bits(case, kernels=case.kernels)
+    case = Case("projected_sage", function, inputs, shapes * len(lengths), attention="sage2", precision="bf16")
+    return replace(in_8_bits(case, kernels=case.kernels), stored_count=len(case.weights) - bool(rank))
 
 
 def through_int8_rows(x: Tensor) -> Tensor:

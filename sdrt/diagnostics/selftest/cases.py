@@ -175,10 +175,8 @@ LARGE = {
     "sage2, long sums": build.sage("sage2", (1, 64, 1, 128), 33000, v_mean=1),
     "sage2, many heads": build.sage("sage2", (2, 600, 36, 64), 300, kv_heads=12),
 }
-HOPPER = {
-    "feed forward": build.feed_forward(2100, 528, 6144),
-    "feed forward of a join": build.feed_forward(2100, 256, 6144, joined=768),
-    "gated feed forward with LoRAs": build.gated_feed_forward(2100, 272, 6144, rank=32),
+HOPPER = {  # for the kernel that only sm_90 has
     "projected sage": build.projected_sage((1100,), heads=32, kv_heads=16, depth=272),
+    "projected sage with a LoRA": build.projected_sage((700,), heads=2, kv_heads=2, depth=512, rank=32),
     "projected sage, joined": build.projected_sage((256, 1000), heads=3, kv_heads=3, depth=1024),
 }

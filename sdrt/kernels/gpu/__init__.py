@@ -24,7 +24,7 @@ from sdrt.kernels.gpu import (
     rows,
     sage,
 )
-from sdrt.kernels.gpu.hopper import feed_forward, projected_sage
+from sdrt.kernels.gpu.hopper import projected_sage
 
 __all__ = [
     "attention",
@@ -32,7 +32,6 @@ __all__ = [
     "convolution",
     "elementwise",
     "extreme",
-    "feed_forward",
     "group_norm",
     "int8_rows",
     "join_channels",

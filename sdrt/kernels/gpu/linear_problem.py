@@ -164,11 +164,6 @@ class LinearProblem:
         pointers = {name: self.pointer(name) for name in self.expression.inputs}
         return {**pointers, "M": self.m, "N": self.n, **source.sizes}
 
-    def residual(self) -> Pointer | None:
-        """Point at a matrix of the result's size that the epilogue adds, if there is one."""
-        names = (name for name in sorted(self.expression.summed) if self.match[name].size == self.m * self.n)
-        return next(map(self.pointer, names), None)
-
     def constants(self) -> dict[str, Any]:
         """Return the constants that the epilogue takes.
 

@@ -10,7 +10,6 @@ from triton.experimental.gluon import language as gl
 from sdrt.graph.dtypes import F32
 from sdrt.graph.scaled import INT8
 from sdrt.graph.tensor import producer
-from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression, Instruction
 from sdrt.kernels.gpu import expressions
 from sdrt.kernels.gpu.configs import BUSY_SHARE, FEW_ROWS
@@ -23,16 +22,15 @@ from sdrt.kernels.tensor_maps import TensorMap
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate
 
-STAGES = gl.constexpr(6)  # of the ring
-_WIDE_STAGES = gl.constexpr(4)
 _BLOCK_M = 128
 _BLOCK_K_BYTES = 128
 _SAMPLED_ROWS = _BLOCK_M // 2
 _NARROW = 128  # a tile's width is that of all its weights together
 _WIDE = 256
+_STAGES_BY_WIDTH = {_NARROW: 6, _WIDE: 4}
 _WIDE_FROM_K = 2048
-_CACHED_BYTES = 12 << 20
-_LEAST_PANEL = 4096
+_CACHED_BYTES = 12 << 20  # of weights, that stay in the L2 cache beside the input
+_LEAST_PANEL = 4096  # columns; with fewer, reading the input again would cost more
 
 
 class _GluonSource(expressions.Source):
@@ -51,29 +49,26 @@ def candidate(problem: LinearProblem) -> Candidate | None:
     """Return the variant for operands that TMA can read, if its tiles keep the card busy."""
     width = _WIDE if _suits_wide_tiles(problem) else _NARROW
     columns = width // len(problem.weights)
-    if tile_count(problem.m, problem.n, columns) < BUSY_SHARE * problem.match.device.processors:
+    if _tile_count(problem.m, problem.n, columns) < BUSY_SHARE * problem.match.device.processors:
         return None
     if columns < problem.expression.region.head_size:
         return None
     has_narrow_factors = all(problem.pointer(name).dtype is problem.compute for name in problem.expression.factors)
-    if not has_narrow_factors or not _terms_fit(problem.expression, (_WIDE_STAGES if width == _WIDE else STAGES).value):
+    if not has_narrow_factors or not _terms_fit(problem.expression, width):
         return None
     return Candidate(f"Hopper {_BLOCK_M}x{width}", functools.partial(_launches, problem, width))
 
 
 def multiplies_in_int8(match: Match) -> bool:
-    """Say whether a linear layer could be a job of INT8 tiles, with a stage of the ring to spare."""
+    """Say whether a linear layer of one weight could be a job of INT8 tiles."""
     expression: Expression = match.detail
-    weights = [match[name] for name in fusion.names(match, "w")]
-    source = producer(match["x0"])
-    is_rotated = source is not None and source.op.name == "rotate" and len(fusion.names(match, "x")) == 1
-    reads_whole_input = not expression.region.inner(expression.region.products[0].present_inputs[0])
-    is_int8 = all(weight.dtype is INT8 or is_requantised(weight) for weight in weights)
-    depth = weights[0].shape[1]
+    source = producer(expression.region.products[0].present_inputs[0])
+    is_rotated = source is not None and source.op.name == "rotate"
+    is_int8 = match["w0"].dtype is INT8 or is_requantised(match["w0"])
+    depth = match["w0"].shape[1]
     is_regular = depth % 16 == 0 and depth <= MAX_INT8_DEPTH and expression.region.rows > FEW_ROWS
     may_round = compute_type(match) is not F32 and not match.precise
-    fits = is_regular and _terms_fit(expression, STAGES.value - 1)
-    return is_rotated and reads_whole_input and is_int8 and may_round and fits
+    return is_rotated and is_int8 and is_regular and may_round and _terms_fit(expression, _NARROW)
 
 
 def _suits_wide_tiles(problem: LinearProblem) -> bool:
@@ -83,15 +78,17 @@ def _suits_wide_tiles(problem: LinearProblem) -> bool:
     """
 
     def waves(width: int) -> int:
-        tiles = tile_count(problem.m, problem.n, width // len(problem.weights))
+        tiles = _tile_count(problem.m, problem.n, width // len(problem.weights))
         return triton.cdiv(tiles, problem.match.device.processors)
 
+    expression = problem.expression
+    has_residual = any(expression.inputs[name].size == problem.m * problem.n for name in expression.summed)
     is_16_bit = problem.x_parts[0].pointer.dtype.block_bytes == 2
     fills_its_waves = 2 * waves(_WIDE) <= 1.02 * waves(_NARROW)
-    return is_16_bit and problem.k >= _WIDE_FROM_K and not problem.residual() and fills_its_waves
+    return is_16_bit and problem.k >= _WIDE_FROM_K and not has_residual and fills_its_waves
 
 
-def tile_count(rows: int, columns: int, tile_columns: int = _NARROW) -> int:
+def _tile_count(rows: int, columns: int, tile_columns: int) -> int:
     return triton.cdiv(rows, _BLOCK_M) * triton.cdiv(columns, tile_columns)
 
 
@@ -118,19 +115,19 @@ def _term_depth(rank: int) -> int:
     return 32 if rank <= 32 else 64
 
 
-def _terms_fit(expression: Expression, stages: int) -> bool:
-    """Say whether the low-rank terms can pass through a ring."""
+def _terms_fit(expression: Expression, width: int) -> bool:
+    """Say whether the low-rank terms can pass through the ring."""
     steps = _low_rank_steps(expression)
     ranks = [step.attrs["rank"] for _, step in steps]
     are_readable = all(sums.op == "total" for sums, _ in steps) and all(rank % 8 == 0 for rank in ranks)
-    return are_readable and sum(triton.cdiv(rank, _term_depth(rank)) for rank in ranks) < stages
+    return are_readable and sum(triton.cdiv(rank, _term_depth(rank)) for rank in ranks) < _STAGES_BY_WIDTH[width]
 
 
-def job(problem: LinearProblem, finish: Any, targets: Any, width: int = _NARROW, sampled: bool = False) -> Job:
-    """Describe a product to the kernels. One that is `sampled` has half a tile's rows, spread over the input."""
+def job(problem: LinearProblem, finish: Any, targets: Any, width: int = _NARROW, is_sampled: bool = False) -> Job:
+    """Describe a product to the kernels. One that `is_sampled` has half a tile's rows, spread over the input."""
     columns = width // len(problem.weights)
     block_k = _BLOCK_K_BYTES // problem.x_parts[0].pointer.dtype.block_bytes
-    rows = _SAMPLED_ROWS if sampled else problem.m
+    rows = _SAMPLED_ROWS if is_sampled else problem.m
     row_step = (problem.m // rows - 1) | 1  # odd, or a sample would keep to a few columns of the picture
 
     def by_token(start: Pointer, depth: int, block: int) -> TensorMap:
@@ -159,10 +156,9 @@ def job(problem: LinearProblem, finish: Any, targets: Any, width: int = _NARROW,
         N=problem.n,
         row_step=row_step,
         panel=_panel(problem),
-        span=gl.constexpr(columns),
         epilogue=gl.constexpr(epilogue),
         operands=operands,
-        finish=gl.constexpr(finish or False),
+        finish=gl.constexpr(finish),
         targets=targets,
     )
 
@@ -183,9 +179,10 @@ def _epilogue(problem: LinearProblem) -> tuple[Any, tuple[Any, ...]]:
 
 def launch(match: Match, *jobs: Job) -> TritonLaunch:
     """Compile one launch for jobs whose tiles have one size."""
-    width = len(jobs[0].weights) * jobs[0].span.value
-    tiles = sum(tile_count(each.M, each.N, each.span.value) for each in jobs)
-    stages = _WIDE_STAGES if width == _WIDE else STAGES
+    columns = jobs[0].weights[0].tile[0]
+    width = len(jobs[0].weights) * columns
+    stages = gl.constexpr(_STAGES_BY_WIDTH[width])
+    tiles = sum(_tile_count(each.M, each.N, columns) for each in jobs)
     programs = min(tiles, match.device.processors)
     return launching.launch(match, product_kernels.product, programs, jobs, stages, num_warps=width // 32)
 

@@ -15,8 +15,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from sdrt.kernels.gpu import common
 from sdrt.kernels.gpu.hopper import barriers
 
-_GROUP_M = gl.constexpr(4)
-
 
 class LowRankTerm(NamedTuple):
     """x @ up.T, the second half of a LoRA. Its factors follow the tile's operands through the ring."""
@@ -39,7 +37,6 @@ class Job(NamedTuple):
     N: Any
     row_step: Any  # where the inputs hold only every so many rows
     panel: Any  # the columns that all rows go through before the next ones
-    span: Any  # the columns that one program computes before it moves on
     operands: Any
     targets: Any
     # These constants come last, or Triton would lose those within the tuples above.
@@ -47,7 +44,7 @@ class Job(NamedTuple):
     finish: Any  # finish(job, sums, m, n) runs the epilogue on a tile, and writes to the targets
 
 
-class Pipeline(NamedTuple):
+class _Pipeline(NamedTuple):
     """What the producer and the consumers share."""
 
     x_tiles: Any
@@ -58,91 +55,66 @@ class Pipeline(NamedTuple):
 
 @gluon.jit
 def product(jobs: gl.tuple, STAGES: gl.constexpr) -> None:
-    """Do jobs whose tiles have one size. Their tiles are dealt out to the programs in one sequence."""
-    IS_WIDE: gl.constexpr = len(jobs[0].weights) * jobs[0].weights[0].block_shape[0] == 256
-    pipeline = make_pipeline(jobs[0], STAGES, 1 if IS_WIDE else 2, 1)
-    if IS_WIDE:
-        gl.warp_specialize([(_consume, (0, pipeline, jobs)), (_produce, (pipeline, jobs))], [1], [40])
-    else:
-        run_two_consumers(_consume, pipeline, jobs, (jobs,))
-
-
-@gluon.jit
-def run_two_consumers(CONSUME: gl.constexpr, pipeline: Pipeline, jobs: gl.tuple, work: gl.tuple) -> None:
-    """Run CONSUME(its number, pipeline, *work) on two groups of four warps, beside the producer of the jobs.
-
-    `work` must hold only tuples. Beside anything else, Triton loses the constants that are in them.
-    """
-    gl.warp_specialize(
-        [
-            (_call, (CONSUME, 0, pipeline, work)),
-            (_call, (CONSUME, 1, pipeline, work)),
-            (_produce, (pipeline, jobs)),
-        ],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[232, 40],
-    )
-
-
-@gluon.jit
-def _call(CONSUME: gl.constexpr, CONSUMER: gl.constexpr, pipeline: Pipeline, work: gl.tuple) -> None:
-    CONSUME(CONSUMER, pipeline, *work)
-
-
-@gluon.jit
-def make_pipeline(job: Job, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, READERS: gl.constexpr) -> Any:
-    """Make a ring of which each stage is read by so many READERS among the CONSUMERS."""
-    x = job.inputs[0]
-    w = job.weights[0]
-    WIDTH: gl.constexpr = len(job.weights) * w.block_shape[0]
+    """Do a job, or first another that has at most a tile for each program. Their tiles have one size."""
+    x = jobs[0].inputs[0]
+    w = jobs[0].weights[0]
+    WIDTH: gl.constexpr = len(jobs[0].weights) * w.block_shape[0]
     x_tiles = gl.allocate_shared_memory(x.dtype, [STAGES, x.block_shape[0], x.block_shape[1]], x.layout)
     w_tiles = gl.allocate_shared_memory(w.dtype, [STAGES, WIDTH, w.block_shape[1]], w.layout)
-    pipeline = Pipeline(x_tiles, w_tiles, barriers.make_ring(STAGES, READERS), barriers.make(CONSUMERS, 1))
+    pipeline = _Pipeline(x_tiles, w_tiles, barriers.make_ring(STAGES, 1), barriers.make(1 if WIDTH == 256 else 2, 1))
     hopper.fence_async_shared()
-    return pipeline
+
+    if WIDTH == 256:
+        gl.warp_specialize(
+            [(_consume, (0, pipeline, jobs)), (_produce, (pipeline, jobs))], worker_num_warps=[1], worker_num_regs=[40]
+        )
+    else:
+        gl.warp_specialize(
+            [(_consume, (0, pipeline, jobs)), (_consume, (1, pipeline, jobs)), (_produce, (pipeline, jobs))],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[232, 40],
+        )
 
 
 @gluon.jit
-def span_count(job: Job) -> Any:
-    return gl.cdiv(job.M, job.inputs[0].block_shape[0]) * gl.cdiv(job.N, job.span)
+def _tile_count(job: Job) -> Any:
+    return gl.cdiv(job.M, job.inputs[0].block_shape[0]) * gl.cdiv(job.N, job.weights[0].block_shape[0])
 
 
 @gluon.jit
-def share(job: Job, dealt: gl.tensor) -> Any:
-    """Return this program's first span of a job and its count of tiles, when earlier jobs had `dealt` spans."""
+def _share(job: Job, dealt: gl.tensor) -> Any:
+    """Return this program's first tile of a job and its count of them, when so many tiles have been `dealt` before."""
     programs = gl.num_programs(0)
-    first = (gl.program_id(0) + programs - dealt % programs) % programs
-    return first, gl.cdiv(span_count(job) - first, programs) * (job.span // job.weights[0].block_shape[0])
+    first = (gl.program_id(0) + programs - dealt) % programs
+    return first, gl.cdiv(_tile_count(job) - first, programs)
 
 
 @gluon.jit
-def origin(job: Job, first: gl.tensor, number: gl.tensor) -> Any:
-    """Return the first row and column of a program's tile of that number.
+def _origin(job: Job, tile: gl.tensor) -> Any:
+    """Turn a tile's number into its first row and column.
 
-    Sixteen programs in a row run in one cluster of SMs, which reads a tile from the L2 cache once for all
-    that want it. A square of four by four tiles gives them the fewest to read.
+    Sixteen programs in a row mostly run in one group of SMs, which reads from the L2 cache once for all
+    that want the same operands. A square of four by four tiles gives them the fewest to read.
     """
     BLOCK_M: gl.constexpr = job.inputs[0].block_shape[0]
     BLOCK_N: gl.constexpr = job.weights[0].block_shape[0]
-    TILES: gl.constexpr = job.span // BLOCK_N  # in a span
-    span = first + number // TILES * gl.num_programs(0)
-    spans_in_panel = gl.cdiv(job.M, BLOCK_M) * (job.panel // job.span)
-    start = span // spans_in_panel * job.panel
+    tiles_in_panel = gl.cdiv(job.M, BLOCK_M) * (job.panel // BLOCK_N)
+    start = tile // tiles_in_panel * job.panel
     width = gl.minimum(job.N - start, job.panel)
-    m, n = common.tile_origin(span % spans_in_panel, job.M, width, BLOCK_M, job.span, _GROUP_M)
-    return m, gl.multiple_of(start + n + number % TILES * BLOCK_N, BLOCK_N)
+    m, n = common.tile_origin(tile % tiles_in_panel, job.M, width, BLOCK_M, BLOCK_N, GROUP_M=4)
+    return m, gl.multiple_of(start + n, BLOCK_N)
 
 
 @gluon.jit
-def depth_loads(job: Job) -> Any:
+def _depth_loads(job: Job) -> Any:
     """Count the loads of a tile's own operands."""
     return gl.cdiv(job.weights[0].shape[1], job.weights[0].block_shape[1])
 
 
 @gluon.jit
-def tile_loads(job: Job) -> Any:
+def _tile_loads(job: Job) -> Any:
     """Count those, and the loads of its low-rank terms."""
-    loads = depth_loads(job)
+    loads = _depth_loads(job)
     for t in gl.static_range(len(job.terms)):
         loads += job.terms[t].loads
     return loads
@@ -161,20 +133,20 @@ def _place(
 
 
 @gluon.jit
-def _produce(pipeline: Pipeline, jobs: gl.tuple) -> None:
+def _produce(pipeline: _Pipeline, jobs: gl.tuple) -> None:
     """Fill the ring with the operands of all this program's tiles, in order."""
     count = 0
     dealt = 0
     for j in gl.static_range(len(jobs)):
         count = _produce_job(pipeline, jobs[j], dealt, count)
-        dealt += span_count(jobs[j])
+        dealt += _tile_count(jobs[j])
 
 
 @gluon.jit
-def _produce_job(pipeline: Pipeline, job: Job, dealt: gl.tensor, count: gl.tensor) -> Any:
-    first, tiles = share(job, dealt)
+def _produce_job(pipeline: _Pipeline, job: Job, dealt: gl.tensor, count: gl.tensor) -> Any:
+    first, tiles = _share(job, dealt)
     for number in range(tiles):
-        m, n = origin(job, first, number)
+        m, n = _origin(job, first + number * gl.num_programs(0))
         part_start = 0
         for i in gl.static_range(len(job.inputs)):
             count = _load(pipeline, count, job.inputs[i], job.weights, m, n, part_start)
@@ -186,7 +158,7 @@ def _produce_job(pipeline: Pipeline, job: Job, dealt: gl.tensor, count: gl.tenso
 
 @gluon.jit
 def _load(
-    pipeline: Pipeline,
+    pipeline: _Pipeline,
     count: gl.tensor,
     x: tma.tensor_descriptor,
     weights: gl.tuple,
@@ -207,36 +179,36 @@ def _load(
 
 
 @gluon.jit
-def _consume(CONSUMER: gl.constexpr, pipeline: Pipeline, jobs: gl.tuple) -> None:
+def _consume(CONSUMER: gl.constexpr, pipeline: _Pipeline, jobs: gl.tuple) -> None:
     """Multiply this consumer's share of the program's tiles, and finish each."""
     CONSUMERS: gl.constexpr = pipeline.turns.shape[0]
     dealt = 0
     earlier_tiles = 0  # of this program
     earlier_loads = 0
     for j in gl.static_range(len(jobs)):
-        first, tiles = share(jobs[j], dealt)
-        # A first job of two gives each program at most one tile, so the second consumer needs no code for it.
+        first, tiles = _share(jobs[j], dealt)
+        # The second consumer gets no tile of a job before the last, and needs no code for it.
         end = tiles if CONSUMER == 0 or j == len(jobs) - 1 else 0
         for number in range((CONSUMER + earlier_tiles) % CONSUMERS, end, CONSUMERS):
-            m, n = origin(jobs[j], first, number)
+            m, n = _origin(jobs[j], first + number * gl.num_programs(0))
             turn = (earlier_tiles + number) // CONSUMERS
-            sums = multiply(CONSUMER, pipeline, jobs[j], m, n, turn, earlier_loads + number * tile_loads(jobs[j]))
+            sums = _multiply(CONSUMER, pipeline, jobs[j], m, n, turn, earlier_loads + number * _tile_loads(jobs[j]))
             jobs[j].finish(jobs[j], sums, m, n)
-        dealt += span_count(jobs[j])
+        dealt += _tile_count(jobs[j])
         earlier_tiles += tiles
-        earlier_loads += tiles * tile_loads(jobs[j])
+        earlier_loads += tiles * _tile_loads(jobs[j])
 
 
 @gluon.constexpr_function
-def sums_layout(warps: int, width: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+def _sums_layout(warps: int, width: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
     widest = 128 if dtype == gl.int8 else 256  # of Triton's instructions
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, min(width, widest), 256 // dtype.primitive_bitwidth])
 
 
 @gluon.jit
-def multiply(
+def _multiply(
     CONSUMER: gl.constexpr,
-    pipeline: Pipeline,
+    pipeline: _Pipeline,
     job: Job,
     m: gl.tensor,
     n: gl.tensor,
@@ -248,17 +220,17 @@ def multiply(
     BLOCK_M: gl.constexpr = x_tiles.shape[1]
     WIDTH: gl.constexpr = w_tiles.shape[1]
     BLOCK_N: gl.constexpr = WIDTH // len(job.weights)
-    SUMS: gl.constexpr = sums_layout(gl.num_warps(), WIDTH, x_tiles.dtype)
-    SCALED: gl.constexpr = sums_layout(gl.num_warps(), BLOCK_N, gl.float16)
+    SUMS: gl.constexpr = _sums_layout(gl.num_warps(), WIDTH, x_tiles.dtype)
+    SCALED: gl.constexpr = _sums_layout(gl.num_warps(), BLOCK_N, gl.float16)
     rows = m + gl.arange(0, BLOCK_M, gl.SliceLayout(1, SCALED))
     columns = n + gl.arange(0, BLOCK_N, gl.SliceLayout(0, SCALED))
-    row_scales = load_scales(job.x_scales, rows * job.row_step, rows < job.M)[:, None]
-    column_scales = [load_scales(each, columns, columns < job.N)[None, :] for each in job.w_scales]
+    row_scales = _load_scales(job.x_scales, rows * job.row_step, rows < job.M)[:, None]
+    column_scales = [_load_scales(each, columns, columns < job.N)[None, :] for each in job.w_scales]
     acc = gl.zeros((BLOCK_M, WIDTH), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
 
     barriers.wait_for_turn(turns, CONSUMER, turn)
     last_stage = 0
-    for k in range(depth_loads(job)):
+    for k in range(_depth_loads(job)):
         stage = barriers.wait_until_full(ring, count + k)
         w = w_tiles.index(stage).permute((1, 0))
         running = hopper.warpgroup_mma(x_tiles.index(stage), w, acc, is_async=True)
@@ -266,13 +238,13 @@ def multiply(
         barriers.release(ring, last_stage, k > 0)
         last_stage = stage
     if len(job.terms):  # the other consumer must not get a whole ring ahead of these loads
-        for k in range(depth_loads(job), tile_loads(job)):
+        for k in range(_depth_loads(job), _tile_loads(job)):
             barriers.wait_until_full(ring, count + k)
     barriers.pass_turn(turns, CONSUMER)
     acc = hopper.warpgroup_mma_wait(0, (acc,))
     barriers.release(ring, last_stage)
 
-    count += depth_loads(job)
+    count += _depth_loads(job)
     by_weight = _halves(acc, 1) if len(job.weights) == 2 else (acc,)
     sums = ()
     for i in gl.static_range(len(job.weights)):
@@ -280,14 +252,14 @@ def multiply(
         scaled = scaled * column_scales[i] * row_scales
         for t in gl.static_range(len(job.terms)):
             if job.terms[t].weight == i:
-                scaled = add_low_rank(scaled, pipeline, count, job.terms[t], 0)
+                scaled = _add_low_rank(scaled, pipeline, count, job.terms[t])
                 count += job.terms[t].loads
         sums += (scaled,)  # type: ignore[assignment]
     return sums
 
 
 @gluon.jit
-def load_scales(scales: gl.tensor, offsets: gl.tensor, mask: gl.tensor) -> Any:
+def _load_scales(scales: gl.tensor, offsets: gl.tensor, mask: gl.tensor) -> Any:
     if isinstance(scales, gl.tensor):
         return gl.load(scales + offsets, mask, 0.0)
     else:
@@ -295,13 +267,10 @@ def load_scales(scales: gl.tensor, offsets: gl.tensor, mask: gl.tensor) -> Any:
 
 
 @gluon.jit
-def add_low_rank(
-    sums: gl.tensor, pipeline: Pipeline, count: gl.tensor, term: LowRankTerm, FIRST_ROW: gl.constexpr
-) -> Any:
-    """Add a term whose loads have arrived to the sums of a tile's rows from FIRST_ROW on."""
+def _add_low_rank(sums: gl.tensor, pipeline: _Pipeline, count: gl.tensor, term: LowRankTerm) -> Any:
     for i in gl.static_range(term.loads):
         stage = (count + i) % pipeline.x_tiles.shape[0]
-        x = _place(pipeline.x_tiles, stage, term.x).slice(FIRST_ROW, sums.shape[0])
+        x = _place(pipeline.x_tiles, stage, term.x)
         sums = hopper.warpgroup_mma(x, _place(pipeline.w_tiles, stage, term.up).permute((1, 0)), sums)
         barriers.release(pipeline.ring, stage)
     return sums
@@ -315,10 +284,7 @@ def along_rows(warps: int, run: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def split(sums: gl.tuple) -> Any:
-    """Halve each weight's sums, since registers would not hold all of an epilogue's operands for a whole tile.
-
-    Finish the halves in a loop that is not unrolled: instructions past a kernel's first 64 KiB come slowly.
-    """
+    """Halve each weight's sums, since registers would not hold an epilogue's operands for a whole tile."""
     # A warp has 16 rows at a time, so rows can be halved only if it has two such runs.
     AXIS: gl.constexpr = 0 if sums[0].shape[0] > 16 * gl.num_warps() else 1
     return [_halves(each, AXIS)[0] for each in sums], [_halves(each, AXIS)[1] for each in sums]

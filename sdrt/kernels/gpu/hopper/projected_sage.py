@@ -4,7 +4,8 @@ Keys lose their mean before they are quantised. It is that of an even sample of 
 keys are computed beforehand, in the launch of v's product.
 """
 
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Collection
 from typing import Any
 
 from sdrt.graph.graph import Graph
@@ -12,18 +13,10 @@ from sdrt.graph.tensor import Node, Tensor, producer
 from sdrt.kernels import fusion, pattern, stages
 from sdrt.kernels.formats import INT8_ROWS
 from sdrt.kernels.gpu import attention, common, linear, sage
-from sdrt.kernels.gpu.hopper import product
-from sdrt.kernels.gpu.hopper.product_kernels import Job
-from sdrt.kernels.gpu.hopper.projected_sage_kernels import (
-    TILE,
-    Quantised,
-    store_keys,
-    store_means,
-    store_queries,
-    store_values,
-)
+from sdrt.kernels.gpu.hopper import product, projected_sage_kernels
+from sdrt.kernels.gpu.hopper.projected_sage_kernels import TILE, Quantised
 from sdrt.kernels.gpu.linear_problem import LinearProblem
-from sdrt.kernels.match import Match, Pointer
+from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Binding, Fusion, FusionPattern, Pattern
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.stages import Stage
@@ -31,30 +24,40 @@ from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate
 
 _ATTENTION = Pattern("attention")
+_FINISHES = {  # in the order of running
+    "v": projected_sage_kernels.store_values,
+    "k": projected_sage_kernels.store_keys,
+    "q": projected_sage_kernels.store_queries,
+}
+
+
+def _made_by(tensor: Tensor, op: str, free: Collection[Node]) -> Node | None:
+    node = producer(tensor)
+    return node if node is not None and node in free and node.op.name == op else None
 
 
 def _projections(tensor: Tensor, graph: Graph, free: Collection[Node]) -> tuple[list[Binding], list[Node]] | None:
     """Find the products that make q, k or v, in the order of their tokens, and the nodes that follow them."""
-    between = []
-
-    def passes(op: str, **attrs: Any) -> bool:
-        """Step back over a node of this op, if one makes the tensor."""
-        nonlocal tensor
-        node = producer(tensor)
-        if node is None or node not in free or node.op.name != op or not attrs.items() <= node.attrs.items():
-            return False
-        between.append(node)
-        tensor = node.present_inputs[0]
-        return True
-
-    batch, heads, tokens, head_size = tensor.shape
-    is_by_token = passes("reshape") and passes("transpose", axes=(1, 0, 2))
-    if not is_by_token or batch != 1 or tensor.shape != (tokens, heads, head_size):
+    _, heads, tokens, head_size = tensor.shape
+    batching = _made_by(tensor, "reshape", free)
+    swap = batching and _made_by(batching.present_inputs[0], "transpose", free)
+    if not batching or not swap or swap.attrs["axes"] != (1, 0, 2):
         return None
+    parts = swap.present_inputs
+    if parts[0].shape != (tokens, heads, head_size):
+        return None
+    between = [batching, swap]
+    if (join := _made_by(parts[0], "concat", free)) and join.attrs["axis"] == 0:
+        between.append(join)
+        parts = join.present_inputs
+
     products = []
-    for tensor in between[-1].present_inputs if passes("concat", axis=0) else [tensor]:  # noqa: B020
-        passes("reshape")
-        binding = fusion.product_at(producer(tensor), graph, free)
+    for part in parts:
+        last = producer(part)
+        if split := _made_by(part, "reshape", free):  # a norm or RoPE would have it in its own fusion
+            between.append(split)
+            last = producer(split.present_inputs[0])
+        binding = fusion.product_at(last, graph, free)
         if not binding or binding.detail.region.width != heads * head_size or len(binding.detail.totals) != 1:
             return None
         products.append(binding)
@@ -62,19 +65,21 @@ def _projections(tensor: Tensor, graph: Graph, free: Collection[Node]) -> tuple[
 
 
 def _fuse(root: Node, graph: Graph, free: Collection[Node]) -> Fusion | None:
-    """Find attention and its products. The stages are "attention", "q0", "k0", "v0", and those of any joined tokens."""
+    """Find attention and its products. The stages are "attention", "q0", "k0", "v0", and so on for joined tokens."""
     attending = next(pattern.find([_ATTENTION], root, graph, free), None)
     if not attending:
         return None
     bindings = {"attention": attending}
     between = []
-    for name in "qkv":
-        found = _projections(attending.names[name], graph, free)
+    qkv = root.present_inputs[:3]
+    for letter, tensor in zip("qkv", qkv, strict=True):
+        found = _projections(tensor, graph, free)
         if not found:
             return None
-        bindings |= {f"{name}{number}": binding for number, binding in enumerate(found[0])}
-        between += found[1]
-    return stages.fused(bindings, between)
+        products, followers = found
+        bindings |= {f"{letter}{number}": binding for number, binding in enumerate(products)}
+        between += followers
+    return stages.fused(bindings, between, passed=qkv)
 
 
 def _products(match: Match, letters: str) -> list[Stage]:
@@ -85,13 +90,16 @@ def _supports(match: Match) -> bool:
     attending = Stage(match, "attention")
     if not sage.supports(attending):
         return match.refuse(attending.reason)
-    joined = [stage for letter in "qkv" for stage in _products(match, letter)[:-1]]
+    if not sage.suits_hopper(attending):
+        return match.refuse("it needs sage2 on sm_90")
+    _, kv_heads, _, head_size = attending["k"].shape
+    products = [_products(match, letter) for letter in "qkv"]
+    lengths = [[stage.detail.region.rows for stage in parts] for parts in products]
     needed = {
-        "sage2 on sm_90": sage.suits_hopper(attending),
-        "heads of 128": attending["k"].shape[-1] == TILE.value,
-        "INT8 products of q, k and v": all(map(product.multiplies_in_int8, _products(match, "qkv"))),
-        "more keys": attending["k"].shape[2] >= TILE.value,
-        "tokens that are joined after a multiple of 128": all(x.detail.region.rows % TILE.value == 0 for x in joined),
+        "heads of 128, and at most one for each SM": head_size == TILE.value and kv_heads <= match.device.processors,
+        "INT8 products of q, k and v": all(product.multiplies_in_int8(stage) for parts in products for stage in parts),
+        "tokens that are joined at multiples of 128": all(x % TILE.value == 0 for parts in lengths for x in parts[:-1]),
+        "a tile of keys or more": max(lengths[1]) >= TILE.value,
     }
     return match.needs(needed)
 
@@ -102,6 +110,14 @@ def _formats(match: Match) -> Formats:
     for stage in _products(match, "qkv"):
         formats |= stage.formats_of_whole({**linear.formats(stage), "x0": INT8_ROWS})
     return formats
+
+
+def _launch(problem: LinearProblem, finish: Any, out: Quantised, sampled: LinearProblem | None) -> TritonLaunch:
+    """Compile one product, perhaps with the means of `sampled` keys before it."""
+    jobs = [product.job(problem, finish, out)]
+    if sampled:
+        jobs.insert(0, product.job(sampled, projected_sage_kernels.store_means, out.means, is_sampled=True))
+    return product.launch(problem.match, *jobs)
 
 
 @common.gpu_kernel(
@@ -115,24 +131,20 @@ def _formats(match: Match) -> Formats:
 def projected_sage(match: Match) -> Autotuner:
     """Prepare the one variant."""
     attending = sage.SageProblem(Stage(match, "attention"), is_projected=True)
-    problems = {letter: [LinearProblem(stage) for stage in _products(match, letter)] for letter in "qkv"}
+    problems = {letter: [LinearProblem(stage) for stage in _products(match, letter)] for letter in _FINISHES}
     sampled = max(problems["k"], key=lambda problem: problem.m)
     means = match.scratch(4 * sampled.n)
+    targets = {
+        "q": Quantised(attending.q_codes, attending.q_scales, 0, attending.padded_queries, means),
+        "k": Quantised(attending.k_codes, attending.k_scales, 0, attending.padded_keys, means),
+        "v": Quantised(attending.v_codes, attending.v_scales, 0, attending.padded_keys, means),
+    }
 
-    def jobs(letter: str, finish: Any, codes: Pointer, scales: Pointer, tokens: int) -> Iterator[Job]:
-        first_token = 0
+    parts: list[functools.partial[TritonLaunch]] = []
+    for letter, finish in _FINISHES.items():
+        out = targets[letter]
         for problem in problems[letter]:
-            yield product.job(problem, finish, Quantised(codes, scales, first_token, tokens, means))
-            first_token += problem.m
-
-    def launches() -> list[TritonLaunch]:
-        first, *others = (
-            *jobs("v", store_values, attending.v_codes, attending.v_scales, attending.padded_keys),
-            *jobs("k", store_keys, attending.k_codes, attending.k_scales, attending.padded_keys),
-            *jobs("q", store_queries, attending.q_codes, attending.q_scales, attending.padded_queries),
-        )
-        sampling = product.job(sampled, store_means, means, sampled=True)
-        products = [product.launch(match, sampling, first), *(product.launch(match, job) for job in others)]
-        return [*products, attending.hopper_launch()]
-
-    return Autotuner(match, ("projected sage", sampled.n, sampled.k), [Candidate("Hopper", launches)])
+            parts.append(functools.partial(_launch, problem, finish, out, None if parts else sampled))
+            out = out._replace(first_token=out.first_token + problem.m)
+    candidate = Candidate.of_parts("Hopper", [*parts, attending.hopper_launch])
+    return Autotuner(match, ("projected sage", sampled.n, sampled.k), [candidate])

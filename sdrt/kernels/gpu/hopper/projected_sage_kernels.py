@@ -1,4 +1,7 @@
-"""Finishing the tiles of the products of q, k and v by quantising them for Sage. A tile is 128 tokens of one head."""
+"""Finishing the tiles of the products of q, k and v by quantising them for Sage. A tile is 128 tokens of one head.
+
+The loops over a tile's halves are not unrolled, since instructions past a kernel's first 64 KiB come slowly.
+"""
 
 from typing import Any, NamedTuple
 
