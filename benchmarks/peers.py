@@ -58,14 +58,19 @@ def network_and_arguments(name: str, pixels: int, **changes: Any) -> tuple[Any, 
 
 
 def quantise_to_fp8(network: torch.nn.Module) -> None:
-    """Give the blocks torchao's FP8 products, with a scale for each row. Modulation has one row, and gains nothing."""
+    """Give the blocks torchao's FP8 products, with a scale for each row. Modulation has one row, and gains nothing.
+
+    torchao would also turn on Inductor's coordinate descent, with which two blocks take many minutes to compile.
+    """
     from torchao import quantization
 
     def is_large_product(layer: torch.nn.Module, path: str) -> bool:
         is_in_block = re.search(r"\.\d+\.", path) and not re.search("norm|modulation", path)
         return isinstance(layer, torch.nn.Linear) and bool(is_in_block)
 
-    config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+    config = quantization.Float8DynamicActivationFloat8WeightConfig(
+        granularity=quantization.PerRow(), set_inductor_config=False
+    )
     quantization.quantize_(network, config, is_large_product)
 
 

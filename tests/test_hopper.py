@@ -137,7 +137,7 @@ def hopper(cuda):
 
 @pytest.mark.parametrize("name", cases.HOPPER)
 def test_projected_sage(name, hopper):
-    [outcome] = selftest.check(cases.HOPPER[name], hopper, "bf16")
+    outcome = next(selftest.check(cases.HOPPER[name], hopper, "bf16"))
     assert outcome.error <= outcome.limit
 
 

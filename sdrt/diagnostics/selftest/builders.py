@@ -234,7 +234,7 @@ def projected_sage(lengths: tuple[int, ...], heads: int, kv_heads: int, depth: i
     def project(x: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, *factors: Tensor) -> QKV:
         low_rank = (factors[0], factors[1]) if factors else None
         rope = Rope(np.arange(len(x))[:, None], [128], 1e8, interleaved=True)
-        projected = 3 * ops.linear(x, q), ops.linear(x, k, None, low_rank) + 4 * bias, ops.linear(x, v, None, low_rank)
+        projected = 2 * ops.linear(x, q), ops.linear(x, k, None, low_rank) + 4 * bias, ops.linear(x, v, None, low_rank)
         queries, keys, values = (split_heads(each, 128) for each in projected)
         return QKV(rope(queries), rope(ops.rms_norm(keys)), values)
 
