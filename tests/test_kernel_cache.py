@@ -66,3 +66,19 @@ def test_on_a_card(tiny_ddpm, tmp_path, cuda):
     environment = os.environ | {"SDRT_KERNEL_CACHE": str(tmp_path / "kernels"), "TRITON_CACHE_DIR": str(tmp_path / "t")}
     subprocess.run([*command[:3], "generate", "-m", tiny_ddpm, "-o", tmp_path / "a.png"], env=environment, check=True)
     assert list(tmp_path.glob("kernels/binaries/*")) and not list(tmp_path.glob("t/*/*.cubin"))
+
+
+HASHES = """
+import sys
+from sdrt.kernels import source_hash
+from sdrt.kernels.gpu import sage_kernels
+for name in sys.argv[1:]:
+    source_hash.settle(getattr(sage_kernels, name))
+print(sage_kernels.attend.cache_key)
+"""
+
+
+def test_a_kernels_hash_does_not_depend_on_what_was_compiled_before():
+    orders = (["attend"], ["quantise_kv", "softmax_step", "attend"])
+    first, second = (subprocess.check_output([sys.executable, "-c", HASHES, *order]) for order in orders)
+    assert first == second

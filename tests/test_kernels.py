@@ -10,11 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import drawer, error, kernels_of, run_cli
+from joblib.externals import loky
 
 import sdrt
-from sdrt import ops
+from sdrt import host, ops
 from sdrt.diagnostics import selftest
-from sdrt.diagnostics.selftest import builders, cases, reference, tile_cases
+from sdrt.diagnostics.selftest import builders, cases, reference, suite, tile_cases
 from sdrt.graph.dtypes import I8
 from sdrt.graph.scaled import scaled_weight
 from sdrt.graph.weight import lazy_weight
@@ -208,6 +209,16 @@ def test_every_built_in_kernel_is_in_the_harness():
         for case in table.values():
             covered.update(f"{kind}.{name}" for name in case.kernels.split())
     assert {kernel.name for kernel in sdrt.registered_kernels()} == covered - {"rocm.sage_attention"}
+
+
+@pytest.mark.slow
+def test_other_processes_compile_for_the_selftest(standin, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(host, "cpu_count", lambda physical=False: 2)
+    for outcomes in suite.check_all([cases.GPU["glu"], cases.GPU["join of channels"]], standin, "bf16"):
+        passed(outcomes)
+    loky.get_reusable_executor(reuse=True).shutdown()
+    assert list(tmp_path.glob("*/rows.cubin"))
 
 
 def test_selftest_reports_a_wrong_kernel():

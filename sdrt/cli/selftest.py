@@ -59,8 +59,9 @@ def _check_model(arguments: argparse.Namespace) -> None:
 
 
 def _check_kernels(arguments: argparse.Namespace) -> None:
-    from sdrt.diagnostics.selftest import cases, check_all, tile_cases
+    from sdrt.diagnostics.selftest import cases, tile_cases
     from sdrt.diagnostics.selftest.deriving import check_deriving
+    from sdrt.diagnostics.selftest.suite import check_all
     from sdrt.kernels.cpu.native import tile_unit
     from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from sdrt.errors import KernelError
 from sdrt.ggml.library import ffi
 from sdrt.graph.dtypes import DType
-from sdrt.kernels import binaries, triton_start
+from sdrt.kernels import binaries, source_hash, triton_start
 from sdrt.kernels.binaries import Binary
 from sdrt.kernels.call import Call
 from sdrt.kernels.formats import Layout
@@ -170,6 +170,8 @@ class TritonLaunch:
         parameters = tuple(map(functools.partial(_specialise, match), function.params, values))
         self._grid = _checked_grid(function, grid, _grid_limits(match.device, num_warps))
 
+        for value in (function, *(parameter.value for parameter in parameters if callable(parameter.value))):
+            source_hash.settle(value)
         request = (function, parameters, match.device.architecture, num_warps, num_stages, maxnreg)
         # A second thread with the same request waits for the first one's result.
         with _compile_locks.setdefault(request, threading.Lock()):

@@ -1,15 +1,13 @@
 """Checking each variant of each kernel against NumPy, for `sdrt selftest` and the tests."""
 
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent import futures
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sdrt import host
 from sdrt.diagnostics.selftest.case import Case
 from sdrt.diagnostics.selftest.reference import evaluate
 from sdrt.errors import KernelError
@@ -20,7 +18,6 @@ from sdrt.graph.weight import Weight, reshaped
 from sdrt.kernels import tuner
 from sdrt.kernels.registry import is_built_in, registered_kernels
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.jit import jit
 from sdrt.weights.retype import retyped, storage_type
 
@@ -28,7 +25,6 @@ _LIMITS = {"f32": 1e-5, "f16": 2e-3, "bf16": 1e-2}
 # Rounding to 16 bits first moves some values across an 8-bit step, which NumPy's F64 does not.
 _QUANTISED_LIMIT = 2e-2
 _SAGE_LIMIT = 1e-3  # 1 - cosine, and the square of the error in length
-_NUMPY_THREADS = 3
 
 
 @dataclass(frozen=True)
@@ -78,44 +74,23 @@ def prepared(case: Case, stored: str) -> tuple[Callable[..., Tensor], list[Any]]
     return lambda *tensors: case.function(*tensors, *weights), inputs
 
 
-def _precision_of(case: Case, precision: str) -> str:
+def precision_of(case: Case, precision: str) -> str:
     if case.precision:
         return case.precision
     return "f16" if case.precise and precision != "f32" else precision
 
 
-def _jitted(case: Case, function: Callable[..., Tensor], device: Device, precision: str) -> Any:
-    options = {"precise": case.precise, "attention": case.attention, "convolution": case.convolution}
-    return jit(function, device, precision=precision, capture=False, fold=False, **options)
+def options_of(case: Case) -> dict[str, Any]:
+    return {"precise": case.precise, "attention": case.attention, "convolution": case.convolution}
 
 
-def _quantises(case: Case, device: Device, precision: str) -> bool:
-    return case.quantises and (precision != "f32" or device.kind == "cpu")
+def _quantises(case: Case, kind: str, precision: str) -> bool:
+    return case.quantises and (precision != "f32" or kind == "cpu")
 
 
-def _expected(case: Case, device: Device, precision: str, stored: str | None = None) -> NDArray[Any]:
-    precision = _precision_of(case, precision)
-    return evaluate(*prepared(case, stored or precision), _quantises(case, device, precision)).ravel()
-
-
-def check_all(cases: Sequence[Case], device: Device, precision: str) -> Generator[Iterator[Outcome], None, None]:
-    """Yield each case's outcomes. Meanwhile other threads compile every variant, and compute what is expected."""
-    kernels = []
-    for case in cases:
-        case_precision = _precision_of(case, precision)
-        function, inputs = prepared(case, case_precision)
-        with LOCK:
-            traced = _jitted(case, function, device, case_precision).traced_for(tuple(inputs))
-        kernels += [kernel for plan in traced.plans for kernel in plan.kernels]
-
-    pool = futures.ThreadPoolExecutor(_NUMPY_THREADS, "sdrt-selftest", host.block_ctrl_c)
-    try:
-        results = pool.map(lambda case: _expected(case, device, precision), cases)
-        with tuner.compiling_ahead(kernels, every_variant=True):
-            for case, expected in zip(cases, results, strict=True):
-                yield check(case, device, precision, expected=expected)
-    finally:
-        pool.shutdown(cancel_futures=True)
+def expected_result(case: Case, kind: str, precision: str, stored: str | None = None) -> NDArray[Any]:
+    precision = precision_of(case, precision)
+    return evaluate(*prepared(case, stored or precision), _quantises(case, kind, precision)).ravel()
 
 
 def check(
@@ -131,13 +106,13 @@ def check(
     The workspace holds NaN before the run that counts. With `alone`, stock ggml may do the work of
     the kernels that come before the case's subject.
     """
-    precision = _precision_of(case, precision)
+    precision = precision_of(case, precision)
     function, inputs = prepared(case, stored or precision)
     if expected is None:
-        expected = _expected(case, device, precision, stored)
+        expected = expected_result(case, device.kind, precision, stored)
     if case.attention != "exact":
         limit = _SAGE_LIMIT
-    elif _quantises(case, device, precision):
+    elif _quantises(case, device.kind, precision):
         limit = _QUANTISED_LIMIT
     else:
         limit = _LIMITS[precision]
@@ -146,7 +121,7 @@ def check(
     number = 0
     variants = 1  # the first run tells how many there are
     while number < variants:
-        run = _jitted(case, function, device, precision)
+        run = jit(function, device, precision=precision, capture=False, fold=False, **options_of(case))
         names = [step.kernel for step in run.explain(*inputs).steps if step.kernel]
         others = [each.full_name for each in registered_kernels(device.kind) if not is_built_in(each.prepare)]
         installed = [name for name in others if name in names]  # which are checked in place of ours

@@ -1,62 +1,36 @@
-"""A linear layer on sm_90: choosing its tile, and generating its kernel."""
+"""A linear layer on sm_90: whether it suits these kernels, and with which tile."""
 
 import functools
-import zlib
-from typing import Any
 
 import triton
-from triton.experimental.gluon import language as gl
 
 from sdrt.graph.dtypes import F32
 from sdrt.graph.scaled import INT8
 from sdrt.graph.tensor import producer
-from sdrt.kernels.expression import Expression, Instruction
-from sdrt.kernels.gpu import expressions
+from sdrt.kernels.expression import Expression
 from sdrt.kernels.gpu.configs import BUSY_SHARE, FEW_ROWS
-from sdrt.kernels.gpu.hopper import launching, product_kernels, tile_ops
-from sdrt.kernels.gpu.hopper.product_kernels import Job, LowRankTerm
-from sdrt.kernels.gpu.linear_problem import LinearProblem, advanced, compute_type, is_requantised
-from sdrt.kernels.match import Match, Pointer
+from sdrt.kernels.gpu.hopper import jobs, product_kernels
+from sdrt.kernels.gpu.linear_problem import LinearProblem, compute_type, is_requantised
+from sdrt.kernels.match import Match
 from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH
-from sdrt.kernels.tensor_maps import TensorMap
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate
 
-_BLOCK_M = 128
-_BLOCK_K_BYTES = 128
-_SAMPLED_ROWS = _BLOCK_M // 2
-_NARROW = 128  # a tile's width is that of all its weights together
-_WIDE = 256
-_STAGES_BY_WIDTH = {_NARROW: 6, _WIDE: 4}
 _WIDE_FROM_K = 2048
-_CACHED_BYTES = 12 << 20  # of weights, that stay in the L2 cache beside the input
-_LEAST_PANEL = 4096  # columns; with fewer, reading the input again would cost more
-
-
-class _GluonSource(expressions.Source):
-    """An expression's code, with layouts where Gluon needs them."""
-
-    def low_rank(self, value: str, x: str, up: str, offset: int, rank: int) -> str:
-        return value  # the term is in the sums already
-
-    def table_offsets(self, pairs: int) -> tuple[str, str]:
-        [interleaved] = {step.attrs["interleaved"] for step in self.expression.instructions if step.op == "rope"}
-        self.lines.append(f"table_rows, table_columns = tile_ops.table_offsets(rows, {pairs}, {interleaved})")
-        return "table_rows", "table_columns"
 
 
 def candidate(problem: LinearProblem) -> Candidate | None:
     """Return the variant for operands that TMA can read, if its tiles keep the card busy."""
-    width = _WIDE if _suits_wide_tiles(problem) else _NARROW
+    width = jobs.WIDE if _suits_wide_tiles(problem) else jobs.NARROW
     columns = width // len(problem.weights)
-    if _tile_count(problem.m, problem.n, columns) < BUSY_SHARE * problem.match.device.processors:
+    if jobs.tile_count(problem.m, problem.n, columns) < BUSY_SHARE * problem.match.device.processors:
         return None
     if columns < problem.expression.region.head_size:
         return None
     has_narrow_factors = all(problem.pointer(name).dtype is problem.compute for name in problem.expression.factors)
-    if not has_narrow_factors or not _terms_fit(problem.expression, width):
+    if not has_narrow_factors or not jobs.terms_fit(problem.expression, width):
         return None
-    return Candidate(f"Hopper {_BLOCK_M}x{width}", functools.partial(_launches, problem, width))
+    return Candidate(f"Hopper {jobs.BLOCK_M}x{width}", functools.partial(_launches, problem, width))
 
 
 def multiplies_in_int8(match: Match) -> bool:
@@ -68,7 +42,7 @@ def multiplies_in_int8(match: Match) -> bool:
     depth = match["w0"].shape[1]
     is_regular = depth % 16 == 0 and depth <= MAX_INT8_DEPTH and expression.region.rows > FEW_ROWS
     may_round = compute_type(match) is not F32 and not match.precise
-    return is_rotated and is_int8 and is_regular and may_round and _terms_fit(expression, _NARROW)
+    return is_rotated and is_int8 and is_regular and may_round and jobs.terms_fit(expression, jobs.NARROW)
 
 
 def _suits_wide_tiles(problem: LinearProblem) -> bool:
@@ -78,115 +52,16 @@ def _suits_wide_tiles(problem: LinearProblem) -> bool:
     """
 
     def waves(width: int) -> int:
-        tiles = _tile_count(problem.m, problem.n, width // len(problem.weights))
+        tiles = jobs.tile_count(problem.m, problem.n, width // len(problem.weights))
         return triton.cdiv(tiles, problem.match.device.processors)
 
     expression = problem.expression
     has_residual = any(expression.inputs[name].size == problem.m * problem.n for name in expression.summed)
     is_16_bit = problem.x_parts[0].pointer.dtype.block_bytes == 2
-    fills_its_waves = 2 * waves(_WIDE) <= 1.02 * waves(_NARROW)
+    fills_its_waves = 2 * waves(jobs.WIDE) <= 1.02 * waves(jobs.NARROW)
     return is_16_bit and problem.k >= _WIDE_FROM_K and not has_residual and fills_its_waves
 
 
-def _tile_count(rows: int, columns: int, tile_columns: int) -> int:
-    return triton.cdiv(rows, _BLOCK_M) * triton.cdiv(columns, tile_columns)
-
-
-def _panel(problem: LinearProblem) -> int:
-    """Choose how many columns all rows go through together. Their weights stay in the L2 cache meanwhile."""
-    column_bytes = len(problem.weights) * problem.k * problem.x_parts[0].pointer.dtype.block_bytes
-    most = max(_CACHED_BYTES // column_bytes, _LEAST_PANEL)
-    even_share = triton.cdiv(problem.n, triton.cdiv(problem.n, most))
-    return triton.cdiv(even_share, _WIDE) * _WIDE
-
-
-def _low_rank_steps(expression: Expression) -> list[tuple[Instruction, Instruction]]:
-    """List the low-rank terms, each after the instruction that it is added to, bias apart."""
-    instructions = expression.instructions
-    pairs = []
-    for step in (step for step in instructions if step.op == "low_rank"):
-        sums = instructions[step.operands[0]]
-        pairs.append((instructions[sums.operands[0]] if sums.op == "add" else sums, step))
-    return pairs
-
-
-def _term_depth(rank: int) -> int:
-    """Say how much of a rank one load brings."""
-    return 32 if rank <= 32 else 64
-
-
-def _terms_fit(expression: Expression, width: int) -> bool:
-    """Say whether the low-rank terms can pass through the ring."""
-    steps = _low_rank_steps(expression)
-    ranks = [step.attrs["rank"] for _, step in steps]
-    are_readable = all(sums.op == "total" for sums, _ in steps) and all(rank % 8 == 0 for rank in ranks)
-    return are_readable and sum(triton.cdiv(rank, _term_depth(rank)) for rank in ranks) < _STAGES_BY_WIDTH[width]
-
-
-def job(problem: LinearProblem, finish: Any, targets: Any, width: int = _NARROW, is_sampled: bool = False) -> Job:
-    """Describe a product to the kernels. One that `is_sampled` has half a tile's rows, spread over the input."""
-    columns = width // len(problem.weights)
-    block_k = _BLOCK_K_BYTES // problem.x_parts[0].pointer.dtype.block_bytes
-    rows = _SAMPLED_ROWS if is_sampled else problem.m
-    row_step = (problem.m // rows - 1) | 1  # odd, or a sample would keep to a few columns of the picture
-
-    def by_token(start: Pointer, depth: int, block: int) -> TensorMap:
-        return TensorMap(start, (rows, depth), (_BLOCK_M, block), row_step)
-
-    def by_output(start: Pointer, depth: int, block: int) -> TensorMap:
-        return TensorMap(start, (problem.n, depth), (columns, block))
-
-    terms = []
-    for sums, step in sorted(_low_rank_steps(problem.expression), key=lambda pair: pair[0].attrs["number"]):
-        rank = step.attrs["rank"]
-        depth = _term_depth(rank)
-        x = by_token(problem.pointer(step.attrs["x"]), rank, depth)
-        up = by_output(advanced(problem.pointer(step.attrs["up"]), step.attrs["offset"]), rank, depth)
-        terms.append(LowRankTerm(gl.constexpr(sums.attrs["number"]), gl.constexpr(triton.cdiv(rank, depth)), x, up))
-
-    epilogue, operands = _epilogue(problem)
-    starts = (advanced(weight.pointer, weight.first_row * problem.k) for weight in problem.weights)
-    return Job(
-        inputs=tuple(by_token(part.pointer, part.k, block_k) for part in problem.x_parts),
-        x_scales=problem.x_scales or False,
-        weights=tuple(by_output(start, problem.k, block_k) for start in starts),
-        w_scales=tuple(weight.scales or False for weight in problem.weights),
-        terms=tuple(terms),
-        M=launching.RowCount(rows),
-        N=problem.n,
-        row_step=row_step,
-        panel=_panel(problem),
-        epilogue=gl.constexpr(epilogue),
-        operands=operands,
-        finish=gl.constexpr(finish),
-        targets=targets,
-    )
-
-
-def _epilogue(problem: LinearProblem) -> tuple[Any, tuple[Any, ...]]:
-    """Generate the epilogue, and return it with its operands."""
-    source = _GluonSource(problem.expression)
-    operands = problem.operands(source)
-    constants = problem.constants()
-    parameters = (*(f"acc{i}" for i in range(len(problem.weights))), "rows", "columns", *operands)
-    sizes = ("BLOCK_M: tl.constexpr = rows.shape[0]", "BLOCK_N: tl.constexpr = columns.shape[1]")
-    body = (*sizes, *source.lines, "return result")
-    name = f"epilogue_{zlib.crc32(repr(body).encode())}"  # Triton takes two functions of one name for the same
-    function = expressions.generate(name, parameters, tuple(constants), body, (tile_ops,), is_gluon=True)
-    operands["M"] = launching.RowCount(problem.m)
-    return function, (*operands.values(), *map(gl.constexpr, constants.values()))
-
-
-def launch(match: Match, *jobs: Job) -> TritonLaunch:
-    """Compile one launch for jobs whose tiles have one size."""
-    columns = jobs[0].weights[0].tile[0]
-    width = len(jobs[0].weights) * columns
-    stages = gl.constexpr(_STAGES_BY_WIDTH[width])
-    tiles = sum(_tile_count(each.M, each.N, columns) for each in jobs)
-    programs = min(tiles, match.device.processors)
-    return launching.launch(match, product_kernels.product, programs, jobs, stages, num_warps=width // 32)
-
-
 def _launches(problem: LinearProblem, width: int) -> list[TritonLaunch]:
-    whole = job(problem, product_kernels.store, problem.pointer(0), width)
-    return [*problem.dequantise_launches(), launch(problem.match, whole)]
+    whole = jobs.job(problem, product_kernels.store, problem.pointer(0), width)
+    return [*problem.dequantise_launches(), jobs.launch(problem.match, whole)]

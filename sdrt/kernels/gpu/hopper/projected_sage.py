@@ -13,7 +13,7 @@ from sdrt.graph.tensor import Node, Tensor, producer
 from sdrt.kernels import fusion, pattern, stages
 from sdrt.kernels.formats import INT8_ROWS
 from sdrt.kernels.gpu import attention, common, linear, sage
-from sdrt.kernels.gpu.hopper import product, projected_sage_kernels
+from sdrt.kernels.gpu.hopper import jobs, product, projected_sage_kernels
 from sdrt.kernels.gpu.hopper.projected_sage_kernels import TILE, Quantised
 from sdrt.kernels.gpu.linear_problem import LinearProblem
 from sdrt.kernels.match import Match
@@ -114,10 +114,10 @@ def _formats(match: Match) -> Formats:
 
 def _launch(problem: LinearProblem, finish: Any, out: Quantised, sampled: LinearProblem | None) -> TritonLaunch:
     """Compile one product, perhaps with the means of `sampled` keys before it."""
-    jobs = [product.job(problem, finish, out)]
+    in_turn = [jobs.job(problem, finish, out)]
     if sampled:
-        jobs.insert(0, product.job(sampled, projected_sage_kernels.store_means, out.means, is_sampled=True))
-    return product.launch(problem.match, *jobs)
+        in_turn.insert(0, jobs.job(sampled, projected_sage_kernels.store_means, out.means, is_sampled=True))
+    return jobs.launch(problem.match, *in_turn)
 
 
 @common.gpu_kernel(

@@ -89,8 +89,10 @@ def store_values(job: Job, sums: gl.tuple, m: gl.tensor, n: gl.tensor) -> None:
     out = job.targets
     LAYOUT: gl.constexpr = sums[0].type.layout
     halves = product_kernels.split(sums)
-    upper, _, _ = product_kernels.half_result(job, halves[0], m, n, 0, LAYOUT)
+    upper, rows, _ = product_kernels.half_result(job, halves[0], m, n, 0, LAYOUT)
     lower, _, _ = product_kernels.half_result(job, halves[1], m, n, 1, LAYOUT)
+    upper = gl.where(rows < job.M, upper, 0.0)  # an epilogue may make NaN of the padding, which no weight would hide
+    lower = gl.where(rows + TILE // 2 < job.M, lower, 0.0)
     scale = _largest(gl.maximum(gl.abs(upper), gl.abs(lower))) / 448 + _LEAST_VALUE_SCALE
     gl.store(out.scales + (n // TILE * out.tokens + out.first_token + m) // sage_kernels.SCALE_STEP, gl.log2(scale))
     tokens = out.first_token + m + gl.arange(0, TILE // 2, gl.SliceLayout(1, _ALONG_TOKENS))[:, None]
