@@ -60,7 +60,7 @@ def network_and_arguments(name: str, pixels: int, **changes: Any) -> tuple[Any, 
 def quantise_to_fp8(network: torch.nn.Module) -> None:
     """Give the blocks torchao's FP8 products, with a scale for each row. Modulation has one row, and gains nothing.
 
-    torchao would also turn on Inductor's coordinate descent, with which two blocks take many minutes to compile.
+    torchao would also turn on Inductor's coordinate descent, with which two blocks take minutes to compile.
     """
     from torchao import quantization
 

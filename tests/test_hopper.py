@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import triton
-from helpers import error
+from helpers import error, kernels_of
 
 import sdrt
 from sdrt import ops
@@ -93,12 +93,9 @@ def test_other_products_are_left_to_the_portable_kernel(case, variants_of):
     assert not any("Hopper" in variant.name for variant in variants_of(case))
 
 
-def kernels_in(report):
-    return [step.kernel.split(".")[1] for step in report.steps if step.kernel]
-
-
 def test_the_products_of_q_k_and_v_quantise_for_sage(explained):
-    assert kernels_in(explained(builders.projected_sage((128, 200), 2, 1, 64))) == ["rows", "rows", "projected_sage"]
+    report = explained(builders.projected_sage((128, 200), 2, 1, 64))
+    assert kernels_of(report) == ["cuda.rows.v1", "cuda.rows.v1", "cuda.projected_sage.v1"]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +111,7 @@ def test_the_products_of_q_k_and_v_quantise_for_sage(explained):
 )
 def test_other_attention_leaves_its_products_alone(case, last_kernel, reason, explained):
     report = explained(case)
-    assert kernels_in(report)[-1] == last_kernel
+    assert kernels_of(report)[-1] == f"cuda.{last_kernel}.v1"
     assert reason in str(report)
 
 
@@ -125,7 +122,7 @@ def test_keys_and_values_that_are_needed_again_are_written_whole(kept, explained
         return attend(qkv), getattr(qkv, kept)
 
     case = Case("", function, [(128, 64)], [(128, 64)] * 3, stored="int8", attention="sage")
-    assert "sage_attention" in kernels_in(explained(case))
+    assert "cuda.sage_attention.v1" in kernels_of(explained(case))
 
 
 @pytest.fixture

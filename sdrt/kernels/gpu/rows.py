@@ -34,15 +34,15 @@ def input_formats(match: Match, expression: Expression, compute: DType) -> dict[
     but not their digits.
     """
     region = expression.region
-    norms_may_read_narrow = compute is BF16 and not match.precise
+    may_narrow = compute is BF16 and not match.precise
     formats = {}
     for name, tensor in expression.inputs.items():
         is_normed = name in expression.normed
-        is_residual = name in expression.summed or (is_normed and not norms_may_read_narrow)
+        is_residual = name in expression.summed or (is_normed and not may_narrow)
         is_small = tensor.size < region.rows * region.width and not is_normed
         if name in expression.factors:
             formats[name] = formats_of([compute] if region.rows > FEW_ROWS else [compute, *lossless_types(tensor)])
-        elif name in expression.tables and norms_may_read_narrow and isinstance(tensor, Weight):
+        elif name in expression.tables and may_narrow and isinstance(tensor, Weight):
             formats[name] = [Format(F16)]  # which has three more bits than what they rotate
         elif is_residual or is_small or isinstance(tensor, Weight):
             formats[name] = formats_of(lossless_types(tensor))

@@ -29,11 +29,18 @@ def _to_int8(x: tl.tensor, GROUP: tl.constexpr) -> Any:
     row_max = tl.reshape(tl.max(tl.abs(x), 1), (ROWS // GROUP, GROUP))
     group_max = tl.broadcast_to(tl.max(row_max, 1, keep_dims=True), row_max.shape)
     scales = tl.reshape(group_max, (ROWS,)) / 127 + 1e-30
-    return int8_codes(x, scales), scales
+    return _int8_codes(x, scales), scales
 
 
 @triton.jit
-def int8_codes(x: tl.tensor, row_scales: tl.tensor) -> Any:
+def quantised_rows(x: tl.tensor) -> Any:
+    """Quantise a tile with a scale for each row, in a way that Gluon can call too. Returns the codes and the scales."""
+    scales = tl.max(tl.abs(x), 1) / 127 + 1e-30
+    return _int8_codes(x, scales), scales
+
+
+@triton.jit
+def _int8_codes(x: tl.tensor, row_scales: tl.tensor) -> Any:
     return rounded_to_int8(x * (1 / row_scales)[:, None])
 
 
@@ -146,12 +153,12 @@ def _quantise_values(
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, highest: tl.tensor, scales: tl.tensor, row_max: tl.tensor) -> Any:
+def softmax_step(scores: tl.tensor, scales: tl.tensor, row_max: tl.tensor) -> Any:
     """Turn a block's integer scores into weights of up to 446, for FP8's range. Scaled scores are in base 2.
 
-    `highest` is each query's in this block. Returns the weights, each query's new maximum, and the
-    factor for what was summed before.
+    Returns the weights, each query's new maximum, and the factor for what was summed before.
     """
+    highest = tl.max(scores, 1)
     scales = tl.maximum(scales, LEAST_SCALE)
     new_max = tl.maximum(row_max, highest.to(tl.float32) * scales)
     p = tl.exp2(scores.to(tl.float32) * scales[:, None] - (new_max - 8.8)[:, None])
@@ -189,7 +196,7 @@ def _take_block(
     if EDGE:
         scores = tl.where((start + tl.arange(0, BLOCK_N) < keys)[None, :], scores, HIDDEN)
 
-    p, row_max, rescale = softmax_step(scores, tl.max(scores, 1), scales, row_max)
+    p, row_max, rescale = softmax_step(scores, scales, row_max)
     row_sum = row_sum * rescale + tl.sum(p, 1)
     if F16_SUMS:
         acc = acc * rescale[:, None] + tl.dot(p.to(value.dtype), value, out_dtype=tl.float16).to(tl.float32)

@@ -40,9 +40,9 @@ def store_queries(job: Job, sums: gl.tuple, m: gl.tensor, n: gl.tensor) -> None:
     half, other_half = product_kernels.split(sums)
     for side in range(2):
         queries, rows, columns = product_kernels.half_result(job, half, m, n, side, _ALONG_ROWS)
-        scales = gl.max(gl.abs(queries), 1) / 127 + 1e-30
+        codes, scales = sage_kernels.quantised_rows(queries)
         positions = n // TILE * out.tokens + out.first_token + rows
-        gl.store(out.codes + positions * TILE + (columns - n), sage_kernels.int8_codes(queries, scales))
+        gl.store(out.codes + positions * TILE + (columns - n), codes)
         gl.store(out.scales + positions, scales[:, None])
         half = other_half
 

@@ -249,9 +249,8 @@ def _quantise_queries(
     """Wait for the prefetched queries, and write their INT8 codes for wgmma to read. Returns their scales."""
     async_copy.wait_group(0)
     gl.thread_barrier()
-    values = buffer.load(LAYOUT).to(gl.float32)
-    scales = gl.max(gl.abs(values), 1) / 127 + 1e-30
-    codes.store(sage_kernels.int8_codes(values, scales))
+    quantised, scales = sage_kernels.quantised_rows(buffer.load(LAYOUT).to(gl.float32))
+    codes.store(quantised)
     hopper.fence_async_shared()
     gl.thread_barrier()
     return scales
