@@ -12,7 +12,7 @@ import rpc_server
 import standin as standin_card
 
 import sdrt
-from sdrt.kernels import registry, triton_launch
+from sdrt.kernels import compiling, registry
 
 
 def pytest_collection_finish():
@@ -28,7 +28,7 @@ def standin_device(tmp_path_factory):
 def standin(standin_device, monkeypatch):
     from standin.interpreter import compile_for_interpreter
 
-    monkeypatch.setattr(triton_launch, "compile_for", compile_for_interpreter)
+    monkeypatch.setattr(compiling, "compile_for", compile_for_interpreter)
     monkeypatch.setenv("SDRT_TUNE", "0")
     for library in ("blaslt", "cudnn", "hopper"):
         monkeypatch.setattr(f"sdrt.kernels.gpu.{library}.available", lambda _: False)

@@ -18,7 +18,7 @@ from sdrt.diagnostics import selftest
 from sdrt.diagnostics.selftest import builders, cases, vetting
 from sdrt.ggml import vendors
 from sdrt.ggml.driver import Driver
-from sdrt.kernels import triton_launch, tuner
+from sdrt.kernels import compiling, triton_launch, tuner
 from sdrt.kernels.gpu import blaslt, int8_rows
 from sdrt.kernels.match import DeviceInfo
 
@@ -85,8 +85,8 @@ def test_without_virtual_memory_cudas_pool_may_free(standin, monkeypatch):
 @pytest.mark.parametrize(("rows", "has_buffer_loads"), [(64, True), (2**19, False)])
 def test_hip_gets_buffer_loads_under_2_gib(rows, has_buffer_loads, hip, monkeypatch):
     requests = []
-    compile_for = triton_launch.compile_for
-    monkeypatch.setattr(triton_launch, "compile_for", lambda *args: requests.append(args) or compile_for(*args))
+    compile_for = compiling.compile_for
+    monkeypatch.setattr(compiling, "compile_for", lambda *args: requests.append(args) or compile_for(*args))
     candidates = record_candidates(monkeypatch)
     sdrt.jit(ops.rms_norm, hip).explain(np.broadcast_to(np.float32(1), (rows, 1024)))
     candidates[-1][0].make()

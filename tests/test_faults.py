@@ -28,7 +28,7 @@ from test_lora import kohya_lora, save
 
 import sdrt
 from sdrt import ops
-from sdrt.kernels import triton_launch
+from sdrt.kernels import compiling
 
 SMALL = {"width": 16, "height": 16, "steps": 2}
 
@@ -247,13 +247,15 @@ def test_a_damaged_compiled_kernel_is_compiled_again(name, tmp_path, monkeypatch
     from sdrt.kernels.gpu.attention import combine
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("SDRT_KERNEL_CACHE", os.devnull)
+    monkeypatch.setattr(compiling, "_read_or_compiled", compiling._read_or_compiled.__wrapped__)
     kinds = [("parts", "*fp32"), ("log_sum_exp", "*fp32"), ("out", "*fp32"), ("count", "i32")]
     parameters = [*kinds, *((constant, "constexpr", 16) for constant in ("E", "BLOCK_E", "PARTS"))]
-    request = combine, tuple(triton_launch.Parameter(*each) for each in parameters), "sm_90", 1, 1
-    wanted = triton_launch.compile_for.__wrapped__(*request)
+    request = combine, tuple(compiling.Parameter(*each) for each in parameters), "sm_90", 1, 1
+    wanted = compiling.compile_for(*request)
     [entry] = tmp_path.glob(f"*/{name}")
     entry.write_bytes(entry.read_bytes()[:-100])
-    assert triton_launch.compile_for.__wrapped__(*request) == wanted
+    assert compiling.compile_for(*request) == wanted
 
 
 @pytest.mark.slow

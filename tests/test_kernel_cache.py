@@ -2,18 +2,23 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from helpers import run_cli
 
+from sdrt import host
+from sdrt.kernels import compile_workers, compiling
+
 _LAUNCHES = """
 import sys, numpy as np, pathlib, standin, triton, sdrt
-from sdrt.kernels import triton_launch, tuner
+from sdrt.kernels import compiling, tuner
 from standin.interpreter import compile_for_interpreter
 
-triton_launch.compile_for = compile_for_interpreter
+compiling.compile_for = compile_for_interpreter
 card = standin.open_device(pathlib.Path(sys.argv[1]))
 counts = {"compiled": 0, "timed": 0}
 def counted(name, function):
@@ -82,3 +87,66 @@ def test_a_kernels_hash_does_not_depend_on_what_was_compiled_before():
     orders = (["attend"], ["quantise_kv", "softmax_step", "attend"])
     first, second = (subprocess.check_output([sys.executable, "-c", HASHES, *order]) for order in orders)
     assert first == second
+
+
+@pytest.fixture
+def one_worker(monkeypatch):
+    """Threads that leave all compiling to one worker."""
+    monkeypatch.setattr(compile_workers, "THREADS", 0)
+    monkeypatch.setattr(host, "cpu_count", lambda physical=False: 1)
+    with compile_workers.pool() as pool:
+        yield lambda function, *arguments: pool.submit(function, *arguments).result(120)
+
+
+@pytest.mark.slow
+def test_a_worker_compiles_what_this_process_would(one_worker, tmp_path, monkeypatch):
+    from sdrt.kernels.gpu import expressions
+
+    monkeypatch.setenv("SDRT_KERNEL_CACHE", os.devnull)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "worker"))
+    monkeypatch.setattr(compiling, "_read_or_compiled", compiling._read_or_compiled.__wrapped__)
+    generated = expressions.generate("fill", ("out",), (), ("tl.store(out, 7)",))
+    request = generated, (compiling.Parameter("out", "*i32"),), "sm_90", 1, 1
+    worker = one_worker(compile_workers.call, os.getpid)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "here"))
+    theirs = one_worker(compiling.compile_for, *request)
+    assert worker != os.getpid() and not (tmp_path / "here").exists()
+    assert theirs == compiling.compile_for(*request) and (tmp_path / "here").exists()
+
+    # What a worker cannot do is done here: a function that it would see otherwise, an error, and all once it is dead.
+    changed = expressions.generate("fill", ("out",), (), ("tl.store(out, 8)",))
+    monkeypatch.setattr(changed, "made_by", generated.made_by)
+    assert one_worker(compiling.compile_for, changed, *request[1:]).image != theirs.image
+    assert one_worker(compile_workers.call, lambda: os.getpid()) == os.getpid()
+    with pytest.raises(ZeroDivisionError):
+        one_worker(compile_workers.call, divmod, 1, 0)
+    assert one_worker(compile_workers.call, os.getpid) == worker
+    os.kill(worker, signal.SIGKILL)
+    assert one_worker(compile_workers.call, os.getpid) == os.getpid()
+
+
+WITH_A_WORKER = """
+import os, sys
+from sdrt import host
+from sdrt.kernels import compile_workers
+compile_workers.THREADS, host.cpu_count = 0, lambda: 1
+with compile_workers.pool() as pool:
+    print(pool.submit(compile_workers.call, os.getpid).result(), flush=True)
+    sys.stdin.readline()
+print("ended", flush=True)
+sys.stdin.readline()
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_worker_ends_with_its_pool_or_its_parent(is_killed):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", WITH_A_WORKER], bufsize=0, **pipes) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        if is_killed:
+            parent.kill()
+        else:
+            parent.stdin.write(b"\n")
+            assert parent.stdout.readline() == b"ended\n"
+        assert not psutil.wait_procs([worker], 10)[1] or worker.status() == psutil.STATUS_ZOMBIE

@@ -213,12 +213,12 @@ def test_every_built_in_kernel_is_in_the_harness():
 
 @pytest.mark.slow
 def test_other_processes_compile_for_the_selftest(standin, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("SDRT_KERNEL_CACHE", str(tmp_path))
     monkeypatch.setattr(host, "cpu_count", lambda physical=False: 2)
     for outcomes in suite.check_all([cases.GPU["glu"], cases.GPU["join of channels"]], standin, "bf16"):
         passed(outcomes)
     loky.get_reusable_executor(reuse=True).shutdown()
-    assert list(tmp_path.glob("*/rows.cubin"))
+    assert list(tmp_path.glob("binaries/*"))
 
 
 def test_selftest_reports_a_wrong_kernel():

@@ -177,6 +177,23 @@ def test_a_new_prompt_leaves_the_denoiser_as_it_lies(standin, denoiser_blocks, m
         assert (standin.stats().eager_runs, standin.stats().captures) == (before.eager_runs, before.captures)
 
 
+@pytest.mark.parametrize(("blocks_of_room", "loaded_first"), [(40, {"te", "vae"}), (6, {"te"})])
+def test_the_first_call_loads_every_network_if_all_can_stay(standin, blocks_of_room, loaded_first):
+    planner = Planner(budget.Budget(), [standin])
+    planner.budget.max_vram_bytes = planner.budget.reserve(standin) + blocks_of_room * 2 * 4 * 256 * 128
+    networks = {"te": Chain(4, 256), "vae": Chain(4, 256)}
+    compile = Compiler(dict.fromkeys(networks, (standin,)), planner, KernelOptions(stock=True), exact=True)
+    encode, decode = (compile(role, network, network) for role, network in networks.items())
+    x = np.ones((1, 128), np.float32)
+    watched(standin)
+    assert not any(each.streamed_bytes for each in planner.plan(lambda: decode(encode(x)), 0).parts)
+    encode(x)
+    held = {weight for weight, _ in standin.weights._copies}
+    assert {
+        role for role, each in networks.items() if held & set(map(id, each.named_weights().values()))
+    } == loaded_first
+
+
 def test_results_of_many_sizes_are_planned_at_what_they_hold(standin, monkeypatch):
     def network(x):
         for _ in range(12):

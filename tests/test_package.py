@@ -47,6 +47,7 @@ with contextlib.suppress(sdrt.DeviceError):
 def test_triton_is_imported_whole_while_a_card_opens_and_its_library_is_hashed_once():
     modules_after(f"""{_OPEN_A_MISSING_CARD}
 key = sys.modules["triton"].runtime.cache.triton_key
+assert key.cache_info().misses == 0
 assert sys.modules["triton"].next_power_of_2(3) == 4
 from sdrt.kernels import triton_start
 triton_start.hash_library()

@@ -1,6 +1,7 @@
-"""Compiled kernels, and the folder that $SDRT_KERNEL_CACHE names, which holds them and the tuner's winners.
+"""Compiled kernels, and the folder that holds them and the tuner's winners.
 
-That folder may be moved and made read-only. Triton's own cache may not: it holds absolute paths.
+That folder may be moved and made read-only. Triton's own cache may not: it holds absolute paths. It is also slower to
+read, as its keys take a hash of Triton's 400 MB library.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from sdrt import host
 from sdrt.atomic import written_atomically
 from sdrt.errors import SdrtError
 
@@ -34,17 +36,14 @@ class Binary:
     spilled_registers: int = 0  # vector ones, on AMD's cards
 
 
-def folder() -> Path | None:
+def folder() -> Path:
     given = os.environ.get(VARIABLE)
-    return Path(given).expanduser() if given else None
+    return Path(given).expanduser() if given else host.cache_folder()
 
 
 def kept(facts: tuple[Any, ...], compile: Callable[[], Binary]) -> Binary:
     """Read the kernel that these `facts` identify. If it is absent or damaged, compile it, and keep it if possible."""
-    root = folder()
-    if not root:
-        return compile()
-    path = root / "binaries" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.zip"
+    path = folder() / "binaries" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.zip"
     with (
         contextlib.suppress(*_ABSENT_OR_DAMAGED),
         zipfile.ZipFile(path) as file,

@@ -4,9 +4,9 @@ That hash takes in the constants of a called function only if that one has been 
 would depend on the order in which kernels are compiled.
 """
 
-import ast
 import inspect
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 
@@ -18,15 +18,20 @@ def settle(function: Any, callers: tuple[int, ...] = ()) -> None:
         return
     if function.hash is None:
         for value in _globals_named_in(function):
-            settle(value, (*callers, id(function)))
+            if isinstance(value, JITCallable):
+                settle(value, (*callers, id(function)))
     hash(function)  # which also waits for another thread that is at it
 
 
 def _globals_named_in(function: Any) -> Iterator[Any]:
     """Yield the global values that a function names, by themselves or as members of a module."""
-    for node in ast.walk(function.parse()):
-        if isinstance(node, ast.Name):
-            yield function.__globals__.get(node.id)
-        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            owner = function.__globals__.get(node.value.id)
-            yield vars(owner).get(node.attr) if inspect.ismodule(owner) else None
+    names = list(_names_in(function.fn.__code__))
+    for value in map(function.__globals__.get, names):
+        yield from map(vars(value).get, names) if inspect.ismodule(value) else [value]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the names of the globals and the attributes that code uses. That is far quicker than parsing it."""
+    yield from code.co_names
+    for comprehension in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(comprehension)

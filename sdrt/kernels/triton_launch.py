@@ -1,22 +1,17 @@
-"""Compiling a Triton function without PyTorch, and launching it through the driver table."""
+"""Launching a Triton function without PyTorch, through the driver table."""
 
 import functools
-import json
 import math
 import numbers
-import re
-import struct
-import threading
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sdrt.errors import KernelError
 from sdrt.ggml.library import ffi
 from sdrt.graph.dtypes import DType
-from sdrt.kernels import binaries, source_hash, triton_start
-from sdrt.kernels.binaries import Binary
+from sdrt.kernels import compiling
 from sdrt.kernels.call import Call
+from sdrt.kernels.compiling import Parameter, wave_size
 from sdrt.kernels.formats import Layout
 from sdrt.kernels.match import DeviceInfo, Match, Pointer
 from sdrt.kernels.tensor_maps import TensorMap
@@ -35,110 +30,15 @@ _TRITON_TYPES = {
 _C_TYPES = {"i32": "int32_t *", "i64": "int64_t *", "fp32": "float *"}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _HIP_THREADS_PER_AXIS = 2**32 - 1
-_DAMAGED_CACHE_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error)
-_compile_locks: dict[Any, threading.Lock] = {}
-_recompile_lock = threading.Lock()
 
 
 class SharedMemoryError(KernelError):
     """A config needs more shared memory than the card has."""
 
 
-class Parameter(NamedTuple):
-    """What the compiler may assume about one argument."""
-
-    name: str
-    type: str  # Triton's spelling, or "constexpr"
-    value: Any = None
-    multiple_of_16: bool = False
-    under_2_gib: bool = False  # AMD's buffer loads reach all that it points to
-
-
 def pointer_type(dtype: DType) -> str:
     """Spell a pointer to such values as Triton does. Quantised blocks are bytes."""
     return "*" + _TRITON_TYPES.get(dtype.name, "u8")
-
-
-def wave_size(architecture: str) -> int:
-    """Return the number of threads in a warp, or in AMD's wavefront."""
-    return 64 if architecture.startswith("gfx9") else 32
-
-
-@functools.cache
-def compile_for(
-    function: Any, parameters: tuple[Parameter, ...], architecture: str, warps: int, stages: int, registers: int = 0
-) -> Binary:
-    """Compile a `@triton.jit` function for an architecture. Triton keeps the result on disk too."""
-    import triton
-    from triton.experimental.gluon._runtime import GluonASTSource
-
-    signature = {}
-    constants = {}
-    hints: dict[tuple[int], list[list[Any]]] = {}
-    for position, parameter in enumerate(parameters):
-        signature[parameter.name] = parameter.type
-        if parameter.type == "constexpr":
-            constants[parameter.name] = parameter.value
-        if parameter.multiple_of_16:
-            hints.setdefault((position,), []).append(["tt.divisibility", 16])
-        if parameter.under_2_gib:
-            hints.setdefault((position,), []).append(["tt.pointer_range", 32])
-    source_type = GluonASTSource if function.is_gluon() else triton.compiler.ASTSource
-    source = source_type(function, signature, constants, hints)
-    facts = (triton.__version__, source.hash(), architecture, warps, stages, registers)
-    options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
-    return binaries.kept(facts, lambda: _compiled(source, architecture, options))
-
-
-def _compiled(source: Any, architecture: str, options: dict[str, int]) -> Binary:
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    triton_start.hash_library()
-    triton_start.make_cache_writable()
-    if architecture.startswith("gfx"):
-        target = GPUTarget("hip", architecture, wave_size(architecture))
-    else:
-        target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-    try:
-        compiled = triton.compile(source, target, options)
-        _check_whole_elf(compiled.kernel)
-    except _DAMAGED_CACHE_ERRORS:
-        with _recompile_lock, triton.knobs.compilation.scope():
-            triton.knobs.compilation.always_compile = True
-            _delete_damaged_indexes(triton.knobs.cache.dir)
-            compiled = triton.compile(source, target, options)
-
-    metadata = compiled.metadata
-    assembly = compiled.asm["amdgcn" if target.backend == "hip" else "ptx"]
-    return Binary(
-        image=compiled.kernel,
-        name=metadata.name,
-        threads=metadata.num_warps * target.warp_size,
-        shared_memory=metadata.shared,
-        scratch_per_program=getattr(metadata, "global_scratch_size", 0),
-        has_matrix_instructions=bool(re.search(r"v_wmma|v_mfma|mma[._]", assembly)),
-        spilled_registers=sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", assembly))),
-    )
-
-
-def _check_whole_elf(image: bytes) -> None:
-    """Refuse an image that is cut short. A driver is not told its length, and would read past the end."""
-    magic, segments_start, sections_start = struct.unpack_from("<4s28xQQ", image)
-    segment_bytes, segments, section_bytes, sections = struct.unpack_from("<4H", image, 54)
-    segments_end = segments_start + segment_bytes * segments
-    sections_end = sections_start + section_bytes * sections
-    if magic != b"\x7fELF" or max(segments_end, sections_end) > len(image):
-        raise ValueError("not a whole ELF file")
-
-
-def _delete_damaged_indexes(cache: str) -> None:
-    """Delete the cache's unreadable indexes. Triton reads one even when it is told to compile."""
-    for index in Path(cache).glob("*/__grp__*"):
-        try:
-            json.loads(index.read_bytes())
-        except (OSError, ValueError):
-            index.unlink(missing_ok=True)
 
 
 class TritonLaunch:
@@ -170,12 +70,8 @@ class TritonLaunch:
         parameters = tuple(map(functools.partial(_specialise, match), function.params, values))
         self._grid = _checked_grid(function, grid, _grid_limits(match.device, num_warps))
 
-        for value in (function, *(parameter.value for parameter in parameters if callable(parameter.value))):
-            source_hash.settle(value)
-        request = (function, parameters, match.device.architecture, num_warps, num_stages, maxnreg)
-        # A second thread with the same request waits for the first one's result.
-        with _compile_locks.setdefault(request, threading.Lock()):
-            self.binary = compile_for(*request)
+        architecture = match.device.architecture
+        self.binary = compiling.compile_for(function, parameters, architecture, num_warps, num_stages, maxnreg)
         if self.binary.shared_memory > match.device.shared_memory:
             raise SharedMemoryError(
                 f"{function.__name__} needs {self.binary.shared_memory} bytes of shared memory, "

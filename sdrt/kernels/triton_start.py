@@ -1,4 +1,4 @@
-"""Making Triton ready. It is imported and hashed in a thread, while the caller waits for a card's driver."""
+"""Making Triton ready. It is imported in a thread, while the caller waits for a card's driver."""
 
 import atexit
 import importlib
@@ -20,7 +20,6 @@ def begin() -> None:
     if not _imports:
         pool = futures.ThreadPoolExecutor(1, "sdrt-compiler")
         _imports.append(pool.submit(importlib.import_module, "triton"))
-        pool.submit(hash_library)
         pool.shutdown(wait=False)
 
 

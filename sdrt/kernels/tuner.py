@@ -9,10 +9,10 @@ import contextlib
 import functools
 import hashlib
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,11 +21,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import sdrt
-from sdrt import host
 from sdrt.cancelling import raise_if_cancelled, wait_for
 from sdrt.errors import KernelError
 from sdrt.graph.scaled import E4M3
-from sdrt.kernels import binaries
+from sdrt.kernels import binaries, compile_workers
 from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
@@ -33,7 +32,8 @@ from sdrt.kernels.triton_launch import TritonLaunch
 MARGIN = 0.95  # another variant must take this share of the default's time, or less
 MAX_STORED = 4096
 _COMPARED_BYTES = 1 << 19  # at each end of a result
-_RUNS_PER_REPLAY = 8
+_RUNS_PER_REPLAY = 8  # or as many as take
+_REPLAY_SECONDS = 0.002
 _REPLAYS = 4
 _LONG_SECONDS = 0.05  # one run of a kernel that takes this long times it well enough
 
@@ -86,7 +86,7 @@ def size_class(count: int) -> int:
 
 def cache_folder() -> Path:
     """Return the folder of the winners. Each is a file that holds a variant's name."""
-    return (binaries.folder() or host.cache_folder()) / "tuning"
+    return binaries.folder() / "tuning"
 
 
 @contextlib.contextmanager
@@ -119,6 +119,7 @@ class Autotuner:
         self._shape_class = shape_class
         self._tolerance = tolerance
         self._launches: Sequence[Execute] = ()
+        self._is_compiled = False  # by `compiling_ahead`
 
     def __call__(self, call: Call) -> None:
         if self._launches:
@@ -238,32 +239,32 @@ class Autotuner:
 
 
 @contextlib.contextmanager
-def compiling_ahead(prepared: Iterable[object], every_variant: bool = False) -> Iterator[None]:
+def compiling_ahead(
+    prepared: Iterable[object], every_variant: bool = False, spare_ram: int | None = None
+) -> Iterator[None]:
     """Compile on all cores what these kernels will need, while the caller does something else.
 
     Errors recur in the run.
     """
-    candidates: list[Candidate] = []
-    if not _forcings:
-        waiting = (kernel for kernel in prepared if isinstance(kernel, Autotuner) and not kernel._launches)
-        distinct = {kernel._key: kernel for kernel in waiting}
-        for autotuner in distinct.values():
-            candidates += autotuner.candidates if every_variant else autotuner._contenders()
-    if not candidates:  # so that a plan on the CPU does not pay for counting the cores
+    tuners = [] if _forcings else [kernel for kernel in prepared if isinstance(kernel, Autotuner)]
+    waiting = [kernel for kernel in tuners if not kernel._launches and not kernel._is_compiled]
+    if not waiting:  # so that a plan on the CPU does not pay for counting the cores
         yield
         return
 
+    # A kernel with one variant is not tuned, so its key is too coarse to tell its code from another's.
+    distinct = {kernel._key if len(kernel.candidates) > 1 else id(kernel): kernel for kernel in waiting}
     makers: list[Callable[[], object]] = []
-    for candidate in candidates:
-        makers += candidate.parts or [candidate.make]
-    pool = futures.ThreadPoolExecutor(host.cpu_count(), "sdrt-compiler", host.block_ctrl_c)
-    try:
+    for kernel in distinct.values():
+        for candidate in kernel.candidates if every_variant else kernel._contenders():
+            makers += candidate.parts or [candidate.make]
+    with compile_workers.pool(spare_ram) as pool:
         jobs = [pool.submit(make) for make in makers]
         yield
         # Not a join: Python forgets a thread whose join was interrupted, and crashes at exit.
         wait_for(jobs)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    for kernel in waiting:
+        kernel._is_compiled = True
 
 
 def spilled_registers(launches: Sequence[Execute]) -> int:
@@ -318,7 +319,9 @@ def _seconds(launches: Sequence[Execute], call: Call) -> float:
         return min(times) / runs
 
     once = replayed(1, 1)
-    return once if once > _LONG_SECONDS else replayed(_RUNS_PER_REPLAY, _REPLAYS)
+    if once > _LONG_SECONDS:
+        return once
+    return replayed(min(math.ceil(_REPLAY_SECONDS / once), _RUNS_PER_REPLAY), _REPLAYS)
 
 
 def _read(key: str) -> str | None:

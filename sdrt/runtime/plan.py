@@ -95,6 +95,7 @@ class ExecutionPlan:
         self._signature = program.signature()
         self.measurement: Measurement = device.measurements.get(self._signature) or self._measure()
 
+        self.is_new = True  # until it has run, or been prepared to
         self._schedule: Schedule | None = None
         self._captures: _Captures | None = None
         self._streaming: SlotAssignment | None = None
@@ -118,6 +119,7 @@ class ExecutionPlan:
         """
         raise_if_cancelled()
         schedule = self._load(arguments)
+        self.is_new = False
         self._compute(schedule, self._captures.handle if self._captures else ffi.NULL, ffi.NULL)
 
         results: list[DeviceArray | Span] = []

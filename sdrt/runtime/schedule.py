@@ -5,7 +5,7 @@ Each emitted graph gets a scheduler of its own: one that is reused keeps stale o
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -104,6 +104,17 @@ def measure(program: Program, devices: Sequence[Device]) -> Measurement:
     return Measurement(workspaces, frozenset(steps_on_cpu), splits, emitted.exceeds_a_buffer)
 
 
+def load_weights(
+    program: Program, devices: Sequence[Device], may_derive: bool, streamed: Container[WeightKey] = ()
+) -> None:
+    """Make a program's weights resident, except those that are `streamed`."""
+    resident = [bound for bound in program.weights if bound.on_cpu or bound.key not in streamed]
+    for device in devices:
+        own = [(bound.weight, bound.layout) for bound in resident if device_of_weight(bound, devices) is device]
+        device.weights.load(own, may_derive)
+    LOCK.collect()  # which frees the loader's buffers before the workspace is allocated
+
+
 class Schedule(_Scheduler):
     """A program with its weights and its workspace in place: ready to run, until an arena moves."""
 
@@ -117,12 +128,7 @@ class Schedule(_Scheduler):
         bound_inputs: Mapping[int, Span],
     ) -> None:
         """Allocate the workspace and load the weights, except those with a place in `streamed`."""
-        resident = [bound for bound in program.weights if bound.on_cpu or bound.key not in streamed]
-        for device in devices:
-            own = [(bound.weight, bound.layout) for bound in resident if device_of_weight(bound, devices) is device]
-            device.weights.load(own, may_derive)
-        LOCK.collect()  # which frees the loader's buffers before the workspace is allocated
-
+        load_weights(program, devices, may_derive, streamed)
         for device, nbytes in zip(devices, measurement.workspaces, strict=True):
             device.arena.reserve(nbytes)
         self._arenas = [device.arena for device, nbytes in zip(devices, measurement.workspaces, strict=True) if nbytes]

@@ -14,9 +14,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from sdrt.ggml.library import address_of, ffi
-from sdrt.kernels import triton_launch
+from sdrt.kernels import compiling
 
-compile_for_real = triton_launch.compile_for
+compile_for_real = compiling.compile_for
 _NUMPY = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
 _BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 _callbacks = []

@@ -14,6 +14,7 @@ from sdrt.graph.dtypes import F32, as_dtype
 from sdrt.graph.graph import Graph
 from sdrt.graph.tensor import Tensor
 from sdrt.kernels import tuner
+from sdrt.kernels.compile_workers import BYTES_PER_WORKER
 from sdrt.kernels.match import DeviceInfo
 from sdrt.kernels.triton_start import TRITON_KINDS
 from sdrt.runtime.compiler.assemble import assemble
@@ -24,14 +25,13 @@ from sdrt.runtime.devices.device import Device
 from sdrt.runtime.plan import with_cpu
 
 _NUMPY_THREADS = 3
-_BYTES_PER_PROCESS = 2 << 30  # that a worker may take
 
 
 def check_all(cases: Sequence[Case], device: Device, precision: str) -> Generator[Iterator[Outcome], None, None]:
     """Yield each case's outcomes. Workers that compile are processes, since a fifth of Triton's work holds the GIL."""
     backend, most = "threading", _NUMPY_THREADS
     if device.kind in TRITON_KINDS:
-        backend, most = "loky", max(host.available_ram() // _BYTES_PER_PROCESS, 1)
+        backend, most = "loky", max(host.available_ram() // BYTES_PER_WORKER, 1)
     count = min(most, host.cpu_count(), len(cases) or 1)
     workers = joblib.Parallel(count, backend, return_as="generator", batch_size=1, initializer=host.block_ctrl_c)
 
@@ -46,7 +46,7 @@ def check_all(cases: Sequence[Case], device: Device, precision: str) -> Generato
 
 
 def _work_ahead(case: Case, devices: Sequence[DeviceInfo], precision: str) -> NDArray[Any]:
-    """Compile each variant of a case into Triton's cache on disk, and return what is expected."""
+    """Compile each variant of a case into the cache on disk, and return what is expected."""
     kind = devices[0].kind
     kernels = _kernels_for(case, devices, precision) if kind in TRITON_KINDS else []
     with tuner.compiling_ahead(kernels, every_variant=True):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import triton
 
 from sdrt.graph.dtypes import F32
+from sdrt.kernels.compiling import wave_size
 from sdrt.kernels.gpu import common, cudnn
 from sdrt.kernels.gpu.attention_kernels import attend, combine
 from sdrt.kernels.gpu.common import formats_of
@@ -14,7 +15,7 @@ from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.pattern import Pattern
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.shared_patterns import TOKENS_BEFORE_HEADS, mask_strides, shape_of, token_strides
-from sdrt.kernels.triton_launch import TritonLaunch, wave_size
+from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate, size_class
 
 _MAX_HEAD_SIZE = 512

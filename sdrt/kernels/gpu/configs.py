@@ -4,9 +4,9 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from sdrt.kernels.compiling import wave_size
 from sdrt.kernels.gpu.common import capability, padded_size
 from sdrt.kernels.match import DeviceInfo
-from sdrt.kernels.triton_launch import wave_size
 
 # Up to this many rows, a product is bound by reading its weight, and 8-bit activations gain nothing.
 FEW_ROWS = 16

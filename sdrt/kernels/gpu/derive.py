@@ -12,11 +12,12 @@ import triton.language as tl
 from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import ffi
 from sdrt.graph.dtypes import DType
-from sdrt.kernels import triton_launch
+from sdrt.kernels import compiling
+from sdrt.kernels.compiling import Parameter
 from sdrt.kernels.gpu import blocks, common, tile_ops
 from sdrt.kernels.gpu.common import ROUNDING_OFFSET, TRITON_TYPES
 from sdrt.kernels.match import DeviceInfo
-from sdrt.kernels.triton_launch import Parameter, pointer_type
+from sdrt.kernels.triton_launch import pointer_type
 
 _BLOCK_M = tl.constexpr(16)
 _BLOCK_N = tl.constexpr(256)  # the largest group that is rotated together
@@ -132,7 +133,7 @@ def supports(device: DeviceInfo, source: DType, target: DType, width: int) -> bo
 def launch(driver: Driver, device: DeviceInfo, stream: int, variant: Variant, slab: Slab) -> None:
     """Queue the kernel, which is compiled on its first use."""
     with _compiling:
-        binary = triton_launch.compile_for(derive_weight, _parameters(variant), device.architecture, 4, 1)
+        binary = compiling.compile_for(derive_weight, _parameters(variant), device.architecture, 4, 1)
         function = driver.load(binary.image, binary.name, binary.shared_memory)
     addresses = [ffi.new("uintptr_t *", value) for value in (slab.source, slab.down, slab.up, slab.out, slab.scales)]
     sizes = [ffi.new("int32_t *", value) for value in (slab.rows, slab.width, slab.rank)]

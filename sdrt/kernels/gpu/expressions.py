@@ -181,7 +181,9 @@ def _function_of(name: str, source: str, modules: tuple[ModuleType, ...], jit: A
     scope: dict[str, Any] = {module.__name__.rpartition(".")[2]: module for module in modules}
     scope |= {"__name__": __name__, "tl": tl}
     exec(compile(source, path, "exec"), scope)
-    return jit(scope[name], do_not_specialize=row_counts)
+    function = jit(scope[name], do_not_specialize=row_counts)
+    function.made_by = _function_of, (name, source, modules, jit, row_counts)  # for a worker that compiles it
+    return function
 
 
 def launch(

@@ -1,6 +1,6 @@
 """Deciding how each function of a generation lies in memory: whole or cut at its blocks, and with what resident."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,7 +28,7 @@ class Calls:
     device_bytes: int = 0  # likewise, on the function's devices
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Placement:
     """How one function lies in memory."""
 
@@ -82,6 +82,13 @@ class Placer:
     def excess(self, placement: Placement) -> int:
         """Count the bytes by which a placement is too large."""
         return sum(max(0, placement.peak_bytes(device) - self.rooms[device]) for device in placement.fits)
+
+    def are_all_resident(self, placements: Collection[Placement]) -> bool:
+        """Whether these stream nothing, and none need make way for another."""
+        fits = [(device, fit) for placement in placements for device, fit in placement.fits.items()]
+        if any(fit.streaming.weights for _, fit in fits):
+            return False
+        return all(_bytes_side_by_side(placements, device) <= self.rooms[device] for device in dict(fits))
 
     def _with_room(self, device: Device, room: int) -> "Placer":
         return replace(self, rooms={**self.rooms, device: room})

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,14 +17,18 @@ import numpy as np
 from sdrt.errors import OutOfMemoryError
 from sdrt.graph.dtypes import F32, DType, activation_type
 from sdrt.graph.tensor import Tensor
+from sdrt.kernels.triton_start import TRITON_KINDS
+from sdrt.kernels.tuner import compiling_ahead
 from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.placing import Calls, Placement, Placer
 from sdrt.pipeline.memory.report import MemoryPlan, PartPlan, shortage
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.devices import discovery, loader
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.devices.lock import LOCK
+from sdrt.runtime.devices.lock import LOCK, gc_paused
 from sdrt.runtime.jit import Jitted
+from sdrt.runtime.plan import ExecutionPlan
+from sdrt.runtime.schedule import load_weights
 from sdrt.runtime.trees import leaves, map_leaves
 
 _WRITABLE_BYTES = 256 << 20  # larger stand-in results take no memory at all
@@ -49,6 +54,8 @@ class Planner:
         self._staged_bytes = 0
         self._answers: dict[Hashable, bool] = {}  # what `fits` said in the last rehearsal
         self._current: Placement | None = None  # that which room was last made for
+        # The latest rehearsal's plans for GPUs that are yet to run. They must not keep weights that a LoRA replaces.
+        self._new_plans: dict[Runner, weakref.WeakSet[ExecutionPlan]] = {}
 
     def plan(self, work: Callable[[], Any], host_bytes: int) -> MemoryPlan:
         """Rehearse `work`, and place each function that it calls. `host_bytes` are for the arrays that it keeps."""
@@ -72,6 +79,7 @@ class Planner:
             self._staged_bytes = sum(placement.staged_bytes for placement in placed.values())
         for runner, placement in placements.items():
             runner.adopt(placement, {_signature(arguments) for arguments in calls[runner].arguments.values()})
+        self._new_plans = {runner: _new_gpu_plans(placement) for runner, placement in placements.items()}
         return self._report(placements)
 
     def _measure_rooms(self) -> None:
@@ -119,13 +127,36 @@ class Planner:
         if plan.too_large:
             raise OutOfMemoryError(shortage(plan, "Use a smaller size or --type, or another device."))
 
+    def prepare(self) -> None:
+        """Compile the kernels of all the rehearsed functions at once, since one has too few to keep the cores busy.
+
+        Their weights load meanwhile, if they all stay resident.
+        """
+        new_plans = {runner.placement: list(plans) for runner, plans in self._new_plans.items()}
+        self._new_plans = {}
+        plans = [plan for plans in new_plans.values() for plan in plans]
+        if not plans:
+            return
+        may_derive = {plan: plan.may_derive for plan in plans}  # which may run a kernel to check it
+        kernels = [kernel for plan in plans for kernel in plan.kernels]
+        with compiling_ahead(kernels, spare_ram=min(map(self._spare_ram, new_plans))), gc_paused():
+            for placement in new_plans if self._placer.are_all_resident(new_plans) else ():
+                self.make_room(placement)
+                for plan in new_plans[placement]:
+                    plan.device.activate()
+                    load_weights(plan.program, plan.devices, may_derive[plan])
+        for plan in plans:
+            plan.is_new = False
+
+    def _spare_ram(self, placement: Placement) -> int:
+        held = self._cpu.held_bytes() + self._staged_bytes
+        return max(self._rooms[self._cpu] - held - placement.peak_bytes(self._cpu), 0)
+
     def make_room(self, placement: Placement) -> None:
         """Evict what stands in the way of a function that is about to run."""
         if placement is self._current:
             return
-        host_held = self._cpu.held_bytes() + self._staged_bytes
-        spare = self._rooms[self._cpu] - host_held - placement.peak_bytes(self._cpu)
-        further_threads = max(spare, 0) // (placement.loading_bytes + loader.SLAB_BYTES)
+        further_threads = self._spare_ram(placement) // (placement.loading_bytes + loader.SLAB_BYTES)
         for device, fit in placement.fits.items():
             device.loader.threads = min(1 + further_threads, loader.MAX_THREADS)
             room = self._rooms[device]
@@ -179,6 +210,11 @@ class Runner:
     _rehearsed: set[Hashable] = field(default_factory=set)  # the signatures of the calls that it was placed for
 
     @property
+    def placement(self) -> Placement:
+        assert self._placement
+        return self._placement
+
+    @property
     def jitted(self) -> Jitted:
         """The form that the latest plan chose."""
         return self._placement.jitted if self._placement else self.whole
@@ -198,8 +234,8 @@ class Runner:
                 return planner.rehearse_call(self, arguments)
             if _signature(arguments) not in self._rehearsed:
                 planner.plan_late(self, arguments)
-            assert self._placement
-            planner.make_room(self._placement)
+            planner.prepare()
+            planner.make_room(self.placement)
             result = self.jitted(*arguments)
         if planner.watch:
             planner.watch(self, arguments, result)
@@ -231,6 +267,11 @@ class Runner:
         streaming = {device: fit.streaming for device, fit in placement.fits.items() if fit.streaming.weights}
         with LOCK:
             self.cut.set_streaming(streaming)
+
+
+def _new_gpu_plans(placement: Placement) -> weakref.WeakSet[ExecutionPlan]:
+    plans = (plan for trace in placement.traces for plan in trace.plans)
+    return weakref.WeakSet(plan for plan in plans if plan.device.kind in TRITON_KINDS and plan.is_new)
 
 
 def _signature(arguments: tuple[Any, ...]) -> Hashable:
