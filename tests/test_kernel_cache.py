@@ -92,7 +92,7 @@ def test_a_kernels_hash_does_not_depend_on_what_was_compiled_before():
 @pytest.fixture
 def one_worker(monkeypatch):
     """Threads that leave all compiling to one worker."""
-    monkeypatch.setattr(compile_workers, "THREADS", 0)
+    monkeypatch.setattr(compile_workers, "OWN_TURNS", 0)
     monkeypatch.setattr(host, "cpu_count", lambda physical=False: 1)
     with compile_workers.pool() as pool:
         yield lambda function, *arguments: pool.submit(function, *arguments).result(120)
@@ -129,7 +129,7 @@ WITH_A_WORKER = """
 import os, sys
 from sdrt import host
 from sdrt.kernels import compile_workers
-compile_workers.THREADS, host.cpu_count = 0, lambda: 1
+compile_workers.OWN_TURNS, host.cpu_count = 0, lambda: 1
 with compile_workers.pool() as pool:
     print(pool.submit(compile_workers.call, os.getpid).result(), flush=True)
     sys.stdin.readline()

@@ -4,6 +4,7 @@ import functools
 import types
 
 import flow_miniatures
+import numpy as np
 import outliers
 import pytest
 import sd_miniatures
@@ -35,8 +36,10 @@ def miniature(tmp_path_factory):
         outliers.round_weights(pipeline, torch.bfloat16)
         pipeline.save_pretrained(folder := tmp_path_factory.mktemp(family))
 
-        def ours(device, model=folder, **options):
-            return sdrt.load(model, device, **options).generate(sd_miniatures.PROMPT, **settings)[0]
+        def ours(device, model=folder, count=1, **options):
+            """So many pictures, one below another."""
+            loaded = sdrt.load(model, device, **options)
+            return np.concatenate(loaded.generate(sd_miniatures.PROMPT, batch_count=count, **settings))
 
         return types.SimpleNamespace(pipeline=pipeline, folder=folder, theirs=theirs, want=theirs(), ours=ours)
 
@@ -82,5 +85,8 @@ def test_in_16_and_32_bits(family, where, miniature, request):
 def test_quantised_arithmetic_loses_little_beyond_the_weights(family, where, kind, miniature, request, tmp_path):
     model, device = miniature(family, WITHOUT_HIDDEN), request.getfixturevalue(where)
     sdrt.convert(model.folder, file := tmp_path / "model.gguf", kind)
-    weights_alone = psnr(model.ours("cpu", file, type="f32"), model.want)
-    assert psnr(model.ours(device, file), model.want) > weights_alone - 7
+    # Any change in rounding moves one picture's figure by up to 3 dB either way, so this takes several.
+    ours = functools.partial(model.ours, count=6)
+    exact = ours("cpu", type="f32")
+    weights_alone = psnr(ours("cpu", file, type="f32"), exact)
+    assert psnr(ours(device, file), exact) > weights_alone - 7

@@ -26,8 +26,9 @@ from sdrt.errors import CancelledError
 from sdrt.kernels import triton_start
 
 T = TypeVar("T")
-THREADS = 3  # that compile in this process at a time
+OWN_TURNS = 3  # the kernels that this process compiles at a time
 BYTES_PER_WORKER = 2 << 30  # that one may take
+_THREADS_PER_CORE = 2  # since some wait for another that compiles the same
 
 _this_thread = threading.local()
 
@@ -75,7 +76,7 @@ class _Workers:
     def __init__(self, spare_ram: int | None) -> None:
         self._spare_ram = spare_ram
         self._free: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()  # None is a turn in this process
-        for _ in range(THREADS):
+        for _ in range(min(OWN_TURNS, host.cpu_count())):
             self._free.put(None)
         self._started: list[_Worker] = []
         self._lock = threading.Lock()
@@ -86,7 +87,7 @@ class _Workers:
         if multiprocessing.parent_process():  # this process's siblings have the other cores
             return 0
         ram = host.available_ram() if self._spare_ram is None else self._spare_ram
-        return min(host.cpu_count() - THREADS, ram // BYTES_PER_WORKER)
+        return min(host.cpu_count() - OWN_TURNS, ram // BYTES_PER_WORKER)
 
     def close(self) -> None:
         """End the workers. A call that is under way fails, and is not made again."""
@@ -124,7 +125,7 @@ class _Workers:
 
 @contextlib.contextmanager
 def pool(spare_ram: int | None = None) -> Iterator[futures.Executor]:
-    """Yield a thread for each core, in which `call` has workers. What is unfinished at the end is dropped.
+    """Yield threads in which `call` has workers. What is unfinished at the end is dropped.
 
     The workers take no more than `spare_ram` bytes, or than what is free.
     """
@@ -134,7 +135,7 @@ def pool(spare_ram: int | None = None) -> Iterator[futures.Executor]:
         host.block_ctrl_c()
         _this_thread.workers = workers
 
-    threads = futures.ThreadPoolExecutor(host.cpu_count(), "sdrt-compiler", begin_thread)
+    threads = futures.ThreadPoolExecutor(_THREADS_PER_CORE * host.cpu_count(), "sdrt-compiler", begin_thread)
     try:
         yield threads
     finally:

@@ -19,7 +19,7 @@ def begin() -> None:
     """Start that thread, once. Errors, such as Triton's absence, recur where it is used."""
     if not _imports:
         pool = futures.ThreadPoolExecutor(1, "sdrt-compiler")
-        _imports.append(pool.submit(importlib.import_module, "triton"))
+        _imports.extend(pool.submit(importlib.import_module, name) for name in ("triton", "triton.experimental.gluon"))
         pool.shutdown(wait=False)
 
 

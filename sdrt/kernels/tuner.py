@@ -252,10 +252,12 @@ def compiling_ahead(
         yield
         return
 
-    # A kernel with one variant is not tuned, so its key is too coarse to tell its code from another's.
-    distinct = {kernel._key if len(kernel.candidates) > 1 else id(kernel): kernel for kernel in waiting}
+    # A key is too coarse to tell all code apart, so kernels with nothing to tune are each made too.
+    # They go last, as most only wait for an equal one.
+    distinct = {kernel._key: kernel for kernel in waiting}
+    others = [kernel for kernel in waiting if len(kernel.candidates) == 1 and kernel is not distinct[kernel._key]]
     makers: list[Callable[[], object]] = []
-    for kernel in distinct.values():
+    for kernel in (*distinct.values(), *others):
         for candidate in kernel.candidates if every_variant else kernel._contenders():
             makers += candidate.parts or [candidate.make]
     with compile_workers.pool(spare_ram) as pool:
