@@ -1,14 +1,12 @@
 """How long a new process takes to finish its first denoising step, beyond reading the weights.
 
-    python benchmarks/gpu_start.py flux1-dev:int8 [--cold]
+    python benchmarks/gpu_start.py flux1-dev:int8
 
-Run it twice for warm caches; --cold uses empty ones. Weights are random, and text encoders have all their layers.
+Run it twice, for warm caches. Weights are random, and text encoders have all their layers.
 The time that goes into drawing weights and copying them to the card is left out.
 """
 
 import argparse
-import os
-import tempfile
 import time
 from typing import Any
 
@@ -58,13 +56,9 @@ def start(model: str, device_name: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", metavar="MODEL[:TYPE]")
-    parser.add_argument("--cold", action="store_true")
     parser.add_argument("--device", default="cuda:0")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as empty:
-        if arguments.cold:
-            os.environ |= dict.fromkeys(["XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], empty)
-        phases = start(arguments.model, arguments.device)
+    phases = start(arguments.model, arguments.device)
     weights, listed = phases.pop("weights"), ", ".join(f"{name} {x:.2f}" for name, x in phases.items())
     print(f"{arguments.model}: {sum(phases.values()):.2f} s beyond {weights:.1f} s of weights ({listed})")
 

@@ -194,8 +194,8 @@ def test_threads_share_a_pipeline(sd, lora, tmp_path):
 
 
 def test_processes_agree_on_the_tuners_winners(tmp_path):
-    stored = "tuner._store(str(i), sys.argv[1], 'abc') for i in range(300)"
-    script = f"import sys; from sdrt.kernels import tuner; print(*({stored}))"
+    stored = "winners.store(str(i), sys.argv[1], 'abc') for i in range(300)"
+    script = f"import sys; from sdrt.kernels import winners; print(*({stored}))"
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
     children = [
         subprocess.Popen([sys.executable, "-c", script, x], env=environment, stdout=subprocess.PIPE) for x in "abc"

@@ -128,7 +128,9 @@ def test_photo_maker(photo_maker, sd, caplog):
     make(pm_id_images=PORTRAITS[::-1], steps=1)
     assert error(np.concatenate(fused[:2]), tokens) < 1e-5 and error(np.concatenate(fused[2:]), tokens) > 1e-3
     assert psnr(make(pm_id_images=PORTRAITS, pm_style_strength=0), want) < 50
-    assert np.array_equal(pipeline.generate("a", **usual)[0], sdrt.load(sd("sdxl").folder).generate("a", **usual)[0])
+    assert np.array_equal(
+        pipeline.generate("a", **usual)[0], sdrt.load(sd("sdxl").folder, "cpu").generate("a", **usual)[0]
+    )
 
     for prompt, words in {"a man": "has 0", "a img, b img": "has 2", "img of a man": "no English word"}.items():
         with pytest.raises(sdrt.SettingError, match=words):

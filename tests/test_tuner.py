@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sdrt
-from sdrt.kernels import tuner
+from sdrt.kernels import tuner, winners
 
 SECONDS = {"default": 1.0, "a little faster": 0.97, "fast": 0.5, "wrong": 0.1, "broken": 0}
 copied = sdrt.define_op("copied", lambda x: (x.shape, x.dtype))
@@ -66,7 +66,7 @@ def test_the_stored_winner_binds_later_processes(winner, monkeypatch):
     assert winner("default", "fast") == "fast"
     monkeypatch.setitem(SECONDS, "fast", 2)
     assert winner("default", "fast") == "fast"
-    [stored] = tuner.cache_folder().iterdir()
+    [stored] = winners.folder().iterdir()
     stored.write_text("damaged")
     assert winner("default", "fast") == stored.read_text() == "default"
 
@@ -81,10 +81,10 @@ def test_a_stored_winner_that_no_longer_runs_gives_way_for_so_long(winner, monke
 
 
 def test_the_cache_is_bounded_and_optional(winner, monkeypatch, tmp_path):
-    monkeypatch.setattr(tuner, "MAX_STORED", 2)
+    monkeypatch.setattr(winners, "MAX_STORED", 2)
     for other in ("fast", "a little faster", "broken"):
         winner("default", other)
-    assert len(list(tuner.cache_folder().iterdir())) == 2
+    assert len(list(winners.folder().iterdir())) == 2
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
     assert winner("default", "fast") == "fast"
 
@@ -92,7 +92,7 @@ def test_the_cache_is_bounded_and_optional(winner, monkeypatch, tmp_path):
 def test_it_can_be_turned_off(winner, monkeypatch):
     monkeypatch.setenv("SDRT_TUNE", "0")
     assert winner("broken", "default", "fast") == "default"
-    assert not tuner.cache_folder().exists()
+    assert not winners.folder().exists()
 
 
 def test_variants_are_timed_by_replay(standin, monkeypatch, tmp_path):
@@ -103,5 +103,5 @@ def test_variants_are_timed_by_replay(standin, monkeypatch, tmp_path):
     expected = (x - x.mean(2, keepdims=True)) / x.std(2, keepdims=True)
     for _ in range(3):
         assert np.allclose(run(x), expected, atol=1e-4)
-    stored = [path.read_text() for path in tuner.cache_folder().iterdir()]
+    stored = [path.read_text() for path in winners.folder().iterdir()]
     assert stored in (["one launch"], ["three launches"])

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import struct
 import threading
@@ -71,7 +72,7 @@ class _Request(NamedTuple):
         import triton
         from triton._C.libtriton import get_cache_invalidating_env_vars
 
-        variables = sorted(get_cache_invalidating_env_vars().items())
+        variables = sorted(get_cache_invalidating_env_vars().items()), os.environ.get("TRITON_PTXAS_PATH")
         return triton.__version__, self.source().hash(), self.architecture, self.options, variables
 
 

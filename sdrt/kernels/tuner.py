@@ -1,8 +1,7 @@
 """Autotuning: choosing among a GPU kernel's variants by timing them on its first run.
 
-Winners are kept on disk for each card and class of shapes. The first one stored binds every
-process, so that a seed keeps its picture. SDRT_TUNE=0 turns autotuning off, and the default
-variant is used.
+Winners are kept on disk for each card and class of shapes. SDRT_TUNE=0 turns autotuning off, and
+the default variant is used.
 """
 
 import contextlib
@@ -14,7 +13,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,13 +22,12 @@ import sdrt
 from sdrt.cancelling import raise_if_cancelled, wait_for
 from sdrt.errors import KernelError
 from sdrt.graph.scaled import E4M3
-from sdrt.kernels import binaries, compile_workers
+from sdrt.kernels import compile_workers, winners
 from sdrt.kernels.call import Call, Execute
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
 
 MARGIN = 0.95  # another variant must take this share of the default's time, or less
-MAX_STORED = 4096
 _COMPARED_BYTES = 1 << 19  # at each end of a result
 _RUNS_PER_REPLAY = 8  # or as many as take
 _REPLAY_SECONDS = 0.002
@@ -82,11 +79,6 @@ def size_class(count: int) -> int:
     power_of_two = 1 << bits
     step = min(power_of_two, max(128, power_of_two // 64))
     return -(-count // step) * step
-
-
-def cache_folder() -> Path:
-    """Return the folder of the winners. Each is a file that holds a variant's name."""
-    return binaries.folder() / "tuning"
 
 
 @contextlib.contextmanager
@@ -177,7 +169,7 @@ class Autotuner:
         """Return the winner alone where it is known, and otherwise every candidate."""
         if _is_off() or len(self.candidates) == 1:
             return self.candidates[:1]
-        winner = _winners.get(self._key) or _read(self._key)
+        winner = _winners.get(self._key) or winners.read(self._key)
         known = [candidate for candidate in self.candidates if candidate.name == winner]
         if not known:
             return self.candidates
@@ -200,7 +192,7 @@ class Autotuner:
         if len(self._contenders()) > 1:
             winner = self._autotune(call)
             names = [candidate.name for candidate in self.candidates]
-            _winners[self._key] = _store(self._key, winner, names)
+            _winners[self._key] = winners.store(self._key, winner, names)
         return self._contenders()[0].make()
 
     def _autotune(self, call: Call) -> str:
@@ -324,31 +316,3 @@ def _seconds(launches: Sequence[Execute], call: Call) -> float:
     if once > _LONG_SECONDS:
         return once
     return replayed(min(math.ceil(_REPLAY_SECONDS / once), _RUNS_PER_REPLAY), _REPLAYS)
-
-
-def _read(key: str) -> str | None:
-    with contextlib.suppress(OSError, ValueError):
-        return (cache_folder() / key).read_text()
-    return None
-
-
-def _store(key: str, winner: str, names: Sequence[str]) -> str:
-    """Store a winner unless another process came first, and return the one that is on disk."""
-    folder = cache_folder()
-    partial = folder / f"{key}.{os.getpid()}"
-    with contextlib.suppress(OSError):  # without a cache, each process tunes for itself
-        folder.mkdir(parents=True, exist_ok=True)
-        files = list(folder.iterdir())
-        if len(files) >= MAX_STORED:
-            min(files, key=os.path.getmtime).unlink()
-        partial.write_text(winner)
-        try:
-            if _read(key) in (None, *names):
-                # A link is made whole or not at all, and fails if another came first.
-                os.link(partial, folder / key)
-            else:  # the file is damaged
-                os.replace(partial, folder / key)
-        finally:
-            partial.unlink(missing_ok=True)
-    stored = _read(key)
-    return stored if stored is not None and stored in names else winner

@@ -1,5 +1,6 @@
 """An execution plan: one compiled graph on one device, with its workspace and its captures."""
 
+import contextlib
 import functools
 import operator
 from collections import defaultdict
@@ -29,7 +30,7 @@ from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 from sdrt.runtime.devices.lock import LOCK, gc_paused
 from sdrt.runtime.devices.memory import Span
 from sdrt.runtime.devices.streaming import SlotAssignment
-from sdrt.runtime.schedule import Measurement, Schedule, measure
+from sdrt.runtime.schedule import Measurement, Schedule, load_weights, measure
 
 Argument = NDArray[Any] | DeviceArray
 
@@ -146,6 +147,11 @@ class ExecutionPlan:
         self._compute(schedule, captures=ffi.NULL, profiler=ffi.callback("sdrt_profile_fn", record))
         return [(step, seconds[number]) for number, step in enumerate(self.report().steps)]
 
+    def load_weights(self) -> None:
+        """Make all its weights resident before its first run."""
+        self.device.activate()
+        load_weights(self.program, self.devices, self.may_derive)
+
     def unload(self) -> None:
         """Let go of all memory until the next run."""
         self._schedule = None
@@ -257,6 +263,17 @@ class ExecutionPlan:
                 streamer.after_use(streaming.slot)
         if streaming and streaming.config.slots > 1:
             streamer.fetch(streaming.next_block, streaming.next_slot)
+
+
+@contextlib.contextmanager
+def compiling_together(plans: Sequence[ExecutionPlan], spare_ram: int) -> Iterator[None]:
+    """Compile the kernels of new plans, with so many bytes to spare, while the caller loads their weights."""
+    for plan in plans:
+        _ = plan.may_derive  # which may check a kernel, and cannot while others compile
+    with compiling_ahead((kernel for plan in plans for kernel in plan.kernels), spare_ram=spare_ram), gc_paused():
+        yield
+    for plan in plans:
+        plan.is_new = False
 
 
 def _embedding_lookups(graph: Graph) -> list[_EmbeddingLookup]:

@@ -11,8 +11,8 @@ from sdrt.diagnostics.selftest import NotUsedError, cases, check
 from sdrt.diagnostics.selftest.case import Case
 from sdrt.diagnostics.selftest.deriving import check_deriving
 from sdrt.errors import KernelError, SdrtError
+from sdrt.kernels import winners
 from sdrt.kernels.registry import Kernel, is_built_in
-from sdrt.kernels.tuner import cache_folder
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.loader import DERIVE_WEIGHT
 
@@ -44,7 +44,7 @@ def _passes(device: Device, kernel: Kernel | str) -> bool:
     """Run a kernel's cases, unless a pass is remembered on disk."""
     name, full_name = (kernel, kernel) if isinstance(kernel, str) else (kernel.name, kernel.full_name)
     facts = (sdrt.__version__, device.description, device.info, full_name)
-    record = cache_folder() / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    record = winners.folder() / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, ValueError):
         if record.read_text() == _PASSED:
             return True

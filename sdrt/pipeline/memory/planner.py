@@ -18,17 +18,15 @@ from sdrt.errors import OutOfMemoryError
 from sdrt.graph.dtypes import F32, DType, activation_type
 from sdrt.graph.tensor import Tensor
 from sdrt.kernels.triton_start import TRITON_KINDS
-from sdrt.kernels.tuner import compiling_ahead
 from sdrt.pipeline.memory.budget import Budget
 from sdrt.pipeline.memory.placing import Calls, Placement, Placer
 from sdrt.pipeline.memory.report import MemoryPlan, PartPlan, shortage
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.devices import discovery, loader
 from sdrt.runtime.devices.device import Device
-from sdrt.runtime.devices.lock import LOCK, gc_paused
+from sdrt.runtime.devices.lock import LOCK
 from sdrt.runtime.jit import Jitted
-from sdrt.runtime.plan import ExecutionPlan
-from sdrt.runtime.schedule import load_weights
+from sdrt.runtime.plan import ExecutionPlan, compiling_together
 from sdrt.runtime.trees import leaves, map_leaves
 
 _WRITABLE_BYTES = 256 << 20  # larger stand-in results take no memory at all
@@ -137,16 +135,11 @@ class Planner:
         plans = [plan for plans in new_plans.values() for plan in plans]
         if not plans:
             return
-        may_derive = {plan: plan.may_derive for plan in plans}  # which may run a kernel to check it
-        kernels = [kernel for plan in plans for kernel in plan.kernels]
-        with compiling_ahead(kernels, spare_ram=min(map(self._spare_ram, new_plans))), gc_paused():
+        with compiling_together(plans, min(map(self._spare_ram, new_plans))):
             for placement in new_plans if self._placer.are_all_resident(new_plans) else ():
                 self.make_room(placement)
                 for plan in new_plans[placement]:
-                    plan.device.activate()
-                    load_weights(plan.program, plan.devices, may_derive[plan])
-        for plan in plans:
-            plan.is_new = False
+                    plan.load_weights()
 
     def _spare_ram(self, placement: Placement) -> int:
         held = self._cpu.held_bytes() + self._staged_bytes
