@@ -19,6 +19,9 @@ from test_release import assert_pinned
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86's variants")]
+# Where the environment picks OpenBLAS's kernels, NumPy uses AVX2 on any processor, and cannot be imported on a Nehalem.
+# A Haswell without F16C runs those, and is still too old for the haswell variant.
+OLD_PROCESSOR = "Haswell,-f16c,-bmi2" if "OPENBLAS_CORETYPE" in os.environ else "Nehalem"
 
 
 def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path, flow):
@@ -59,7 +62,10 @@ def test_the_wheel_needs_no_compiler_and_picks_its_variant(tmp_path, flow):
 
     run("generate", "-m", model, "--steps", "2", "-o", "native.png")
     qemu = shutil.which("qemu-x86_64")
-    emulated = {"Nehalem": "x64", "Haswell": "haswell"} if qemu else {}
+    if qemu:  # this imports no NumPy
+        script = "from sdrt.ggml import library; assert library.CPU_VARIANT == 'x64'"
+        subprocess.run([qemu, "-cpu", "Nehalem", python, "-I", "-c", script], check=True)
+    emulated = {OLD_PROCESSOR: "x64", "Haswell": "haswell"} if qemu else {}
     for processor, variant in emulated.items():
         emulator = [qemu, "-cpu", processor]
         assert f" {variant} " in run("devices", before=emulator)
