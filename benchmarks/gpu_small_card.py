@@ -3,9 +3,9 @@
     python benchmarks/gpu_small_card.py /tmp/flux [--caps 8 12] [--steps 4]
 
 sdrt gets only what an sm_89 has: its shared memory, and no wgmma or TMA, so also no cuBLASLt or cuDNN. The peer is
-diffusers with group offloading, and keeps the card's own libraries. It holds no weights on the card, so the smallest
-cap serves for all. Both keep the card's memory bandwidth, multiprocessors and link, so only their ratio says anything
-about a smaller card. Each run is a process of its own. The folder is that of gpu_picture.py.
+diffusers with group offloading under the same cap, and keeps the card's own libraries. Both keep the card's memory
+bandwidth, multiprocessors and link, so only their ratio says anything about a smaller card. Each run is a process of
+its own. The folder is that of gpu_picture.py.
 """
 
 import argparse
@@ -78,8 +78,8 @@ def main() -> None:
     for cap in arguments.caps:
         for fast in (False, True):
             in_own_process(time_ours, arguments, cap, fast)
-    if not arguments.no_peer:
-        in_own_process(time_peer, arguments, min(arguments.caps))
+        if not arguments.no_peer:
+            in_own_process(time_peer, arguments, cap)
 
 
 if __name__ == "__main__":

@@ -59,8 +59,8 @@ def stacked(frames):
     return Image.fromarray(np.concatenate(frames))
 
 
-def their_picture(family, pipeline, side, prompt=0):
-    options = {"width": side, "height": side, "num_inference_steps": STEPS, "guidance_scale": CFG[family]}
+def their_picture(family, pipeline, side, prompt=0, steps=STEPS):
+    options = {"width": side, "height": side, "num_inference_steps": steps, "guidance_scale": CFG[family]}
     options |= {
         "flux1": {"guidance_scale": 3.5},
         "flux2-klein": {"text_encoder_out_layers": (1, 2, 3)},
