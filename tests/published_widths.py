@@ -47,7 +47,6 @@ def prompt_of(family, number):
     return " ".join([PROMPTS[number]] * REPEATS.get(family, 1))
 
 
-@torch.no_grad()
 def noise_drawn_in_f32():
     """So that an oracle in 16 bits starts from the same noise."""
     draw = torch.randn
@@ -59,6 +58,7 @@ def stacked(frames):
     return Image.fromarray(np.concatenate(frames))
 
 
+@torch.no_grad()
 def their_picture(family, pipeline, side, prompt=0, steps=STEPS):
     options = {"width": side, "height": side, "num_inference_steps": steps, "guidance_scale": CFG[family]}
     options |= {
