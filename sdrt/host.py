@@ -17,6 +17,7 @@ import platformdirs
 # The signals that end a process without running its `finally` blocks, unless it handles them.
 TERMINATING_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 ONLY_IF_LOADED: int = getattr(os, "RTLD_NOLOAD", 0)  # a mode of ctypes.CDLL
+CAN_READ_AT_AN_OFFSET = sys.platform != "win32"  # with os.preadv, from several threads at once
 
 _M_MMAP_THRESHOLD = -3  # a parameter of glibc's mallopt
 _REQUEST_TILE_DATA = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA

@@ -12,7 +12,7 @@ LAYERS = """
     __main__ cli server batch cluster diagnostics extend pipeline pipeline.memory families addons denoisers
     encoders codecs pictures declarations sampling nets lora text weights
     runtime runtime.compiler runtime.devices kernels nn ops graph ggml
-    atomic printing plugins cancelling host errors
+    atomic printing plugins cancelling mappings host errors
 """.split()  # noqa: SIM905
 OTHERS_PRIVATE_NAMES = {"_replace", "_asdict", "_fields", "_exit", "_CFuncPtr"}  # Python's
 OTHERS_PRIVATE_NAMES |= {"_actions", "_group_actions", "_option_string_actions"}  # argparse's

@@ -1,6 +1,7 @@
 """Loading weights on a card: in threads and slabs, and computing those that follow from others."""
 
 import logging
+import os
 import threading
 from unittest import mock
 
@@ -57,6 +58,34 @@ def test_every_weight_arrives_whole(card):
         for weight in weights:
             copy, want = card.download(card.weights.get(weight, Format(weight.dtype))), stored_bytes(weight)
             assert np.array_equal(copy[: want.size], want) and not copy[want.size :].any()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Give a file of two matrices, and their values."""
+    draw = drawer(1)
+    values = {"first": draw(33, 101), "second": draw(300, 256)}
+    save_file(values, tmp_path / "two.safetensors")
+    return tmp_path / "two.safetensors", values
+
+
+def test_weights_are_read_from_their_place_in_a_file(saved, card):
+    path, values = saved
+    second = sdrt.load_weights(path)["second"]
+    weights = [second, second.slice_rows(7, 290)]
+    path.unlink()
+    with LOCK:
+        card.weights.load([(weight, Format(weight.dtype)) for weight in weights])
+        got = [card.download(card.weights.get(weight, Format(weight.dtype))).tobytes() for weight in weights]
+    assert got == [values["second"].tobytes(), values["second"][7:290].tobytes()]
+
+
+def test_a_file_that_is_cut_short_while_it_loads_is_named(saved, card):
+    path, _ = saved
+    weight = sdrt.load_weights(path)["second"]
+    os.truncate(path, 100_000)
+    with LOCK, pytest.raises(sdrt.ModelError, match=r"two\.safetensors was cut short"):
+        card.weights.load([(weight, Format(weight.dtype))])
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from sdrt import host
 from sdrt.errors import ModelError
 from sdrt.graph.dtypes import DType, Shape
 from sdrt.graph.weight import Bytes, Weight, lazy_weight
+from sdrt.mappings import FileMapping
 from sdrt.weights.opened import note_opened
 
 _MAX_AXES = 8
@@ -67,7 +68,7 @@ class MappedFile:
                 status = os.fstat(file.fileno())
                 if not status.st_size:
                     raise DamagedFileError(path, "is empty. Download it again.")
-                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.data = FileMapping(file)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
         note_opened(path, status, mapped=True)

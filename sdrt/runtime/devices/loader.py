@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sdrt import host
+from sdrt import host, mappings
 from sdrt.cancelling import raise_if_cancelled
 from sdrt.errors import KernelError
 from sdrt.ggml.driver import Driver
@@ -216,7 +216,7 @@ def _upload(to: Span, offset: int, data: NDArray[Any], lane: _Lane) -> None:
     buffer = np.frombuffer(ffi.buffer(lane.pinned.pointer, lane.pinned.nbytes), np.uint8)
     for start in range(0, data.nbytes, buffer.nbytes):
         piece = data[start : start + buffer.nbytes]
-        buffer[: piece.nbytes] = piece
+        mappings.copy(buffer[: piece.nbytes], piece)
         _copy(to, offset + start, buffer[: piece.nbytes])
 
 

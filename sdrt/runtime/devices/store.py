@@ -1,17 +1,15 @@
 """A device's copies of weights: one for each layout, made once and shared between plans."""
 
-import mmap
 import weakref
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from sdrt.cancelling import raise_if_cancelled
 from sdrt.ggml.library import ffi, lib
 from sdrt.graph.scaled import ScaledWeight
 from sdrt.graph.weight import Weight, release_pages
 from sdrt.kernels.formats import Format, Layout
+from sdrt.mappings import mapping_of
 from sdrt.runtime.devices.loader import Transfer, WeightLoader
 from sdrt.runtime.devices.memory import Allocator, Span, borrow_host
 from sdrt.runtime.devices.packing import chunks_of, is_as_stored, size_of
@@ -113,7 +111,4 @@ class WeightStore:
 
 def _is_mapped(array: Any) -> bool:
     """Say whether an array is a view of a memory-mapped file."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    exporter = getattr(array, "obj", array)  # a memoryview may stand between
-    return isinstance(exporter, mmap.mmap)
+    return mapping_of(array) is not None
