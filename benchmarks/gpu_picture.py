@@ -4,8 +4,8 @@
 
 It first leaves a diffusers folder of 33 GB there, with random BF16 weights at the published sizes, and a LoRA of rank
 32 for every block. Each picture has a new prompt, so the text encoders run. "Command" is `sdrt generate` in a new
-process, with the files in the page cache. A full step of `firstblock` has the threshold 0, and a skipped one 10.
-The FP8 peer is compiled too, and needs `pip install torchao`.
+process, with the files in the page cache. Its caches are those of kernels and of Python's bytecode. A full step of
+`firstblock` has the threshold 0, and a skipped one 10. The FP8 peer is compiled too, and needs `pip install torchao`.
 """
 
 import argparse
@@ -32,6 +32,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import published_widths
 
 PROMPTS = (f"a red kite, number {number}" for number in itertools.count())
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "PYTHONPYCACHEPREFIX")
 
 
 def write_model(folder: Path, depth: float, device: str) -> None:
@@ -65,7 +66,7 @@ def time_command(arguments: argparse.Namespace, *flags: str) -> None:
         command = [sys.executable, "-m", "sdrt", "generate", "-m", arguments.folder / "model", "-p", "a red kite"]
         command += ["-W", arguments.side, "-H", arguments.side, "--steps", arguments.steps, "-o", f"{caches}/a.png"]
         command += ["--device", arguments.device, *flags]
-        variables = os.environ | dict.fromkeys(["XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], caches)
+        variables = os.environ | dict.fromkeys(_CACHE_VARIABLES, caches) | {"PYTHONDONTWRITEBYTECODE": ""}
         run = functools.partial(subprocess.run, list(map(str, command)), env=variables, capture_output=True, check=True)
         show(f"{label}: command, empty caches", [seconds(run)])
         show(f"{label}: command, warm caches", [seconds(run) for _ in range(2)])

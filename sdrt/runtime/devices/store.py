@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Container, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from sdrt.cancelling import raise_if_cancelled
 from sdrt.ggml.library import ffi, lib
@@ -40,8 +40,8 @@ class WeightStore:
         """Count the bytes that are used in place: in a file's pages if `mapped`, or else in arrays."""
         if not self._is_host:
             return 0
-        spans = (copy.span for copy in list(self._copies.values()))
-        return sum(span.nbytes for span in spans if span.owner is not None and _is_mapped(span.owner) == mapped)
+        spans = (copy.span for copy in list(self._copies.values()) if copy.span.owner is not None)
+        return sum(span.nbytes for span in spans if (mapping_of(span.owner) is not None) == mapped)
 
     def __contains__(self, key: WeightKey) -> bool:
         return key in self._copies
@@ -104,11 +104,6 @@ class WeightStore:
             span = self._allocator.allocate(chunks[-1].end, weight.name)
             for offset, data in chunks:
                 lib.ggml_backend_tensor_set(span.tensor, ffi.from_buffer(data), offset, data.nbytes)
-        if not _is_mapped(span.owner):
+        if mapping_of(span.owner) is None:
             release_pages(weight)
         return span
-
-
-def _is_mapped(array: Any) -> bool:
-    """Say whether an array is a view of a memory-mapped file."""
-    return mapping_of(array) is not None
