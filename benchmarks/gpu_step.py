@@ -90,10 +90,9 @@ def time_ours(name: str, kind: str | None, rank: int, **options: Any) -> str:
         if name == "vae":
             latent = random.standard_normal((1, 16, 128, 128), np.float32)
             step = lambda: (model.codec.run_decoder(latent), device.synchronize())  # noqa: E731
-        before = device.stats().weight_bytes
         step()
         first, taken, plan = time.perf_counter() - started, milliseconds(step), ours.explain()
-        gib = (device.stats().weight_bytes - before + plan.workspace_bytes) / 2**30
+        gib = (ours.resident_bytes() + plan.workspace_bytes) / 2**30
     return f"{taken:8.1f} ms  ({gib:.1f} GiB, {plan.splits} split, first step done after {first:.0f} s)"
 
 

@@ -51,6 +51,8 @@ def test_on_a_gpu_a_step_is_one_capture_and_agrees_with_the_cpu(gpu, tiny_ddpm):
         < 5e-3
     )
     assert np.array_equal(results[0], results[-1])
+    weights = subject.loaded.model.networks["unet"].named_weights().values()
+    assert subject.resident_bytes() >= sum(weight.size for weight in weights)
     plan = subject.explain()
     assert (plan.splits, plan.fallbacks, gpu.stats().replays - before.replays) == (1, (), 2)
     assert not {item.ops[0] for item in plan.steps if not item.kernel} & {"conv2d", "attention", "linear", "group_norm"}

@@ -65,6 +65,10 @@ class StepBench(Pipeline):
     def explain(self) -> PlanReport:
         return self._last_runner.jitted.explain(*self._last_arguments)
 
+    def resident_bytes(self) -> int:
+        """Count the bytes of that network's weights on its device."""
+        return self._last_runner.placement.resident_bytes(self._last_runner.device)
+
     def profile(self) -> list[tuple[StepReport, float]]:
         return self._last_runner.jitted.profile(*self._last_arguments)
 
