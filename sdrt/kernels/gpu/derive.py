@@ -3,7 +3,9 @@
 This kernel is no part of a graph. The weight loader launches it on each slab of rows that it has uploaded.
 """
 
+import math
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
@@ -130,16 +132,21 @@ def supports(device: DeviceInfo, source: DType, target: DType, width: int) -> bo
     return common.has_tensor_cores(device) and can_read and can_write and width % 16 == 0
 
 
-def launch(driver: Driver, device: DeviceInfo, stream: int, variant: Variant, slab: Slab) -> None:
-    """Queue the kernel, which is compiled on its first use."""
+def launcher(driver: Driver, device: DeviceInfo, stream: int, variant: Variant) -> Callable[[Slab], None]:
+    """Return a function that queues the kernel, which is compiled on its first use."""
     with _compiling:
         binary = compiling.compile_for(derive_weight, _parameters(variant), device.architecture, 4, 1)
         function = driver.load(binary.image, binary.name, binary.shared_memory)
-    addresses = [ffi.new("uintptr_t *", value) for value in (slab.source, slab.down, slab.up, slab.out, slab.scales)]
-    sizes = [ffi.new("int32_t *", value) for value in (slab.rows, slab.width, slab.rank)]
     null = ffi.new("uintptr_t *")  # for the two pointers that Triton appends
-    grid = [triton.cdiv(slab.rows, _BLOCK_M.value)]
-    driver.launch(function, grid, binary.threads, binary.shared_memory, stream, [*addresses, *sizes, null, null])
+
+    def launch(slab: Slab) -> None:
+        addresses = [ffi.new("uintptr_t *", each) for each in (slab.source, slab.down, slab.up, slab.out, slab.scales)]
+        sizes = [ffi.new("int32_t *", each) for each in (slab.rows, slab.width, slab.rank)]
+        grid = [math.ceil(slab.rows / _BLOCK_M.value)]
+        arguments = [*addresses, *sizes, null, null]
+        driver.launch(function, grid, binary.threads, binary.shared_memory, stream, arguments)
+
+    return launch
 
 
 def _parameters(variant: Variant) -> tuple[Parameter, ...]:

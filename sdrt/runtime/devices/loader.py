@@ -120,7 +120,7 @@ class WeightLoader:
 
         def write_one(transfer: Transfer, derivation: Derivation | None) -> None:
             if derivation:
-                in_a_lane(self._derive, transfer, derivation)
+                in_a_lane(self._derive_and_wait, transfer, derivation)
             else:
                 _write_from_host(transfer, _copy if to_host else upload_in_slabs)
 
@@ -151,8 +151,18 @@ class WeightLoader:
         for pinned in self._pinned[:count]:
             yield _Lane(pinned, on_card(slab_bytes), on_card(factor_bytes), on_card(slab_bytes if to_host else 0))
 
+    def _derive_and_wait(self, transfer: Transfer, derivation: Derivation, lane: _Lane) -> None:
+        assert self._driver
+        try:
+            self._derive(transfer, derivation, lane)
+        finally:
+            self._driver.synchronise(THREADS_OWN_STREAM)
+
     def _derive(self, transfer: Transfer, derivation: Derivation, lane: _Lane) -> None:
-        """Compute a copy on the card, a slab of rows at a time."""
+        """Compute a copy on the card, a slab of rows at a time.
+
+        A slab's kernel runs while the next is read. ggml copies on the same stream, so that copy waits for the kernel.
+        """
         from sdrt.kernels.gpu import derive
 
         assert self._driver and lane.source
@@ -161,6 +171,7 @@ class WeightLoader:
         target = transfer.layout.dtype
         has_scales = Format(target).has_scales
         variant = derive.Variant(derivation.source.dtype, target, derivation.group, bool(derivation.low_rank))
+        launch = derive.launcher(self._driver, self._info, THREADS_OWN_STREAM, variant)
 
         rank = derivation.rank
         down_address = up_address = 0
@@ -186,9 +197,7 @@ class WeightLoader:
                 out = transfer.to.address + values_offset
                 scales = transfer.to.address + scales_offset
             up_rows = up_address + 4 * rank * first
-            slab = derive.Slab(lane.source.address, down_address, up_rows, out, scales, len(rows), width, rank)
-            derive.launch(self._driver, self._info, THREADS_OWN_STREAM, variant, slab)
-            self._driver.synchronise(THREADS_OWN_STREAM)
+            launch(derive.Slab(lane.source.address, down_address, up_rows, out, scales, len(rows), width, rank))
             if lane.result:
                 _download(lane.result, 0, transfer.to.address + values_offset, len(rows) * row_bytes)
             if lane.result and has_scales:
