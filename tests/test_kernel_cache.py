@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import psutil
 import pytest
@@ -96,6 +98,15 @@ def one_worker(monkeypatch):
     monkeypatch.setattr(host, "cpu_count", lambda physical=False: 1)
     with compile_workers.pool() as pool:
         yield lambda function, *arguments: pool.submit(function, *arguments).result(120)
+
+
+def test_one_thread_reads_kernels_until_one_must_be_compiled(monkeypatch):
+    monkeypatch.setattr(host, "cpu_count", lambda physical=False: 2)
+    read = lambda _: time.sleep(0.01) or threading.get_ident()
+    with compile_workers.pool() as pool:
+        assert len(set(pool.map(read, range(8)))) == 1
+        both = threading.Barrier(2, timeout=60)
+        assert sorted(pool.map(compile_workers.call, [both.wait] * 2)) == [0, 1]
 
 
 @pytest.mark.slow

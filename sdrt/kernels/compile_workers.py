@@ -81,6 +81,7 @@ class _Workers:
         self._started: list[_Worker] = []
         self._lock = threading.Lock()
         self._is_closed = False
+        self.called_or_closed = threading.Event()
 
     @functools.cached_property
     def _most(self) -> int:
@@ -93,10 +94,12 @@ class _Workers:
         """End the workers. A call that is under way fails, and is not made again."""
         with self._lock:
             self._is_closed = True
+        self.called_or_closed.set()
         for worker in self._started:
             worker.end()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        self.called_or_closed.set()
         if self._free.empty():
             threading.Thread(target=self._add_worker, name="sdrt-compiler", daemon=True).start()
         worker = self._free.get()
@@ -127,13 +130,17 @@ class _Workers:
 def pool(spare_ram: int | None = None) -> Iterator[futures.Executor]:
     """Yield threads in which `call` has workers. What is unfinished at the end is dropped.
 
-    The workers take no more than `spare_ram` bytes, or than what is free.
+    The workers take no more than `spare_ram` bytes, or than what is free. Only one thread runs before the first `call`:
+    reading kernels from disk holds the GIL, and more threads would only keep it from those that load weights.
     """
     workers = _Workers(spare_ram)
+    first = threading.Lock()
 
     def begin_thread() -> None:
         host.block_ctrl_c()
         _this_thread.workers = workers
+        if not first.acquire(blocking=False):
+            workers.called_or_closed.wait()
 
     threads = futures.ThreadPoolExecutor(_THREADS_PER_CORE * host.cpu_count(), "sdrt-compiler", begin_thread)
     try:
