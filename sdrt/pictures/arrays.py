@@ -14,8 +14,10 @@ def to_picture(pixels: NDArray[Any]) -> Image.Image:
     """Make a picture of (channels, height, width), from -1 for black to 1 for white."""
     planes = np.empty(pixels.shape, np.uint8)
     for top in range(0, pixels.shape[1], _STRIP_ROWS):
-        levels = np.clip(pixels[:, top : top + _STRIP_ROWS] * 0.5 + 0.5, 0, 1)
-        planes[:, top : top + _STRIP_ROWS] = np.rint(levels * 255)
+        levels = pixels[:, top : top + _STRIP_ROWS].clip(-1, 1)
+        levels += 1
+        levels *= 127.5
+        planes[:, top : top + _STRIP_ROWS] = np.rint(levels, out=levels)
     return Image.merge(MODES[len(planes)], [Image.fromarray(plane) for plane in planes])
 
 
