@@ -16,7 +16,7 @@ from sdrt.diagnostics import selftest
 from sdrt.diagnostics.selftest import builders, cases
 from sdrt.diagnostics.selftest.case import Case
 from sdrt.graph.dtypes import I8
-from sdrt.graph.scaled import scaled_weight
+from sdrt.graph.scaled import rotated, scaled_weight
 from sdrt.graph.weight import lazy_weight
 from sdrt.kernels import tuner
 from sdrt.kernels.match import DeviceInfo
@@ -38,16 +38,25 @@ def explained(standin_device, monkeypatch):
 
 @pytest.fixture
 def variants_of(explained):
-    """Give a function that returns the variants of a case's last kernel on an H100."""
+    """Give a function that returns the variants of a case's kernel, by default its last, on an H100."""
 
-    def plan(case, stored="bf16"):
+    def plan(case, stored="bf16", kernel=-1):
         with mock.patch.object(
             tuner.Autotuner, "__init__", autospec=True, side_effect=tuner.Autotuner.__init__
         ) as made:
             explained(case, stored)
-        return made.call_args.args[0].candidates
+        return made.call_args_list[kernel].args[0].candidates
 
     return plan
+
+
+@pytest.fixture
+def machine_code(tmp_path):
+    def disassemble(binary):
+        (tmp_path / "kernel").write_bytes(binary.image)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel"], text=True)
+
+    return disassemble
 
 
 @pytest.mark.slow
@@ -60,20 +69,26 @@ def variants_of(explained):
         ("projected sage", "Hopper"),
     ],
 )
-def test_the_compiled_code(name, variant, variants_of, tmp_path):
+def test_the_compiled_code(name, variant, variants_of, machine_code):
     default = variants_of((cases.LARGE | cases.HOPPER)[name])[0]
     assert default.name == variant
     binaries = [launch.binary for launch in default.make() if launch.binary.has_matrix_instructions]
     assert binaries
     for binary in binaries:
-        (tmp_path / "kernel").write_bytes(binary.image)
-        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel"], text=True)
+        code = machine_code(binary)
 
         # Short of registers, the assembler would wait for each wgmma instruction before it issued the next.
         assert 0 < code.count("WARPGROUP.DEPBAR") <= code.count("GMMA.") / 2
         # Barriers lie after all tiles. One among them shares its memory, and spoils results on a busy card.
         barriers = [int(offset, 16) for offset in re.findall(r"SYNCS\.EXCH.*\+(0x\w+)\]", code)]
         assert min(barriers) >= binary.shared_memory // 1024 * 1024
+
+
+@pytest.mark.parametrize(("name", "squares"), [("large INT8 of a join", 8), ("large INT8 and SiTU", 3)])
+def test_a_warp_rotates_each_of_its_squares_in_four_instructions(name, squares, variants_of, machine_code):
+    [variant] = variants_of(cases.LARGE[name], kernel=-2)
+    [launch] = variant.make()
+    assert machine_code(launch.binary).count("HMMA.") == 4 * squares
 
 
 def test_a_lora_in_f32_passes_through_the_ring(variants_of):
@@ -138,13 +153,27 @@ def test_projected_sage(name, hopper):
     assert outcome.error <= outcome.limit
 
 
+def int8_weight(codes, group):
+    stored = lazy_weight("w", codes.shape, I8, lambda: codes.ravel().view(np.uint8))
+    return scaled_weight(stored, sdrt.Weight(np.ones(len(codes))), I8, group)
+
+
+@pytest.mark.parametrize("width", [256, 768, 3840, 8448])
+def test_each_rotated_value_gets_its_nearest_code(width, cuda):
+    x = np.random.default_rng(0).integers(-15, 16, (37, width)).astype(np.float32)  # whose sums BF16 holds exactly
+    identity = int8_weight(np.eye(width, dtype=np.int8), 256)
+    got = sdrt.jit(lambda x: ops.linear(x, identity), cuda, precision="bf16")(x)
+    want = rotated(x, 256)
+    steps = np.abs(want).max(1, keepdims=True) / 127
+    assert 0.49 < (np.abs(got - want) / steps).max() < 0.501
+
+
 def test_int8_sums_are_exact_over_many_tiles(cuda):
     random = np.random.default_rng(0)
     x = random.integers(-127, 128, (4100, 1008)).astype(np.float32)
     x[:, 0] = 127  # which makes each row's scale 1
     codes = random.integers(-128, 128, (2072, 1008), np.int8)
-    stored = lazy_weight("w", codes.shape, I8, lambda: codes.ravel().view(np.uint8))
-    weight = scaled_weight(stored, sdrt.Weight(np.ones(len(codes))), I8, 0)
+    weight = int8_weight(codes, 0)
     got = sdrt.jit(lambda x: ops.linear(x, weight), cuda, precision="bf16")(x)
     assert np.array_equal(got, x @ codes.T.astype(np.float32))
 

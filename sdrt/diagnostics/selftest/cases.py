@@ -160,6 +160,12 @@ LARGE = {
     "large join": build.linear_of_concat(2100, 2056, 512, 1024),
     "large INT8 and SiTU": build.in_8_bits(build.linear_gated(2100, 1032, 3072, situ)),
     "large INT8 and heads": build.in_8_bits(build.linear_heads(2100, 17, 128, 768, interleaved=False)),
+    "large INT8 of a join": build.in_8_bits(
+        build.linear_of_concat(130, 24, 3072, 12288), kernels="rows rows rows linear"
+    ),
+    "large INT8 of formulas": build.in_8_bits(
+        Case("", lambda x, y, w: ops.linear(build.every_formula(x, y), w), [(3, 45, 3840), (3, 1, 1)], [(24, 3840)])
+    ),
     "large INT8 with a LoRA": build.int8_lora(2100, 2056, 512, rank=32),
     "large INT8 with two LoRAs": build.gated_int8_loras(2100, 1032, 256, ranks=(16, 72)),
     "large FP8": build.in_8_bits(build.linear_residual(2100, 2056, 1024), "fp8"),

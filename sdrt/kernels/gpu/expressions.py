@@ -114,6 +114,10 @@ class Source:
         """Return the code for the rows and the columns of a table of RoPE."""
         return "rows", f"tl.arange(0, {pairs})[None, :]"
 
+    def edge(self, axis: str, position: int) -> str:
+        """Return the code for where two joined inputs meet."""
+        return self._add_size(position)
+
     def _load(self, load: Load, pairs: int = 0) -> str:
         if load.columns == "pairs":
             rows, columns = self.table_offsets(pairs)
@@ -141,7 +145,7 @@ class Source:
         if load.window:
             axis, is_before_edge, edge = load.window
             comparison = "<" if is_before_edge else ">="
-            masks.append(f"({axis} {comparison} {self._add_size(edge)})")
+            masks.append(f"({axis} {comparison} {self.edge(axis, edge)})")
         if not masks:
             return f"tl.load({address}).to(tl.float32)"
         return f"tl.load({address}, {' & '.join(masks)}, 0.0).to(tl.float32)"

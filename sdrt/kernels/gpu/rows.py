@@ -15,9 +15,10 @@ from sdrt.graph.weight import Weight
 from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
-from sdrt.kernels.gpu import common, expressions
+from sdrt.kernels.gpu import common, expressions, hopper
 from sdrt.kernels.gpu.common import formats_of, lossless_types
 from sdrt.kernels.gpu.configs import FEW_ROWS
+from sdrt.kernels.gpu.hopper import rows as hopper_rows
 from sdrt.kernels.match import Match
 from sdrt.kernels.registry import Formats
 from sdrt.kernels.triton_launch import TritonLaunch
@@ -79,8 +80,7 @@ def _spread_run(match: Match) -> int:
     A thread reads 4 values in a row from F32, and 16 from a narrower type.
     """
     expression: Expression = match.detail
-    has_rope = any(instruction.op == "rope" for instruction in expression.instructions)
-    if expression.group != 256 or expression.region.width <= 1024 or has_rope or match.device.kind != "cuda":
+    if expression.group != 256 or expression.region.width <= 1024 or match.has("rope") or match.device.kind != "cuda":
         return 0
     return 16 if all(match.format(name).dtype is F32 for name in match.inputs) else 64
 
@@ -132,5 +132,6 @@ def rows(match: Match) -> Autotuner:
 
     It goes through the tuner so that it is compiled ahead, with the other kernels.
     """
-    candidate = Candidate("rows", functools.partial(_launches, match))
+    specialised = hopper.available(match.device) and hopper_rows.candidate(match)
+    candidate = specialised or Candidate("rows", functools.partial(_launches, match))
     return Autotuner(match, ("rows", match.detail.region.width), [candidate])

@@ -1,15 +1,14 @@
 """Describing a linear layer to the Gluon function `product`, with its epilogue, and compiling a launch."""
 
-import zlib
 from typing import Any
 
 import triton
 from triton.experimental.gluon import language as gl
 
 from sdrt.kernels.expression import Expression, Instruction
-from sdrt.kernels.gpu import expressions
-from sdrt.kernels.gpu.hopper import launching, product_kernels, tile_ops
+from sdrt.kernels.gpu.hopper import launching, product_kernels
 from sdrt.kernels.gpu.hopper.product_kernels import Job, LowRankTerm
+from sdrt.kernels.gpu.hopper.sources import GluonSource
 from sdrt.kernels.gpu.linear_problem import LinearProblem, advanced
 from sdrt.kernels.match import Match, Pointer
 from sdrt.kernels.tensor_maps import TensorMap
@@ -23,18 +22,6 @@ WIDE = 256
 _STAGES_BY_WIDTH = {NARROW: 6, WIDE: 4}
 _CACHED_BYTES = 12 << 20  # of weights, that stay in the L2 cache beside the input
 _LEAST_PANEL = 4096  # columns; with fewer, reading the input again would cost more
-
-
-class _GluonSource(expressions.Source):
-    """An expression's code, with layouts where Gluon needs them."""
-
-    def low_rank(self, value: str, x: str, up: str, offset: int, rank: int) -> str:
-        return value  # the term is in the sums already
-
-    def table_offsets(self, pairs: int) -> tuple[str, str]:
-        [interleaved] = {step.attrs["interleaved"] for step in self.expression.instructions if step.op == "rope"}
-        self.lines.append(f"table_rows, table_columns = tile_ops.table_offsets(rows, {pairs}, {interleaved})")
-        return "table_rows", "table_columns"
 
 
 def tile_count(rows: int, columns: int, tile_columns: int) -> int:
@@ -93,7 +80,9 @@ def job(problem: LinearProblem, finish: Any, targets: Any, width: int = NARROW, 
         up = by_output(advanced(problem.pointer(step.attrs["up"]), step.attrs["offset"]), rank, depth)
         terms.append(LowRankTerm(gl.constexpr(sums.attrs["number"]), gl.constexpr(triton.cdiv(rank, depth)), x, up))
 
-    epilogue, operands = _epilogue(problem)
+    source = GluonSource(problem.expression)
+    accumulators = [f"acc{i}" for i in range(len(problem.weights))]
+    epilogue, operands = source.function(accumulators, problem.operands(source), problem.constants())
     starts = (advanced(weight.pointer, weight.first_row * problem.k) for weight in problem.weights)
     return Job(
         inputs=tuple(by_token(part.pointer, part.k, block_k) for part in problem.x_parts),
@@ -105,25 +94,11 @@ def job(problem: LinearProblem, finish: Any, targets: Any, width: int = NARROW, 
         N=problem.n,
         row_step=row_step,
         panel=_panel(problem),
-        epilogue=gl.constexpr(epilogue),
+        epilogue=epilogue,
         operands=operands,
         finish=gl.constexpr(finish),
         targets=targets,
     )
-
-
-def _epilogue(problem: LinearProblem) -> tuple[Any, tuple[Any, ...]]:
-    """Generate the epilogue, and return it with its operands."""
-    source = _GluonSource(problem.expression)
-    operands = problem.operands(source)
-    constants = problem.constants()
-    parameters = (*(f"acc{i}" for i in range(len(problem.weights))), "rows", "columns", *operands)
-    sizes = ("BLOCK_M: tl.constexpr = rows.shape[0]", "BLOCK_N: tl.constexpr = columns.shape[1]")
-    body = (*sizes, *source.lines, "return result")
-    name = f"epilogue_{zlib.crc32(repr(body).encode())}"  # Triton takes two functions of one name for the same
-    function = expressions.generate(name, parameters, tuple(constants), body, (tile_ops,), is_gluon=True)
-    operands["M"] = launching.RowCount(problem.m)
-    return function, (*operands.values(), *map(gl.constexpr, constants.values()))
 
 
 def launch(match: Match, *jobs: Job) -> TritonLaunch:

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from sdrt.kernels.gpu import tile_ops
 
+norm_rows = tile_ops.norm_rows
 sigmoid = tile_ops.sigmoid
 tanh = tile_ops.tanh
 
