@@ -133,6 +133,7 @@ def main() -> None:
     torch.cuda.empty_cache()
     time_command(arguments)
     time_command(arguments, "--fast")
+    time_command(arguments, "--type", "int8")
     time_ours(arguments, fast=False)
     time_ours(arguments, fast=True)
     for kind in filter(None, arguments.peers.split(",")):
