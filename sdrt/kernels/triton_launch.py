@@ -3,10 +3,11 @@
 import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sdrt.errors import KernelError
+from sdrt.ggml.driver import Driver
 from sdrt.ggml.library import ffi
 from sdrt.graph.dtypes import DType
 from sdrt.kernels import compiling
@@ -102,6 +103,22 @@ class TritonLaunch:
                 values.append(ffi.new("uintptr_t *", call.address(value)) if isinstance(value, Pointer) else value)
         function = call.driver.load(binary.image, binary.name, binary.shared_memory)
         call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
+
+
+def launcher_outside_graphs(
+    driver: Driver, device: DeviceInfo, stream: int, function: Any, parameters: tuple[Parameter, ...], warps: int
+) -> Callable[..., None]:
+    """Compile and load a Triton function. Returns launch(programs, *arguments), whose pointers are addresses."""
+    binary = compiling.compile_for(function, parameters, device.architecture, warps, 1)
+    loaded = driver.load(binary.image, binary.name, binary.shared_memory)
+    c_types = [_C_TYPES.get(each.type, "uintptr_t *") for each in parameters if each.type != "constexpr"]
+    null = ffi.new("uintptr_t *")  # for the two pointers that Triton appends
+
+    def launch(programs: int, *arguments: int) -> None:
+        values = [ffi.new(c_type, value) for c_type, value in zip(c_types, arguments, strict=True)]
+        driver.launch(loaded, [programs], binary.threads, binary.shared_memory, stream, [*values, null, null])
+
+    return launch
 
 
 def _largest_bytes(match: Match, pointer: Pointer) -> int:

@@ -4,10 +4,9 @@ import triton
 import triton.language as tl
 
 from sdrt.ggml.driver import Driver
-from sdrt.ggml.library import ffi
-from sdrt.kernels import compiling
 from sdrt.kernels.compiling import Parameter
 from sdrt.kernels.match import DeviceInfo
+from sdrt.kernels.triton_launch import launcher_outside_graphs
 
 _BLOCK = 2048
 
@@ -27,8 +26,4 @@ def copy_many(table: tl.tensor, BLOCK: tl.constexpr) -> None:
 def launch(driver: Driver, device: DeviceInfo, stream: int, table: int, rows: int) -> None:
     """Queue the kernel, which is compiled on its first use. `table` is an address on the card."""
     parameters = (Parameter("table", "*i64"), Parameter("BLOCK", "constexpr", _BLOCK))
-    binary = compiling.compile_for(copy_many, parameters, device.architecture, 8, 1)
-    function = driver.load(binary.image, binary.name, binary.shared_memory)
-    null = ffi.new("uintptr_t *")  # for the two pointers that Triton appends
-    arguments = [ffi.new("uintptr_t *", table), null, null]
-    driver.launch(function, [rows], binary.threads, binary.shared_memory, stream, arguments)
+    launcher_outside_graphs(driver, device, stream, copy_many, parameters, warps=8)(rows, table)

@@ -12,14 +12,12 @@ import triton
 import triton.language as tl
 
 from sdrt.ggml.driver import Driver
-from sdrt.ggml.library import ffi
 from sdrt.graph.dtypes import DType
-from sdrt.kernels import compiling
 from sdrt.kernels.compiling import Parameter
 from sdrt.kernels.gpu import blocks, common, tile_ops
 from sdrt.kernels.gpu.common import ROUNDING_OFFSET, TRITON_TYPES
 from sdrt.kernels.match import DeviceInfo
-from sdrt.kernels.triton_launch import pointer_type
+from sdrt.kernels.triton_launch import launcher_outside_graphs, pointer_type
 
 _BLOCK_M = tl.constexpr(16)
 _BLOCK_N = tl.constexpr(256)  # the largest group that is rotated together
@@ -135,18 +133,8 @@ def supports(device: DeviceInfo, source: DType, target: DType, width: int) -> bo
 def launcher(driver: Driver, device: DeviceInfo, stream: int, variant: Variant) -> Callable[[Slab], None]:
     """Return a function that queues the kernel, which is compiled on its first use."""
     with _compiling:
-        binary = compiling.compile_for(derive_weight, _parameters(variant), device.architecture, 4, 1)
-        function = driver.load(binary.image, binary.name, binary.shared_memory)
-    null = ffi.new("uintptr_t *")  # for the two pointers that Triton appends
-
-    def launch(slab: Slab) -> None:
-        addresses = [ffi.new("uintptr_t *", each) for each in (slab.source, slab.down, slab.up, slab.out, slab.scales)]
-        sizes = [ffi.new("int32_t *", each) for each in (slab.rows, slab.width, slab.rank)]
-        grid = [math.ceil(slab.rows / _BLOCK_M.value)]
-        arguments = [*addresses, *sizes, null, null]
-        driver.launch(function, grid, binary.threads, binary.shared_memory, stream, arguments)
-
-    return launch
+        launch = launcher_outside_graphs(driver, device, stream, derive_weight, _parameters(variant), warps=4)
+    return lambda slab: launch(math.ceil(slab.rows / _BLOCK_M.value), *slab)
 
 
 def _parameters(variant: Variant) -> tuple[Parameter, ...]:
