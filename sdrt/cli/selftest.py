@@ -96,7 +96,7 @@ def _report(label: str, outcomes: Iterable["Outcome"]) -> bool:
             verdict = f"{outcome.error:.1e}{' FAILED' * outcome.failed}"
             if outcome.result is None:
                 verdict = f"cannot run here: {outcome.refusal}"
-            print(f"{label}{outcome.variant:<42}{verdict}", flush=True)
+            print(f"{label}{outcome.variant:<41} {verdict}", flush=True)
             is_right &= not outcome.failed
     except KernelError as error:
         print(f"{label}not checked: {error}")
