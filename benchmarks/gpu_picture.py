@@ -32,6 +32,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import published_widths
 
 PROMPTS = (f"a red kite, number {number}" for number in itertools.count())
+_COMMAND_FLAGS = ("", "--fast", "--type int8")
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "PYTHONPYCACHEPREFIX")
 
 
@@ -60,16 +61,24 @@ def show(label: str, values: list[float], unit: str = "s") -> None:
     print(f"{label:<52}{statistics.median(values):8.3f} {unit:<3}({min(values):.3f} to {max(values):.3f})", flush=True)
 
 
-def time_command(arguments: argparse.Namespace, *flags: str) -> None:
-    label = " ".join(["sdrt", *flags])
-    with tempfile.TemporaryDirectory() as caches:
-        command = [sys.executable, "-m", "sdrt", "generate", "-m", arguments.folder / "model", "-p", "a red kite"]
-        command += ["-W", arguments.side, "-H", arguments.side, "--steps", arguments.steps, "-o", f"{caches}/a.png"]
-        command += ["--device", arguments.device, *flags]
-        variables = os.environ | dict.fromkeys(_CACHE_VARIABLES, caches) | {"PYTHONDONTWRITEBYTECODE": ""}
-        run = functools.partial(subprocess.run, list(map(str, command)), env=variables, capture_output=True, check=True)
-        show(f"{label}: command, empty caches", [seconds(run)])
-        show(f"{label}: command, warm caches", [seconds(run) for _ in range(2)])
+def command(arguments: argparse.Namespace, flags: str, caches: Path) -> Callable[[], Any]:
+    words = [sys.executable, "-m", "sdrt", "generate", "-m", arguments.folder / "model", "-p", "a red kite"]
+    words += ["-W", arguments.side, "-H", arguments.side, "--steps", arguments.steps, "-o", caches / "a.png"]
+    words += ["--device", arguments.device, *flags.split()]
+    caches.mkdir()
+    variables = os.environ | dict.fromkeys(_CACHE_VARIABLES, str(caches)) | {"PYTHONDONTWRITEBYTECODE": ""}
+    return functools.partial(subprocess.run, list(map(str, words)), env=variables, capture_output=True, check=True)
+
+
+def time_commands(arguments: argparse.Namespace) -> None:
+    """They take turns, so that a busy host slows all alike."""
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [command(arguments, flags, Path(folder, str(number))) for number, flags in enumerate(_COMMAND_FLAGS)]
+        rounds = [[seconds(run) for run in runs] for _ in range(4)]
+    for flags, (cold, *warm) in zip(_COMMAND_FLAGS, zip(*rounds, strict=True), strict=True):
+        label = f"sdrt {flags}".strip()
+        show(f"{label}: command, empty caches", [cold])
+        show(f"{label}: command, warm caches", warm)
 
 
 def time_ours(arguments: argparse.Namespace, fast: bool) -> None:
@@ -131,9 +140,7 @@ def main() -> None:
     arguments = parser.parse_args()
     write_model(arguments.folder, arguments.depth, arguments.device)
     torch.cuda.empty_cache()
-    time_command(arguments)
-    time_command(arguments, "--fast")
-    time_command(arguments, "--type", "int8")
+    time_commands(arguments)
     time_ours(arguments, fast=False)
     time_ours(arguments, fast=True)
     for kind in filter(None, arguments.peers.split(",")):
