@@ -3,6 +3,8 @@
 import json
 import random
 import struct
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -181,3 +183,16 @@ def test_a_shard_outside_the_folder_is_refused(tmp_path):
     index.write_text(json.dumps({"weight_map": {"a": "../m.safetensors"}}))
     with pytest.raises(sdrt.ModelError, match="outside its folder"):
         sdrt.load_weights(index)
+
+
+def test_quantising_on_very_many_cores_does_not_overrun_openblas():
+    program = """
+import numpy as np
+from concurrent.futures import ThreadPoolExecutor
+from sdrt.graph.scaled import rotated
+values = np.ones((8192, 256), np.float32)
+with ThreadPoolExecutor(200) as pool:
+    print(sum(pool.map(lambda _: rotated(values, 256)[0, 0], range(400))))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("400.0\n", "")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.graph.dtypes import F16, F32, I8, DType, Shape, as_dtype
-from sdrt.graph.weight import Bytes, Weight, as_bytes, derived_weight, lazy_weight, row_runs, stored_bytes
+from sdrt.graph.weight import Bytes, Weight, as_bytes, derived_weight, host_product, lazy_weight, row_runs, stored_bytes
 
 GROUPS = (256, 64, 16)  # how many columns may be rotated together; a group of 0 means no rotation
 E4M3 = as_dtype("f8_e4m3")
@@ -38,7 +38,7 @@ def rotated(values: NDArray[Any], group: int) -> NDArray[Any]:
     """Multiply each run of `group` values along the last axis by the Hadamard matrix."""
     if not group:
         return values
-    return (values.reshape(-1, group) @ hadamard(group)).reshape(values.shape)
+    return host_product(values.reshape(-1, group), hadamard(group)).reshape(values.shape)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -19,6 +20,13 @@ Bytes = NDArray[np.uint8]
 
 _VALUES_PER_CHUNK = 1 << 18
 _placeholders_left: ContextVar[Iterator[int] | None] = ContextVar("placeholders_left", default=None)
+_blas_callers = threading.Semaphore(32)  # NumPy's OpenBLAS has buffers for 128 threads, its own 64 included
+
+
+def host_product(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """Return a @ b, for work on weights that many threads do at once."""
+    with _blas_callers:
+        return a @ b
 
 
 class Derivation(NamedTuple):

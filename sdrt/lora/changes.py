@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdrt.graph.dtypes import Shape
+from sdrt.graph.weight import host_product
 from sdrt.lora.dialects import Factors
 
 Array = NDArray[np.float32]
@@ -37,7 +38,7 @@ class Change:
     def from_low_rank(cls, shape: Shape, low_rank: Callable[[], LowRank], rank: int) -> "Change":
         def dense() -> Array:
             down, up = low_rank()
-            return (up @ down).reshape(shape)
+            return host_product(up, down).reshape(shape)
 
         return cls(shape, dense, low_rank, rank)
 
