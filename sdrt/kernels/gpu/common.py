@@ -9,8 +9,8 @@ import triton.language as tl
 
 from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.tensor import Tensor
-from sdrt.kernels.formats import Format
-from sdrt.kernels.match import DeviceInfo, Match
+from sdrt.kernels.formats import Format, aligned
+from sdrt.kernels.match import DeviceInfo, Match, Pointer
 from sdrt.kernels.registry import Test, kernel
 from sdrt.kernels.triton_start import TRITON_KINDS
 
@@ -75,6 +75,12 @@ def lossless_types(tensor: Tensor | None) -> list[DType]:
     if tensor is not None and tensor.dtype in TRITON_TYPES:
         return [F32, tensor.dtype]
     return [F32]
+
+
+def row_scales(match: Match, operand: str | int, first_row: int = 0) -> Pointer | None:
+    """Point at the scales that follow an input's or an output's 8-bit codes."""
+    tensor = match[operand] if isinstance(operand, str) else match.outputs[operand]
+    return match.pointer(operand, aligned(tensor.size) + 4 * first_row, F32)
 
 
 def weight_type(weight: Tensor, compute: DType) -> DType:

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from sdrt.kernels.formats import INT8_ROWS, aligned
-from sdrt.kernels.gpu.common import ROUNDING_OFFSET, gpu_kernel
+from sdrt.kernels.formats import INT8_ROWS
+from sdrt.kernels.gpu.common import ROUNDING_OFFSET, gpu_kernel, row_scales
 from sdrt.kernels.match import Match
 from sdrt.kernels.triton_launch import TritonLaunch
 
@@ -60,7 +60,7 @@ def _launch(match: Match, function: object, floats: str | int, codes: str | int)
     x = match["x"]
     width = x.shape[-1]
     grid = [x.size // width]
-    scales = match.pointer(codes, aligned(x.size), "f32")
+    scales = row_scales(match, codes)
     return TritonLaunch(match, function, grid, match.pointer(floats), match.pointer(codes), scales, width, _BLOCK)
 
 

@@ -8,7 +8,6 @@ from sdrt.graph.scaled import ScaledWeight
 from sdrt.graph.tensor import Tensor, producer
 from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression
-from sdrt.kernels.formats import aligned
 from sdrt.kernels.gpu import blocks, common, expressions, q8_vector
 from sdrt.kernels.gpu.configs import FEW_ROWS
 from sdrt.kernels.match import Match, Pointer
@@ -86,7 +85,7 @@ class LinearProblem:
         self.x_parts = self._input_parts()
         self.x_scales = None
         if match.format("x0").has_scales:
-            self.x_scales = match.pointer("x0", aligned(match["x0"].size), F32)
+            self.x_scales = common.row_scales(match, "x0")
         self._dequantised: dict[int, _Dequantised] = {}
         self.weights: list[WeightOperand] = []
         for i, (_, first_row) in enumerate(self.expression.totals):
@@ -119,7 +118,7 @@ class LinearProblem:
 
         scales = None
         if match.format(name).has_scales:
-            scales = match.pointer(name, aligned(weight.size) + 4 * first_row, F32)
+            scales = common.row_scales(match, name, first_row)
         if self.x_scales:  # the product itself is in 8 bits
             return WeightOperand(self.pointer(name), height, first_row, scales=scales)
         if self.m <= FEW_ROWS:

@@ -5,8 +5,7 @@ import functools
 import triton
 import triton.language as tl
 
-from sdrt.graph.dtypes import F32
-from sdrt.kernels.formats import INT8_ROWS, Format, aligned
+from sdrt.kernels.formats import INT8_ROWS, Format
 from sdrt.kernels.gpu import blocks, common, tile_ops
 from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Pattern
@@ -58,7 +57,7 @@ def _launches(match: Match, warps: int) -> list[TritonLaunch]:
         [height],
         w=match.pointer("w", dtype="u8"),
         out=match.pointer(0),
-        scales=match.pointer(0, aligned(weight.size), F32),
+        scales=common.row_scales(match, 0),
         N=width,
         KIND=weight.dtype.name,
         GROUP=match.attrs()["group"],

@@ -14,7 +14,7 @@ from sdrt.graph.dtypes import BF16, F16, F32, DType
 from sdrt.graph.weight import Weight
 from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression
-from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format, aligned
+from sdrt.kernels.formats import FP8_ROWS, INT8_ROWS, Format
 from sdrt.kernels.gpu import common, expressions, hopper
 from sdrt.kernels.gpu.common import formats_of, lossless_types
 from sdrt.kernels.gpu.configs import FEW_ROWS
@@ -116,7 +116,7 @@ def _launches(match: Match) -> list[TritonLaunch]:
         body.append(f"columns = tile_ops.rotated_columns(columns, {expression.group}, {run})")
     body.append("out_ptrs = out + rows * N + columns")
     if match.format(0).has_scales:
-        arguments["scales"] = match.pointer(0, aligned(match.outputs[0].size), F32)
+        arguments["scales"] = common.row_scales(match, 0)
         body.append("tile_ops.store_quantised(result, out_ptrs, scales + rows, mask, rows < M)")
     else:
         body.append("tl.store(out_ptrs, result.to(out.dtype.element_ty), mask)")

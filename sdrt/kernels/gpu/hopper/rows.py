@@ -5,8 +5,7 @@ import functools
 import triton
 from triton.experimental.gluon import language as gl
 
-from sdrt.graph.dtypes import F32
-from sdrt.kernels.formats import aligned
+from sdrt.kernels.gpu import common
 from sdrt.kernels.gpu.hopper import launching, row_kernels
 from sdrt.kernels.gpu.hopper.sources import GluonSource
 from sdrt.kernels.match import Match
@@ -27,7 +26,7 @@ def _launches(match: Match) -> list[TritonLaunch]:
     pointers = {name: match.pointer(name) for name in match.inputs}
     constants = {"N": region.width, "APPROX": False}
     compute, operands = source.function((), {**pointers, "M": region.rows, **source.sizes}, constants)
-    scales = match.pointer(0, aligned(match.outputs[0].size), F32)
+    scales = common.row_scales(match, 0)
     block = triton.next_power_of_2(region.width)
     arguments = (match.pointer(0), scales, operands, compute, gl.constexpr(region.width), gl.constexpr(block))
     warps = min(triton.cdiv(block, 1024), 8)
