@@ -16,8 +16,7 @@ import sdrt
 pytestmark = pytest.mark.slow
 each_family = pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl", *flow_miniatures.FAMILIES])
 each_device = pytest.mark.parametrize("where", ["cpu", "cuda", "vulkan"])
-# Rounding a weight to a few bits already loses what `hidden` puts into its small columns.
-WITHOUT_HIDDEN = ("stream", "logits", "vae")
+WITHOUT_HIDDEN = ("stream", "logits", "vae")  # with that, a file would hold some layers in 16 bits
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +75,18 @@ def test_in_16_and_32_bits(family, where, miniature, request):
     for stock in (False, True):
         for kind in ("f32", "f16", "bf16"):
             assert psnr(model.ours(device, type=kind, stock=stock), model.want) > least, (kind, stock)
+
+
+@pytest.mark.parametrize("family", ["sd1", "flux1", "z-image"])
+@pytest.mark.parametrize(("kind", "is_converted"), [("int8", False), ("int8", True), ("q4_1", True)])
+def test_huge_hidden_channels_cost_a_quantised_picture_little(family, kind, is_converted, miniature, tmp_path):
+    def figure(model):
+        if not is_converted:
+            return psnr(model.ours("cpu", type=kind), model.want)
+        sdrt.convert(model.folder, file := tmp_path / f"{model.folder.name}.gguf", kind)
+        return psnr(model.ours("cpu", file), model.want)
+
+    assert figure(miniature(family, ("hidden",))) > figure(miniature(family, ())) - 3
 
 
 @pytest.mark.exhaustive

@@ -66,10 +66,11 @@ def _vocabulary_of_bytes() -> dict[str, Any]:
 
 def random_weight(name: str, shape: Shape, dtype: DType) -> Weight:
     """Make a weight that is drawn when it is read, from a seed that its name gives."""
-    whole = retyped(name, _drawn_weight(name, shape), dtype)
+    drawn = _drawn_weight(name, shape)
     if math.prod(shape) < _LARGE:
-        return whole
-    return _from_pool(whole, _generator(name).integers(0, _POOL_ROWS, shape[0]))
+        return retyped(name, drawn, dtype)
+    picks = _generator(name).integers(0, _POOL_ROWS, shape[0])
+    return _from_pool(retyped(name, _from_pool(drawn, picks), dtype), picks)
 
 
 def _generator(name: str) -> np.random.Generator:

@@ -54,14 +54,18 @@ class Codes:
 
 
 class ScaledWeight(Weight):
-    """A matrix whose values are rotated(codes * scales). Its stored bytes are the codes."""
+    """A matrix whose values are rotated(codes * scales) * balance. Its stored bytes are the codes."""
 
-    __slots__ = ("_derived", "codes", "group")
+    __slots__ = ("_derived", "balance", "codes", "group")
 
-    def __init__(self, like: Weight, shape: Shape, codes: Codes, group: int) -> None:
-        """Take the name of `like`, which also holds the pages that `codes` reads."""
+    def __init__(self, like: Weight, shape: Shape, codes: Codes, group: int, balance: Weight | None = None) -> None:
+        """Take the name of `like`, which also holds the pages that `codes` reads.
+
+        A `balance` has a factor for each column. Only a matrix that is rotated may have one.
+        """
         self.codes = codes
         self.group = group
+        self.balance = balance
         # Devices keep their copies by handle, so each derived weight is made once and lives as long
         # as this one.
         self._derived: dict[str, Any] = {}
@@ -75,10 +79,12 @@ class ScaledWeight(Weight):
         all_rows = slice(0, len(self))
         codes = self.codes.values(all_rows).astype(np.float32)
         scales = self.codes.scales(all_rows)
-        return rotated(codes * scales[:, None], self.group)
+        values = rotated(codes * scales[:, None], self.group)
+        return values if self.balance is None else values * self.balance.numpy()
 
     def new_handle(self) -> Weight:
-        return ScaledWeight(self, self.shape, self.codes, self.group)
+        balance = None if self.balance is None else self.balance.new_handle()
+        return ScaledWeight(self, self.shape, self.codes, self.group, balance)
 
     def slice_rows(self, start: int, stop: int) -> Weight:
         codes = self.codes
@@ -91,10 +97,10 @@ class ScaledWeight(Weight):
             values=lambda rows: codes.values(shifted(rows)),
             scales=lambda rows: codes.scales(shifted(rows)),
         )
-        return ScaledWeight(self, (stop - start, self.shape[1]), sliced, self.group)
+        return ScaledWeight(self, (stop - start, self.shape[1]), sliced, self.group, self.balance)
 
     def in_rotated_basis(self) -> "ScaledWeight":
-        """Return codes * scales, which is what rotated activations are multiplied by."""
+        """Return codes * scales, which is what balanced and rotated activations are multiplied by."""
         if not self.group:
             return self
         if "rotated" not in self._derived:

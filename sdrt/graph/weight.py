@@ -30,7 +30,7 @@ def host_product(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
 
 
 class Derivation(NamedTuple):
-    """How a matrix follows from another: it is rotate(source + up @ down), stored in its own type.
+    """How a matrix follows from another: it is rotate((source + up @ down) / balance), stored in its own type.
 
     The weight can be read on the host all the same. With this, a GPU can compute it far sooner.
     """
@@ -39,6 +39,7 @@ class Derivation(NamedTuple):
     low_rank: Callable[[], tuple[NDArray[Any], NDArray[Any]]] | None = None  # returns (down, up)
     rank: int = 0  # of those
     group: int = 0  # of ConvRot's rotation
+    balance: NDArray[np.float32] | None = None  # a factor for each column
 
 
 class Weight(Tensor):

@@ -215,9 +215,8 @@ def _without(pattern: str, part: Part) -> Part:
 
 def _retyped_part(name: str, part: Part, stored: DType) -> Part:
     kept = _broken_last_layer(part.tensors) if name == "text_encoder" else set()
-    return replace(
-        part, tensors={key: x if key in kept else retyped(key, x, stored) for key, x in part.tensors.items()}
-    )
+    typed = {key: retyped(key, x, stored, for_a_file=True) for key, x in part.tensors.items() if key not in kept}
+    return replace(part, tensors={**part.tensors, **typed})
 
 
 def _broken_last_layer(tensors: Mapping[str, Weight]) -> set[str]:

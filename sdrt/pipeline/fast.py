@@ -14,6 +14,7 @@ from sdrt.nets.staged import StagedTransformer
 from sdrt.pipeline.loaded import Blueprint
 from sdrt.pipeline.placement import cpu_precision
 from sdrt.runtime.devices.device import Device
+from sdrt.weights.balancing import balance_of
 from sdrt.weights.checkpoint import Part
 from sdrt.weights.retype import is_quantisable, retyped
 
@@ -72,7 +73,8 @@ def _in_int8(part: Part, devices: Sequence[Device]) -> Part:
 
     def chosen(name: str, weight: Weight) -> Weight:
         if weight.dtype in _TYPES_TO_REQUANTISE and is_quantisable(name, weight, INT8):
-            return RequantisedWeight(weight) if weight.shape[1] <= MAX_WIDTH else weight
+            suits = weight.shape[1] <= MAX_WIDTH and balance_of(weight) is None
+            return RequantisedWeight(weight) if suits else weight
         if weight.dtype not in _TYPES_TO_REPLACE:
             return weight
         quantised = retyped(name, weight, INT8)

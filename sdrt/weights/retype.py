@@ -13,6 +13,7 @@ from sdrt.errors import ModelError, SettingError
 from sdrt.graph.dtypes import BF16, F16, F32, I8, DType, as_dtype
 from sdrt.graph.scaled import E4M3, GROUPS, INT8, SCALED_TYPES, Codes, ScaledWeight, largest_group, rotated
 from sdrt.graph.weight import Derivation, Weight, derived_weight, row_runs, rows_of
+from sdrt.weights.balancing import balance_of
 
 TYPE_NAMES = "f32 f16 bf16 int8 fp8 q8_0 q6_K q5_K q5_1 q5_0 q4_K q4_1 q4_0 q3_K q2_K".split()  # noqa: SIM905
 _SCALED = {dtype.name: dtype for dtype in SCALED_TYPES.values()}
@@ -35,7 +36,7 @@ def storage_type(name: Any) -> DType:
     return _SCALED.get(lower_case) or as_dtype(str(name))
 
 
-def retyped(name: str, weight: Weight, wanted: DType) -> Weight:
+def retyped(name: str, weight: Weight, wanted: DType, for_a_file: bool = False) -> Weight:
     """Convert or quantise a weight to `wanted`. The work is done when its values are read.
 
     Vectors become F32. What cannot or should not be quantised gets 16 bits.
@@ -46,7 +47,7 @@ def retyped(name: str, weight: Weight, wanted: DType) -> Weight:
         return _stored_as(weight, F32)
     if wanted.name in _WITH_SMALL_BLOCKS and weight.shape[1] % wanted.block:
         wanted = as_dtype(_WITH_SMALL_BLOCKS[wanted.name])
-    if wanted.quantised and not is_quantisable(name, weight, wanted):
+    if wanted.quantised and (not is_quantisable(name, weight, wanted) or _loses_columns(weight, wanted, for_a_file)):
         return _stored_as(weight, BF16 if weight.dtype is BF16 else F16)
     return _stored_as(weight, wanted)
 
@@ -68,6 +69,12 @@ def quantise(values: Any, type: str) -> Weight:
 
 def is_quantisable(name: str, weight: Weight, dtype: DType) -> bool:
     return weight.ndim == 2 and weight.shape[1] % _block_of(dtype) == 0 and bool(_QUANTISABLE.fullmatch(name))
+
+
+def _loses_columns(weight: Weight, dtype: DType, for_a_file: bool) -> bool:
+    """Say whether a type would drown faint columns. FP8 has their range, and INT8 a balance, which no file holds."""
+    is_narrow = for_a_file if dtype is INT8 else dtype.name not in _SCALED
+    return is_narrow and dtype is not weight.dtype and balance_of(weight) is not None
 
 
 def _block_of(dtype: DType) -> int:
@@ -129,12 +136,14 @@ def _finite_f32(weight: Weight, values: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def with_row_scales(weight: Weight, dtype: DType) -> ScaledWeight:
-    """Quantise to INT8 or FP8 with a scale for each row. INT8 is rotated in the largest groups that fit."""
+    """Quantise to INT8 or FP8 with a scale for each row. INT8 is balanced, and rotated in the largest groups."""
     group = largest_group(weight.shape[1]) if dtype is I8 else 0
+    balance = balance_of(weight) if dtype is I8 else None
     row_scales = np.zeros(len(weight), np.float32)  # each is 0 until its row has been encoded
 
     def encode(rows: slice, values: NDArray[Any]) -> NDArray[Any]:
-        values = rotated(_finite_f32(weight, values), group)
+        values = _finite_f32(weight, values)
+        values = rotated(values if balance is None else values / balance, group)
         largest = np.abs(values).max(axis=1)
         row_scales[rows] = np.maximum(largest / _LARGEST_CODE[dtype], 1e-30)
         values /= row_scales[rows, None]
@@ -150,6 +159,7 @@ def with_row_scales(weight: Weight, dtype: DType) -> ScaledWeight:
             _encode_rows(weight, rows, encode)
         return row_scales[rows]
 
-    result = ScaledWeight(weight, weight.shape, Codes(dtype, codes, scales), group)
-    result.derivation = (weight.derivation or Derivation(weight))._replace(group=group)
+    factors = None if balance is None else Weight(balance, weight.name)
+    result = ScaledWeight(weight, weight.shape, Codes(dtype, codes, scales), group, factors)
+    result.derivation = (weight.derivation or Derivation(weight))._replace(group=group, balance=balance)
     return result

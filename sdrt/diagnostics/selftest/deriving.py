@@ -11,7 +11,7 @@ from sdrt.graph.weight import Derivation, Weight
 from sdrt.kernels.formats import Format, aligned
 from sdrt.runtime.devices.device import Device
 from sdrt.runtime.devices.lock import LOCK
-from sdrt.weights.retype import retyped, storage_type
+from sdrt.weights.retype import quantise, retyped, storage_type
 
 _SHAPE = (203, 1344)  # large enough for the card to take it, with a part of a tile left over each way
 # The type of the source and of the copy, and the rank of a LoRA.
@@ -53,11 +53,14 @@ def _random_weight(stored: str, rank: int, shape: tuple[int, int]) -> Weight:
     """Make a weight of the type `stored`. With a `rank`, return its sum with a LoRA, in F32."""
     random = np.random.default_rng(0)
     height, width = shape
-    values = random.standard_normal(shape) * random.uniform(0.1, 10, (height, 1))
-    source = retyped("layers.0.weight", Weight(values), storage_type(stored))
+    columns = np.ones(width, np.float32)
+    if rank:
+        columns[[1, -2]] = 1e-3  # for INT8 to balance
+    values = random.standard_normal(shape) * random.uniform(0.1, 10, (height, 1)) * columns
+    source = quantise(values, stored)
     if not rank:
         return source
-    down = random.standard_normal((rank, width), np.float32)
+    down = random.standard_normal((rank, width), np.float32) * columns
     up = random.standard_normal((height, rank), np.float32)
     merged = Weight(source.numpy().astype(F32.numpy) + up @ down)
     merged.derivation = Derivation(source, lambda: (down, up), rank)

@@ -9,7 +9,7 @@ from sdrt.errors import DTypeError, GraphError, ShapeError
 from sdrt.graph.dtypes import BOOL, activation_type
 from sdrt.graph.op_registry import declare
 from sdrt.graph.ops import checks
-from sdrt.graph.ops.products import rotate
+from sdrt.graph.ops.products import balanced, rotate
 from sdrt.graph.ops.shapes import cast, reshape, slice_axis, transpose
 from sdrt.graph.scaled import ScaledWeight
 from sdrt.graph.tensor import Tensor
@@ -41,7 +41,7 @@ def embedding(ids: Any, table: Any) -> Tensor:
     if isinstance(table, ScaledWeight):
         codes = embedding(ids, table.codes_for_ggml())
         scales = embedding(ids, table.scales()[:, None])
-        return rotate(codes * scales, table)
+        return balanced(rotate(codes * scales, table), table)
     shape = (*ids.shape, table.shape[1])
     return checks.apply(EMBEDDING, [cast(ids, "i32"), table], shape, activation_type(table.dtype))
 

@@ -67,7 +67,7 @@ def linear(x: Any, weight: Any, bias: Any = None, low_rank: tuple[Any, Any] | No
     down, up = low_rank_pair("linear", low_rank, weight)
     shape = (*x.shape[:-1], len(weight))
     if isinstance(weight, ScaledWeight):
-        inputs = [rotate(x, weight), weight.in_rotated_basis(), bias, None, None]
+        inputs = [rotate(balanced(x, weight), weight), weight.in_rotated_basis(), bias, None, None]
     elif isinstance(weight, RequantisedWeight) and math.prod(x.shape[:-1]) >= _ROWS_TO_REQUANTISE:
         group = largest_group(weight.shape[1])
         rotated_x = _shared_rotation(x, group, "i8")
@@ -126,6 +126,11 @@ def _low_rank_term(x: Tensor, down: Tensor, up: Tensor | None) -> Tensor:
         # own.
         [x] = outputs_of(Node(node.op, node.inputs, node.attrs, node.results))
     return linear(linear(x, down), up)
+
+
+def balanced(x: Tensor, weight: ScaledWeight) -> Tensor:
+    """Multiply x by the factors that a weight's faint columns were divided by."""
+    return x if weight.balance is None else x * weight.balance
 
 
 def rotate(x: Tensor, weight: ScaledWeight) -> Tensor:

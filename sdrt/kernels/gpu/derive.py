@@ -1,4 +1,4 @@
-"""Computing a weight from another as it is loaded: decoding, merging a LoRA, rotating, and quantising or casting.
+"""Computing a weight from another as it is loaded: decoding, merging a LoRA, balancing, rotating and quantising.
 
 This kernel is no part of a graph. The weight loader launches it on each slab of rows that it has uploaded.
 """
@@ -29,6 +29,7 @@ def _tile(
     source: tl.tensor,
     down: tl.tensor,
     up: tl.tensor,
+    balance: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
     N: tl.tensor,
@@ -36,8 +37,9 @@ def _tile(
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     LOW_RANK: tl.constexpr,
+    BALANCED: tl.constexpr,
 ) -> Any:
-    """Return rotate(source + up @ down) in F32, at these rows and from the column `start`."""
+    """Return rotate((source + up @ down) / balance) in F32, at these rows and from the column `start`."""
     columns = start + tl.arange(0, _BLOCK_N)[None, :]
     if KIND == "floats":
         x = tl.load(source + rows * N + columns, columns < N, 0.0).to(tl.float32)
@@ -53,6 +55,8 @@ def _tile(
             b = tl.load(down + ranks[:, None] * N + columns, (ranks < rank)[:, None] & (columns < N), 0.0)
             change = tl.dot(a, b, change, input_precision="ieee")
         x += change
+    if BALANCED:
+        x = tl.div_rn(x, tl.load(balance + columns, columns < N, 1.0))
     if GROUP:
         x = tile_ops.hadamard_rotate(x, GROUP)
     return x
@@ -63,6 +67,7 @@ def derive_weight(
     source: tl.tensor,
     down: tl.tensor,
     up: tl.tensor,
+    balance: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     M: tl.tensor,
@@ -71,6 +76,7 @@ def derive_weight(
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     LOW_RANK: tl.constexpr,
+    BALANCED: tl.constexpr,
     MAX_CODE: tl.constexpr,
 ) -> None:
     """Write _BLOCK_M rows. With a MAX_CODE they are quantised, and a first pass finds each row's scale."""
@@ -79,14 +85,14 @@ def derive_weight(
     if MAX_CODE:
         largest = tl.zeros((_BLOCK_M, _BLOCK_N), tl.float32)
         for start in range(0, N, _BLOCK_N):
-            magnitude = tl.abs(_tile(source, down, up, rows, start, N, rank, KIND, GROUP, LOW_RANK))
+            magnitude = tl.abs(_tile(source, down, up, balance, rows, start, N, rank, KIND, GROUP, LOW_RANK, BALANCED))
             magnitude = tl.where(magnitude == magnitude, magnitude, float("inf"))  # so that a NaN is not lost
             largest = tl.maximum(largest, magnitude)
         scale = tl.maximum(tl.div_rn(tl.max(largest, 1, keep_dims=True), 1.0 * MAX_CODE), 1e-30)
         tl.store(scales + own_rows, scale, own_rows < M)
 
     for start in range(0, N, _BLOCK_N):
-        x = _tile(source, down, up, rows, start, N, rank, KIND, GROUP, LOW_RANK)
+        x = _tile(source, down, up, balance, rows, start, N, rank, KIND, GROUP, LOW_RANK, BALANCED)
         columns = start + tl.arange(0, _BLOCK_N)[None, :]
         if GROUP:
             columns = tile_ops.rotated_columns(columns, GROUP)
@@ -104,6 +110,7 @@ class Variant(NamedTuple):
     target: DType
     group: int
     low_rank: bool
+    balanced: bool
 
 
 class Slab(NamedTuple):
@@ -112,6 +119,7 @@ class Slab(NamedTuple):
     source: int
     down: int
     up: int
+    balance: int
     out: int
     scales: int
     rows: int
@@ -142,6 +150,7 @@ def _parameters(variant: Variant) -> tuple[Parameter, ...]:
         Parameter("source", pointer_type(variant.source), multiple_of_16=True),
         Parameter("down", "*fp32", multiple_of_16=True),
         Parameter("up", "*fp32"),
+        Parameter("balance", "*fp32"),
         Parameter("out", pointer_type(variant.target), multiple_of_16=True),
         Parameter("scales", "*fp32"),
         Parameter("M", "i32"),
@@ -150,5 +159,6 @@ def _parameters(variant: Variant) -> tuple[Parameter, ...]:
         Parameter("KIND", "constexpr", variant.source.name if variant.source.quantised else "floats"),
         Parameter("GROUP", "constexpr", variant.group),
         Parameter("LOW_RANK", "constexpr", variant.low_rank),
+        Parameter("BALANCED", "constexpr", variant.balanced),
         Parameter("MAX_CODE", "constexpr", _MAX_CODES.get(variant.target.name, 0)),
     )

@@ -48,7 +48,7 @@ class _Lane(NamedTuple):
 
     pinned: Span
     source: Span | None
-    factors: Span | None  # of a LoRA
+    factors: Span | None  # of a LoRA, and a balance
     result: Span | None  # for a copy that is bound for the host
 
 
@@ -147,7 +147,7 @@ class WeightLoader:
             return self._allocator.allocate(nbytes, "computing weights") if nbytes else None
 
         slab_bytes = SLAB_BYTES if derivations else 0
-        factor_bytes = max((4 * each.rank * sum(each.source.shape) for each in derivations), default=0)
+        factor_bytes = max(map(_factor_bytes, derivations), default=0)
         for pinned in self._pinned[:count]:
             yield _Lane(pinned, on_card(slab_bytes), on_card(factor_bytes), on_card(slab_bytes if to_host else 0))
 
@@ -170,17 +170,12 @@ class WeightLoader:
         height, width = weight.shape
         target = transfer.layout.dtype
         has_scales = Format(target).has_scales
-        variant = derive.Variant(derivation.source.dtype, target, derivation.group, bool(derivation.low_rank))
+        has_factors = (bool(derivation.low_rank), derivation.balance is not None)
+        variant = derive.Variant(derivation.source.dtype, target, derivation.group, *has_factors)
         launch = derive.launcher(self._driver, self._info, THREADS_OWN_STREAM, variant)
 
         rank = derivation.rank
-        down_address = up_address = 0
-        if derivation.low_rank and lane.factors:
-            down, up = (np.ascontiguousarray(factor, np.float32) for factor in derivation.low_rank())
-            _upload(lane.factors, 0, as_bytes(down), lane)
-            _upload(lane.factors, down.nbytes, as_bytes(up), lane)
-            down_address = lane.factors.address
-            up_address = down_address + down.nbytes
+        down, up, balance = _upload_factors(derivation, lane)
 
         source = stored_bytes(derivation.source).reshape(height, -1)
         row_bytes = width if has_scales else target.nbytes((width,))
@@ -196,13 +191,33 @@ class WeightLoader:
             else:
                 out = transfer.to.address + values_offset
                 scales = transfer.to.address + scales_offset
-            up_rows = up_address + 4 * rank * first
-            launch(derive.Slab(lane.source.address, down_address, up_rows, out, scales, len(rows), width, rank))
+            up_rows = up + 4 * rank * first
+            launch(derive.Slab(lane.source.address, down, up_rows, balance, out, scales, len(rows), width, rank))
             if lane.result:
                 _download(lane.result, 0, transfer.to.address + values_offset, len(rows) * row_bytes)
             if lane.result and has_scales:
                 _download(lane.result, len(rows) * row_bytes, transfer.to.address + scales_offset, 4 * len(rows))
         release_pages(weight)
+
+
+def _factor_bytes(derivation: Derivation) -> int:
+    balance_bytes = 0 if derivation.balance is None else derivation.balance.nbytes
+    return 4 * derivation.rank * sum(derivation.source.shape) + balance_bytes
+
+
+def _upload_factors(derivation: Derivation, lane: _Lane) -> list[int]:
+    """Put a LoRA's `down` and `up` on the card, and the balance. Returns their addresses, 0 for an absent one."""
+    low_rank = derivation.low_rank() if derivation.low_rank else (None, None)
+    addresses = []
+    offset = 0
+    for factor in (*low_rank, derivation.balance):
+        if factor is None or not lane.factors:
+            addresses.append(0)
+            continue
+        _upload(lane.factors, offset, as_bytes(np.asarray(factor, np.float32)), lane)
+        addresses.append(lane.factors.address + offset)
+        offset += 4 * factor.size
+    return addresses
 
 
 def _write_from_host(transfer: Transfer, write: Callable[[Span, int, NDArray[Any]], None]) -> None:
