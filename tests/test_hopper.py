@@ -19,14 +19,18 @@ from sdrt.graph.dtypes import I8
 from sdrt.graph.scaled import rotated, scaled_weight
 from sdrt.graph.weight import lazy_weight
 from sdrt.kernels import tuner
+from sdrt.kernels.gpu.hopper import folded_rows, jobs
 from sdrt.kernels.match import DeviceInfo
 from sdrt.nets.blocks import QKV, attend, split_heads
+
+H100 = DeviceInfo("cuda", "sm_90", 132, 232448)
+FOLDED = [name for name, case in cases.HOPPER.items() if "linear" in case.kernels]
 
 
 @pytest.fixture
 def explained(standin_device, monkeypatch):
     """Give a function that plans a case for an H100, and returns the report."""
-    monkeypatch.setattr(standin_device, "info", DeviceInfo("cuda", "sm_90", 132, 232448))
+    monkeypatch.setattr(standin_device, "info", H100)
     monkeypatch.setattr("sdrt.kernels.gpu.blaslt.available", lambda _: False)
 
     def plan(case, stored="bf16"):
@@ -140,6 +144,47 @@ def test_keys_and_values_that_are_needed_again_are_written_whole(kept, explained
     assert "cuda.sage_attention.v1" in kernels_of(explained(case))
 
 
+@pytest.mark.parametrize("name", FOLDED)
+def test_a_pass_is_folded_into_the_kernel_before_it(name, explained):
+    case = cases.HOPPER[name]
+    wanted = [f"cuda.{kernel}.v1" for kernel in case.kernels.split()]
+    assert kernels_of(explained(case))[-len(wanted) :] == wanted
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda y, _: [y, 2 * y],  # something else reads it
+        lambda y, _: [ops.concat([y, y])],  # its rows move
+        lambda y, _: [ops.rms_norm(y)],
+    ],
+)
+def test_other_passes_run_alone(parts, explained):
+    for first in (
+        builders.projected_sage((256,), 8, 8, 256),
+        builders.in_8_bits(builders.linear_gelu(2100, 1024, 256)),
+    ):
+        report = explained(builders.then_int8(first, 1024, "", parts))
+        rotating = {step.kernel for step in report.steps if "rotate" in step.ops}
+        assert rotating == {"cuda.rows.v1"}
+
+
+@pytest.mark.parametrize(("m", "n", "panel"), [(4096, 12288, 4096), (4100, 10240, 3584), (2101, 4352, 4352)])
+@pytest.mark.parametrize("columns", [64, 128])
+def test_a_products_early_tiles_complete_its_early_rows(m, n, panel, columns):
+    job = mock.Mock(M=m, N=n, panel=panel, weights=[mock.Mock(tile=(columns, 128))])
+    early_tiles, early_rows = jobs.early_part(mock.Mock(device=H100), job)
+    first_rows = [  # of the tiles, in the order of `_origin`
+        row
+        for start in range(0, n, panel)
+        for group in range(0, m, 512)
+        for _ in range(start, min(start + panel, n), columns)
+        for row in range(group, min(group + 512, m), 128)
+    ]
+    assert early_tiles >= 2 * H100.processors
+    assert 0 < early_rows == min(first_rows[early_tiles:])
+
+
 @pytest.fixture
 def hopper(cuda):
     if cuda.info.architecture != "sm_90":
@@ -148,9 +193,25 @@ def hopper(cuda):
 
 
 @pytest.mark.parametrize("name", cases.HOPPER)
-def test_projected_sage(name, hopper):
+def test_the_kernels_that_only_sm_90_has(name, hopper):
     outcome = next(selftest.check(cases.HOPPER[name], hopper, "bf16"))
     assert outcome.error <= outcome.limit
+
+
+@pytest.mark.parametrize("name", FOLDED)
+@pytest.mark.parametrize("missing_sms", [0, 8])  # for which programs must wait, as when another process has them
+def test_a_folded_pass_gives_the_bits_of_one_that_runs_alone(name, missing_sms, hopper, monkeypatch):
+    monkeypatch.setattr(hopper, "info", replace(hopper.info, processors=hopper.info.processors + missing_sms))
+    case = cases.HOPPER[name]
+    function, inputs = selftest.prepared(case, "bf16")
+    folded, alone = (sdrt.jit(function, hopper, precision="bf16", attention=case.attention) for _ in range(2))
+    with tuner.forcing(0):
+        with mock.patch.object(folded_rows, "passes_over", return_value={}):
+            want = np.asarray(alone(*inputs))
+        assert len(folded.explain(*inputs).steps) < len(alone.explain(*inputs).steps)
+        for _ in range(5):
+            selftest.poison(hopper)  # so that a row that is read too soon shows
+            assert np.array_equal(folded(*inputs), want)
 
 
 def int8_weight(codes, group):

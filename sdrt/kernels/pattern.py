@@ -69,6 +69,7 @@ class Fusion(NamedTuple):
     nodes: Collection[Node]
     inputs: Mapping[str, Tensor]
     detail: Any  # for the kernel
+    roots: tuple[Node, ...] = ()  # whose results are the outputs, if that is not the node that it was found from
 
 
 class FusionPattern(Pattern):
@@ -146,7 +147,7 @@ def find(roots: Sequence[Pattern], node: Node, graph: Graph, free: Collection[No
     if isinstance(first, FusionPattern):
         if fusion := first.fuse(node, graph, free):
             nodes: dict[Pattern | _FusedOp, Node] = {_FusedOp(part.op.name): part for part in fusion.nodes}
-            yield Binding(fusion.inputs, nodes, (node,), fusion.detail)
+            yield Binding(fusion.inputs, nodes, fusion.roots or (node,), fusion.detail)
         return
     for binding in _match_root(first, node, Binding(), free):
         yield from _match_other_roots(roots[1:], binding, free)

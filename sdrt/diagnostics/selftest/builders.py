@@ -224,17 +224,20 @@ def gated_int8_loras(rows: int, width: int, depth: int, ranks: tuple[int, int]) 
     return replace(in_8_bits(case, kernels="rows linear linear linear"), stored_count=4)
 
 
-def projected_sage(lengths: tuple[int, ...], heads: int, kv_heads: int, depth: int, rank: int = 0) -> Case:
+def projected_sage(
+    lengths: tuple[int, ...], heads: int, kv_heads: int, depth: int, rank: int = 0, gain: float = 2
+) -> Case:
     """Build Sage attention over joined sequences, each with its own INT8 layers for q, k and v.
 
     Keys have a large mean, which RoPE leaves in the channels that it turns slowly. With a `rank`, the k and v of a
-    single sequence have a LoRA.
+    single sequence have a LoRA. `gain` is that of the queries.
     """
 
     def project(x: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, *factors: Tensor) -> QKV:
         low_rank = (factors[0], factors[1]) if factors else None
         rope = Rope(np.arange(len(x))[:, None], [128], 1e8, interleaved=True)
-        projected = 2 * ops.linear(x, q), ops.linear(x, k, None, low_rank) + 4 * bias, ops.linear(x, v, None, low_rank)
+        biased = ops.linear(x, k, None, low_rank) + 4 * bias
+        projected = gain * ops.linear(x, q), biased, ops.linear(x, v, None, low_rank)
         queries, keys, values = (split_heads(each, 128) for each in projected)
         return QKV(rope(queries), rope(ops.rms_norm(keys)), values)
 
@@ -250,6 +253,17 @@ def projected_sage(lengths: tuple[int, ...], heads: int, kv_heads: int, depth: i
     inputs: list[Shape] = [(length, depth) for length in lengths]
     case = Case("projected_sage", function, inputs, shapes * len(lengths), attention="sage2", precision="bf16")
     return replace(in_8_bits(case, kernels=case.kernels), stored_count=len(case.weights) - bool(rank))
+
+
+def then_int8(case: Case, width: int, kernels: str, parts: Callable[..., list[Tensor]] = lambda y, x: [y]) -> Case:
+    """Follow a case of INT8 weights by a layer of `width` inputs, on each of parts(its result, its first input)."""
+
+    def function(*operands: Tensor) -> Tensor:
+        result = case.function(*operands[:-1])
+        return ops.concat([ops.linear(part, operands[-1]) for part in parts(result, operands[0])])
+
+    weights = [*case.weights, (64, width)]
+    return replace(case, kernels=kernels, function=function, weights=weights, stored_count=len(weights))
 
 
 def through_int8_rows(x: Tensor) -> Tensor:

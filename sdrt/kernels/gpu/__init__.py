@@ -24,7 +24,7 @@ from sdrt.kernels.gpu import (
     rows,
     sage,
 )
-from sdrt.kernels.gpu.hopper import projected_sage
+from sdrt.kernels.gpu.hopper import projected_sage, quantising_linear
 
 __all__ = [
     "attention",
@@ -39,6 +39,7 @@ __all__ = [
     "matmul",
     "projected_sage",
     "q8",
+    "quantising_linear",
     "requantise",
     "rows",
     "sage",

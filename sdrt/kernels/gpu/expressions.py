@@ -81,7 +81,7 @@ class Source:
         self.sizes: dict[str, int] = {}
         self.lines: list[str] = []
         for i, instruction in enumerate(expression.instructions):
-            self.lines.append(f"v{i} = {self._code(instruction)}")
+            self.lines.append(f"v{i} = {self.code(instruction)}")
         result = _broadcast(f"v{expression.result}")
         self.lines.append(f"result = {result}")
 
@@ -91,7 +91,8 @@ class Source:
         self.sizes[name] = value
         return name
 
-    def _code(self, instruction: Instruction) -> str:
+    def code(self, instruction: Instruction) -> str:
+        """Return the code for an instruction's value."""
         attrs = instruction.attrs
         operands = [f"v{i}" for i in instruction.operands]
         if instruction.op == "load":

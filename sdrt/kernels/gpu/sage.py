@@ -9,11 +9,14 @@ import functools
 from typing import Any
 
 import triton
+from triton.experimental.gluon import language as gl
 
 from sdrt.graph.dtypes import F16, F32
 from sdrt.kernels.gpu import attention, common, hopper
 from sdrt.kernels.gpu.attention import AttentionConfig, stride_arguments
+from sdrt.kernels.gpu.hopper import launching
 from sdrt.kernels.gpu.hopper import sage_kernels as hopper_kernels
+from sdrt.kernels.gpu.hopper.folded_rows import FoldedRows
 from sdrt.kernels.gpu.sage_kernels import SCALE_STEP, V_CHANNELS, attend, quantise_kv
 from sdrt.kernels.match import SAGE_PAYS_FROM, Match
 from sdrt.kernels.tensor_maps import TensorMap
@@ -155,20 +158,26 @@ class SageProblem:
         """Compile the variant for sm_90."""
         return [self._quantising(_BLOCK), self.hopper_launch()]
 
-    def hopper_launch(self) -> TritonLaunch:
+    def hopper_launch(self, folded: FoldedRows | None = None) -> TritonLaunch:
         """Compile its last kernel, which needs k and v to have been quantised."""
         kv_heads = self.batch * self.kv_heads
         tasks = self.batch * self.heads * triton.cdiv(self.queries, hopper_kernels.QUERIES_PER_TASK)
-        return TritonLaunch(
+        programs = min(tasks, self.match.device.processors)
+        early_tasks = tasks - tasks % programs  # all but those of a last wave that leaves SMs idle
+        early_rows = early_tasks // self.heads * hopper_kernels.QUERIES_PER_TASK
+
+        arguments = {**self._queries(), **self._attending_arguments(), "batch": self.batch}
+        arguments |= {name: launching.RowCount(arguments[name]) for name in ("batch", "heads", "queries", "keys")}
+        arguments["HEADS_PER_KV"] = gl.constexpr(arguments["HEADS_PER_KV"])
+        return launching.launch(
             self.match,
             hopper_kernels.attend,
-            [min(tasks, self.match.device.processors)],
-            **self._queries(),
-            **self._attending_arguments(),
+            programs,
+            **arguments,
             k_codes=TensorMap(self.k_codes, (kv_heads * self.padded_keys, self.head_size), (_BLOCK, self.head_size)),
             v_codes=TensorMap(self.v_codes, (kv_heads * self.head_size, self.padded_keys), (self.head_size, _BLOCK)),
-            batch=self.batch,
             q_scales=self.q_scales if self.is_projected else False,
+            queue=folded.queue(early_tasks, early_rows) if folded else False,
         )
 
 

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from sdrt.kernels.expression import Expression, Instruction
 from sdrt.kernels.gpu.hopper import launching, product_kernels
 from sdrt.kernels.gpu.hopper.product_kernels import Job, LowRankTerm
+from sdrt.kernels.gpu.hopper.row_queue import Queue
 from sdrt.kernels.gpu.hopper.sources import GluonSource
 from sdrt.kernels.gpu.linear_problem import LinearProblem, advanced
 from sdrt.kernels.match import Match, Pointer
@@ -19,6 +20,7 @@ _BLOCK_K_BYTES = 128
 _SAMPLED_ROWS = BLOCK_M // 2
 NARROW = 128  # a tile's width is that of all its weights together
 WIDE = 256
+_CONSUMERS = 2  # of narrow tiles
 _STAGES_BY_WIDTH = {NARROW: 6, WIDE: 4}
 _CACHED_BYTES = 12 << 20  # of weights, that stay in the L2 cache beside the input
 _LEAST_PANEL = 4096  # columns; with fewer, reading the input again would cost more
@@ -101,11 +103,26 @@ def job(problem: LinearProblem, finish: Any, targets: Any, width: int = NARROW, 
     )
 
 
-def launch(match: Match, *jobs: Job) -> TritonLaunch:
+def early_part(match: Match, job: Job) -> tuple[int, int]:
+    """Count the tiles that are done by the time that a consumer runs out of them, and the rows that they complete."""
+    columns = job.weights[0].tile[0]
+    programs = match.device.processors
+    waves = tile_count(job.M, job.N, columns) // programs - _CONSUMERS
+    if waves < _CONSUMERS:
+        return 0, 0
+    before_last_panel = (job.N - 1) // job.panel * job.panel
+    in_last_panel = max(waves * programs - tile_count(job.M, before_last_panel, columns), 0)
+    group_rows = product_kernels.GROUP_M.value * BLOCK_M
+    return waves * programs, in_last_panel // tile_count(group_rows, job.N - before_last_panel, columns) * group_rows
+
+
+def launch(match: Match, *jobs: Job, queue: Queue | None = None) -> TritonLaunch:
     """Compile one launch for jobs whose tiles have one size."""
     columns = jobs[0].weights[0].tile[0]
     width = len(jobs[0].weights) * columns
     stages = gl.constexpr(_STAGES_BY_WIDTH[width])
     tiles = sum(tile_count(each.M, each.N, columns) for each in jobs)
     programs = min(tiles, match.device.processors)
-    return launching.launch(match, product_kernels.product, programs, jobs, stages, num_warps=width // 32)
+    return launching.launch(
+        match, product_kernels.product, programs, jobs, queue or False, stages, num_warps=width // 32
+    )

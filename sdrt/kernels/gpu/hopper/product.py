@@ -7,11 +7,12 @@ import triton
 from sdrt.graph.dtypes import F32
 from sdrt.graph.scaled import INT8
 from sdrt.graph.tensor import producer
+from sdrt.kernels import fusion
 from sdrt.kernels.expression import Expression
 from sdrt.kernels.gpu.configs import BUSY_SHARE, FEW_ROWS
 from sdrt.kernels.gpu.hopper import jobs, product_kernels
 from sdrt.kernels.gpu.linear_problem import LinearProblem, compute_type, is_requantised
-from sdrt.kernels.match import Match
+from sdrt.kernels.match import DeviceInfo, Match
 from sdrt.kernels.shared_patterns import MAX_INT8_DEPTH
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Candidate
@@ -23,7 +24,7 @@ def candidate(problem: LinearProblem) -> Candidate | None:
     """Return the variant for operands that TMA can read, if its tiles keep the card busy."""
     width = jobs.WIDE if _suits_wide_tiles(problem) else jobs.NARROW
     columns = width // len(problem.weights)
-    if jobs.tile_count(problem.m, problem.n, columns) < BUSY_SHARE * problem.match.device.processors:
+    if not keeps_busy(problem.match.device, problem.m, problem.n, columns):
         return None
     if columns < problem.expression.region.head_size:
         return None
@@ -33,12 +34,16 @@ def candidate(problem: LinearProblem) -> Candidate | None:
     return Candidate(f"Hopper {jobs.BLOCK_M}x{width}", functools.partial(_launches, problem, width))
 
 
+def keeps_busy(device: DeviceInfo, rows: int, columns: int, tile_columns: int) -> bool:
+    return jobs.tile_count(rows, columns, tile_columns) >= BUSY_SHARE * device.processors
+
+
 def multiplies_in_int8(match: Match) -> bool:
-    """Say whether a linear layer of one weight could be a job of INT8 tiles."""
+    """Say whether a linear layer could be a job of INT8 tiles."""
     expression: Expression = match.detail
     source = producer(expression.region.products[0].present_inputs[0])
     is_rotated = source is not None and source.op.name == "rotate"
-    is_int8 = match["w0"].dtype is INT8 or is_requantised(match["w0"])
+    is_int8 = all(match[name].dtype is INT8 or is_requantised(match[name]) for name in fusion.names(match, "w"))
     depth = match["w0"].shape[1]
     is_regular = depth % 16 == 0 and depth <= MAX_INT8_DEPTH and expression.region.rows > FEW_ROWS
     may_round = compute_type(match) is not F32 and not match.precise

@@ -13,7 +13,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from sdrt.kernels.gpu import common
-from sdrt.kernels.gpu.hopper import barriers
+from sdrt.kernels.gpu.hopper import barriers, row_queue
+
+GROUP_M = gl.constexpr(4)  # rows of tiles that go through a panel's columns together
 
 
 class LowRankTerm(NamedTuple):
@@ -54,8 +56,12 @@ class _Pipeline(NamedTuple):
 
 
 @gluon.jit
-def product(jobs: gl.tuple, STAGES: gl.constexpr) -> None:
-    """Do a job, or first another that has at most a tile for each program. Their tiles have one size."""
+def product(jobs: gl.tuple, queue: row_queue.Queue, STAGES: gl.constexpr) -> None:
+    """Do a job, or first another that has at most a tile for each program. Their tiles have one size.
+
+    A single job with two consumers may be followed by the passes of a `queue`.
+    """
+    row_queue.start(queue)
     x = jobs[0].inputs[0]
     w = jobs[0].weights[0]
     WIDTH: gl.constexpr = len(jobs[0].weights) * w.block_shape[0]
@@ -66,11 +72,17 @@ def product(jobs: gl.tuple, STAGES: gl.constexpr) -> None:
 
     if WIDTH == 256:
         gl.warp_specialize(
-            [(_consume, (0, pipeline, jobs)), (_produce, (pipeline, jobs))], worker_num_warps=[1], worker_num_regs=[40]
+            [(_consume, (0, pipeline, jobs, False)), (_produce, (pipeline, jobs))],
+            worker_num_warps=[1],
+            worker_num_regs=[40],
         )
     else:
         gl.warp_specialize(
-            [(_consume, (0, pipeline, jobs)), (_consume, (1, pipeline, jobs)), (_produce, (pipeline, jobs))],
+            [
+                (_consume, (0, pipeline, jobs, queue)),
+                (_consume, (1, pipeline, jobs, queue)),
+                (_produce, (pipeline, jobs)),
+            ],
             worker_num_warps=[4, 1],
             worker_num_regs=[232, 40],
         )
@@ -101,7 +113,7 @@ def _origin(job: Job, tile: gl.tensor) -> Any:
     tiles_in_panel = gl.cdiv(job.M, BLOCK_M) * (job.panel // BLOCK_N)
     start = tile // tiles_in_panel * job.panel
     width = gl.minimum(job.N - start, job.panel)
-    m, n = common.tile_origin(tile % tiles_in_panel, job.M, width, BLOCK_M, BLOCK_N, GROUP_M=4)
+    m, n = common.tile_origin(tile % tiles_in_panel, job.M, width, BLOCK_M, BLOCK_N, GROUP_M)
     return m, gl.multiple_of(start + n, BLOCK_N)
 
 
@@ -179,7 +191,7 @@ def _load(
 
 
 @gluon.jit
-def _consume(CONSUMER: gl.constexpr, pipeline: _Pipeline, jobs: gl.tuple) -> None:
+def _consume(CONSUMER: gl.constexpr, pipeline: _Pipeline, jobs: gl.tuple, queue: row_queue.Queue) -> None:
     """Multiply this consumer's share of the program's tiles, and finish each."""
     CONSUMERS: gl.constexpr = pipeline.turns.shape[0]
     dealt = 0
@@ -190,13 +202,16 @@ def _consume(CONSUMER: gl.constexpr, pipeline: _Pipeline, jobs: gl.tuple) -> Non
         # The second consumer gets no tile of a job before the last, and needs no code for it.
         end = tiles if CONSUMER == 0 or j == len(jobs) - 1 else 0
         for number in range((CONSUMER + earlier_tiles) % CONSUMERS, end, CONSUMERS):
-            m, n = _origin(jobs[j], first + number * gl.num_programs(0))
+            tile = first + number * gl.num_programs(0)
+            m, n = _origin(jobs[j], tile)
             turn = (earlier_tiles + number) // CONSUMERS
             sums = _multiply(CONSUMER, pipeline, jobs[j], m, n, turn, earlier_loads + number * _tile_loads(jobs[j]))
             jobs[j].finish(jobs[j], sums, m, n)
+            row_queue.finish_task(queue, tile, tile + CONSUMERS * gl.num_programs(0))
         dealt += _tile_count(jobs[j])
         earlier_tiles += tiles
         earlier_loads += tiles * _tile_loads(jobs[j])
+    row_queue.drain(queue)
 
 
 @gluon.constexpr_function

@@ -1,7 +1,8 @@
 """SageAttention on sm_90 together with the INT8 products of q, k and v, which quantise what they make.
 
 Keys lose their mean before they are quantised. It is that of an even sample of the tokens, whose
-keys are computed beforehand, in the launch of v's product.
+keys are computed beforehand, in the launch of v's product. Where an INT8 product follows, the result is rotated and
+quantised for it too.
 """
 
 import functools
@@ -9,11 +10,11 @@ from collections.abc import Collection
 from typing import Any
 
 from sdrt.graph.graph import Graph
-from sdrt.graph.tensor import Node, Tensor, producer
+from sdrt.graph.tensor import Node, Tensor, outputs_of, producer
 from sdrt.kernels import fusion, pattern, stages
-from sdrt.kernels.formats import INT8_ROWS
+from sdrt.kernels.formats import INT8_ROWS, Format
 from sdrt.kernels.gpu import attention, common, linear, sage
-from sdrt.kernels.gpu.hopper import jobs, product, projected_sage_kernels
+from sdrt.kernels.gpu.hopper import folded_rows, jobs, product, projected_sage_kernels
 from sdrt.kernels.gpu.hopper.projected_sage_kernels import TILE, Quantised
 from sdrt.kernels.gpu.linear_problem import LinearProblem
 from sdrt.kernels.match import Match
@@ -24,6 +25,8 @@ from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate
 
 _ATTENTION = Pattern("attention")
+_SWAP = (1, 0, 2)  # of tokens and heads
+_TOKENS_FIRST = (0, 2, 1, 3)
 _FINISHES = {  # in the order of running
     "v": projected_sage_kernels.store_values,
     "k": projected_sage_kernels.store_keys,
@@ -41,7 +44,7 @@ def _projections(tensor: Tensor, graph: Graph, free: Collection[Node]) -> tuple[
     _, heads, tokens, head_size = tensor.shape
     batching = _made_by(tensor, "reshape", free)
     swap = batching and _made_by(batching.present_inputs[0], "transpose", free)
-    if not batching or not swap or swap.attrs["axes"] != (1, 0, 2):
+    if not batching or not swap or swap.attrs["axes"] != _SWAP:
         return None
     parts = swap.present_inputs
     if parts[0].shape != (tokens, heads, head_size):
@@ -64,8 +67,28 @@ def _projections(tensor: Tensor, graph: Graph, free: Collection[Node]) -> tuple[
     return products, between
 
 
+def _merging_of_heads(attention: Node, graph: Graph, free: Collection[Node]) -> list[Node]:
+    """Find the nodes that make a matrix of (tokens, width) of attention's result, if nothing else reads that."""
+    [result] = outputs_of(attention)
+    _, heads, tokens, head_size = result.shape
+    steps = [("reshape", (heads, tokens, head_size)), ("transpose", (tokens, heads, head_size))]
+    nodes = []
+    for op, shape in (*steps, ("reshape", (tokens, heads * head_size))):
+        users = graph.users(result)
+        if len(users) != 1 or graph.is_output(result):
+            return []
+        result = outputs_of(users[0])[0]
+        if not _made_by(result, op, free) or result.shape != shape or users[0].attrs.get("axes", _SWAP) != _SWAP:
+            return []
+        nodes += users
+    return nodes
+
+
 def _fuse(root: Node, graph: Graph, free: Collection[Node]) -> Fusion | None:
-    """Find attention and its products. The stages are "attention", "q0", "k0", "v0", and so on for joined tokens."""
+    """Find attention and its products. The stages are "attention", "q0", "k0", "v0", and so on for joined tokens.
+
+    Those of `folded_rows` may follow.
+    """
     attending = next(pattern.find([_ATTENTION], root, graph, free), None)
     if not attending:
         return None
@@ -79,6 +102,11 @@ def _fuse(root: Node, graph: Graph, free: Collection[Node]) -> Fusion | None:
         products, followers = found
         bindings |= {f"{letter}{number}": binding for number, binding in enumerate(products)}
         between += followers
+
+    merging = _merging_of_heads(root, graph, free)
+    attended = outputs_of(merging[-1]) if merging else []
+    if attended and (passes := folded_rows.passes_over(attended[0], graph, free)):
+        return stages.fused(bindings | passes, between + merging, passed=[*qkv, *attended])
     return stages.fused(bindings, between, passed=qkv)
 
 
@@ -106,7 +134,8 @@ def _supports(match: Match) -> bool:
 
 def _formats(match: Match) -> Formats:
     attending = Stage(match, "attention")
-    formats = attending.formats_of_whole(attention.formats(attending))
+    formats = folded_rows.formats(match, attending.product_type(*"qkv"))
+    formats |= attending.formats_of_whole(attention.formats(attending))
     for stage in _products(match, "qkv"):
         formats |= stage.formats_of_whole({**linear.formats(stage), "x0": INT8_ROWS})
     return formats
@@ -130,7 +159,11 @@ def _launch(problem: LinearProblem, finish: Any, out: Quantised, sampled: Linear
 )
 def projected_sage(match: Match) -> Autotuner:
     """Prepare the one variant."""
-    attending = sage.SageProblem(Stage(match, "attention"), is_projected=True)
+    stage = Stage(match, "attention")
+    folded = None
+    if stage.binding.roots != match.binding.roots:
+        folded = folded_rows.FoldedRows(match, stage, Format(stage.product_type(*"qkv"), _TOKENS_FIRST))
+    attending = sage.SageProblem(stage, is_projected=True)
     problems = {letter: [LinearProblem(stage) for stage in _products(match, letter)] for letter in _FINISHES}
     sampled = max(problems["k"], key=lambda problem: problem.m)
     means = match.scratch(4 * sampled.n)
@@ -146,5 +179,6 @@ def projected_sage(match: Match) -> Autotuner:
         for problem in problems[letter]:
             parts.append(functools.partial(_launch, problem, finish, out, None if parts else sampled))
             out = out._replace(first_token=out.first_token + problem.m)
-    candidate = Candidate.of_parts("Hopper", [*parts, attending.hopper_launch])
+    first = [folded.clearing] if folded else []
+    candidate = Candidate.of_parts("Hopper", [*first, *parts, functools.partial(attending.hopper_launch, folded)])
     return Autotuner(match, ("projected sage", sampled.n, sampled.k), [candidate])

@@ -5,7 +5,7 @@ A warp holds a square, with eight values in each thread, and each product is two
 rounded to BF16, which errs far less than the 8 bits that follow.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,19 +15,43 @@ from sdrt.kernels.gpu import tile_ops
 GROUP = 256
 
 
-@gluon.jit
-def quantise(
-    codes: gl.tensor, scales: gl.tensor, operands: gl.tuple, compute: gl.constexpr, N: gl.constexpr, BLOCK: gl.constexpr
-) -> None:
-    """Store the codes and the scale of this program's row, whose N values are compute(rows, columns, *operands).
+class Pass(NamedTuple):
+    """M rows of N values, which are compute(rows, columns, *operands), and the places for their codes and scales."""
 
-    As N is a constant, the compiler drops the work on a block's padding.
-    """
+    codes: Any
+    scales: Any
+    M: Any
+    operands: Any
+    # Constants, which must come last. As N is one, the compiler drops the work on a block's padding.
+    compute: Any
+    N: Any
+    BLOCK: Any
+
+
+@gluon.jit
+def quantise(rows: Pass) -> None:
+    """Do this program's row."""
+    store(rows, gl.program_id(0), rotate(load(rows, gl.program_id(0))))
+
+
+@gluon.jit
+def load(rows: Pass, row: gl.tensor) -> Any:
+    """Compute a row's values. One past the last reads nothing."""
+    return rows.compute(*_offsets(row, rows.BLOCK), *rows.operands).to(gl.bfloat16)
+
+
+@gluon.jit
+def store(rows: Pass, row: gl.tensor, x: gl.tensor) -> None:
+    """Store the codes and the scale of a rotated row."""
+    row, columns = _offsets(row, rows.BLOCK)
+    tile_ops.store_quantised(x, rows.codes + row * rows.N + columns, rows.scales + row, columns < rows.N, True)
+
+
+@gluon.jit
+def _offsets(row: gl.tensor, BLOCK: gl.constexpr) -> Any:
+    """Return the rows and the columns of a tile that is one row."""
     LAYOUT: gl.constexpr = _squares(BLOCK, gl.num_warps())
-    rows = gl.full((1, 1), gl.program_id(0), gl.int32, LAYOUT)
-    columns = gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :]
-    x = _rotate(compute(rows, columns, *operands), columns)
-    tile_ops.store_quantised(x, codes + rows * N + columns, scales + rows, columns < N, True)
+    return gl.full((1, 1), row, gl.int32, LAYOUT), gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.constexpr_function
@@ -41,11 +65,12 @@ def _squares(width: int, warps: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _rotate(x: gl.tensor, columns: gl.tensor) -> Any:
+def rotate(x: gl.tensor) -> Any:
     """Multiply each square by H from both sides.
 
     H is the Kronecker product of two matrices of 4 by 4. Its entries are shuffled, to undo the order of `_product`.
     """
+    _, columns = _offsets(0, x.shape[1])
     across = [columns >> bit & 1 for bit in (0, 1, 2, 3)]
     down = [columns >> bit & 1 for bit in (4, 5, 6, 7)]
     first = _entry(down[0], down[3], across[0], across[1]) * _entry(down[1], down[2], across[2], across[3])

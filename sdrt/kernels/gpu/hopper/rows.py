@@ -20,14 +20,25 @@ def candidate(match: Match) -> Candidate | None:
     return Candidate("Hopper", functools.partial(_launches, match))
 
 
-def _launches(match: Match) -> list[TritonLaunch]:
+def described(match: Match) -> row_kernels.Pass:
+    """Describe a match to the Gluon functions."""
     region = match.detail.region
     source = GluonSource(match.detail)
     pointers = {name: match.pointer(name) for name in match.inputs}
     constants = {"N": region.width, "APPROX": False}
     compute, operands = source.function((), {**pointers, "M": region.rows, **source.sizes}, constants)
-    scales = common.row_scales(match, 0)
-    block = triton.next_power_of_2(region.width)
-    arguments = (match.pointer(0), scales, operands, compute, gl.constexpr(region.width), gl.constexpr(block))
-    warps = min(triton.cdiv(block, 1024), 8)
-    return [launching.launch(match, row_kernels.quantise, region.rows, *arguments, num_warps=warps)]
+    return row_kernels.Pass(
+        codes=match.pointer(0),
+        scales=common.row_scales(match, 0),
+        M=launching.RowCount(region.rows),
+        operands=operands,
+        compute=compute,
+        N=gl.constexpr(region.width),
+        BLOCK=gl.constexpr(triton.next_power_of_2(region.width)),
+    )
+
+
+def _launches(match: Match) -> list[TritonLaunch]:
+    rows = described(match)
+    warps = min(triton.cdiv(rows.BLOCK.value, 1024), 8)
+    return [launching.launch(match, row_kernels.quantise, rows.M, rows, num_warps=warps)]

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from sdrt.kernels.gpu import sage_kernels
 from sdrt.kernels.gpu.common import LOG2_E
-from sdrt.kernels.gpu.hopper import barriers, softmax
+from sdrt.kernels.gpu.hopper import barriers, row_queue, softmax
 
 CONSUMERS = gl.constexpr(2)
 QUERIES = gl.constexpr(64)  # of a consumer
@@ -27,7 +27,7 @@ _MEMORY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # in w
 _FP8_ONE = gl.constexpr(0x38)  # as bits, since the assembler converts a constant 1 wrongly
 
 
-@gluon.jit(do_not_specialize=["batch", "heads", "queries", "keys"])
+@gluon.jit
 def attend(
     q: gl.tensor,
     q_scales: gl.tensor,
@@ -47,13 +47,15 @@ def attend(
     out_batch_stride: gl.tensor,
     out_head_stride: gl.tensor,
     out_token_stride: gl.tensor,
+    queue: row_queue.Queue,
     HEADS_PER_KV: gl.constexpr,
 ) -> None:
-    """Compute softmax(scale * q @ k.T) @ v. A task is the queries of all consumers, in one head.
+    """Compute softmax(scale * q @ k.T) @ v. A task is a band, the queries of all consumers, in one head.
 
     Either q is quantised here, `q_scales` is False, and v has a scale for each channel. Or the products of q, k and v
-    have quantised them, and v has the logarithm of a scale for each tile.
+    have quantised them, and v has the logarithm of a scale for each tile. The passes of a `queue` may follow.
     """
+    row_queue.start(queue)
     BLOCK_N: gl.constexpr = k_codes.block_shape[0]
     D: gl.constexpr = k_codes.block_shape[1]
     k_tiles = gl.allocate_shared_memory(k_codes.dtype, [_STAGES, BLOCK_N, D], k_codes.layout)
@@ -67,16 +69,17 @@ def attend(
     turns = barriers.make(CONSUMERS, 1)
     hopper.fence_async_shared()
 
-    tasks_per_head = gl.cdiv(queries, CONSUMERS * QUERIES)
-    work = (batch * heads * tasks_per_head, tasks_per_head, gl.cdiv(keys, BLOCK_N), HEADS_PER_KV)
+    bands = gl.cdiv(queries, CONSUMERS * QUERIES)
+    early_bands = queue.early_rows // (CONSUMERS * QUERIES) if isinstance(queue, gl.tuple) else bands
+    work = (batch * heads * bands, (batch * heads, bands, early_bands), gl.cdiv(keys, BLOCK_N), HEADS_PER_KV)
     shared = (q_values, q_tiles, k_tiles, v_tiles, ones, ring, turns)
     q_matrix = (q, q_batch_stride, q_head_stride, q_token_stride)
     out_matrix = (out, out_batch_stride, out_head_stride, out_token_stride)
     problem = (q_matrix, out_matrix, q_scales, k_scales, v_scales, scale, heads, queries, keys)
     gl.warp_specialize(
         [
-            (_consume, (0, shared, work, problem)),
-            (_consume, (1, shared, work, problem)),
+            (_consume, (0, shared, work, problem, queue)),
+            (_consume, (1, shared, work, problem, queue)),
             (_produce, (k_codes, v_codes, shared, work)),
         ],
         worker_num_warps=[4, 1],
@@ -85,15 +88,25 @@ def attend(
 
 
 @gluon.jit
+def _place(task: gl.tensor, order: gl.tuple) -> Any:
+    """Return a task's head, counted through the batch, and its band. All heads' early bands come before the others."""
+    heads, bands, early_bands = order
+    is_late = task >= heads * early_bands
+    task -= is_late * heads * early_bands
+    in_a_head = gl.maximum(gl.where(is_late, bands - early_bands, early_bands), 1)
+    return task // in_a_head, is_late * early_bands + task % in_a_head
+
+
+@gluon.jit
 def _produce(k_codes: tma.tensor_descriptor, v_codes: tma.tensor_descriptor, shared: gl.tuple, work: gl.tuple) -> None:
     """Fill the ring with each task's keys and values."""
     _, _, k_tiles, v_tiles, _, ring, _ = shared
-    tasks, tasks_per_head, key_blocks, heads_per_kv = work
+    tasks, order, key_blocks, heads_per_kv = work
     BLOCK_N: gl.constexpr = k_tiles.shape[1]
     D: gl.constexpr = k_tiles.shape[2]
     count = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        kv_head = task // tasks_per_head // heads_per_kv
+        kv_head = _place(task, order)[0] // heads_per_kv
         for block in range(key_blocks):
             stage, full = barriers.wait_until_empty(ring, count, 2 * BLOCK_N * D)
             first_key = (kv_head * key_blocks + block) * BLOCK_N
@@ -108,10 +121,12 @@ def _sums_layout(width: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _consume(CONSUMER: gl.constexpr, shared: gl.tuple, work: gl.tuple, problem: gl.tuple) -> None:
+def _consume(
+    CONSUMER: gl.constexpr, shared: gl.tuple, work: gl.tuple, problem: gl.tuple, queue: row_queue.Queue
+) -> None:
     """Attend for this consumer's queries of each task."""
     q_values, q_tiles, _, _, _, _, _ = shared
-    tasks, tasks_per_head, key_blocks, heads_per_kv = work
+    tasks, order, key_blocks, heads_per_kv = work
     q_matrix, out_matrix, given_q_scales, k_scales, v_scales, scale, heads, queries, keys = problem
     IS_PROJECTED: gl.constexpr = q_values.dtype == gl.int8
     D: gl.constexpr = q_values.shape[2]
@@ -119,18 +134,19 @@ def _consume(CONSUMER: gl.constexpr, shared: gl.tuple, work: gl.tuple, problem: 
 
     q_buffer = q_values.index(CONSUMER)
     query = q_tiles.index(CONSUMER)
-    rows = (CONSUMER, tasks, tasks_per_head, heads, queries)
+    rows = (CONSUMER, tasks, order, heads, queries)
     _prefetch(q_buffer, q_matrix, gl.program_id(0), rows)
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        if IS_PROJECTED:  # the queries of each head are padded to whole tasks
-            offsets = (task * CONSUMERS + CONSUMER) * QUERIES + gl.arange(0, QUERIES, gl.SliceLayout(1, WEIGHTS))
-            q_scales = gl.load(given_q_scales + offsets)
+        head, band = _place(task, order)
+        if IS_PROJECTED:  # the queries of each head are padded to whole bands
+            first = ((head * order[1] + band) * CONSUMERS + CONSUMER) * QUERIES
+            q_scales = gl.load(given_q_scales + first + gl.arange(0, QUERIES, gl.SliceLayout(1, WEIGHTS)))
             _copy_queries(q_buffer, query)
         else:
             q_scales = _quantise_queries(q_buffer, query, WEIGHTS)
         _prefetch(q_buffer, q_matrix, task + gl.num_programs(0), rows)
 
-        kv_head = task // tasks_per_head // heads_per_kv
+        kv_head = head // heads_per_kv
         scales = (q_scales, scale * LOG2_E, k_scales, v_scales)
         first_load = task // gl.num_programs(0) * key_blocks
         result = _attend(CONSUMER, shared, scales, kv_head * key_blocks, first_load, keys, IS_PROJECTED)
@@ -138,6 +154,8 @@ def _consume(CONSUMER: gl.constexpr, shared: gl.tuple, work: gl.tuple, problem: 
             result *= gl.load(v_scales + kv_head * D + gl.arange(0, D, gl.SliceLayout(0, _sums_layout(D))))[None, :]
         out_ptrs, mask = _pointers(out_matrix, task, rows, D)
         gl.store(out_ptrs, gl.convert_layout(result.to(out_ptrs.dtype.element_ty), _MEMORY), mask)
+        row_queue.finish_task(queue, task, task + gl.num_programs(0))
+    row_queue.drain(queue)
 
 
 @gluon.jit
@@ -215,9 +233,9 @@ def _either(a: gl.tensor, b: gl.tensor) -> Any:
 def _pointers(matrix: gl.tuple, task: gl.tensor, rows: gl.tuple, D: gl.constexpr) -> Any:
     """Point at a consumer's rows of q or of the result. Returns their mask too."""
     start, batch_stride, head_stride, token_stride = matrix
-    consumer, tasks, tasks_per_head, heads, queries = rows
-    batch_head = task // tasks_per_head
-    first_row = (task % tasks_per_head * CONSUMERS + consumer) * QUERIES
+    consumer, tasks, order, heads, queries = rows
+    batch_head, band = _place(task, order)
+    first_row = (band * CONSUMERS + consumer) * QUERIES
     tokens = first_row + gl.arange(0, QUERIES, gl.SliceLayout(1, _MEMORY))[:, None]
     columns = gl.arange(0, D, gl.SliceLayout(0, _MEMORY))[None, :]
     start += batch_head // heads * batch_stride + batch_head % heads * head_stride

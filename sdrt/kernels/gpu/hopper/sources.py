@@ -6,6 +6,7 @@ from typing import Any
 
 from triton.experimental.gluon import language as gl
 
+from sdrt.kernels.expression import Instruction
 from sdrt.kernels.gpu import expressions
 from sdrt.kernels.gpu.hopper import launching, tile_ops
 
@@ -24,6 +25,15 @@ class GluonSource(expressions.Source):
     def edge(self, axis: str, position: int) -> str:
         """Make an edge between columns a constant, so that each value is loaded from its own side alone."""
         return str(position) if axis == "columns" else super().edge(axis, position)
+
+    def code(self, instruction: Instruction) -> str:
+        """Join columns by choosing. A sum would wait for its loads, which are then of no use as a prefetch."""
+        first = self.expression.instructions[instruction.operands[0]] if instruction.op == "add" else None
+        window = first and first.op == "load" and first.attrs["load"].window
+        if window and window.along == "columns":
+            before, after = instruction.operands
+            return f"tl.where(columns < {window.edge}, v{before}, v{after})"
+        return super().code(instruction)
 
     def function(
         self, tiles: Sequence[str], operands: Mapping[str, Any], constants: Mapping[str, Any]
