@@ -182,6 +182,21 @@ def test_a_lora_is_merged_on_the_card(kind, card, derived, flow, tmp_path):
     assert (layer.low_rank is not None) == (kind == "int8")
 
 
+@pytest.mark.slow
+def test_kernels_are_loaded_while_the_weights_are(gpu, flow, monkeypatch):
+    loaded_by, real = {}, gpu.driver.load
+
+    def load(image, name, *rest):
+        loaded_by.setdefault((image, name), threading.current_thread().name)
+        return real(image, name, *rest)
+
+    monkeypatch.setenv("SDRT_TUNE", "0")
+    monkeypatch.setattr(gpu.driver, "load", load)
+    sdrt.load(flow("flux1").folder, {"diffusion": "cpu", "te": "cpu", "vae": gpu}).generate(**SMALL)
+    ahead = [name for (_, name), thread in loaded_by.items() if thread.startswith("sdrt-compiler")]
+    assert len(ahead) > len(loaded_by) / 2
+
+
 def test_fast_picks_int8_for_the_denoiser_and_long_attention(card, flow, sd, caplog, tmp_path):
     def types(pipeline, part):
         return {weight.dtype.name for weight in pipeline.loaded.model.networks[part].named_weights().values()}

@@ -2,9 +2,11 @@
 
 import functools
 import logging
+from unittest import mock
 
 import numpy as np
 import pytest
+from helpers import drawer, error
 
 import sdrt
 from sdrt.kernels import tuner, winners
@@ -105,3 +107,17 @@ def test_variants_are_timed_by_replay(standin, monkeypatch, tmp_path):
         assert np.allclose(run(x), expected, atol=1e-4)
     stored = [path.read_text() for path in winners.folder().iterdir()]
     assert stored in (["one launch"], ["three launches"])
+
+
+def test_equal_steps_share_their_launches_and_others_do_not(gpu):
+    def function(x, y):
+        first, second, third = (sdrt.ops.group_norm(each, 2) for each in (x, y, x[..., :6] + 1))
+        return first, second, third, x * y, x * x
+
+    draw = drawer(0)
+    inputs = draw(1, 2, 12), draw(1, 2, 12)
+    with mock.patch.object(tuner.Autotuner, "__init__", autospec=True, side_effect=tuner.Autotuner.__init__) as made:
+        got = sdrt.jit(function, gpu)(*inputs)
+    assert sum("group" in str(call.args[2]) for call in made.call_args_list) == 2
+    for ours, want in zip(got, sdrt.jit(function, "cpu")(*inputs), strict=True):
+        assert error(ours, want) < 1e-4

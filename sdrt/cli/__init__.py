@@ -17,6 +17,7 @@ from sdrt.cli import (
     bench,
     convert,
     download,
+    flags,
     generate,
     inspect,
     listings,
@@ -33,6 +34,7 @@ from sdrt.errors import SdrtError, SettingError
 _COMMANDS = [generate, upscale, batch, serve, models, download, convert, inspect]
 _COMMANDS += [listings, selftest, bench, tune, add_backend]
 _NEW_OBJECTS_PER_COLLECTION = 50_000
+_lasting_loader = flags.Loader()  # the system frees its model at once, where sdrt would go weight by weight
 
 
 def make_parser() -> Parser:
@@ -61,13 +63,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = list(sys.argv[1:] if argv is None else argv)
         if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
             words.insert(0, "generate")  # as stable-diffusion.cpp is called
-        if argv is None and words[:1] == ["generate"]:  # most objects last to the end of this short process
+        is_one_generation = argv is None and words[:1] == ["generate"]
+        if is_one_generation:  # most objects last to the end of this short process
             gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
             atexit.register(gc.freeze)
         arguments = make_parser().parse_args(words)
         logging.basicConfig(format="sdrt: %(message)s")
         logging.getLogger("sdrt").setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
-        arguments.run(arguments)
+        if is_one_generation:
+            arguments.run(arguments, _lasting_loader)
+        else:
+            arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `sdrt inspect … | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

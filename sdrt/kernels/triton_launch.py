@@ -92,6 +92,10 @@ class TritonLaunch:
         else:
             self._arguments += [null, null]
 
+    def load(self, device: DeviceInfo, driver: Driver, stream: int) -> Any:
+        """Return the kernel, which is loaded the first time."""
+        return driver.load(self.binary.image, self.binary.name, self.binary.shared_memory)
+
     def __call__(self, call: Call) -> None:
         assert call.driver
         binary = self.binary
@@ -101,7 +105,7 @@ class TritonLaunch:
                 values += value.arguments(call)
             else:
                 values.append(ffi.new("uintptr_t *", call.address(value)) if isinstance(value, Pointer) else value)
-        function = call.driver.load(binary.image, binary.name, binary.shared_memory)
+        function = self.load(call.match.device, call.driver, call.stream)
         call.driver.launch(function, self._grid, binary.threads, binary.shared_memory, call.stream, values)
 
 

@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,11 @@ from numpy.typing import NDArray
 import sdrt
 from sdrt.cancelling import raise_if_cancelled, wait_for
 from sdrt.errors import KernelError
+from sdrt.ggml.driver import Driver
 from sdrt.graph.scaled import E4M3
 from sdrt.kernels import compile_workers, winners
 from sdrt.kernels.call import Call, Execute
-from sdrt.kernels.match import Match
+from sdrt.kernels.match import DeviceInfo, Match
 from sdrt.kernels.triton_launch import TritonLaunch
 
 MARGIN = 0.95  # another variant must take this share of the default's time, or less
@@ -50,6 +51,13 @@ class Candidate:
     @classmethod
     def of_parts(cls, name: str, parts: Sequence[Callable[[], Execute]]) -> "Candidate":
         return cls(name, lambda: [make() for make in parts], parts)
+
+
+@runtime_checkable
+class Loadable(Protocol):
+    """A launch that has to be loaded or planned first, which takes milliseconds or more."""
+
+    def load(self, device: DeviceInfo, driver: Driver, stream: int) -> Any: ...
 
 
 class ForcedChoice(NamedTuple):
@@ -165,6 +173,15 @@ class Autotuner:
                 break
         return min(compiled, key=spilled_registers)
 
+    def load_ahead(self, driver: Driver, stream: int) -> None:
+        """Do what the first launches would have to wait for, if the variant is known. Errors recur in the run."""
+        if len(contenders := self._contenders()) > 1 or self._launches:
+            return
+        with contextlib.suppress(Exception):
+            for launch in contenders[0].make():
+                if isinstance(launch, Loadable):
+                    launch.load(self._match.device, driver, stream)
+
     def _contenders(self) -> Sequence[Candidate]:
         """Return the winner alone where it is known, and otherwise every candidate."""
         if _is_off() or len(self.candidates) == 1:
@@ -232,14 +249,17 @@ class Autotuner:
 
 @contextlib.contextmanager
 def compiling_ahead(
-    prepared: Iterable[object], every_variant: bool = False, spare_ram: int | None = None
+    prepared: Iterable[object],
+    every_variant: bool = False,
+    spare_ram: int | None = None,
+    then: Callable[[], None] | None = None,
 ) -> Iterator[None]:
     """Compile on all cores what these kernels will need, while the caller does something else.
 
-    Errors recur in the run.
+    One of those threads `then` calls that function. Errors recur in the run.
     """
     tuners = [] if _forcings else [kernel for kernel in prepared if isinstance(kernel, Autotuner)]
-    waiting = [kernel for kernel in tuners if not kernel._launches and not kernel._is_compiled]
+    waiting = [kernel for kernel in dict.fromkeys(tuners) if not kernel._launches and not kernel._is_compiled]
     if not waiting:  # so that a plan on the CPU does not pay for counting the cores
         yield
         return
@@ -252,6 +272,7 @@ def compiling_ahead(
     for kernel in (*distinct.values(), *others):
         for candidate in kernel.candidates if every_variant else kernel._contenders():
             makers += candidate.parts or [candidate.make]
+    makers += [then] if then else []
     with compile_workers.pool(spare_ram) as pool:
         jobs = [pool.submit(make) for make in makers]
         yield

@@ -18,7 +18,7 @@ from sdrt.graph.dtypes import BOOL
 from sdrt.graph.graph import Graph
 from sdrt.graph.ops.indexing import EMBEDDING, check_ids
 from sdrt.graph.tensor import Node, Tensor, key_of, producer
-from sdrt.kernels.tuner import compiling_ahead
+from sdrt.kernels.tuner import Autotuner, compiling_ahead
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.compiler.program import KernelStep, Program
 from sdrt.runtime.compiler.report import PlanReport, Refusal, StepReport
@@ -152,6 +152,13 @@ class ExecutionPlan:
         self.device.activate()
         load_weights(self.program, self.devices, self.may_derive)
 
+    def load_kernels(self) -> None:
+        """Load its kernels, and have the vendor's libraries plan theirs. This alone may run in another thread."""
+        if driver := self.device.driver:
+            driver.activate()
+            for tuner in dict.fromkeys(kernel for kernel in self.kernels if isinstance(kernel, Autotuner)):
+                tuner.load_ahead(driver, self.device.stream)
+
     def unload(self) -> None:
         """Let go of all memory until the next run."""
         self._schedule = None
@@ -267,10 +274,16 @@ class ExecutionPlan:
 
 @contextlib.contextmanager
 def compiling_together(plans: Sequence[ExecutionPlan], spare_ram: int) -> Iterator[None]:
-    """Compile the kernels of new plans, with so many bytes to spare, while the caller loads their weights."""
+    """Compile and load the kernels of new plans, with so many bytes to spare, while the caller loads their weights."""
     for plan in plans:
         _ = plan.may_derive  # which may check a kernel, and cannot while others compile
-    with compiling_ahead((kernel for plan in plans for kernel in plan.kernels), spare_ram=spare_ram), gc_paused():
+
+    def load_kernels() -> None:
+        for plan in plans:
+            plan.load_kernels()
+
+    kernels = (kernel for plan in plans for kernel in plan.kernels)
+    with compiling_ahead(kernels, spare_ram=spare_ram, then=load_kernels), gc_paused():
         yield
     for plan in plans:
         plan.is_new = False

@@ -234,10 +234,14 @@ class Launch:
         flags = (_EPILOGUE_BIAS if bias else 0) | (_EPILOGUE_GELU if gelu else 0)
         self._epilogue = flags or _EPILOGUE_DEFAULT
 
+    def load(self, device: DeviceInfo, driver: object, stream: int) -> _MatmulPlan:
+        """Return the plan, which is made the first time."""
+        return _plan(_library(device.kind), driver, self._data_type, self._sizes, self._epilogue)
+
     def __call__(self, call: Call) -> None:
         blas = _library(call.match.device.kind)
         assert blas
-        plan = _plan(blas, call.driver, self._data_type, self._sizes, self._epilogue)
+        plan = self.load(call.match.device, call.driver, call.stream)
         weight = c_void_p(call.address(self._weight))
         x = c_void_p(call.address(self._x))
         out = c_void_p(call.address(self._out))

@@ -127,9 +127,13 @@ class Launch:
         self._workspace = workspace
         self._options = options
 
+    def load(self, device: DeviceInfo, driver: object, stream: int) -> Any:
+        """Return the plan, which is built the first time."""
+        return _plan(stream, self._add_op, self._descriptors, self._options)
+
     def __call__(self, call: Call) -> None:
         try:
-            graph, tensors = _plan(call.stream, self._add_op, self._descriptors, self._options)
+            graph, tensors = self.load(call.match.device, call.driver, call.stream)
             addresses = dict(zip(tensors, map(call.address, self._pointers), strict=True))
             graph.execute(addresses, call.address(self._workspace), handle=_handle(call.stream))
         except Exception as error:  # its errors have no base of their own

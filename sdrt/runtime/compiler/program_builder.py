@@ -8,11 +8,13 @@ from sdrt.errors import KernelError
 from sdrt.graph.dtypes import F32, I8, Shape
 from sdrt.graph.graph import Graph
 from sdrt.graph.op_registry import Op
-from sdrt.graph.tensor import Node, Tensor, outputs_of
+from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.graph.weight import Weight
 from sdrt.kernels.call import CFunction, Prepared
 from sdrt.kernels.formats import DEQUANTISE_ROWS, QUANTISE_ROWS, Format, Layout, long_axes, same_bytes
 from sdrt.kernels.match import DeviceInfo
+from sdrt.kernels.registry import is_built_in
+from sdrt.kernels.tuner import Autotuner
 from sdrt.runtime.compiler.format_selection import supported_formats
 from sdrt.runtime.compiler.options import Options
 from sdrt.runtime.compiler.program import BoundWeight, KernelStep, Program, StockStep
@@ -32,6 +34,7 @@ class ProgramBuilder:
         self._storages = itertools.count()
         self._bound_weights: dict[Hashable, Value] = {}
         self._conversions: dict[tuple[Value, Format], Value] = {}
+        self._tuners: dict[tuple[Any, ...], tuple[Autotuner, int]] = {}  # with their workspaces' bytes
 
     def new_value(self, shape: Shape, form: Format) -> Value:
         """Make a value with a storage of its own."""
@@ -70,7 +73,8 @@ class ProgramBuilder:
     def add_kernel_step(self, choice: KernelChoice, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
         """Prepare a kernel whose formats have been chosen, append its call, and return its results."""
         match = choice.match
-        prepared = _prepare(choice)
+        identity = _identity(choice)
+        prepared = self._prepared_once(choice, identity)
         outputs = tuple(
             self.new_value(tensor.shape, match.format(number)) for number, tensor in enumerate(match.outputs)
         )
@@ -80,7 +84,7 @@ class ProgramBuilder:
         step = KernelStep(
             choice=choice,
             prepared=prepared,
-            identity=_identity(choice),
+            identity=identity,
             inputs=tuple(inputs),
             outputs=outputs,
             workspace=match.workspace_bytes,
@@ -88,6 +92,20 @@ class ProgramBuilder:
         )
         self.program.steps.append(step)
         return outputs
+
+    def _prepared_once(self, choice: KernelChoice, identity: str) -> Prepared:
+        """Prepare a kernel. Equal steps of one of ours on a GPU, as in a network's blocks, share their launches."""
+        match = choice.match
+        keys = [tensor is not None and key_of(tensor) for tensor in match.inputs.values()]
+        inputs = [None if x is None else (type(x), x.shape) for x in match.inputs.values()]
+        key = (identity, *match.formats.items(), *inputs, *map(keys.index, keys))
+        if key in self._tuners:
+            tuner, match.workspace_bytes = self._tuners[key]
+            return tuner
+        prepared = _prepare(choice)
+        if isinstance(prepared, Autotuner) and is_built_in(choice.kernel.prepare):
+            self._tuners[key] = prepared, match.workspace_bytes
+        return prepared
 
     def convert(self, value: Value, form: Format) -> Value:
         """Return a value in another format, appending whatever steps that takes."""
