@@ -185,13 +185,13 @@ HOPPER = {  # for the kernels that only sm_90 has
     "projected sage": build.projected_sage((1100,), heads=32, kv_heads=16, depth=272),
     "projected sage with a LoRA": build.projected_sage((700,), heads=2, kv_heads=2, depth=512, rank=32),
     "projected sage, joined": build.projected_sage((256, 1000), heads=3, kv_heads=3, depth=1024),
-    "projected sage, quantised in two parts": build.then_int8(
+    "sage, quantised in parts": build.then_int8(
         build.projected_sage((256, 1001), heads=16, kv_heads=4, depth=256, gain=1),  # two roundings follow Sage's
         2048,
         "projected_sage linear linear rows",
         lambda y, _: ops.split(y, [256]),
     ),
-    "projected sage, quantised in a join": build.then_int8(
+    "sage, quantised in a join": build.then_int8(
         build.projected_sage((701,), heads=2, kv_heads=2, depth=512),
         768,
         "projected_sage linear",
