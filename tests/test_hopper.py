@@ -169,6 +169,18 @@ def test_other_passes_run_alone(parts, explained):
         assert rotating == {"cuda.rows.v1"}
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        builders.then_int8(builders.projected_sage((256,), 4, 4, 256), 512, ""),
+        builders.then_int8(builders.in_8_bits(builders.linear_gelu(9000, 256, 256)), 256, ""),
+        builders.then_int8(builders.projected_sage((256,), 8, 8, 256), 1024, "", lambda y, _: [y[:1]]),
+    ],
+)
+def test_a_pass_over_short_or_few_rows_runs_alone(case, explained):
+    assert {step.kernel for step in explained(case).steps if "rotate" in step.ops} == {"cuda.rows.v1"}
+
+
 @pytest.mark.parametrize(("m", "n", "panel"), [(4096, 12288, 4096), (4100, 10240, 3584), (2101, 4352, 4352)])
 @pytest.mark.parametrize("columns", [64, 128])
 def test_a_products_early_tiles_complete_its_early_rows(m, n, panel, columns):

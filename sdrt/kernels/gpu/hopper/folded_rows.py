@@ -10,6 +10,7 @@ from sdrt.graph.tensor import Node, Tensor, key_of, outputs_of
 from sdrt.kernels import fusion, pattern
 from sdrt.kernels.formats import INT8_ROWS, Format
 from sdrt.kernels.gpu import rows
+from sdrt.kernels.gpu.configs import FEW_ROWS
 from sdrt.kernels.gpu.hopper import launching, row_kernels, row_queue
 from sdrt.kernels.gpu.hopper.rows import described
 from sdrt.kernels.match import Match
@@ -18,12 +19,13 @@ from sdrt.kernels.stages import Stage
 from sdrt.kernels.triton_launch import TritonLaunch
 
 _STAGE = "rows"  # with which the names of these stages start
+_LEAST_WIDTH = 3 * row_kernels.GROUP  # padded, that gives each of a consumer's four warps a square
 
 
 def passes_over(result: Tensor, graph: Graph, free: Collection[Node]) -> dict[str, Binding]:
     """Match the passes that rotate a matrix for INT8 products, by the names of their stages.
 
-    There are none if anything else reads it.
+    There are none if anything else reads it, or if one has short rows, or so few that they are not quantised.
     """
     users = dict.fromkeys(graph.users(result))
     is_matrix = result.ndim == 2 and result.size < 2**31
@@ -42,6 +44,8 @@ def passes_over(result: Tensor, graph: Graph, free: Collection[Node]) -> dict[st
             return {}
         binding = next(pattern.find([fusion.ROWS], path[-1], graph, path), None)
         if not binding or len(binding.nodes) != len(path):
+            return {}
+        if binding.detail.region.rows <= FEW_ROWS or binding.detail.region.width < _LEAST_WIDTH:
             return {}
         passes[f"{_STAGE}{number}"] = binding
     return passes
