@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from sdrt.kernels.expression import Expression, Instruction
 from sdrt.kernels.gpu.hopper import launching, product_kernels
 from sdrt.kernels.gpu.hopper.product_kernels import Job, LowRankTerm
-from sdrt.kernels.gpu.hopper.row_queue import Queue
+from sdrt.kernels.gpu.hopper.row_queue import CONSUMERS, Queue
 from sdrt.kernels.gpu.hopper.sources import GluonSource
 from sdrt.kernels.gpu.linear_problem import LinearProblem, advanced
 from sdrt.kernels.match import Match, Pointer
@@ -20,7 +20,6 @@ _BLOCK_K_BYTES = 128
 _SAMPLED_ROWS = BLOCK_M // 2
 NARROW = 128  # a tile's width is that of all its weights together
 WIDE = 256
-_CONSUMERS = 2  # of narrow tiles
 _STAGES_BY_WIDTH = {NARROW: 6, WIDE: 4}
 _CACHED_BYTES = 12 << 20  # of weights, that stay in the L2 cache beside the input
 _LEAST_PANEL = 4096  # columns; with fewer, reading the input again would cost more
@@ -107,8 +106,8 @@ def early_part(match: Match, job: Job) -> tuple[int, int]:
     """Count the tiles that are done by the time that a consumer runs out of them, and the rows that they complete."""
     columns = job.weights[0].tile[0]
     programs = match.device.processors
-    waves = tile_count(job.M, job.N, columns) // programs - _CONSUMERS
-    if waves < _CONSUMERS:
+    waves = tile_count(job.M, job.N, columns) // programs - CONSUMERS.value
+    if waves < CONSUMERS.value:
         return 0, 0
     before_last_panel = (job.N - 1) // job.panel * job.panel
     in_last_panel = max(waves * programs - tile_count(job.M, before_last_panel, columns), 0)

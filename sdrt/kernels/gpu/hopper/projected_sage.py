@@ -20,13 +20,13 @@ from sdrt.kernels.gpu.linear_problem import LinearProblem
 from sdrt.kernels.match import Match
 from sdrt.kernels.pattern import Binding, Fusion, FusionPattern, Pattern
 from sdrt.kernels.registry import Formats
+from sdrt.kernels.shared_patterns import TOKENS_BEFORE_HEADS
 from sdrt.kernels.stages import Stage
 from sdrt.kernels.triton_launch import TritonLaunch
 from sdrt.kernels.tuner import Autotuner, Candidate
 
 _ATTENTION = Pattern("attention")
 _SWAP = (1, 0, 2)  # of tokens and heads
-_TOKENS_FIRST = (0, 2, 1, 3)
 _FINISHES = {  # in the order of running
     "v": projected_sage_kernels.store_values,
     "k": projected_sage_kernels.store_keys,
@@ -162,7 +162,7 @@ def projected_sage(match: Match) -> Autotuner:
     stage = Stage(match, "attention")
     folded = None
     if stage.binding.roots != match.binding.roots:
-        folded = folded_rows.FoldedRows(match, stage, Format(stage.product_type(*"qkv"), _TOKENS_FIRST))
+        folded = folded_rows.FoldedRows(match, stage, Format(stage.product_type(*"qkv"), TOKENS_BEFORE_HEADS))
     attending = sage.SageProblem(stage, is_projected=True)
     problems = {letter: [LinearProblem(stage) for stage in _products(match, letter)] for letter in _FINISHES}
     sampled = max(problems["k"], key=lambda problem: problem.m)

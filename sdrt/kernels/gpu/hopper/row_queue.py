@@ -18,7 +18,7 @@ _DONE_EARLY = gl.constexpr(64)  # and those that have finished their early ones
 _TAKEN = gl.constexpr(96)  # rows, for each pass
 COUNTS = gl.constexpr(128)
 MAX_PASSES = 2
-_CONSUMERS = gl.constexpr(2)  # of a program
+CONSUMERS = gl.constexpr(2)  # of a program that has a queue
 _ROWS_TAKEN = gl.constexpr(2)  # at a time
 
 
@@ -90,7 +90,7 @@ def _take(counts: gl.tensor, taken: gl.tensor, early_rows: gl.tensor, M: gl.tens
     if (first < M) & (end > complete):
         is_early = end <= early_rows
         done = counts + gl.where(is_early, _DONE_EARLY, _DONE)
-        while gl.atomic_add(done, 0, sem="acquire") < _CONSUMERS * gl.num_programs(0):
+        while gl.atomic_add(done, 0, sem="acquire") < CONSUMERS * gl.num_programs(0):
             pass
         complete = gl.where(is_early, early_rows, M)
     return first, complete

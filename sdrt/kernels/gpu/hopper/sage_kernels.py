@@ -19,7 +19,7 @@ from sdrt.kernels.gpu import sage_kernels
 from sdrt.kernels.gpu.common import LOG2_E
 from sdrt.kernels.gpu.hopper import barriers, row_queue, softmax
 
-CONSUMERS = gl.constexpr(2)
+CONSUMERS = row_queue.CONSUMERS
 QUERIES = gl.constexpr(64)  # of a consumer
 QUERIES_PER_TASK = CONSUMERS.value * QUERIES.value
 _STAGES = gl.constexpr(4)
